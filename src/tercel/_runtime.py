@@ -1,0 +1,175 @@
+"""The drivers that let one blocking implementation serve sync and async callers.
+
+The loop, the router and the backends are plain blocking generators. A sync caller iterates them
+directly. An async caller iterates them in a thread of their own, through `aiterate`.
+
+Blocking code meets a coroutine (an async tool, say) through `wait`, which picks the loop:
+
+- under `aiterate`, the caller's loop, where the coroutine's resources live;
+- otherwise a background loop that lasts as long as the process, so those resources survive from
+  one run to the next and a notebook's running loop is never needed;
+- for a sync call made from inside such a coroutine, which blocks that loop, the next loop down.
+
+All threads are daemons: a hung tool must not keep the process alive.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import os
+import queue
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from concurrent import futures
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_IO_DEPTH = -1
+_LOCK_POLL_SECONDS = 0.05
+_WIND_DOWN_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class _Scope:
+    loop: asyncio.AbstractEventLoop | None = None
+    depth: int = 0
+    cancelled: futures.Future[None] = field(default_factory=futures.Future)
+
+
+_scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("tercel", default=None)
+_loops: dict[tuple[int, int], asyncio.AbstractEventLoop] = {}
+_loops_lock = threading.Lock()
+
+
+def _current() -> _Scope:
+    return _scope.get() or _Scope()
+
+
+def _background_loop(depth: int) -> asyncio.AbstractEventLoop:
+    key = (os.getpid(), depth)  # A forked child inherits the loop but not its thread.
+    with _loops_lock:
+        if key not in _loops:
+            _loops[key] = loop = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="tercel-loop", daemon=True).start()
+        return _loops[key]
+
+
+def check_cancelled() -> None:
+    """Raise `asyncio.CancelledError` if the async caller has gone."""
+    if (scope := _scope.get()) and scope.cancelled.done():
+        raise asyncio.CancelledError
+
+
+def spawn(function: Callable[[], T]) -> futures.Future[T]:
+    """Start `function` in a new thread, with the current context variables."""
+    future: futures.Future[T] = futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="tercel", daemon=True).start()
+    return future
+
+
+def submit(awaitable: Awaitable[T], *, io: bool = False) -> futures.Future[T]:
+    """Start `awaitable` on a loop. `io` picks the one that never runs users' code."""
+    scope = _current()
+    loop = _background_loop(_IO_DEPTH) if io else scope.loop or _background_loop(scope.depth)
+
+    async def run() -> T:
+        _scope.set(_Scope(depth=scope.depth + 1))
+        return await awaitable
+
+    return asyncio.run_coroutine_threadsafe(run(), loop)
+
+
+def settle(future: futures.Future[Any], timeout_seconds: float | None = None) -> bool:
+    """Block until `future` is done, and say whether it is.
+
+    When the time runs out, the caller is cancelled or Ctrl-C is pressed, the future is cancelled.
+    """
+    # `futures.wait` misses a future that was cancelled without an executor; a callback does not.
+    done: futures.Future[None] = futures.Future()
+    future.add_done_callback(lambda _: done.set_result(None))
+    try:
+        futures.wait((done, _current().cancelled), timeout_seconds, futures.FIRST_COMPLETED)
+        if future.done():
+            return True
+        check_cancelled()
+        return False
+    finally:
+        future.cancel()
+
+
+def wait(awaitable: Awaitable[T], *, io: bool = False) -> T:
+    """Block until `awaitable` has a result."""
+    future = submit(awaitable, io=io)
+    settle(future)
+    return future.result()
+
+
+@contextmanager
+def holding(lock: threading.Lock | threading.RLock) -> Iterator[None]:
+    """Hold `lock`. A caller that is cancelled while queueing for it leaves the queue."""
+    while not lock.acquire(timeout=_LOCK_POLL_SECONDS):
+        check_cancelled()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+async def aiterate(generator: Generator[T, None, Any]) -> AsyncGenerator[T, None]:
+    """Iterate a blocking generator without blocking the loop.
+
+    The generator advances only when the next item is asked for, as it would for a sync caller,
+    so leaving after an event prevents whatever would have followed it.
+    """
+    loop = asyncio.get_running_loop()
+    scope = _Scope(loop, _current().depth)
+    demands: queue.SimpleQueue[futures.Future[tuple[T, ...]] | None] = queue.SimpleQueue()
+
+    def pump() -> None:
+        _scope.set(scope)
+        with closing(generator):
+            while (demand := demands.get()) and demand.set_running_or_notify_cancel():
+                try:
+                    demand.set_result((next(generator),))
+                except StopIteration:
+                    demand.set_result(())
+                except BaseException as error:
+                    demand.set_exception(error)
+
+    thread = spawn(pump)
+    try:
+        while True:
+            demand: futures.Future[tuple[T, ...]] = futures.Future()
+            demands.put(demand)
+            if not (item := await asyncio.wrap_future(demand)):
+                return
+            yield item[0]
+    finally:
+        scope.cancelled.set_result(None)
+        demands.put(None)
+        # The generator's own clean-up usually ends at once; a busy engine must not hold us.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(thread), _WIND_DOWN_SECONDS)
+
+
+async def acall(function: Callable[[], T]) -> T:
+    """Call a blocking function without blocking the loop."""
+
+    def once() -> Generator[T, None, None]:
+        yield function()
+
+    (result,) = [item async for item in aiterate(once())]
+    return result

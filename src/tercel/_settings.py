@@ -1,0 +1,55 @@
+"""Limits, and the settings that come from the environment."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from tercel.errors import TercelConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Sizes past which tercel refuses with `E_LIMIT`; a tool's result is cut instead."""
+
+    max_tools: int = 5000
+    max_depth: int = 32
+    max_request_bytes: int = 1 << 20
+    max_calls: int = 16
+    max_result_chars: int = 4000
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            require_count(field.name, getattr(self, field.name))
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> int:
+    """Return `value` if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise TercelConfigError(f"{name} must be a whole number from {minimum}, not {value!r}.")
+    return value
+
+
+def env_count(name: str, minimum: int = 1) -> int | None:
+    """Read a whole number from the environment; unset or blank gives `None`."""
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return None
+    try:
+        value: int | str = int(text)
+    except ValueError:
+        value = text
+    return require_count(name, value, minimum)
+
+
+def cache_dir() -> Path:
+    """The folder for everything that can be made again: models, prefixes and vectors."""
+    if folder := os.environ.get("TERCEL_CACHE", "").strip():
+        return Path(folder).expanduser().absolute()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("tercel", appauthor=False)
+
+
+DEFAULT_LIMITS = Limits()

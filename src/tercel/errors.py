@@ -1,0 +1,93 @@
+"""Errors, divided by whose fault they are.
+
+Programs match `code`, which is the same in Python, in `--json` output and over HTTP.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+__all__ = [
+    "BackendError",
+    "CallError",
+    "ErrorInfo",
+    "ModelLoadError",
+    "TercelConfigError",
+    "TercelError",
+    "ToolDefinitionError",
+]
+
+_MAX_DETAIL_CHARS = 200
+
+
+@dataclass(frozen=True)
+class ErrorInfo:
+    """A failure as plain data: what a result holds in place of an exception."""
+
+    code: str
+    message: str
+    hint: str | None = None
+
+    def __str__(self) -> str:
+        text = f"error[{self.code}]: {self.message}"
+        return f"{text}\nhint: {self.hint}" if self.hint else text
+
+
+class TercelError(Exception):
+    """The base of every error tercel raises."""
+
+    code = "E_ERROR"
+
+    def __init__(self, message: str, *, code: str | None = None, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code or self.code
+        self.message = message
+        self.hint = hint
+
+    @property
+    def info(self) -> ErrorInfo:
+        return ErrorInfo(self.code, self.message, self.hint)
+
+    def __str__(self) -> str:
+        return str(self.info)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the constructor with `args`, which subclasses do not all accept.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class TercelConfigError(TercelError, ValueError):
+    """The caller passed something that cannot work. Raised at once, never made a result."""
+
+    code = "E_CONFIG"
+
+
+class ToolDefinitionError(TercelConfigError, TypeError):
+    """A function or schema cannot be a tool."""
+
+    code = "E_TOOL_DEFINITION"
+
+
+class CallError(TercelError):
+    """The model's reply is not a valid call. The message is written for the model to read too."""
+
+    def __init__(self, code: str, message: str, *, hint: str | None = None) -> None:
+        super().__init__(message, code=code, hint=hint)
+
+
+class ModelLoadError(TercelError):
+    """A model could not be found, downloaded, converted or loaded."""
+
+    code = "E_MODEL_LOAD"
+
+
+class BackendError(TercelError):
+    """The engine or the server failed. `detail` is one line of at most 200 characters."""
+
+    def __init__(self, code: str, detail: str, *, hint: str | None = None) -> None:
+        detail = " ".join(detail.split())
+        if len(detail) > _MAX_DETAIL_CHARS:
+            detail = detail[: _MAX_DETAIL_CHARS - 1] + "…"
+        super().__init__(detail, code=code, hint=hint)
+        self.detail = detail
