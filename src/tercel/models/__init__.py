@@ -1,0 +1,18 @@
+"""Models: how to get one, how to prompt it, and the sentence encoder."""
+
+from tercel.models._cache import StoredModel, list_models
+from tercel.models._encoder import Encoder, SentenceEncoder, default_encoder
+from tercel.models._profiles import GENERIC, Profile, find_profile
+from tercel.models._template import render_chat
+
+__all__ = [
+    "GENERIC",
+    "Encoder",
+    "Profile",
+    "SentenceEncoder",
+    "StoredModel",
+    "default_encoder",
+    "find_profile",
+    "list_models",
+    "render_chat",
+]

@@ -1,0 +1,197 @@
+"""The models in tercel's cache, a folder each.
+
+    models/NAME-HASH/manifest.json   written last, so a model exists only once it is whole
+    models/NAME-HASH/FILE            the model's files, whose sizes the manifest records
+    models/NAME-HASH/work/           downloads and unfinished output; outlives a failure
+    models/.locks/NAME-HASH          held by whoever writes or removes the folder
+
+Reading takes no lock and writes nothing, so a full cache may be read-only.
+"""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tercel._runtime import check_cancelled
+from tercel._settings import cache_dir
+from tercel.errors import ModelLoadError
+from tercel.models._progress import announce, format_size
+
+_MANIFEST = "manifest.json"
+_MANIFEST_VERSION = 1
+_LOCK_POLL_SECONDS = 0.2
+_FREE_SPACE = "free some space, or set TERCEL_CACHE to a folder on a larger disk."
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model in tercel's cache. `converted` says that tercel made it from safetensors."""
+
+    spec: str
+    path: Path
+    size_bytes: int
+    converted: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`files` maps names to sizes; the first is the one to load."""
+
+    spec: str
+    files: dict[str, int]
+    source: str
+    quant: str | None
+    converted: bool
+    version: int = _MANIFEST_VERSION
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The place of one model, whether or not it is there."""
+
+    folder: Path
+
+    @classmethod
+    def at(cls, key: str) -> Entry:
+        label = re.sub(r"[^\w.]+", "-", re.split(r"[/\\]", key)[-1], flags=re.ASCII)
+        digest = hashlib.sha256(os.fsencode(key)).hexdigest()
+        return cls(_root() / f"{label.strip('.-')[:60]}-{digest[:12]}")
+
+    @property
+    def work(self) -> Path:
+        return self.folder / "work"
+
+    def read(self) -> Manifest | None:
+        """Return the manifest, if every file it names is whole."""
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            manifest = Manifest(**json.loads((self.folder / _MANIFEST).read_bytes()))
+            sizes = {name: (self.folder / name).stat().st_size for name in manifest.files}
+            if manifest.version == _MANIFEST_VERSION and sizes and sizes == manifest.files:
+                return manifest
+        return None
+
+    def describe(self, manifest: Manifest) -> StoredModel:
+        path = self.folder / next(iter(manifest.files))
+        return StoredModel(manifest.spec, path, sum(manifest.files.values()), manifest.converted)
+
+    @contextmanager
+    def locked(self, spec: str) -> Iterator[None]:
+        """Keep other writers out, and explain any failure of the disk."""
+        from filelock import FileLock, Timeout
+
+        try:
+            locks = self.folder.parent / ".locks"
+            locks.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(locks / self.folder.name)
+            waiting = False
+            while not lock.is_locked:
+                try:
+                    lock.acquire(timeout=_LOCK_POLL_SECONDS)
+                except Timeout:
+                    check_cancelled()
+                    if not waiting:
+                        announce(f"Waiting for another process that is fetching {spec}")
+                    waiting = True
+            try:
+                yield
+            finally:
+                lock.release()
+        except OSError as error:
+            raise _explain(error, spec) from error
+
+    def commit(
+        self,
+        spec: str,
+        files: Mapping[str, Path],
+        *,
+        source: str,
+        quant: str | None = None,
+        converted: bool = False,
+    ) -> Manifest:
+        """Make `files` the model and discard `work`. Files from outside `work` stay in place."""
+        self.work.mkdir(parents=True, exist_ok=True)
+        staged = {name: self._stage(path) for name, path in files.items()}
+        sizes = {name: path.stat().st_size for name, path in staged.items()}
+        manifest = Manifest(spec, sizes, source, quant, converted)
+        staged[_MANIFEST] = self.work / _MANIFEST
+        with staged[_MANIFEST].open("w", encoding="utf-8") as file:
+            json.dump(asdict(manifest), file, indent=2)
+            file.flush()
+            os.fsync(file.fileno())
+        for old in self.folder.iterdir():
+            if old != self.work:
+                old.unlink()
+        for name, path in staged.items():
+            path.replace(self.folder / name)
+        shutil.rmtree(self.work, ignore_errors=True)
+        return manifest
+
+    def remove(self, spec: str) -> StoredModel | None:
+        """Delete the model, or whatever an unfinished fetch left of it."""
+        if not self.folder.is_dir():
+            return None
+        with self.locked(spec):
+            if not self.folder.is_dir():
+                return None
+            if manifest := self.read():
+                removed = self.describe(manifest)
+            else:
+                size = sum(p.stat().st_size for p in self.folder.rglob("*") if p.is_file())
+                removed = StoredModel(spec, self.folder, size, converted=False)
+            shutil.rmtree(self.folder)
+            return removed
+
+    def _stage(self, path: Path) -> Path:
+        if path.parent == self.work:
+            return path
+        staged = self.work / f"borrowed-{path.name}"
+        staged.unlink(missing_ok=True)
+        try:
+            staged.hardlink_to(path.resolve())
+        except OSError:
+            require_space(self.work, path.stat().st_size)
+            shutil.copyfile(path, staged)
+        return staged
+
+
+def list_models() -> list[StoredModel]:
+    """List the whole models in tercel's cache, encoders included."""
+    entries = (Entry(path.parent) for path in _root().glob(f"*/{_MANIFEST}"))
+    models = [entry.describe(manifest) for entry in entries if (manifest := entry.read())]
+    return sorted(models, key=lambda model: model.spec.lower())
+
+
+def require_space(folder: Path, size_bytes: int) -> None:
+    """Create `folder`, and fail now if `size_bytes` more will not fit in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    free_bytes = shutil.disk_usage(folder).free
+    if free_bytes < size_bytes:
+        raise ModelLoadError(
+            f"the disk that holds {cache_dir()} is too full: {format_size(size_bytes)} "
+            f"is needed and {format_size(free_bytes)} is free.",
+            hint=_FREE_SPACE,
+        )
+
+
+def _root() -> Path:
+    return cache_dir() / "models"
+
+
+def _explain(error: OSError, spec: str) -> ModelLoadError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ModelLoadError(
+            f"the disk that holds {cache_dir()} filled up while storing {spec}.", hint=_FREE_SPACE
+        )
+    return ModelLoadError(
+        f"cannot write to the cache at {cache_dir()} for {spec}: {error}.",
+        hint="set TERCEL_CACHE to a folder that you can write to.",
+    )

@@ -1,0 +1,206 @@
+"""Sentence vectors, which tell how near a request is to each tool."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+from tercel._runtime import check_cancelled, holding
+from tercel.errors import ModelLoadError, TercelConfigError
+from tercel.models._cache import Entry
+from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, REPO
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+DEFAULT_ENCODER = "Xenova/all-MiniLM-L6-v2"
+
+_GRAPHS = ("onnx/model.onnx", "model.onnx")
+_TOKENIZER = "tokenizer.json"
+_LENGTH_SETTINGS = {
+    "sentence_bert_config.json": "max_seq_length",
+    "tokenizer_config.json": "model_max_length",
+}
+_MAX_TOKENS = 256
+_BATCH_TOKENS = 1024
+_MAX_THREADS = 4
+_NEEDED_FILES = f"an encoder needs {_GRAPHS[0]} and {_TOKENIZER}, as {DEFAULT_ENCODER} has."
+
+
+@runtime_checkable
+class Encoder(Protocol):
+    """Turns texts into vectors. Encoders with one `name` must give the same vectors."""
+
+    @property
+    def name(self) -> str: ...
+
+    def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """Return one row of unit length for each text, so a dot product is a cosine."""
+        ...
+
+
+class SentenceEncoder:
+    """A mean-pooled sentence model in ONNX form, from a hub repository or a folder.
+
+    It loads on first use and is safe to share between threads. It reads the first 256 tokens
+    of a text.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_ENCODER) -> None:
+        self.name = os.fspath(model)
+        self._lock = threading.Lock()
+        self._network: _Network | None = None
+
+    def __repr__(self) -> str:
+        return f"SentenceEncoder({self.name!r})"
+
+    def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """Return one row of unit length for each text."""
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise TercelConfigError("encode takes a list of strings.")
+        with holding(self._lock):
+            if self._network is None:
+                self._network = _load(self.name)
+        return self._network.encode(texts)
+
+
+_shared: dict[str, SentenceEncoder] = {}
+
+
+def default_encoder() -> SentenceEncoder:
+    """Return the encoder that the whole process shares. `TERCEL_ENCODER` replaces its model."""
+    model = os.environ.get("TERCEL_ENCODER", "").strip() or DEFAULT_ENCODER
+    return _shared.setdefault(model, SentenceEncoder(model))
+
+
+class _Network:
+    def __init__(self, graph: Path, folder: Path) -> None:
+        # onnxruntime reads this as it loads; nothing is to leave the machine unasked.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+        from tokenizers import Tokenizer, Truncation
+
+        tokenizer = Tokenizer.from_file(folder / _TOKENIZER)
+        tokenizer.padding = None
+        tokenizer.truncation = Truncation(_max_tokens(folder))
+        self._tokenizer = tokenizer.compile()
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Failures are raised; they need not be printed too.
+        options.intra_op_num_threads = min(_usable_cores(), _MAX_THREADS)
+        # Idle threads would otherwise spin on the cores that the engine is about to use.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.inter_op.allow_spinning", "0")
+        self._session = onnxruntime.InferenceSession(
+            str(graph), options, providers=["CPUExecutionProvider"]
+        )
+        self._inputs = [node.name for node in self._session.get_inputs()]
+        self._width = self._embed([self._tokenize("a")]).shape[1]
+
+    def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        import numpy as np
+
+        tokens = [self._tokenize(text) for text in texts]
+        vectors = np.empty((len(tokens), self._width), np.float32)
+        for batch in _batches([len(ids) for ids in tokens]):
+            check_cancelled()
+            vectors[batch] = self._embed([tokens[index] for index in batch])
+        return vectors
+
+    def _tokenize(self, text: str) -> list[int]:
+        # The round trip replaces lone surrogates, which the tokenizer rejects.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return self._tokenizer.encode(text).ids or [0]
+
+    def _embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        import numpy as np
+
+        ids = np.zeros((len(batch), max(map(len, batch))), np.int64)
+        mask = np.zeros_like(ids)
+        for row, tokens in enumerate(batch):
+            ids[row, : len(tokens)] = tokens
+            mask[row, : len(tokens)] = 1
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        states = self._session.run(None, {name: inputs[name] for name in self._inputs})[0]
+        # A sum has the direction of the mean. Some graphs have pooled already.
+        pooled = states.sum(axis=1, where=mask[..., None] == 1) if states.ndim == 3 else states
+        lengths = np.linalg.norm(pooled, axis=1, keepdims=True)
+        return np.asarray(pooled / np.maximum(lengths, 1e-12), np.float32)
+
+
+def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
+    """Group the indices of texts of like length, so that little of a batch is padding."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[index] > _BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _max_tokens(folder: Path) -> int:
+    limits = [
+        json.loads((folder / name).read_bytes()).get(key)
+        for name, key in _LENGTH_SETTINGS.items()
+        if (folder / name).is_file()
+    ]
+    return int(min([_MAX_TOKENS, *filter(None, limits)]))
+
+
+def _load(model: str) -> _Network:
+    repo = model.removeprefix(ENCODER_PREFIX).removeprefix(HUB_PREFIX)
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 - Path's raises for an unknown user
+    hint = _NEEDED_FILES
+    if not os.path.isdir(folder):  # noqa: PTH112 - Path's raises for a name that is too long
+        if not REPO.fullmatch(repo):
+            raise ModelLoadError(
+                f"the encoder {model!r} is neither a folder nor a hub repository.",
+                hint=f'give a folder, or OWNER/REPO as in "{DEFAULT_ENCODER}".',
+            )
+        folder = _fetch(repo)
+        hint = f'run "tercel models rm {ENCODER_PREFIX}{repo}" to have it downloaded again.'
+    graph = next((folder / name for name in _GRAPHS if (folder / name).is_file()), None)
+    if graph is None or not (folder / _TOKENIZER).is_file():
+        raise ModelLoadError(f"there is no encoder in {folder}.", hint=_NEEDED_FILES)
+    try:
+        return _Network(graph, folder)
+    except Exception as error:  # onnxruntime's errors share no narrower base.
+        raise ModelLoadError(f"cannot load the encoder {model}: {error}", hint=hint) from error
+
+
+def _fetch(name: str) -> Path:
+    spec = ENCODER_PREFIX + name
+    entry = Entry.at(spec.lower())
+    if not entry.read():
+        with entry.locked(spec):
+            if not entry.read():
+                _download(name, spec, entry)
+    return entry.folder
+
+
+def _download(name: str, spec: str, entry: Entry) -> None:
+    from tercel.models._hub import open_repo
+
+    repo = open_repo(name)
+    graph = next((path for path in _GRAPHS if path in repo.files), None)
+    if graph is None or _TOKENIZER not in repo.files:
+        raise repo.offline or ModelLoadError(f"there is no encoder in {name}.", hint=_NEEDED_FILES)
+    files = {
+        PurePosixPath(path).name: repo.fetch(path, entry.work)
+        for path in (graph, f"{graph}_data", _TOKENIZER, *_LENGTH_SETTINGS)
+        if path in repo.files
+    }
+    entry.commit(spec, files, source=repo.source)

@@ -1,0 +1,34 @@
+"""The names of models on the hub."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from tercel.errors import ModelLoadError
+
+HUB_PREFIX = "hf:"
+ENCODER_PREFIX = "encoder:"
+
+REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_SPEC = re.compile(rf"{HUB_PREFIX}({REPO.pattern})(?::([\w.-]+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class HubSpec:
+    """`hf:OWNER/REPO[:QUANT]`"""
+
+    repo: str
+    quant: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> HubSpec:
+        if not (match := _HUB_SPEC.fullmatch(text)):
+            raise ModelLoadError(
+                f"{text!r} does not name a model on the hub.",
+                hint='write hf:OWNER/REPO or hf:OWNER/REPO:QUANT, as in "hf:Qwen/Qwen3-4B:Q8_0".',
+            )
+        return cls(match[1], match[2].upper() if match[2] else None)
+
+    def __str__(self) -> str:
+        return f"{HUB_PREFIX}{self.repo}" + (f":{self.quant}" if self.quant else "")
