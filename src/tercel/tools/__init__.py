@@ -1,0 +1,23 @@
+"""Tools: from a function or a JSON Schema to a validated, timed call."""
+
+from tercel.tools._decorator import tiny_tool, tool
+from tercel.tools._execute import execute
+from tercel.tools._hints import Injected
+from tercel.tools._load import load_tools
+from tercel.tools._registry import Registry
+from tercel.tools._render import jsonable, render_result
+from tercel.tools._tool import Tool, ToolLike, as_tool
+
+__all__ = [
+    "Injected",
+    "Registry",
+    "Tool",
+    "ToolLike",
+    "as_tool",
+    "execute",
+    "jsonable",
+    "load_tools",
+    "render_result",
+    "tiny_tool",
+    "tool",
+]

@@ -1,0 +1,298 @@
+"""Fit what a model wrote to a normalised schema.
+
+The schema leads: a value is converted only when its type is not one that is declared, and only by
+`_convert`. Each conversion costs one, and a union takes its cheapest branch. So a value that already
+fits is never changed, and coercing twice is the same as coercing once.
+
+One rule is stricter than JSON Schema: an object that lists properties takes no others unless it
+says so. A misspelt optional argument must be an error, not a silent default.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tercel.errors import CallError
+from tercel.tools._constraints import unmet_format, violation
+from tercel.tools._convert import convert, kind_of
+from tercel.tools._json import Location, NotPlainError, plain, show, show_all, show_location
+from tercel.tools._schema import Schema, resolve
+
+# In the order of trying.
+_KIND_NAMES = {
+    "integer": "an integer",
+    "number": "a number",
+    "boolean": "true or false",
+    "string": "a string",
+    "array": "a list",
+    "object": "an object",
+    "null": "null",
+}
+
+
+class _Fit(NamedTuple):
+    value: Any
+    cost: int
+
+
+class _Misfit(Exception):
+    """The value at `location` does not fit. `problem` completes a sentence that names it."""
+
+    def __init__(self, location: Location, problem: str, code: str = "E_TYPE_COERCION") -> None:
+        self.location, self.problem, self.code = location, problem, code
+
+
+class _WrongKind(_Misfit):
+    """A misfit that says what was expected, so that a union can list all that it takes."""
+
+    def __init__(self, location: Location, value: Any, kinds: list[str], values: list[Any]) -> None:
+        choices = [f"one of {show_all(values)}"] if len(values) > 1 else map(show, values)
+        expected = " or ".join([*choices, *dict.fromkeys(kinds)]) or "left out"
+        super().__init__(location, f"must be {expected}, not {show(value)}")
+        self.value, self.kinds, self.values = value, kinds, values
+        self.is_tag = False
+
+
+def coerce(arguments: object, schema: Schema, max_depth: int) -> dict[str, Any]:
+    """Return `arguments` as plain values that satisfy `schema`, or raise `CallError`."""
+    try:
+        if isinstance(arguments, str) and arguments.strip().lower() in ("", "null", "none"):
+            arguments = None
+        value = plain({} if arguments is None else arguments, max_depth)
+        coerced: dict[str, Any] = _Fitter(schema, max_depth).fit(value, [schema], ()).value
+    except _Misfit as misfit:
+        message = f"{show_location(misfit.location)} {misfit.problem}."
+        raise CallError(misfit.code, message) from None
+    except NotPlainError as error:
+        message = f"{show_location(error.location)} must be {error}."
+        raise CallError("E_TYPE_COERCION", message) from None
+    except RecursionError:
+        message = f"the arguments are nested too deeply; the limit is {max_depth} levels."
+        raise CallError("E_LIMIT", message) from None
+    return coerced
+
+
+class _Fitter:
+    """One pass over one set of arguments. `parts` are schemas that all apply to one value."""
+
+    def __init__(self, root: Schema, max_depth: int) -> None:
+        self._root = root
+        self._max_depth = max_depth
+        # Without this, the branches of a recursive union each read the whole subtree again.
+        self._seen: dict[tuple[Any, ...], tuple[Any, _Fit | _Misfit]] = {}
+
+    def fit(self, value: Any, schemas: list[Schema], location: Location) -> _Fit:
+        parts = list({id(part): part for each in schemas for part in self._parts(each)}.values())
+        key = (location, id(value), *map(id, parts))
+        if key not in self._seen:
+            try:
+                self._seen[key] = value, self._choose(value, parts, _unions(parts), location)
+            except _Misfit as misfit:
+                self._seen[key] = value, misfit
+        _, outcome = self._seen[key]  # The value is kept so that its id is not used again.
+        if isinstance(outcome, _Misfit):
+            raise outcome
+        return outcome
+
+    def _parts(self, schema: Schema) -> Iterator[Schema]:
+        yield schema
+        if "$ref" in schema:
+            yield from self._parts(resolve(schema["$ref"], self._root["$defs"]))
+        for member in schema.get("allOf", ()):
+            yield from self._parts(member)
+
+    def _choose(
+        self, value: Any, parts: list[Schema], unions: list[list[Schema]], location: Location
+    ) -> _Fit:
+        if not unions:
+            return self._fit_parts(value, parts, location)
+        fits, misfits = [], []
+        for branch in unions[0]:
+            more = list(self._parts(branch))
+            try:
+                fit = self._choose(value, parts + more, unions[1:] + _unions(more), location)
+            except _Misfit as misfit:
+                misfits.append(misfit)
+            else:
+                if fit.cost == 0:
+                    return fit
+                fits.append(fit)
+        if not fits:
+            raise _most_telling(misfits, location)
+        return min(fits, key=lambda fit: fit.cost)
+
+    def _fit_parts(self, value: Any, parts: list[Schema], location: Location) -> _Fit:
+        value, cost = self._fit_kind(value, parts, location)
+        if isinstance(value, dict | list):
+            fit_members = self._fit_object if isinstance(value, dict) else self._fit_array
+            value, inner_cost = fit_members(value, parts, location)
+            cost += inner_cost
+        for part in parts:
+            if isinstance(value, str) and (expected := unmet_format(value, part.get("format"))):
+                raise _WrongKind(location, value, [expected], [])
+            if broken := violation(value, part, self._root):
+                raise _Misfit(location + broken[0], broken[1])
+        return _Fit(value, cost)
+
+    def _fit_kind(self, value: Any, parts: list[Schema], location: Location) -> _Fit:
+        kinds, allowed = _allowed_kinds(parts), _allowed_values(parts)
+        for fit in self._readings(value, kinds, location):
+            if allowed is None:
+                return fit
+            for choice in allowed:
+                if _equal(choice, fit.value):
+                    if isinstance(choice, int) and isinstance(fit.value, float):
+                        return _Fit(choice, fit.cost + 1)
+                    return fit
+        if allowed is not None:
+            raise _WrongKind(location, value, [], allowed)
+        if "number" in kinds:
+            kinds.remove("integer")
+        raise _WrongKind(location, value, [_KIND_NAMES[kind] for kind in kinds], [])
+
+    def _readings(self, value: Any, kinds: list[str], location: Location) -> Iterator[_Fit]:
+        if kind_of(value) in kinds:
+            yield _Fit(value, 0)
+        for kind in kinds:
+            with suppress(ValueError):
+                yield _Fit(plain(convert(value, kind), self._max_depth, location), 1)
+
+    def _fit_array(self, items: Any, parts: list[Schema], location: Location) -> _Fit:
+        fits = []
+        for index, item in enumerate(items):
+            schemas = [_item_schema(part, index) for part in parts]
+            if any(schema is False for schema in schemas):
+                raise _Misfit(location, f"must have a length of at most {index}, not {len(items)}")
+            fits.append(self.fit(item, _dicts(schemas), (*location, index)))
+        if _allowed_values(parts) is not None:
+            return _Fit(items, 0) if not any(fit.cost for fit in fits) else _refuse(location)
+        return _Fit([fit.value for fit in fits], sum(fit.cost for fit in fits))
+
+    def _fit_object(self, members: Any, parts: list[Schema], location: Location) -> _Fit:
+        required = [name for part in parts for name in part.get("required", ())]
+        listed = [name for part in parts for name in part.get("properties", ())]
+        known = dict.fromkeys(listed + required)
+        closed = bool(listed) or not location
+        schemas = {
+            name: [schema for part in parts for schema in _member_schemas(part, name)]
+            for name in members
+        }
+        self._check_tags(members, schemas, required, location)
+        for name, applying in schemas.items():
+            if any(schema is False for schema in applying) or (
+                closed and not applying and name not in known
+            ):
+                offer = f"use only {show_all(known)}" if known else "pass none"
+                problem = f"is not a known {'field' if location else 'parameter'}; {offer}"
+                raise _Misfit((*location, name), problem, "E_UNEXPECTED_ARG")
+        if missing := [name for name in dict.fromkeys(required) if name not in members]:
+            others = f", and so is {show_all(missing[1:])}" if missing[1:] else ""
+            raise _Misfit((*location, missing[0]), f"is required{others}", "E_MISSING_ARG")
+        fitted, cost = {}, 0
+        for name, member in members.items():
+            try:
+                fitted[name], member_cost = self.fit(
+                    member, _dicts(schemas[name]), (*location, name)
+                )
+            except _Misfit:
+                if name in required or name not in known or not _means_null(member):
+                    raise
+                member_cost = 1
+            cost += member_cost
+        if cost and _allowed_values(parts) is not None:
+            _refuse(location)
+        return _Fit(fitted, cost)
+
+    def _check_tags(
+        self,
+        members: Mapping[str, Any],
+        schemas: Mapping[str, list[Any]],
+        required: list[str],
+        location: Location,
+    ) -> None:
+        """Look at constant members first: they tell which branch of a union was meant."""
+        for name, applying in schemas.items():
+            if any("const" in schema for schema in _dicts(applying)) and (
+                name in required or not _means_null(members[name])
+            ):
+                try:
+                    self.fit(members[name], _dicts(applying), (*location, name))
+                except _WrongKind as misfit:
+                    misfit.is_tag = True
+                    raise
+
+
+def _refuse(location: Location) -> _Fit:
+    raise _Misfit(location, "is not one of the allowed values")
+
+
+def _unions(parts: list[Schema]) -> list[list[Schema]]:
+    return [part[keyword] for part in parts for keyword in ("anyOf", "oneOf") if keyword in part]
+
+
+def _dicts(schemas: list[Any]) -> list[Schema]:
+    return [schema for schema in schemas if isinstance(schema, dict)]
+
+
+def _allowed_kinds(parts: list[Schema]) -> list[str]:
+    kinds = list(_KIND_NAMES)
+    for part in parts:
+        if declared := part.get("type"):
+            names = [declared] if isinstance(declared, str) else declared
+            kinds = [k for k in kinds if k in names or (k == "integer" and "number" in names)]
+    return kinds
+
+
+def _allowed_values(parts: list[Schema]) -> list[Any] | None:
+    lists = [part["enum"] for part in parts if "enum" in part]
+    lists += [[part["const"]] for part in parts if "const" in part]
+    if not lists:
+        return None
+    return [v for v in lists[0] if all(any(_equal(v, w) for w in other) for other in lists[1:])]
+
+
+def _equal(left: Any, right: Any) -> bool:
+    """JSON's equality, under which `true` is not 1."""
+    if left != right:
+        return False
+    if isinstance(left, dict):
+        return all(_equal(item, right[name]) for name, item in left.items())
+    if isinstance(left, list):
+        return all(map(_equal, left, right))
+    return isinstance(left, bool) == isinstance(right, bool)
+
+
+def _item_schema(part: Schema, index: int) -> Any:
+    prefix = part.get("prefixItems", ())
+    return prefix[index] if index < len(prefix) else part.get("items")
+
+
+def _member_schemas(part: Schema, name: str) -> list[Any]:
+    found = [
+        s for pattern, s in part.get("patternProperties", {}).items() if re.search(pattern, name)
+    ]
+    if name in part.get("properties", ()):
+        found.append(part["properties"][name])
+    if not found and "additionalProperties" in part:
+        found.append(part["additionalProperties"])
+    return found
+
+
+def _means_null(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("null", "none"))
+
+
+def _most_telling(misfits: list[_Misfit], location: Location) -> _Misfit:
+    """Report the branch that the value came nearest to, or else all that the union takes."""
+    wrong = [m for m in misfits if isinstance(m, _WrongKind)]
+    wrong_kind = [m for m in wrong if m.location == location]
+    wrong_tag = [m for m in wrong if m.is_tag and m.location[:-1] == location != m.location]
+    if near := [m for m in misfits if m not in wrong_kind and m not in wrong_tag]:
+        return max(near, key=lambda m: (len(m.location), m.code != "E_UNEXPECTED_ARG"))
+    first = (wrong_tag or wrong_kind)[0]
+    alike = [m for m in wrong if m.location == first.location]
+    kinds = [kind for misfit in alike for kind in misfit.kinds]
+    return _WrongKind(first.location, first.value, kinds, [v for m in alike for v in m.values])
