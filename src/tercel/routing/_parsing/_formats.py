@@ -12,6 +12,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from tercel.routing._parsing._envelopes import read_arguments, read_calls
@@ -25,7 +26,7 @@ NAME = re.compile(r"""[^\s()\[\]{}<>"'`,;=\ud800-\udfff]++""")
 FENCE = re.compile(r"```(\w*+)")
 GEMMA_PREFIX = "call:"
 
-_NEXT_CALL = re.compile(rf"[\[{{]|{NAME.pattern}(?:[({{]|\[ARGS\]|\Z)")
+_NEXT_CALL = re.compile(rf"[\[{{]|{NAME.pattern}(?:[({{]|\[ARGS\])")
 _MORE_MEMBERS = re.compile(r"""["']|\w++\s*+=""")
 _CALL_ID = re.compile(r"\w*+")
 
@@ -36,7 +37,7 @@ _FUNCTION_ENDS = ("</function>", "</tool_call>")
 _PARAMETER_END = re.compile(r"</parameter>(?=\s*+(?:<parameter=|</function>|</tool_call>))")
 
 
-def read_tagged(reader: Reader) -> list[RawCall]:
+def read_tagged(reader: Reader, names: Collection[str]) -> list[RawCall]:
     """Read the calls after an opening marker. The closing marker is not required."""
     reader.skip_space()
     fenced = reader.match(FENCE)
@@ -45,9 +46,7 @@ def read_tagged(reader: Reader) -> list[RawCall]:
         skip_separator(reader)
         if Marker.CALL_END in unfinished_marker(reader.text, reader.position):
             reader.position = len(reader.text)
-        if reader.peek(MARKER) or not reader.peek(_NEXT_CALL) or not calls:
-            break
-        if _is_last_word(reader):
+        if not calls or not _sees_another_call(reader, names):
             break
         calls += read_item(reader)
     if fenced:
@@ -89,9 +88,13 @@ def read_xml_call(reader: Reader) -> RawCall:
     return RawCall(name, arguments)
 
 
-def _is_last_word(reader: Reader) -> bool:
+def _sees_another_call(reader: Reader, names: Collection[str]) -> bool:
+    if reader.peek(MARKER):
+        return False
     word = reader.peek(NAME)
-    return word is not None and word.end() == len(reader.text) and not word[0][0].islower()
+    if word and word.end() == len(reader.text):
+        return any(name.startswith(word[0]) for name in names)
+    return reader.peek(_NEXT_CALL) is not None
 
 
 def _read_single(reader: Reader) -> list[RawCall]:

@@ -40,7 +40,8 @@ class Scanner:
         self._names = frozenset(names)
         self._think_ends = _THINK_ENDS if thinking else ()
         self._has_thought = thinking
-        # The prose since the last call; None once no untagged call can follow it.
+        # The prose since the last call; None once untagged calls are ruled out. That is for good,
+        # so text that failed to read as a call is not read again and again.
         self._lead: str | None = ""
         self._seen_calls: set[str] = set()
 
@@ -102,7 +103,7 @@ class Scanner:
                 reader = Reader(
                     text, marker.start() if tag == _markers.XML_FUNCTION else marker.end()
                 )
-                self._add_calls(read_tagged(reader))
+                self._add_calls(read_tagged(reader, self._names))
                 return reader.position
             case Marker.CALL_START | Marker.TURN_END:
                 self.stopped = True
@@ -146,7 +147,7 @@ class Scanner:
     def _add_calls(self, calls: list[RawCall]) -> None:
         self.calls += calls
         self._seen_calls.update(map(repr, calls))
-        if calls:
+        if calls and self._lead is not None:
             self._lead = ""
 
     def _retract(self) -> None:

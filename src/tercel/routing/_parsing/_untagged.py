@@ -30,13 +30,15 @@ MAX_LEAD_CHARS = 300
 _LOOKAHEAD_CHARS = 300
 _PHI_PREFIX = "functools"
 _CALL_LANGUAGES = ("tool_code", "tool_call", "tool_calls", "tool")
-_OTHER_LANGUAGES = ("", "json", "jsonc", "json5", "python", "py", "xml", "text", "plaintext")
+_CODE_LANGUAGES = ("python", "py")
+_DATA_LANGUAGES = ("", "json", "jsonc", "json5", "xml", "text", "plaintext")
 
+# The end of a line or of a sentence, but not the "1." of a list.
 _BREAK = re.compile(r"(?:\n[ \t]*|[^\d\s][.!?…][ \t]+|[:：。！][ \t]*)\Z")
 _NOT_A_LEAD = re.compile(
-    r"```|~~~"
-    r"|^(?:import|from|def|class|for|if|while|with|try)\b|^\S+ = |[;{]$"
-    r"|^[ \t]*(?:[-*+>|]|\d+[.)]) .*\Z"
+    r"```|~~~"  # A code block.
+    r"|^(?:import|from|def|class|for|if|while|with|try)\b|^\S+ = |[;{]$"  # A line of code.
+    r"|^[ \t]*(?:[-*+>|]|\d+[.)]) .*\Z"  # The list item, quote or table row that is still open.
     r"|(?i:\b(?:examples?|instance|e\.g\.|usage|syntax|like this|like so)[:,]\s*\Z)",
     re.MULTILINE,
 )
@@ -45,8 +47,9 @@ _KEYWORD = re.compile(rf"\(\s*+{BARE_KEY.pattern}\s*+=")
 _CLEAR_ARGUMENTS = re.compile(rf"""\(\s*+["'{{)]|{_KEYWORD.pattern}""")
 _OPEN_ARGUMENTS = re.compile(rf"\(\s*+(?:{BARE_KEY.pattern}\s*+)?\Z")
 _LINK = re.compile(r"\[[^\[\]\n]*+\]\(")
+_WHOLE_LINE_CALL = re.compile(r"(?:[^)]*+\)\]?|[^(]*\})\s*+")
 _LEFTOVERS = re.compile(r"[\s.\]}]*+")
-_PUNCTUATION = re.compile(r"""[\s"']""")
+_SPACES_AND_QUOTES = re.compile(r"""[\s"']""")
 
 
 def _key(keys: tuple[str, ...]) -> str:
@@ -55,10 +58,12 @@ def _key(keys: tuple[str, ...]) -> str:
 
 _JSON_NAME = re.compile(rf"""{_key(_envelopes.NAME_KEYS)}["']?({NAME.pattern})""")
 _JSON_ARGUMENTS = re.compile(rf"{_key(('arguments',))}|{_key(_envelopes.ARGUMENT_KEYS)}\{{")
+# How a call can open before it names a tool, as skeletons.
 _JSON_OPENINGS = (
     *(f"{{{key}:{{" for key in _envelopes.ARGUMENT_KEYS),
     *(f"{{{key}:{start}name:" for key in _envelopes.WRAPPER_KEYS for start in ("{", "[{")),
     "{type:function,function:{name:",
+    "{tool_calls:",
 )
 
 
@@ -87,16 +92,19 @@ def read_untagged(text: str, start: int, lead: str, names: Collection[str]) -> C
 
     Raises `CallError` for an evident attempt at a call that cannot be read.
     """
-    if lead and (not _BREAK.search(lead[-80:]) or _NOT_A_LEAD.search(lead)):
+    if lead and (not _BREAK.search(lead, len(lead.rstrip()) - 2) or _NOT_A_LEAD.search(lead)):
         return Prose(start)
     return _Candidate(Reader(text, start), lead, names).judge()
 
 
 class _Candidate:
+    """A place where a call may start."""
+
     def __init__(self, reader: Reader, lead: str, names: Collection[str]) -> None:
         self._reader = reader
         self._lead = lead
         self._names = names
+        self._language: str | None = None  # Of the fence around it, if there is one.
 
     def judge(self) -> Calls | Prose:
         reader = self._reader
@@ -105,20 +113,20 @@ class _Candidate:
             return Prose(start, settled=False)
         fence = reader.match(FENCE)
         if fence is None:
-            return self._read_run(None, allow_bare=self._lead[-1:] in ("", "\n"))
+            return self._read_run(allow_bare=self._lead[-1:] in ("", "\n"))
 
-        language = fence[1].lower()
-        if language not in _CALL_LANGUAGES + _OTHER_LANGUAGES:
+        language = self._language = fence[1].lower()
+        if language not in _CALL_LANGUAGES + _CODE_LANGUAGES + _DATA_LANGUAGES:
             return Prose(start, settled=not reader.at_end)
         reader.skip_space()
         if reader.at_end or unfinished_marker(reader.text, reader.position):
             return Prose(start, settled=False)
         if (marker := reader.peek(MARKER)) and MARKERS[marker[0]] is Marker.CALL_START:
             return Calls([], reader.position)
-        verdict = self._read_run(language, allow_bare=not self._lead or language in _CALL_LANGUAGES)
+        verdict = self._read_run(allow_bare=not self._lead or language in _CALL_LANGUAGES)
         return verdict if isinstance(verdict, Calls) else replace(verdict, rules_out_calls=True)
 
-    def _read_run(self, language: str | None, *, allow_bare: bool) -> Calls | Prose:
+    def _read_run(self, *, allow_bare: bool) -> Calls | Prose:
         """Read calls for as long as they follow each other, then judge them by what comes next."""
         reader = self._reader
         start = reader.position
@@ -139,13 +147,13 @@ class _Candidate:
             end = following.end
 
         reader.position = end
-        if language is not None:
+        if self._language is not None:
             reader.skip_space()
             if reader.take("```") or reader.ends_within("```"):
                 end = len(reader.text) if reader.ends_within("``") else reader.position
             elif not self._at_end_of_reply():
                 return Prose(end, settled, rules_out_calls=True)
-        if self._stands_alone(calls, end, bare=bare and language not in _CALL_LANGUAGES):
+        if self._stands_alone(calls, end, bare=bare and self._language not in _CALL_LANGUAGES):
             return Calls(calls, end)
         return Prose(end, settled, rules_out_calls=bool(calls))
 
@@ -236,7 +244,11 @@ class _Candidate:
             if error.code != BAD_SYNTAX:
                 raise
             seen, settled = self._through_line(start)
-            if not _LINK.match(seen) and (evident or seen.rstrip().endswith((")", "}", ")]"))):
+            if self._language in _CODE_LANGUAGES:  # Where `add(a, b)` is sound code.
+                evident = not self._lead and _KEYWORD.search(seen) is not None
+            elif _WHOLE_LINE_CALL.fullmatch(seen):
+                evident = True
+            if evident and not _LINK.match(seen):
                 raise
             return Prose(start, settled, rules_out_calls=True)
 
@@ -274,17 +286,22 @@ class _Candidate:
 
     def _begins_json_call(self, seen: str) -> bool:
         """Whether JSON that was cut off was a call so far, though it named no tool yet."""
-        bare = _PUNCTUATION.sub("", seen).removeprefix("[")
-        if any(opening.startswith(bare) or bare.startswith(opening) for opening in _JSON_OPENINGS):
-            return True
-        key, _, name = bare.partition(":")
-        return bare.startswith("{tool_calls:") or (
+        skeleton = _skeleton(seen)
+        key, _, name = skeleton.partition(":")
+        return any(opening.startswith(skeleton) for opening in _JSON_OPENINGS) or (
             any(f"{{{known}".startswith(key) for known in _envelopes.NAME_KEYS)
             and self._begins_name(name)
         )
 
     def _resembles_json_call(self, seen: str) -> bool:
+        if _skeleton(seen).startswith(_JSON_OPENINGS):
+            return True
         named = _JSON_NAME.findall(seen)
         return any(name in self._names for name in named) or bool(
             named and _JSON_ARGUMENTS.search(seen)
         )
+
+
+def _skeleton(json_text: str) -> str:
+    """The text with no spaces, no quotes and no bracket of an enclosing list."""
+    return _SPACES_AND_QUOTES.sub("", json_text).removeprefix("[")
