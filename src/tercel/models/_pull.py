@@ -19,33 +19,33 @@ def pull(spec: HubSpec, entry: Entry) -> Manifest:
     """Take the publisher's GGUF if the hub serves one, and otherwise convert the safetensors."""
     repo = open_repo(spec.repo)
     offered: list[Build] = []
+    refusal = None
     for source in _gguf_sources(repo):
         builds = find_builds(source.files)
+        offered += builds
         if build := choose_build(builds, spec.quant):
             try:
                 return _download(spec, source, build, entry)
-            except Refused:
-                if source is repo:
-                    raise
-                continue  # Anyone may list a gated sibling; its files are refused only now.
-        offered += builds
+            except Refused as error:
+                refusal = error  # Anyone may list a gated repository; only its files are refused.
 
+    # When converting is no way out either, the earlier obstacle is the one to report.
+    obstacle = refusal or repo.offline
     quant = spec.quant or DEFAULT_QUANT
-    has_weights = any(path.endswith(".safetensors") for path in repo.files)
-    if repo.offline and not (has_weights and {"config.json", "tokenizer.json"} <= set(repo.files)):
+    if not any(path.endswith(".safetensors") for path in repo.files):
+        raise obstacle or (_no_such_quant(spec, offered) if offered else _no_model(spec))
+    if quant not in QUANTS:
+        raise obstacle or _no_such_quant(spec, offered, convertible=True)
+    # Without this file, a partial copy would convert into a model that has no chat template.
+    if repo.offline and "tokenizer_config.json" not in repo.files:
         raise repo.offline
-    if spec.quant and (quant not in QUANTS if has_weights else offered):
-        raise repo.offline or _no_such_quant(spec, offered, convertible=has_weights)
     checkpoint = Checkpoint(spec.repo, repo.files, lambda path: repo.fetch(path, entry.work))
+    name = spec.repo.partition("/")[2]
     try:
-        return store_converted(
-            checkpoint, entry, str(spec), spec.repo.split("/")[1], repo.source, quant
-        )
+        return store_converted(checkpoint, entry, str(spec), name, repo.source, quant)
     except (Unconvertible, Damaged) as error:
-        if repo.offline:
-            raise repo.offline from error
-        if offered:
-            raise _no_such_quant(spec, offered, convertible=False) from error
+        if obstacle or offered:
+            raise obstacle or _no_such_quant(spec, offered) from error
         raise
 
 
@@ -84,7 +84,16 @@ def _download(spec: HubSpec, repo: Repo, build: Build, entry: Entry) -> Manifest
     return entry.commit(str(spec), files, source=repo.source, quant=build.quant)
 
 
-def _no_such_quant(spec: HubSpec, offered: list[Build], *, convertible: bool) -> ModelLoadError:
+def _no_model(spec: HubSpec) -> ModelLoadError:
+    return ModelLoadError(
+        f"{spec.repo} has neither a GGUF file nor safetensors.",
+        hint="name a repository that has a GGUF build of the model.",
+    )
+
+
+def _no_such_quant(
+    spec: HubSpec, offered: list[Build], convertible: bool = False
+) -> ModelLoadError:
     published = list(dict.fromkeys(build.label for build in offered))
     choices = [f"The hub has {', '.join(published)}."] if published else []
     if convertible:

@@ -102,7 +102,7 @@ def _special_ids(
     def candidates(role: str) -> list[int]:
         named = settings.get(f"{role}_token")
         text = named["content"] if isinstance(named, dict) else named
-        found = [tokens.index(text)] if text in tokens else []
+        found: list[Any] = [tokens.index(text)] if text in tokens else []
         for config in configs:
             value = config.get(f"{role}_token_id")
             found += value if isinstance(value, list) else [value]
