@@ -1,8 +1,8 @@
 """Fit what a model wrote to a normalised schema.
 
 The schema leads: a value is converted only when its type is not one that is declared, and only by
-`_convert`. Each conversion costs one, and a union takes its cheapest branch. So a value that already
-fits is never changed, and coercing twice is the same as coercing once.
+`_convert`. Each conversion costs one, and a union takes its cheapest branch. So a value that
+already fits is never changed, and coercing twice is the same as coercing once.
 
 One rule is stricter than JSON Schema: an object that lists properties takes no others unless it
 says so. A misspelt optional argument must be an error, not a silent default.
@@ -11,6 +11,7 @@ says so. A misspelt optional argument must be an error, not a silent default.
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -19,12 +20,12 @@ from tercel.errors import CallError
 from tercel.tools._constraints import unmet_format, violation
 from tercel.tools._convert import convert, kind_of
 from tercel.tools._json import Location, NotPlainError, plain, show, show_all, show_location
-from tercel.tools._schema import Schema, resolve
+from tercel.tools._schema import Schema, conditional_branches, resolve
 
 # In the order of trying.
 _KIND_NAMES = {
-    "integer": "an integer",
     "number": "a number",
+    "integer": "an integer",
     "boolean": "true or false",
     "string": "a string",
     "array": "a list",
@@ -130,9 +131,13 @@ class _Fitter:
             fit_members = self._fit_object if isinstance(value, dict) else self._fit_array
             value, inner_cost = fit_members(value, parts, location)
             cost += inner_cost
+            if inner_cost:  # It has changed, and may no longer be one of an enum's values.
+                self._fit_kind(value, parts, location)
         for part in parts:
             if isinstance(value, str) and (expected := unmet_format(value, part.get("format"))):
                 raise _WrongKind(location, value, [expected], [])
+            if part.get("type") == "number" and abs(value) > sys.float_info.max:
+                raise _Misfit(location, "is too large a number")
             if broken := violation(value, part, self._root):
                 raise _Misfit(location + broken[0], broken[1])
         return _Fit(value, cost)
@@ -167,14 +172,13 @@ class _Fitter:
             if any(schema is False for schema in schemas):
                 raise _Misfit(location, f"must have a length of at most {index}, not {len(items)}")
             fits.append(self.fit(item, _dicts(schemas), (*location, index)))
-        if _allowed_values(parts) is not None:
-            return _Fit(items, 0) if not any(fit.cost for fit in fits) else _refuse(location)
         return _Fit([fit.value for fit in fits], sum(fit.cost for fit in fits))
 
     def _fit_object(self, members: Any, parts: list[Schema], location: Location) -> _Fit:
         required = [name for part in parts for name in part.get("required", ())]
         listed = [name for part in parts for name in part.get("properties", ())]
-        known = dict.fromkeys(listed + required)
+        conditional = [name for part in parts for name in _conditional_names(part)]
+        known = dict.fromkeys(listed + required + conditional)
         closed = bool(listed) or not location
         schemas = {
             name: [schema for part in parts for schema in _member_schemas(part, name)]
@@ -202,8 +206,6 @@ class _Fitter:
                     raise
                 member_cost = 1
             cost += member_cost
-        if cost and _allowed_values(parts) is not None:
-            _refuse(location)
         return _Fit(fitted, cost)
 
     def _check_tags(
@@ -225,8 +227,10 @@ class _Fitter:
                     raise
 
 
-def _refuse(location: Location) -> _Fit:
-    raise _Misfit(location, "is not one of the allowed values")
+def _conditional_names(part: Schema) -> Iterator[str]:
+    for branch in conditional_branches(part):
+        yield from branch.get("properties", ())
+        yield from branch.get("required", ())
 
 
 def _unions(parts: list[Schema]) -> list[list[Schema]]:

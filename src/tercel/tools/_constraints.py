@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from datetime import date, datetime, time
 from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any
 
-from tercel.tools._json import Location, show
+from tercel.tools._json import Location, show, show_all
 
 # Coercion sees to these itself, as it descends.
 _NOT_CONSTRAINTS = frozenset(
@@ -33,6 +34,8 @@ _PROBLEMS = {
     "anyOf": "must fit one of the allowed forms",
 }
 _MAX_PROBLEM_CHARS = 160
+# Which value fits which branch, by their ids, during one check.
+_verdicts: ContextVar[dict[tuple[int, int], bool]] = ContextVar("verdicts")
 
 # The shapes keep out what `fromisoformat` or Pydantic would read by guessing, such as "20250301".
 _DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d.*"
@@ -74,13 +77,22 @@ def violation(
     validator = _validator_class()(
         {**keywords, "$defs": root.get("$defs", {})}, registry=Registry()
     )
-    error = next(validator.iter_errors(value), None)
+    token = _verdicts.set({})
+    try:
+        error = next(validator.iter_errors(value), None)
+    finally:
+        _verdicts.reset(token)
     if error is None:
         return None
-    if template := _PROBLEMS.get(error.validator):
+    if error.validator in ("enum", "const"):
+        allowed = error.validator_value if error.validator == "enum" else [error.validator_value]
+        problem = f"must be one of {show_all(allowed)}, not {show(error.instance)}"
+    elif template := _PROBLEMS.get(error.validator):
         problem = f"{template.format(error.validator_value)}, not {show(error.instance)}"
     else:
         problem = f"cannot be used: {error.message[-_MAX_PROBLEM_CHARS:]}"
+    if error.schema_path[0] == "propertyNames":
+        problem = f"has a key that {problem}"
     return tuple(error.absolute_path), problem
 
 
@@ -121,8 +133,13 @@ def _is_multiple(validator: Any, step: float, value: Any) -> bool:
 
 
 def _fits(validator: Any, branches: list[Any], value: Any) -> Iterator[bool]:
-    # jsonschema gathers every error of every branch, which is exponential in a recursive union.
-    return (next(validator.descend(value, branch), None) is None for branch in branches)
+    # jsonschema reads the subtree again for each branch, which is exponential in a recursive union.
+    verdicts = _verdicts.get()
+    for branch in branches:
+        key = (id(value), id(branch))
+        if key not in verdicts:
+            verdicts[key] = next(validator.descend(value, branch), None) is None
+        yield verdicts[key]
 
 
 @cache

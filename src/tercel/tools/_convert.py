@@ -11,7 +11,7 @@ from typing import Any
 _NUMBER = re.compile(r"[+-]?(\d{1,4000}(\.\d*)?|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _MAX_DIGITS = 4000
 _MAX_EXACT_FLOAT = 2**53
-_WORDS = {
+_WORDS: dict[str, dict[str, bool | None]] = {
     "boolean": {"true": True, "false": False},
     "null": {"null": None, "none": None},
 }

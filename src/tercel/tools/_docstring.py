@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import re
+import textwrap
 from functools import lru_cache
 from typing import NamedTuple
+
+_OPENING_SECTION = re.compile(r"\A((?:Args|Arguments|Parameters|Attributes):\n)(\S.*(?:\n.+)*)")
 
 
 class Docstring(NamedTuple):
@@ -20,8 +24,10 @@ def read_docstring(text: str) -> Docstring:
         return Docstring(text, {})
     import docstring_parser
 
+    # Dedenting flattens a section that starts on the first line. Restore it, and start with a
+    # newline so that the parser does not flatten it again.
+    text = _OPENING_SECTION.sub(lambda match: match[1] + textwrap.indent(match[2], "    "), text)
     try:
-        # The parser dedents again, and would flatten a section that starts on the first line.
         parsed = docstring_parser.parse(f"\n{text}")
     except Exception:  # It raises more than its own ParseError, and prose is never a mistake.
         return Docstring(text, {})

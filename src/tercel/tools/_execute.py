@@ -37,8 +37,8 @@ class _Outcome:
 def execute(tool: Tool, call: ToolCall, *, context: Mapping[str, Any] | None = None) -> CallResult:
     """Run `call` and block until it ends. Every failure is the result's `error`.
 
-    Only the caller's cancellation and `KeyboardInterrupt` propagate. At the timeout an async tool is
-    cancelled; a sync one cannot be, and runs on in a daemon thread.
+    Only the caller's cancellation and `KeyboardInterrupt` propagate. At the timeout an async tool
+    is cancelled; a sync one cannot be, and runs on in a daemon thread.
     """
     started = time.perf_counter()
     arguments, value = call.arguments, None

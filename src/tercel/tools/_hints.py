@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
 import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, SimpleNamespace, UnionType
 from typing import Annotated, Any, ForwardRef, Literal, TypeAlias, TypeVar, get_args, get_origin
@@ -79,8 +80,13 @@ def enclosing_names(function: Any) -> dict[str, Any]:
     code = getattr(function, "__code__", None)
     if code is None or "<locals>" not in code.co_qualname:
         return {}
-    texts = [text for text in function.__annotations__.values() if isinstance(text, str)]
-    mentioned = {name for text in texts for name in _dotted_names(text)}
+    parts = [part for hint in function.__annotations__.values() for part in mentioned_types(hint)]
+    texts = [part.__forward_arg__ if isinstance(part, ForwardRef) else part for part in parts]
+    mentioned = {name for text in texts if isinstance(text, str) for name in _dotted_names(text)}
+    local_class = any(isinstance(part, type) and "<locals>" in part.__qualname__ for part in parts)
+    # Reading a frame's locals makes it hold a copy of them, so do it only when there is a need.
+    if not local_class and mentioned <= vars(builtins).keys():
+        return {}
     names: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

@@ -9,11 +9,12 @@ import types
 import typing
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
 from inspect import Parameter
-from typing import Annotated, Any, Generic, get_args, get_origin
+from typing import Annotated, Any, Generic, Literal, get_args, get_origin
 
 import typing_extensions
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticUndefined, core_schema
@@ -48,6 +49,7 @@ class ArgumentsModel:
             if text := annotated_text(parameter.annotation) or descriptions.get(parameter.name):
                 schema.setdefault("description", text)
             if _has_python_default(parameter):
+                schema.pop("default", None)
                 with suppress(Exception):
                     schema["default"] = plain(parameter.default)
         return self._schema
@@ -72,7 +74,7 @@ def _has_python_default(parameter: Parameter) -> bool:
 def _annotation(parameter: Parameter) -> Any:
     """The parameter's type, with a `Field(...)` that stands as its default moved inside."""
     if isinstance(parameter.default, FieldInfo):
-        return Annotated[parameter.annotation, parameter.default]
+        return _annotate(parameter.annotation, parameter.default)
     return parameter.annotation
 
 
@@ -85,16 +87,46 @@ def _key(parameter: Parameter) -> str:
     return parameter.name
 
 
+def _annotate(annotation: Any, *metadata: Any) -> Any:
+    annotated: Any = Annotated
+    return annotated[annotation, *metadata]
+
+
+def _members_by_value(annotation: Any) -> Any:
+    """Pydantic cannot read `Literal[Colour.RED]` from JSON, nor a member whose value is a tuple."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    members = []
+    if origin is Literal:
+        members = [choice for choice in arguments if isinstance(choice, Enum)]
+    elif isinstance(annotation, type) and issubclass(annotation, Enum):
+        members = [m for m in annotation if not isinstance(m.value, str | int | float | None)]
+    elif origin is Annotated:
+        return _annotate(_members_by_value(arguments[0]), *arguments[1:])
+    elif (inner := tuple(map(_members_by_value, arguments))) != arguments:
+        generic: Any = typing.Union if origin is types.UnionType else origin
+        return generic[inner]
+    if not members:
+        return annotation
+    pairs = [(plain(member), member) for member in members]
+
+    def find(value: Any) -> Any:
+        return next((member for written, member in pairs if written == value), value)
+
+    return _annotate(annotation, BeforeValidator(find))
+
+
 def _compile(
     parameters: Mapping[str, Parameter], names: dict[str, Any]
 ) -> tuple[type[BaseModel], Schema]:
     fields: dict[str, Any] = {}
     for field, parameter in parameters.items():
         _admit_typed_dicts(parameter.annotation, names, set())
-        aliased = Annotated[_annotation(parameter), Field(validation_alias=_key(parameter))]  # type: ignore[valid-type]
+        aliased = _annotate(
+            _members_by_value(_annotation(parameter)), Field(validation_alias=_key(parameter))
+        )
         # Python supplies its own defaults, so that a sentinel keeps its identity.
-        optional = _has_python_default(parameter)
-        fields[field] = (aliased, Field(default_factory=object) if optional else PydanticUndefined)
+        unused = Field(default=None, default_factory=None, validate_default=False)  # type: ignore[call-overload]
+        fields[field] = (aliased, unused if _has_python_default(parameter) else PydanticUndefined)
     model = create_model("Arguments", __config__=ConfigDict(defer_build=True), **fields)
     model.model_rebuild(_types_namespace=names)
     return model, model.model_json_schema(schema_generator=_SchemaWriter)
@@ -145,6 +177,14 @@ class _SchemaWriter(GenerateJsonSchema):
 
     def typed_dict_schema(self, schema: core_schema.TypedDictSchema) -> JsonSchemaValue:
         return _describe(super().typed_dict_schema(schema), schema.get("cls"))
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        written = super().dict_schema(schema)
+        # Pydantic describes the keys of an `IntEnum` as integers, which no JSON key is.
+        if keys := self.resolve_ref_schema(written.get("propertyNames", {})).get("enum"):
+            texts = [key if isinstance(key, str) else json.dumps(key) for key in keys]
+            written["propertyNames"] = {"enum": texts}
+        return written
 
     def is_subclass_schema(self, schema: core_schema.IsSubclassSchema) -> JsonSchemaValue:
         return self.handle_invalid_for_json_schema(schema, "a class")

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 from collections import deque
-from collections.abc import Mapping, MappingView, Set
+from collections.abc import ItemsView, KeysView, Mapping, Set, ValuesView
 from contextlib import suppress
 from datetime import date, time
 from enum import Enum
@@ -16,6 +16,7 @@ from tercel.messages import CallResult
 from tercel.tools._json import MAX_INT_BITS, SURROGATE
 
 _MAX_DEPTH = 64
+_ORDERED = (list, tuple, deque, KeysView, ValuesView, ItemsView)
 
 
 def jsonable(value: object) -> Any:
@@ -75,7 +76,7 @@ def _convert(value: Any, parents: tuple[int, ...]) -> Any:
         return float(value) if math.isfinite(value) else json.dumps(value)
     if isinstance(value, Mapping):
         return {_as_text(_jsonable(k, parents)): _jsonable(v, parents) for k, v in value.items()}
-    if isinstance(value, list | tuple | deque | MappingView) and not hasattr(value, "_asdict"):
+    if isinstance(value, _ORDERED) and not hasattr(value, "_asdict"):
         return [_jsonable(item, parents) for item in value]
     if isinstance(value, Set):
         items = [_jsonable(item, parents) for item in value]

@@ -117,6 +117,12 @@ def resolve(ref: str, definitions: Mapping[str, Schema]) -> Schema:
     return definitions[ref.removeprefix(_REF_PREFIX)]
 
 
+def conditional_branches(schema: Schema) -> list[Schema]:
+    """The subschemas that apply to the same value, but only on some condition."""
+    branches = [schema[keyword] for keyword in ("then", "else") if keyword in schema]
+    return [*branches, *schema.get("dependentSchemas", {}).values()]
+
+
 def schema_depth(root: Schema) -> int:
     """Count the levels of objects and arrays; a definition counts where it is first reached."""
     deepest, seen = 1, set[str]()
@@ -342,7 +348,7 @@ def _move_enum_to_items(schema: Schema) -> None:
 
 
 def _or_null(schema: Schema) -> Schema:
-    notes = {key: schema.pop(key) for key in ("description", "default") if key in schema}
+    notes: Schema = {key: schema.pop(key) for key in ("description", "default") if key in schema}
     return {"anyOf": [schema, {"type": "null"}], **notes} if schema else notes
 
 
@@ -390,7 +396,11 @@ def _declared(schema: Schema, definitions: Mapping[str, Schema]) -> tuple[Schema
         properties |= {name: child for name, child in more.items() if name not in properties}
         required += [name for name in needed if name not in required]
     choices: dict[str, list[Schema]] = {}
-    for branch in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
+    for branch in (
+        *schema.get("anyOf", ()),
+        *schema.get("oneOf", ()),
+        *conditional_branches(schema),
+    ):
         for name, child in _declared(branch, definitions)[0].items():
             if name not in properties and child not in choices.setdefault(name, []):
                 choices[name].append(child)
