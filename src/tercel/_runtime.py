@@ -27,6 +27,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 _IO_DEPTH = -1
 _LOCK_POLL_SECONDS = 0.05
@@ -126,6 +128,31 @@ def holding(lock: threading.Lock | threading.RLock) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def relay(
+    work: Generator[In, None, T], convert: Callable[[In], Out | None]
+) -> Generator[Out, None, T]:
+    """`yield from work`, passing each event through `convert`, which drops one by giving `None`."""
+    with closing(work):
+        while True:
+            try:
+                event = next(work)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            if (converted := convert(event)) is not None:
+                yield converted
+
+
+def drain(work: Generator[Any, None, T]) -> T:
+    """Run a generator to its end, and return its result."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
 
 
 async def aiterate(generator: Generator[T, None, Any]) -> AsyncGenerator[T, None]:

@@ -28,6 +28,7 @@ class ErrorInfo:
     code: str
     message: str
     hint: str | None = None
+    cause: ErrorInfo | None = None
 
     def __str__(self) -> str:
         text = f"error[{self.code}]: {self.message}"
@@ -47,7 +48,8 @@ class TercelError(Exception):
 
     @property
     def info(self) -> ErrorInfo:
-        return ErrorInfo(self.code, self.message, self.hint)
+        cause = self.__cause__.info if isinstance(self.__cause__, TercelError) else None
+        return ErrorInfo(self.code, self.message, self.hint, cause)
 
     def __str__(self) -> str:
         return str(self.info)

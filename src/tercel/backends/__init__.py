@@ -1,0 +1,21 @@
+"""Sources of model text, and the protocol for writing another."""
+
+from tercel.backends._base import Backend, Candidate, Capabilities, Chunk, Completion, Request
+from tercel.backends._embedded import EmbeddedBackend
+from tercel.backends._replay import ReplayBackend
+from tercel.backends._specs import ModelLike, open_backend
+from tercel.errors import BackendError
+
+__all__ = [
+    "Backend",
+    "BackendError",
+    "Candidate",
+    "Capabilities",
+    "Chunk",
+    "Completion",
+    "EmbeddedBackend",
+    "ModelLike",
+    "ReplayBackend",
+    "Request",
+    "open_backend",
+]

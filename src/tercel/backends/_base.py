@@ -1,0 +1,199 @@
+"""The protocol that every backend implements."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from tercel._runtime import check_cancelled
+from tercel.errors import BackendError, TercelConfigError
+from tercel.messages import Message, ToolCall, Usage
+from tercel.models import GENERIC, Profile, render_chat
+
+DEFAULT_MAX_OUTPUT_TOKENS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend can do. The router uses the best of it, and asks for nothing else.
+
+    Attributes:
+        raw: `render` works, and `Request.prompt` is continued as it stands.
+        odds: each chunk holds one token and its rivals. Needs `raw`.
+        stepping: a request costs next to nothing beyond its new tokens, so the router may make
+            one for each token. Needs `odds`.
+        grammar: `Request.grammar` is obeyed.
+        schema: `Request.schema` is obeyed.
+        tools: `Request.tools` reaches the server's own tool calling.
+        scripted: replies are fixed beforehand, so the router does not second-guess them.
+    """
+
+    raw: bool = False
+    odds: bool = False
+    stepping: bool = False
+    grammar: bool = False
+    schema: bool = False
+    tools: bool = False
+    scripted: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One greedy generation: from `prompt` if there is one, otherwise from `messages`.
+
+    Attributes:
+        prompt: text to continue, with no template applied.
+        messages: a conversation, for the server's own template.
+        grammar: GBNF that the reply must match.
+        schema: a JSON Schema that the reply must match.
+        tools: flat tool schemas, for native tool calling.
+        odds: how many candidates to report for each token.
+        prefixes: starts of `prompt` that later requests will share, shortest first.
+    """
+
+    max_tokens: int
+    prompt: str | None = None
+    messages: tuple[Message, ...] = ()
+    stop: tuple[str, ...] = ()
+    grammar: str | None = None
+    schema: Mapping[str, Any] | None = None
+    tools: tuple[Mapping[str, Any], ...] = ()
+    odds: int = 0
+    prefixes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A possible next token: whole characters, or no text for a control token."""
+
+    text: str
+    logprob: float
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a reply. The last chunk, and only that one, has `finish` and `usage`.
+
+    Attributes:
+        odds: the token in `text` and then its rivals, likeliest first, when they were asked for.
+        calls: whole calls from native tool calling.
+        finish: `length` if the token cap or the context window ended the reply.
+    """
+
+    text: str = ""
+    odds: tuple[Candidate, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
+    finish: Literal["stop", "length"] | None = None
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The result of `Backend.complete`."""
+
+    text: str
+    prompt_tokens: int
+    completion_tokens: int
+    latency_ms: float
+
+
+class Backend(ABC):
+    """A source of model text.
+
+    A subclass implements `generate` and overrides the properties that differ. The methods block;
+    tercel's async API calls them from a thread, so they must be safe to call from several.
+    """
+
+    max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS
+
+    @property
+    def name(self) -> str:
+        """The model's spec, for people to read."""
+        return type(self).__name__
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities()
+
+    @property
+    def profile(self) -> Profile:
+        return GENERIC
+
+    @abstractmethod
+    def generate(self, request: Request) -> Generator[Chunk, None, None]:
+        """Yield the reply as it is written, or raise `BackendError`. Closing stops the model."""
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """Apply the chat template, giving a `Request.prompt` that awaits the assistant's turn."""
+        if self.profile.template is None:
+            raise TercelConfigError(f"{self.name} has no chat template for raw prompts.")
+        return render_chat(self.profile.template, messages, options=self.profile.template_options)
+
+    def count_tokens(self, text: str) -> int | None:
+        """The length of `text` in tokens, or `None` if the backend cannot tell."""
+        return None
+
+    def session(self) -> AbstractContextManager[object]:
+        """Keep other threads out of a run of requests that build on one another's cache."""
+        return nullcontext()
+
+    def close(self) -> None:  # noqa: B027 - most backends hold nothing
+        """Release the engine or the connections. A later request takes them up again."""
+
+    def stream(self, request: Request) -> Generator[Chunk, None, None]:
+        """`generate`, timed, and checked to end with a finished chunk."""
+        self._check_max_tokens(request.max_tokens)
+        started = time.perf_counter()
+        with closing(self.generate(request)) as chunks:
+            for chunk in chunks:
+                check_cancelled()
+                if chunk.finish is not None:
+                    break
+                yield chunk
+            else:
+                raise BackendError("E_BACKEND_PROTOCOL", "the reply ended without its end marker.")
+        latency_ms = (time.perf_counter() - started) * 1000
+        usage = replace(chunk.usage or Usage(), model_calls=1, latency_ms=latency_ms)
+        yield replace(chunk, usage=usage)
+
+    def complete(self, prompt: str, *, max_tokens: int, stop: Sequence[str] = ()) -> Completion:
+        """Continue `prompt` greedily, with no template where the server allows that."""
+        if not isinstance(prompt, str):
+            raise TypeError(f"prompt must be a str, not {type(prompt).__name__}.")
+        if not prompt:
+            raise ValueError("prompt must not be empty.")
+        request = Request(prompt=prompt, max_tokens=max_tokens, stop=_check_stop(stop))
+        chunks = list(self.stream(request))
+        usage = chunks[-1].usage or Usage()
+        text = "".join(chunk.text for chunk in chunks)
+        return Completion(text, usage.prompt_tokens, usage.completion_tokens, usage.latency_ms)
+
+    def _check_max_tokens(self, max_tokens: object) -> None:
+        if isinstance(max_tokens, bool) or not isinstance(max_tokens, int):
+            raise TypeError(f"max_tokens must be an int, not {type(max_tokens).__name__}.")
+        if not 1 <= max_tokens <= self.max_output_tokens:
+            raise ValueError(
+                f"max_tokens must be from 1 to {self.max_output_tokens} "
+                f"(the backend's max_output_tokens), not {max_tokens}."
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _check_stop(stop: object) -> tuple[str, ...]:
+    if isinstance(stop, str | bytes) or not isinstance(stop, Sequence):
+        raise TypeError(f"stop must be a list of strings, not {type(stop).__name__}.")
+    for word in stop:
+        if not isinstance(word, str):
+            raise TypeError(f"stop must hold only strings, not {type(word).__name__}.")
+        if not word:
+            raise ValueError("stop must not hold an empty string.")
+    return tuple(stop)

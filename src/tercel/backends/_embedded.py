@@ -1,0 +1,133 @@
+"""The backend that runs llama.cpp inside this process."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, closing
+from functools import cached_property
+from typing import Any
+
+from tercel._runtime import holding
+from tercel._settings import env_count, require_count
+from tercel.backends._base import (
+    DEFAULT_MAX_OUTPUT_TOKENS,
+    Backend,
+    Capabilities,
+    Chunk,
+    Request,
+)
+from tercel.backends._control import pieces
+from tercel.backends._engine import Engine, EngineSettings, shared_engine
+from tercel.backends._llama import (
+    CAPABILITIES,
+    own_template_profile,
+    read_odds,
+    render_prompt,
+    sampling_fields,
+)
+from tercel.messages import Message, Usage
+from tercel.models import DEFAULT_MODEL, Profile, fetch_model
+
+_DEFAULT_CONTEXT_TOKENS = 4096
+_DEFAULT_PREFIX_CACHE_MB = 1024
+
+
+class EmbeddedBackend(Backend):
+    """A GGUF model on the embedded llama.cpp engine, fetched and loaded on first use.
+
+    Args:
+        model: `hf:OWNER/REPO[:QUANT]`, a model folder or a GGUF file.
+        threads: CPU threads; `TERCEL_THREADS`, or else one for each physical core.
+        context: the context window in tokens; `TERCEL_CONTEXT`, or else 4096.
+        gpu_layers: layers to put on a GPU; `TERCEL_GPU_LAYERS`, or else as many as fit.
+        profile: the model's profile, where its name does not give it away.
+        max_output_tokens: the longest reply.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        threads: int | None = None,
+        context: int | None = None,
+        gpu_layers: int | None = None,
+        profile: Profile | None = None,
+        max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS,
+    ) -> None:
+        self._model = os.fspath(model)
+        self._profile = profile
+        self.max_output_tokens = require_count("max_output_tokens", max_output_tokens)
+        cache_mb = env_count("TERCEL_PREFIX_CACHE_MB", 0)
+        self._settings = EngineSettings(
+            threads=_setting("threads", threads, 1),
+            context=_setting("context", context, 64) or _DEFAULT_CONTEXT_TOKENS,
+            gpu_layers=_setting("gpu_layers", gpu_layers, 0),
+            prefix_cache_bytes=(_DEFAULT_PREFIX_CACHE_MB if cache_mb is None else cache_mb) << 20,
+        )
+        self._engine: Engine | None = None
+        self._loading = threading.Lock()
+
+    @property
+    def name(self) -> str:
+        return self._model
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES
+
+    @cached_property
+    def profile(self) -> Profile:
+        return self._profile or own_template_profile(self._model, fetch_model(self._model).name)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        engine = self._load()
+        return render_prompt(messages, self.profile, engine.properties, engine.adds_bos)
+
+    def count_tokens(self, text: str) -> int:
+        engine = self._load()
+        return len(engine.tokenize(pieces(text))) - engine.adds_bos
+
+    def session(self) -> AbstractContextManager[object]:
+        return holding(self._load().lock)
+
+    def generate(self, request: Request) -> Generator[Chunk, None, None]:
+        engine = self._load()
+        prompt = self.render(request.messages) if request.prompt is None else request.prompt
+        with self.session():
+            tokens_read = engine.warm(request.prefixes)
+            events = engine.start(prompt, sampling_fields(request, seed=0))
+        with closing(events):
+            for event in events:
+                if "prompt_progress" not in event:
+                    yield _read_event(event, tokens_read)
+
+    def close(self) -> None:
+        self._engine = None
+
+    def _load(self) -> Engine:
+        with holding(self._loading):
+            if self._engine is None:
+                self._engine = shared_engine(fetch_model(self._model), self._settings)
+            return self._engine
+
+
+def _setting(name: str, value: int | None, minimum: int) -> int | None:
+    if value is None:
+        return env_count(f"TERCEL_{name.upper()}", minimum)
+    return require_count(name, value, minimum)
+
+
+def _read_event(event: dict[str, Any], tokens_read: int) -> Chunk:
+    (choice,) = event["choices"]
+    if choice["finish_reason"] is None:
+        entries = (choice["logprobs"] or {}).get("content")
+        return Chunk(choice["text"], read_odds(entries[0]) if entries else ())
+    timings = event["timings"]
+    usage = Usage(
+        prompt_tokens=timings["cache_n"] + timings["prompt_n"],
+        cached_tokens=max(0, timings["cache_n"] - tokens_read),
+        completion_tokens=timings["predicted_n"],
+    )
+    return Chunk(choice["text"], finish=choice["finish_reason"], usage=usage)

@@ -1,0 +1,274 @@
+"""One loaded llama.cpp engine, in this process."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import queue
+import secrets
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tercel._runtime import check_cancelled, spawn
+from tercel._settings import cache_dir
+from tercel.backends._control import pieces
+from tercel.backends._prefix_cache import PrefixCache
+from tercel.errors import BackendError, ModelLoadError
+
+logger = logging.getLogger("tercel")
+
+# The engine reports progress, and can be stopped, only between batches.
+_CPU_BATCH_TOKENS = 64
+_POLL_SECONDS = 0.05
+# A caller with new tools for every request would otherwise write 100 MB each time.
+_EAGER_SAVES = 6
+_MAX_REMEMBERED_MISSES = 10_000
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    threads: int | None
+    context: int
+    gpu_layers: int | None
+    prefix_cache_bytes: int
+
+
+class Engine:
+    """A model with one slot of context. Hold `lock` while using the slot."""
+
+    def __init__(self, path: Path, settings: EngineSettings) -> None:
+        import httpx2
+        import xllamacpp
+
+        self.lock = threading.RLock()
+        self._running = threading.Lock()
+        self._closing = False
+        self._held = ""
+        self._misses: Counter[str] = Counter()
+        stat = path.stat()
+        identity = (path, stat.st_size, stat.st_mtime_ns, xllamacpp.__version__)
+        cache = PrefixCache(
+            cache_dir() / "prefixes",
+            repr((identity, settings.gpu_layers)),
+            settings.prefix_cache_bytes,
+        )
+        self._cache = cache if cache.prepare() else None
+        key = secrets.token_urlsafe(32)
+        try:
+            self._server = xllamacpp.Server(_parameters(path, settings, key, self._cache))
+        except Exception as error:
+            raise ModelLoadError(
+                f"the engine could not load {path}: {error}",
+                hint="the file may be damaged or of a kind this engine does not know, or memory "
+                "may be short: fetch the model again, or lower TERCEL_CONTEXT.",
+            ) from error
+        self._http = httpx2.Client(
+            base_url=self._server.listening_address,
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=None,
+            trust_env=False,
+            verify=False,  # Plain HTTP on loopback; loading certificates only costs time.
+        )
+        weakref.finalize(self, self._http.close)
+        self.properties: dict[str, Any] = self._call("GET", "/props")
+        self.adds_bos = bool(self.tokenize([""]))
+
+    def tokenize(self, texts: Sequence[str]) -> list[int]:
+        body = {"content": list(texts), "add_special": True}
+        tokens: list[int] = self._call("POST", "/tokenize", body)["tokens"]
+        return tokens
+
+    def start(self, prompt: str, fields: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """Begin a completion and return its events. Closing them stops the model.
+
+        The work goes on in a thread of its own, so that Ctrl-C is heard at once, and a reader who
+        pauses or walks away holds nobody else up.
+        """
+        parts = pieces(prompt)
+        body = {
+            **fields,
+            "prompt": prompt if len(parts) == 1 else self.tokenize(parts),
+            "stream": True,
+            "return_progress": True,
+        }
+        events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        abandoned = threading.Event()
+
+        def receive(event: dict[str, Any]) -> bool:
+            events.put(event)
+            return abandoned.is_set() or self._closing
+
+        def work() -> None:
+            try:
+                self._server.handle_completions(body, receive)
+            except Exception as error:
+                events.put({"error": {"type": type(error).__name__}})
+            finally:
+                self._running.release()
+                events.put(None)
+
+        def read() -> Generator[dict[str, Any], None, None]:
+            try:
+                while True:
+                    check_cancelled()
+                    with suppress(queue.Empty):
+                        if (event := events.get(timeout=_POLL_SECONDS)) is None:
+                            return
+                        if "error" in event:
+                            raise _engine_error(event["error"])
+                        yield event
+            finally:
+                abandoned.set()
+
+        while not self._running.acquire(timeout=_POLL_SECONDS):
+            check_cancelled()
+        self._held = prompt
+        spawn(work)
+        return read()
+
+    def warm(self, prefixes: Sequence[str]) -> int:
+        """Put the last of `prefixes` in the slot, and return how many tokens had to be read."""
+        missing = [prefix for prefix in prefixes if not self._held.startswith(prefix)]
+        if not missing or (cache := self._cache) is None:
+            return 0
+        for index in reversed(range(len(missing))):
+            if cache.restore(missing[index], partial(self._slot, "restore")):
+                self._held = missing[index]
+                del missing[: index + 1]
+                break
+        tokens_read = 0
+        for prefix in missing:
+            if self._worth_saving(cache.key(prefix)):
+                tokens_read += self._read(prefix)
+                cache.save(prefix, partial(self._slot, "save"))
+        return tokens_read
+
+    def stop(self) -> None:
+        """Wait for the work in hand to stop. The interpreter must not exit under it."""
+        self._closing = True
+        with self._running:
+            pass
+
+    def _worth_saving(self, key: str) -> bool:
+        if len(self._misses) >= _MAX_REMEMBERED_MISSES:
+            self._misses = Counter(dict(self._misses.most_common(_EAGER_SAVES)))
+        self._misses[key] += 1
+        return len(self._misses) <= _EAGER_SAVES or self._misses[key] > 1
+
+    def _read(self, prefix: str) -> int:
+        logger.info("Reading the tools; later runs will find them cached")
+        try:
+            last = list(self.start(prefix, {"n_predict": 1, "cache_prompt": True}))[-1]
+        except BaseException:
+            self._held = ""
+            raise
+        return int(last["timings"]["prompt_n"])
+
+    def _slot(self, action: str, filename: str) -> bool:
+        try:
+            self._call("POST", f"/slots/0?action={action}", {"filename": filename})
+        except BackendError:
+            self._held = ""
+            return False
+        return True
+
+    def _call(self, method: str, route: str, body: object = None) -> Any:
+        import httpx2
+
+        try:
+            return self._http.request(method, route, json=body).raise_for_status().json()
+        except httpx2.HTTPError as error:
+            detail = f"the embedded engine failed on {route}: {type(error).__name__}."
+            raise BackendError("E_BACKEND_HTTP", detail) from error
+
+
+_engines: weakref.WeakValueDictionary[tuple[Path, EngineSettings], Engine] = (
+    weakref.WeakValueDictionary()
+)
+_engines_lock = threading.Lock()
+
+
+def shared_engine(path: Path, settings: EngineSettings) -> Engine:
+    """The engine for this file and these settings. It unloads when its last user lets go."""
+    key = (path.resolve(), settings)
+    with _engines_lock:
+        if (engine := _engines.get(key)) is None:
+            logger.info("Loading the model")
+            engine = _engines[key] = Engine(*key)
+        return engine
+
+
+@atexit.register
+def _stop_engines() -> None:
+    for engine in list(_engines.values()):
+        engine.stop()
+
+
+def _parameters(path: Path, settings: EngineSettings, key: str, cache: PrefixCache | None) -> Any:
+    import xllamacpp
+
+    params = xllamacpp.CommonParams()
+    params.model.path = str(path)
+    params.n_ctx = settings.context
+    params.n_parallel = 1
+    params.api_keys = [key]
+    params.ui = False
+    params.verbosity = 3 if logger.isEnabledFor(logging.DEBUG) else -1
+    params.warmup = False
+    params.cache_ram_mib = 0
+    params.n_threads_http = 2
+    if cache is not None:
+        params.slot_save_path = f"{cache.folder}{os.sep}"
+    if threads := settings.threads or _cpu_allowance():
+        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
+    if settings.gpu_layers is not None:
+        params.n_gpu_layers = settings.gpu_layers
+    if settings.gpu_layers == 0 or not _has_gpu():
+        params.fit_params = False
+        params.n_batch = params.n_ubatch = _CPU_BATCH_TOKENS
+        # The weights are repacked for the CPU, so a mapped file would sit in memory twice.
+        params.load_mode = xllamacpp.llama_load_mode.LLAMA_LOAD_MODE_NONE
+        # On a CPU, flash attention wins only on long batches, and warm requests have none.
+        params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    return params
+
+
+def _has_gpu() -> bool:
+    import xllamacpp
+
+    return any("GPU" in device["type"].name for device in xllamacpp.get_device_info())
+
+
+def _cpu_allowance() -> int | None:
+    """The CPUs that a container or an affinity mask leaves us, if that is not all of them.
+
+    The engine counts the machine's physical cores, and crawls when it has more threads than CPUs.
+    """
+    allowed = total = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        allowed = min(allowed, max(1, int(quota) // int(period)))
+    return allowed if allowed < total else None
+
+
+def _engine_error(error: dict[str, Any]) -> BackendError:
+    if error.get("type") == "exceed_context_size_error":
+        return BackendError(
+            "E_CONTEXT_OVERFLOW",
+            f"the prompt has {error['n_prompt_tokens']} tokens and the context window holds "
+            f"{error['n_ctx']}.",
+            hint="shorten the history or the tools, or raise TERCEL_CONTEXT (context= in Python).",
+        )
+    return BackendError(
+        "E_BACKEND_HTTP", f"the embedded engine failed: {error.get('message') or error['type']}"
+    )

@@ -1,0 +1,94 @@
+"""A bounded folder of engine states, each saved just after reading a prompt's stable start.
+
+A file is named `KEY-CRC.v1`. The key covers the model, the engine and the text, so a file is
+never valid for anything else; the checksum catches damage that the engine would load without
+complaint. The cache only saves time: whatever goes wrong with it, the text is read again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import secrets
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+logger = logging.getLogger("tercel")
+
+_SUFFIX = ".v1"
+_ABANDONED_SECONDS = 3600
+
+
+class PrefixCache:
+    def __init__(self, folder: Path, identity: str, max_bytes: int) -> None:
+        self.folder = folder
+        self._identity = identity
+        self._max_bytes = max_bytes
+        self._verified: set[str] = set()
+
+    def prepare(self) -> bool:
+        """Make the folder, and say whether the cache can be used."""
+        try:
+            if self._max_bytes:
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            logger.warning("prompts will not be cached on disk: %s", error)
+            return False
+        return self._max_bytes > 0
+
+    def key(self, text: str) -> str:
+        return hashlib.sha256(f"{self._identity}\0{text}".encode()).hexdigest()[:32]
+
+    def restore(self, text: str, load: Callable[[str], bool]) -> bool:
+        """Hand the name of the file for `text` to `load`. A file that fails is deleted."""
+        for path in self.folder.glob(f"{self.key(text)}-*{_SUFFIX}"):
+            with suppress(OSError):
+                intact = path.name in self._verified or path.stem.endswith(_checksum(path))
+                if intact and load(path.name):
+                    self._verified.add(path.name)
+                    with suppress(OSError):
+                        path.touch()
+                    return True
+                path.unlink()
+        return False
+
+    def save(self, text: str, write: Callable[[str], bool]) -> None:
+        """Have `write` fill a file of the given name, then publish it whole."""
+        partial = self.folder / f"{secrets.token_hex(8)}.partial"
+        try:
+            if write(partial.name) and partial.stat().st_size <= self._max_bytes:
+                name = f"{self.key(text)}-{_checksum(partial)}{_SUFFIX}"
+                partial.replace(self.folder / name)
+                self._verified.add(name)
+                self._evict()
+        except OSError as error:
+            logger.warning("a prompt could not be cached on disk: %s", error)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+    def _evict(self) -> None:
+        files = []
+        for path in self.folder.iterdir():
+            with suppress(FileNotFoundError):  # Another process may be evicting too.
+                files.append((path.stat(), path))
+        total = 0
+        for stat, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+            if path.suffix == ".partial":
+                stale = time.time() - stat.st_mtime > _ABANDONED_SECONDS
+            else:
+                total += stat.st_size
+                stale = total > self._max_bytes
+            if stale:
+                path.unlink(missing_ok=True)
+
+
+def _checksum(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
