@@ -1,0 +1,6 @@
+"""The router: shortlist, prompt, constrained decoding, parsing, coercion and the decision."""
+
+from tercel.routing._decision import Decision
+from tercel.routing._router import Router
+
+__all__ = ["Decision", "Router"]

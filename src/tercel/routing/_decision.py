@@ -1,0 +1,37 @@
+"""What the router returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tercel.messages import ToolCall, Usage
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What to do about a request. Nothing has been run.
+
+    Attributes:
+        kind: `calls`; `answer`, when no tool fits; or `clarify`, when `text` is a question.
+        calls: validated against their tools, with arguments as plain JSON values.
+        confidence: the odds that the decision is right, or `None` where nothing tells.
+        truncated: the token cap cut `text` short.
+        replies: each raw reply of the model.
+    """
+
+    kind: Literal["calls", "answer", "clarify"]
+    calls: tuple[ToolCall, ...] = ()
+    text: str = ""
+    confidence: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    truncated: bool = False
+    replies: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelReplied:
+    """One pass of the model has ended. It is an event so that a failed decision still counts it."""
+
+    text: str
+    usage: Usage

@@ -1,0 +1,69 @@
+"""Tools as the model sees them: Python signatures, or JSON Schemas."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from tercel.routing._schema import Schema, as_schema, branches, choices, members, resolve, type_of
+from tercel.routing._syntax import Form, write_keyword, write_value
+from tercel.tools import Tool
+
+_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+_FORMATS = {"date": "YYYY-MM-DD", "time": "HH:MM", "date-time": "YYYY-MM-DDTHH:MM"}
+
+
+@lru_cache(maxsize=8192)
+def describe(tool: Tool, form: Form) -> str:
+    if form == "json":
+        return write_value(tool.to_dict(), form)
+    root = tool.parameters
+    parameters = [_parameter(*member, root) for member in members(root)]
+    lines = [" ".join(tool.description.split()), *_notes(root, root, "", ())]
+    docstring = "\n    ".join(filter(None, lines))
+    signature = f"def {tool.name}({', '.join(parameters)}):"
+    return f'{signature}\n    """{docstring}"""' if docstring else signature
+
+
+def _parameter(name: str, schema: Schema, required: bool, root: Schema) -> str:
+    text = f"{write_keyword(name)}: {_annotation(schema, root, ())}"
+    return text if required else f"{text} = {write_value(schema.get('default'), 'python')}"
+
+
+def _annotation(schema: Schema, root: Schema, seen: tuple[str, ...]) -> str:
+    if isinstance(reference := schema.get("$ref"), str):
+        if reference in seen:
+            return "dict"
+        return _annotation(resolve(reference, root), root, (*seen, reference))
+    if options := branches(schema):
+        return " | ".join(dict.fromkeys(_annotation(option, root, seen) for option in options))
+    if values := choices(schema):
+        return f"Literal{write_value(values, 'python')}"
+    kind = type_of(schema)
+    if kind == "array":
+        items = schema.get("prefixItems") or [schema.get("items")]
+        inner = ", ".join(_annotation(as_schema(item), root, seen) for item in items)
+        return "list" if inner == "Any" else f"list[{inner}]"
+    if kind == "object":
+        if fields := members(schema):
+            pairs = (f'"{name}": {_annotation(node, root, seen)}' for name, node, _ in fields)
+            return f"{{{', '.join(pairs)}}}"
+        inner = _annotation(as_schema(schema.get("additionalProperties")), root, seen)
+        return "dict" if inner == "Any" else f"dict[str, {inner}]"
+    return _TYPES.get(kind or "", "Any")
+
+
+def _notes(schema: Schema, root: Schema, path: str, seen: tuple[str, ...]) -> list[str]:
+    """One line for each parameter, nested ones too, that has more to say than its type."""
+    if isinstance(reference := schema.get("$ref"), str):
+        if reference in seen:
+            return []
+        return _notes(resolve(reference, root), root, path, (*seen, reference))
+    notes = []
+    for inner in branches(schema) or ([as_schema(schema["items"])] if "items" in schema else []):
+        notes += _notes(inner, root, path, seen)
+    for name, node, _ in members(schema):
+        formats = (_FORMATS.get(option.get("format", "")) for option in branches(node) or [node])
+        if words := " ".join(filter(None, [node.get("description"), *formats])).split():
+            notes.append(f"{path}{name}: {' '.join(words)}")
+        notes += _notes(node, root, f"{path}{name}.", seen)
+    return list(dict.fromkeys(notes))
