@@ -1,0 +1,77 @@
+"""A backend that plays the model from a script."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable, Generator, Iterable
+
+from tercel.backends import Backend, Capabilities, Chunk, Request
+from tercel.errors import BackendError, TercelConfigError
+from tercel.messages import Usage
+from tercel.models import Profile
+
+_PROFILE = Profile(
+    name="scripted",
+    form="python",
+    template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: ",
+)
+_WORD = re.compile(r"\s*\S+|\s+")
+
+
+class ScriptedBackend(Backend):
+    """Gives fixed replies, and needs no download.
+
+    It has no grammar and no odds, so each reply goes through the real parser and the real
+    coercion, and the router does not second-guess it. A word counts as a token.
+
+    Args:
+        replies: raw reply texts, given out in order, or a function from the prompt to one.
+
+    Attributes:
+        prompts: every prompt that it was given.
+    """
+
+    def __init__(self, replies: Iterable[str] | Callable[[str], str]) -> None:
+        if isinstance(replies, str):
+            raise TercelConfigError("replies must be a list of texts, not one text.")
+        self.prompts: list[str] = []
+        self._lock = threading.Lock()
+        self._function = replies if callable(replies) else self._next_reply
+        self._script = iter(() if callable(replies) else list(replies))
+
+    @property
+    def name(self) -> str:
+        return "scripted"
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(raw=True, scripted=True)
+
+    @property
+    def profile(self) -> Profile:
+        return _PROFILE
+
+    def generate(self, request: Request) -> Generator[Chunk, None, None]:
+        prompt = self.render(request.messages) if request.prompt is None else request.prompt
+        self.prompts.append(prompt)
+        reply = self._function(prompt)
+        if not isinstance(reply, str):
+            raise TercelConfigError(f"a scripted reply must be text, not {type(reply).__name__}.")
+        for stop in request.stop:
+            reply = reply.partition(stop)[0]
+        words = _WORD.findall(reply)
+        for word in words:
+            yield Chunk(word)
+        usage = Usage(prompt_tokens=len(prompt.split()), completion_tokens=len(words))
+        yield Chunk(finish="stop", usage=usage)
+
+    def _next_reply(self, _prompt: str) -> str:
+        with self._lock:
+            for reply in self._script:
+                return reply
+        raise BackendError(
+            "E_BACKEND_PROTOCOL",
+            "the script has no reply left.",
+            hint="add a reply for each repair and each step, or pass max_repairs=0.",
+        )
