@@ -1,0 +1,5 @@
+"""The `tercel` command."""
+
+from tercel.cli._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,90 @@
+"""The options that commands share. Those that build a router are here and nowhere else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tercel.agent import Agent
+from tercel.errors import TercelConfigError
+from tercel.routing import Router
+from tercel.tools import Registry, Tool, load_tools
+
+ToolFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--tools",
+        "-t",
+        metavar="FILE",
+        help="A .py file of functions or a .json file of schemas. May be repeated.",
+    ),
+]
+ModelSpec = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        "-m",
+        metavar="SPEC",
+        help="hf:OWNER/REPO[:QUANT], a model folder, a .gguf file, ollama:NAME, llamacpp:URL, "
+        "openai:NAME@URL or replay:FILE. By default TERCEL_MODEL, or else the default model.",
+    ),
+]
+Steps = Annotated[
+    int,
+    typer.Option(
+        "--steps",
+        min=1,
+        metavar="N",
+        help="1 prints the results of the calls. More lets the model read them and go on.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    """Each field is a flag, and the keyword of that name for both `Router` and `Agent`."""
+
+    model: ModelSpec = None
+    instructions: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Standing directions for the model.")
+    ] = None
+    record: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Append each decision to FILE, for --model replay:FILE."),
+    ] = None
+
+    def router(self) -> Router:
+        return Router(**self._keywords())
+
+    def agent(self, tools: Registry, steps: int = 1) -> Agent:
+        for tool in tools:
+            if reason := why_not_runnable(tool):
+                raise TercelConfigError(
+                    reason, hint='"tercel run --dry-run" shows the calls without running them.'
+                )
+        return Agent(tools, max_steps=steps, **self._keywords())
+
+    def _keywords(self) -> dict[str, Any]:
+        return vars(self)
+
+
+def load_registry(files: Iterable[Path] | None) -> Registry:
+    """The tools in all of `files`. One that two files offer counts once."""
+    unique = {file.resolve(): file for file in files or ()}.values()
+    return Registry(dict.fromkeys(tool for file in unique for tool in load_tools(file)))
+
+
+def why_not_runnable(tool: Tool) -> str | None:
+    """What keeps the command line from running `tool`, if anything does."""
+    if tool.function is None:
+        return f'tool "{tool.name}" is only a schema, with no function to run.'
+    if tool.injected:
+        return (
+            f'tool "{tool.name}" has no default for the injected value "{tool.injected[0]}", '
+            "which only Python code can pass."
+        )
+    return None

@@ -1,0 +1,49 @@
+"""Showing one run of the agent as it happens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from tercel.agent import Agent, AgentResult, CallFinished, CallStarted, RunFinished
+from tercel.cli._terminal import Terminal
+from tercel.messages import Message, TextDelta, ToolCall
+from tercel.routing._syntax import write_calls
+from tercel.tools import render_result
+
+_PREVIEW_CHARS = 200
+
+
+def format_call(call: ToolCall) -> str:
+    return write_calls([call], "python")[1:-1]
+
+
+def show_turn(
+    terminal: Terminal, agent: Agent, request: str, history: Sequence[Message] = ()
+) -> AgentResult:
+    """Run `request`. Calls go to stderr; the answer, or else the last results, to stdout."""
+    previews = agent.max_steps > 1
+    streamed = ""
+    with closing(agent.stream(request, history=history)) as events:
+        for event in events:
+            match event:
+                case TextDelta(text) if not terminal.json:
+                    streamed += text
+                    terminal.write(text)
+                case CallStarted(call):
+                    streamed = ""
+                    terminal.note(f"> {format_call(call)}", "cyan")
+                case CallFinished(call) if previews:
+                    terminal.note(f"  {' '.join(render_result(call, _PREVIEW_CHARS).split())}")
+                case RunFinished():
+                    result = event.result
+    if terminal.json:
+        terminal.print_json(result.to_dict())
+        return result
+    terminal.end_line()
+    if not streamed.strip().endswith(result.text.strip()):
+        terminal.print(result.text)
+    unseen = [] if previews else [call.error for call in result.calls]
+    for error in dict.fromkeys(filter(None, [*unseen, result.error])):
+        terminal.fail(error)
+    return result
