@@ -1,0 +1,51 @@
+# Needs only make and Python 3.11 or later. To choose the interpreter: make PYTHON=/path/to/python
+
+VENV ?= .venv
+PYTHON ?=
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+PYTHONS := python3 python3.11 python3.12 python3.13 python3.14 python3.15 python
+IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+
+.PHONY: help install demo test lint coverage bench
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## /{printf "make %-9s %s\n", $$1, $$2}' Makefile
+
+install: $(INSTALLED) ## Make the virtual environment; the other targets do so when needed
+
+demo: $(INSTALLED) ## Get the default model, and have it call real tools
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(INSTALLED) ## Run the tests; ARGS='-m "not model"' leaves out real models
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED) ## Check style, formatting, types and the layers of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+coverage: $(INSTALLED) ## Run the tests, and list the lines that they miss
+	$(BIN)/python -m pytest --cov --cov-report=term-missing:skip-covered $(ARGS)
+
+bench: $(INSTALLED) ## Time tercel against free decoding on the same model
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	@touch $@
+
+# The target is pip, which comes last, so an environment that was left half made is made again.
+$(BIN)/pip:
+	@for python in $(if $(PYTHON),'$(PYTHON)',$(PYTHONS)); do \
+	    if "$$python" $(IS_RECENT) >/dev/null 2>&1; then \
+	        echo "Making $(VENV) with $$python"; \
+	        exec "$$python" -m venv $(VENV); \
+	    fi; \
+	done; \
+	echo "tercel needs Python 3.11 or later, and found none as: $(or $(PYTHON),$(PYTHONS))." >&2; \
+	echo "Install it, or name it: make PYTHON=/path/to/python" >&2; \
+	exit 1
