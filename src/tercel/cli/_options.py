@@ -75,7 +75,7 @@ class RouterOptions:
 def load_registry(files: Iterable[Path] | None) -> Registry:
     """The tools in all of `files`. One that two files offer counts once."""
     unique = {file.resolve(): file for file in files or ()}.values()
-    return Registry(dict.fromkeys(tool for file in unique for tool in load_tools(file)))
+    return Registry(list(dict.fromkeys(tool for file in unique for tool in load_tools(file))))
 
 
 def why_not_runnable(tool: Tool) -> str | None:
