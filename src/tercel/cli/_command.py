@@ -31,7 +31,9 @@ _CONTEXT = Parameter("typer_context", Parameter.KEYWORD_ONLY, annotation=typer.C
 def add_command(app: typer.Typer, name: str, function: Callable[..., None]) -> None:
     parameters = _parameters(function)
     terminals = [p.name for p in parameters if p.annotation is Terminal]
-    groups = {p.name: p.annotation for p in parameters if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
+    }
     members = {key: _parameters(group) for key, group in groups.items()}
 
     def command(typer_context: typer.Context, **values: Any) -> None:
