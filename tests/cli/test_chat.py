@@ -1,0 +1,87 @@
+import json
+
+import pytest
+
+from tercel import BackendError
+from tercel.testing import ScriptedBackend
+
+CHAT = ("chat", "--tools", "tools.py")
+
+
+@pytest.fixture
+def keys(monkeypatch):
+    """Type lines, or press a key that raises; then Ctrl-D."""
+
+    def press(*lines):
+        pending = iter(lines)
+
+        def read(prompt):
+            if isinstance(line := next(pending, EOFError), str):
+                return line
+            raise line
+
+        monkeypatch.setattr("builtins.input", read)
+
+    return press
+
+
+def failing_on(word, error):
+    def reply(prompt):
+        if word in prompt:
+            raise error
+        return "Fine."
+
+    return ScriptedBackend(reply)
+
+
+def test_piped_lines_are_turns_of_one_conversation(tercel, script):
+    backend = script("[add(a=190, b=23)]", "You are welcome.")
+    outcome = tercel(*CHAT, stdin=b"Add them up\n\nThanks")
+    assert (outcome.code, outcome.out) == (0, "213\nYou are welcome.\n")
+    assert "Add them up" in backend.prompts[1]
+    assert "213" in backend.prompts[1]
+
+
+def test_json_is_one_line_a_turn(tercel, script):
+    script("[add(a=1, b=2)]", "Bye.")
+    lines = tercel(*CHAT, "--json", stdin=b"one\n/help\ntwo\n").out.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == ["3", "Bye."]
+
+
+def test_exit_leaves_the_rest_unread(tercel, script):
+    script("One.", "Two.")
+    assert tercel(*CHAT, stdin=b"one\n/exit\ntwo\n").out == "One.\n"
+
+
+def test_failed_turn_is_forgotten_and_fails_a_piped_chat_at_the_end(tercel, script):
+    script(backend=failing_on("poison", BackendError("E_BACKEND_HTTP", "500")))
+    outcome = tercel(*CHAT, stdin=b"poison\nhello\n")
+    assert (outcome.code, outcome.out) == (1, "Fine.\n")
+
+
+def test_call_that_failed_is_remembered(tercel, script):
+    backend = script('[explode(why="no fuel")]', "Sorry.")
+    tercel(*CHAT, stdin=b"go\nwhy?\n")
+    assert "RuntimeError: no fuel" in backend.prompts[1]
+
+
+def test_clear_recovers_from_an_overflow(tercel, script, keys):
+    script(backend=failing_on("Fine.", BackendError("E_CONTEXT_OVERFLOW", "too long")))
+    keys("one", "two", "/clear", "three")
+    outcome = tercel(*CHAT)
+    assert (outcome.code, outcome.out) == (0, "Fine.\nFine.\n")
+    assert "Type /clear" in outcome.err.partition("E_CONTEXT_OVERFLOW")[2]
+
+
+def test_ctrl_c_stops_the_turn_and_keeps_the_conversation(tercel, script, keys):
+    backend = script(backend=failing_on("a long story", KeyboardInterrupt))
+    keys("I am Ada", "a long story", KeyboardInterrupt, "Who am I?")
+    outcome = tercel(*CHAT)
+    assert (outcome.code, outcome.out) == (0, "Fine.\nFine.\n")
+    assert "I am Ada" in backend.prompts[-1]
+
+
+def test_ctrl_c_ends_a_piped_chat(tercel, script):
+    script(backend=failing_on("a long story", KeyboardInterrupt))
+    outcome = tercel(*CHAT, stdin=b"a long story\nhello\n")
+    assert (outcome.code, outcome.out) == (130, "")

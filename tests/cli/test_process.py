@@ -1,0 +1,97 @@
+"""What only a real process shows: descriptors, signals, encodings and imports."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tercel import Router
+from tercel.testing import ScriptedBackend
+
+TERCEL = [sys.executable, "-m", "tercel"]
+DEMO_TOOLS = str(Path(__file__).parents[2] / "examples" / "demo_tools.py")
+TOOLS = """
+import atexit, os, sys, threading
+
+print("at import")
+atexit.register(print, "at exit")
+
+def noisy() -> str:
+    print("from Python", file=sys.__stdout__)
+    os.write(1, b"from the descriptor\\n")
+    os.system("echo from a child")
+    return "é 東京"
+
+def hang() -> None:
+    print("hanging")
+    threading.Event().wait()
+"""
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and pipes")
+
+
+@pytest.fixture
+def start(folder):
+    """Start a process whose recorded model calls one tool."""
+    (folder / "loud.py").write_text(TOOLS, encoding="utf-8")
+
+    def popen(name, *flags, stdout=subprocess.PIPE, **options):
+        Router(ScriptedBackend([f"[{name}()]"]), record="r").decide("Go", [{"name": name}])
+        command = [*TERCEL, "run", "Go", "-t", "loud.py", "-m", "replay:r", *flags]
+        return subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, **options)
+
+    return popen
+
+
+def test_no_way_of_printing_corrupts_stdout(start):
+    out, err = start("noisy", "--json").communicate(timeout=60)
+    assert json.loads(out)["text"] == "é 東京"
+    for words in (b"at import", b"from Python", b"the descriptor", b"from a child", b"at exit"):
+        assert words in err
+
+
+def test_narrow_console_gets_escapes_for_what_it_lacks(start):
+    process = start("noisy", env={**os.environ, "PYTHONIOENCODING": "cp1252"})
+    assert process.communicate(timeout=60)[0].strip() == b"\xe9 \\u6771\\u4eac"
+
+
+@posix
+def test_closed_pipe_ends_the_command_quietly(start):
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = start("noisy", stdout=writer)
+    os.close(writer)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, b"rror" in err) == (141, False)
+
+
+@posix
+def test_ctrl_c_ends_a_run_whose_tool_hangs(start):
+    # A test run that was started in the background hands down an ignored SIGINT.
+    process = start("hang", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    assert b"hanging\n" in iter(process.stderr.readline, b"")
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, b"Traceback" in err) == (130, False)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, tercel.cli; tercel.cli.main(['--help']); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    heavy = {"numpy", "onnxruntime", "xllamacpp", "llguidance", "huggingface_hub", "httpx2", "rich"}
+    assert "tercel.cli" in loaded
+    assert not heavy & loaded
+
+
+@pytest.mark.model
+def test_real_model_counts_the_demo_tools_and_finds_no_fault():
+    model = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+    command = [*TERCEL, "tools", DEMO_TOOLS, "--model", model, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    report = json.loads(done.stdout)
+    assert (report["estimated"], report["warnings"]) == (False, [])
+    assert 100 < report["tokens"] < 600
+    assert "Loading the model" in done.stderr
