@@ -1,0 +1,30 @@
+"""Measure how often a model makes the right calls, on your own cases or on BFCL."""
+
+from tercel.evals._bfcl import BFCL_CATEGORIES, load_bfcl
+from tercel.evals._case import Case, Label, Verdict, sample
+from tercel.evals._cases import CaseError, as_cases, load_cases
+from tercel.evals._evaluate import evaluate
+from tercel.evals._outcome import Outcome
+from tercel.evals._run import Run, load_run
+from tercel.evals._statistics import Estimate, Share
+from tercel.evals._summary import Summary, summarise
+
+__all__ = [
+    "BFCL_CATEGORIES",
+    "Case",
+    "CaseError",
+    "Estimate",
+    "Label",
+    "Outcome",
+    "Run",
+    "Share",
+    "Summary",
+    "Verdict",
+    "as_cases",
+    "evaluate",
+    "load_bfcl",
+    "load_cases",
+    "load_run",
+    "sample",
+    "summarise",
+]

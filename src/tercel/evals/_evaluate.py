@@ -1,0 +1,200 @@
+"""Put each case to a router, and judge what it decides."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tercel.backends import ModelLike
+from tercel.errors import CallError, TercelConfigError, TercelError
+from tercel.evals._case import Case, digest
+from tercel.evals._outcome import Outcome
+from tercel.evals._run import Run, append, load_run, writing
+from tercel.messages import ToolCall
+from tercel.routing import Decision, Router
+from tercel.tools import Tool, execute, render_result
+
+_MAX_RESULT_CHARS = 1000
+_FAULTS_OF_ONE_CASE = ("E_CONTEXT_OVERFLOW", "E_LIMIT")
+
+
+def evaluate(
+    cases: Iterable[Case],
+    router: Router | ModelLike = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    run_tools: bool = False,
+    context: Mapping[str, Any] | None = None,
+    on_outcome: Callable[[Outcome], object] = lambda outcome: None,
+) -> Run:
+    """Decide each case in turn, without writing answers, and return the run.
+
+    A reply that is no valid call, and a case that is too large, get the verdict `error`. A model
+    or a server that fails raises, since that says nothing of the case; `resume` goes on from there.
+
+    Args:
+        router: a router, or a model for a router with the default settings.
+        out: a run file, which gets each outcome as soon as it is known.
+        resume: keep the outcomes in `out` whose request, label and tools are still the same.
+        run_tools: run the calls that are right; a tool that fails makes its case an `error`.
+        context: the values of the tools' injected parameters.
+        on_outcome: called with each outcome, those that are kept first.
+    """
+    listed = list(cases)
+    if not listed or not all(isinstance(case, Case) for case in listed):
+        raise TercelConfigError(
+            "there must be one or more cases.", hint="make them with load_cases or as_cases."
+        )
+    if resume and out is None:
+        raise TercelConfigError("there is no run to resume.", hint="name its file with --out.")
+    if not isinstance(router, Router):
+        router = Router(router)
+    path = None if out is None else Path(out)
+    blanks = list(_blanks(listed))
+    run = Run(router.backend.name, (), _settings(router, run_tools), len(listed))
+    with _reserved(path):
+        done = _start(path, run, blanks, resume) if path else {}
+        for outcome in done.values():
+            on_outcome(outcome)
+        for case, blank in zip(listed, blanks, strict=True):
+            if blank.key not in done:
+                outcome = done[blank.key] = _attempt(router, case, blank, run_tools, context)
+                if path:
+                    append(path, outcome)
+                on_outcome(outcome)
+        run = replace(run, outcomes=tuple(done[blank.key] for blank in blanks))
+        if path:
+            run.save(path)
+    return run
+
+
+def _settings(router: Router, run_tools: bool) -> dict[str, Any]:
+    from importlib.metadata import version
+
+    return {
+        "tercel": version("tercel"),
+        "min_confidence": getattr(router, "min_confidence", None),
+        "run_tools": run_tools,
+    }
+
+
+def _blanks(cases: Sequence[Case]) -> Iterator[Outcome]:
+    """For each case, the part of its outcome that is known beforehand."""
+    repeats: Counter[str] = Counter()
+    digests: dict[Tool, str] = {}
+    for case in cases:
+        key = case.key
+        repeats[key] += 1
+        for tool in case.tools:
+            if tool not in digests:
+                digests[tool] = digest(
+                    [tool.name, tool.description, tool.parameters, tool.examples]
+                )
+        yield Outcome(
+            id=case.id,
+            key=key if repeats[key] == 1 else f"{key}-{repeats[key]}",
+            tools_key=digest([digests[tool] for tool in case.tools]),
+            query=case.query,
+            history=tuple(message.to_dict() for message in case.messages[:-1]),
+            tags=case.tags,
+            expected=tuple(map(dict, case.label.calls)),
+            verdict="error",
+        )
+
+
+@contextmanager
+def _reserved(path: Path | None) -> Iterator[None]:
+    """Keep a second process from writing the same run."""
+    from filelock import FileLock, Timeout
+
+    if path is None:
+        yield
+        return
+    lock = FileLock(f"{path}.lock", blocking=False)
+    with writing(path):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise TercelConfigError(f"another evaluation is writing {path}.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+def _start(path: Path, run: Run, blanks: Sequence[Outcome], resume: bool) -> dict[str, Outcome]:
+    """Make the file ready for more outcomes, and return those of its own that still hold."""
+    with writing(path):
+        is_new = not path.exists() or not path.stat().st_size
+    # Read even a file that is to be replaced, so that a slip cannot destroy one that is no run.
+    earlier = run if is_new else load_run(path)
+    if not resume:
+        earlier = run
+    before, now = ({"model": one.model, **one.settings} for one in (earlier, run))
+    for name in now:
+        if before.get(name) != now[name]:
+            raise TercelConfigError(
+                f"{path} was run with {name} {before.get(name)!r}, and this is {now[name]!r}.",
+                hint="use the same settings, or leave out --resume to start again.",
+            )
+    known = {(one.key, one.tools_key): one for one in earlier.outcomes}
+    kept = {
+        blank.key: replace(found, id=blank.id, tags=blank.tags)
+        for blank in blanks
+        if (found := known.get((blank.key, blank.tools_key)))
+    }
+    replace(run, outcomes=tuple(kept.values())).save(path)
+    return kept
+
+
+def _attempt(
+    router: Router, case: Case, blank: Outcome, run_tools: bool, context: Mapping[str, Any] | None
+) -> Outcome:
+    try:
+        decision = router.decide(case.messages, case.tools, answer=False)
+    except TercelError as error:
+        if not isinstance(error, CallError) and error.code not in _FAULTS_OF_ONE_CASE:
+            raise
+        return replace(blank, reason=f"{error.code}: {error.message}")
+    outcome = _judged(case, blank, decision)
+    if run_tools and outcome.is_right:
+        return _executed(outcome, decision.calls, case.tools, context)
+    return outcome
+
+
+def _judged(case: Case, blank: Outcome, decision: Decision) -> Outcome:
+    calls = decision.calls if decision.kind == "calls" else ()
+    verdict, reason = case.judge(calls)
+    return replace(
+        blank,
+        verdict=verdict,
+        reason=reason,
+        kind=decision.kind,
+        calls=tuple({"name": call.name, "arguments": call.arguments} for call in calls),
+        text=decision.text,
+        confidence=decision.confidence,
+        usage=decision.usage,
+        replies=decision.replies,
+    )
+
+
+def _executed(
+    outcome: Outcome,
+    calls: Sequence[ToolCall],
+    tools: Sequence[Tool],
+    context: Mapping[str, Any] | None,
+) -> Outcome:
+    by_name = {tool.name: tool for tool in tools}
+    results = [execute(by_name[call.name], call, context=context) for call in calls]
+    outcome = replace(outcome, results=tuple(render_result(r, _MAX_RESULT_CHARS) for r in results))
+    if error := next((result.error for result in results if result.error), None):
+        return replace(outcome, verdict="error", reason=f"{error.code}: {error.message}")
+    return outcome
