@@ -1,0 +1,1 @@
+"""Benchmarks of tercel beside a baseline. README.md has the commands."""

@@ -1,0 +1,51 @@
+"""What tercel costs a fresh process: the time to import it, and its peak memory."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tercel._settings import cache_dir
+
+_IMPORT = "import time; t = time.perf_counter(); import tercel; print(time.perf_counter() - t)"
+_FIRST_RUN = """
+import resource, sys
+from benchmarks.datasets import speed_cases
+from tercel import Agent
+
+case = speed_cases()[0]
+result = Agent(tools=case.tools, model=sys.argv[1]).run(case.query)
+if result.error:
+    sys.exit(str(result.error))
+whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+peak = sum(resource.getrusage(who).ru_maxrss for who in whose)
+print(peak if sys.platform == "darwin" else peak * 1024)
+"""
+
+
+def import_seconds(repeats: int = 7) -> float:
+    """The median over fresh processes."""
+    return statistics.median(float(_python(_IMPORT)) for _ in range(repeats))
+
+
+def peak_memory_bytes(model: str) -> int:
+    """The peak resident size of a process that starts with an empty cache and runs one request."""
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    # Not in the system's temporary folder, which may itself be memory.
+    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=cache_dir()) as empty:
+        return int(_python(_FIRST_RUN, model, TERCEL_CACHE=empty))
+
+
+def _python(code: str, *arguments: str, **environment: str) -> str:
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments],
+        cwd=Path(__file__).parent.parent,
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout

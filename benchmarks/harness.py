@@ -1,0 +1,76 @@
+"""What the benchmarks share: options, a clean cache, and tables."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from tercel import TercelConfigError, TercelError
+from tercel._settings import cache_dir
+from tercel.models import DEFAULT_MODEL
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    model = os.environ.get("TERCEL_MODEL") or DEFAULT_MODEL
+    parser.add_argument("--model", default=model, help="a model's spec")
+    parser.add_argument(
+        "--data", type=Path, default=os.environ.get("BFCL_DATA"), help="BFCL's wheel, or $BFCL_DATA"
+    )
+    parser.add_argument("--split", choices=("tune", "report"), default="report")
+    parser.add_argument("--size", type=positive, help="run only this many cases of each set")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def require_data(data: Path | None) -> Path:
+    if data is None:
+        raise TercelConfigError(
+            "these cases come from BFCL.",
+            hint="run `pip download --no-deps bfcl-eval==2026.3.23`, and pass --data WHEEL.",
+        )
+    return data
+
+
+@contextmanager
+def only_models_cached() -> Iterator[None]:
+    """Hide the prompts and vectors of earlier runs, which would make new tools look known."""
+    models = cache_dir() / "models"
+    models.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=cache_dir()) as folder:
+        Path(folder, "models").symlink_to(models, target_is_directory=True)
+        with patch.dict(os.environ, TERCEL_CACHE=folder):
+            yield
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print Markdown that also reads well as it is."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, ["-" * width for width in widths], *rows):
+        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    print()
+
+
+def run(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except TercelError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
