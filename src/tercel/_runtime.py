@@ -15,7 +15,6 @@ All threads are daemons: a hung tool must not keep the process alive.
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
 import os
 import queue
@@ -24,7 +23,11 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iter
 from concurrent import futures
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+# asyncio is slow to import, and a sync program with sync tools never needs it.
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
 In = TypeVar("In")
@@ -52,17 +55,28 @@ def _current() -> _Scope:
 
 
 def _background_loop(depth: int) -> asyncio.AbstractEventLoop:
+    import asyncio
+
     key = (os.getpid(), depth)  # A forked child inherits the loop but not its thread.
     with _loops_lock:
         if key not in _loops:
             _loops[key] = loop = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="tercel-loop", daemon=True).start()
+            threading.Thread(target=_serve, args=(loop,), name="tercel-loop", daemon=True).start()
         return _loops[key]
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    # One tool that stops the loop, or leaves a task that exits, must not strand all later ones.
+    while not loop.is_closed():
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 def check_cancelled() -> None:
     """Raise `asyncio.CancelledError` if the async caller has gone."""
     if (scope := _scope.get()) and scope.cancelled.done():
+        import asyncio
+
         raise asyncio.CancelledError
 
 
@@ -84,6 +98,8 @@ def spawn(function: Callable[[], T]) -> futures.Future[T]:
 
 def submit(awaitable: Awaitable[T], *, io: bool = False) -> futures.Future[T]:
     """Start `awaitable` on a loop. `io` picks the one that never runs users' code."""
+    import asyncio
+
     scope = _current()
     loop = _background_loop(_IO_DEPTH) if io else scope.loop or _background_loop(scope.depth)
 
@@ -161,6 +177,8 @@ async def aiterate(generator: Generator[T, None, Any]) -> AsyncGenerator[T, None
     The generator advances only when the next item is asked for, as it would for a sync caller,
     so leaving after an event prevents whatever would have followed it.
     """
+    import asyncio
+
     loop = asyncio.get_running_loop()
     scope = _Scope(loop, _current().depth)
     demands: queue.SimpleQueue[futures.Future[tuple[T, ...]] | None] = queue.SimpleQueue()

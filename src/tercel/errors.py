@@ -56,7 +56,13 @@ class TercelError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the constructor with `args`, which subclasses do not all accept.
-        return type(self).__new__, (type(self), *self.args), self.__dict__
+        # A cause of ours travels too, since `info` reports it.
+        cause = {"__cause__": self.__cause__} if isinstance(self.__cause__, TercelError) else {}
+        return _revive, (type(self), self.args), self.__dict__ | cause
+
+
+def _revive(kind: type[TercelError], args: tuple[Any, ...]) -> TercelError:
+    return kind.__new__(kind, *args)
 
 
 class TercelConfigError(TercelError, ValueError):

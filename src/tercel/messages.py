@@ -80,17 +80,22 @@ class Message:
             raise TercelConfigError(
                 f"a message's content must be text, not {type(self.content).__name__}."
             )
-        object.__setattr__(self, "calls", tuple(self.calls))
+        object.__setattr__(self, "calls", _check_calls(self.calls))
+        if self.calls and self.role != "assistant":
+            raise TercelConfigError(f"only the assistant makes calls, not the role {self.role!r}.")
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Message:
         """Read a message in OpenAI's chat format."""
         role: Any = data.get("role")
+        calls = data.get("tool_calls") or ()
+        if not isinstance(calls, list | tuple):
+            raise TercelConfigError(f"tool_calls must be a list, not {type(calls).__name__}.")
         return cls(
             "system" if role == "developer" else role,
             _read_content(data.get("content")),
-            tuple(_read_call(call) for call in data.get("tool_calls") or ()),
-            data.get("tool_call_id") or None,
+            tuple(map(_read_call, calls)),
+            _read_id(data.get("tool_call_id")),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -123,10 +128,25 @@ def as_messages(items: Iterable[MessageLike]) -> list[Message]:
             unanswered = [call.id for call in message.calls]
         elif message.call_id in unanswered:
             unanswered.remove(message.call_id)
-        elif message.role == "tool" and message.call_id is None and unanswered:
+        elif message.role == "tool" and not message.call_id and unanswered:
             message = Message("tool", message.content, call_id=unanswered.pop(0))
         messages.append(message)
     return messages
+
+
+def _check_calls(calls: object) -> tuple[ToolCall, ...]:
+    if isinstance(calls, Iterable):
+        calls = tuple(calls)
+        if all(isinstance(call, ToolCall) and isinstance(call.arguments, dict) for call in calls):
+            return calls
+    raise TercelConfigError(
+        "a message's calls must be a list of ToolCall, each with a dict of arguments.",
+        hint="Message.from_dict reads OpenAI's format.",
+    )
+
+
+def _read_id(value: object) -> str | None:
+    return None if value is None else str(value) or None
 
 
 def _read_content(content: Any) -> Any:
@@ -153,11 +173,12 @@ def _read_call(data: Any) -> ToolCall:
         raise TercelConfigError(
             f'the arguments of "{function["name"]}" in the history are not a JSON object.'
         ) from error
-    return ToolCall(function["name"], dict(arguments or {}), str(data.get("id") or new_call_id()))
+    call_id = _read_id(data.get("id")) or new_call_id()
+    return ToolCall(function["name"], dict(arguments or {}), call_id)
 
 
 def _write_call(call: ToolCall) -> dict[str, Any]:
-    arguments = json.dumps(call.arguments, ensure_ascii=False)
+    arguments = json.dumps(call.arguments, ensure_ascii=False, default=str)
     return {
         "id": call.id,
         "type": "function",

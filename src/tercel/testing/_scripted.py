@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from tercel.backends import Backend, Capabilities, Chunk, Request
 from tercel.errors import BackendError, TercelConfigError
@@ -23,7 +23,8 @@ class ScriptedBackend(Backend):
     """Gives fixed replies, and needs no download.
 
     It has no grammar and no odds, so each reply goes through the real parser and the real
-    coercion, and the router does not second-guess it. A word counts as a token.
+    coercion, and the router does not second-guess it. A word counts as a token, and a reply is
+    never cut for length.
 
     Args:
         replies: raw reply texts, given out in order, or a function from the prompt to one.
@@ -33,12 +34,18 @@ class ScriptedBackend(Backend):
     """
 
     def __init__(self, replies: Iterable[str] | Callable[[str], str]) -> None:
-        if isinstance(replies, str):
-            raise TercelConfigError("replies must be a list of texts, not one text.")
+        if isinstance(replies, str) or not (callable(replies) or isinstance(replies, Iterable)):
+            raise TercelConfigError(
+                f"replies must be a list of texts or a function, not {type(replies).__name__}."
+            )
         self.prompts: list[str] = []
         self._lock = threading.Lock()
         self._function = replies if callable(replies) else self._next_reply
-        self._script = iter(() if callable(replies) else list(replies))
+        self._script: Iterator[str] = iter(())
+        if isinstance(replies, Iterator):  # It may be endless, as `itertools.repeat` is.
+            self._script = replies
+        elif not callable(replies):
+            self._script = iter([_as_reply(reply) for reply in replies])
 
     @property
     def name(self) -> str:
@@ -55,9 +62,7 @@ class ScriptedBackend(Backend):
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
         prompt = self.render(request.messages) if request.prompt is None else request.prompt
         self.prompts.append(prompt)
-        reply = self._function(prompt)
-        if not isinstance(reply, str):
-            raise TercelConfigError(f"a scripted reply must be text, not {type(reply).__name__}.")
+        reply = _as_reply(self._function(prompt))
         for stop in request.stop:
             reply = reply.partition(stop)[0]
         words = _WORD.findall(reply)
@@ -75,3 +80,12 @@ class ScriptedBackend(Backend):
             "the script has no reply left.",
             hint="add a reply for each repair and each step, or pass max_repairs=0.",
         )
+
+
+def _as_reply(reply: object) -> str:
+    if not isinstance(reply, str):
+        raise TercelConfigError(
+            f"a scripted reply must be text, not {type(reply).__name__}.",
+            hint="write a call as the model would: '[add(a=1, b=2)]', or with json.dumps.",
+        )
+    return reply

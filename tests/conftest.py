@@ -1,0 +1,39 @@
+"""Keeps every test apart from the settings and the prefix cache of whoever runs it."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+# TERCEL_THREADS and TERCEL_GPU_LAYERS stay: they suit the engine to the machine.
+DROPPED = {"TERCEL_MODEL", "TERCEL_CONTEXT", "TERCEL_ENCODER", "TERCEL_PREFIX_CACHE_MB"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings():
+    """Downloaded models are shared with the user; saved prefixes are not."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in DROPPED:
+            patch.delenv(name, raising=False)
+        patch.setenv("TERCEL_PREFIX_CACHE_MB", "0")
+        yield
+
+
+@pytest.fixture
+def python():
+    """Run a program in a new interpreter, and return the finished process, which succeeded."""
+
+    def run(source, *arguments, **environment):
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
+            env={**os.environ, **environment},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=600,
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run
