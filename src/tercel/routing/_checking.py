@@ -7,8 +7,8 @@ from typing import Any
 
 from tercel._settings import Limits
 from tercel.backends._control import restore
-from tercel.errors import CallError
-from tercel.messages import ToolCall
+from tercel.errors import CallError, TercelError
+from tercel.messages import Message, ToolCall
 from tercel.routing._parsing import RawCall
 from tercel.routing._schema import members
 from tercel.tools import Registry, Tool
@@ -16,18 +16,53 @@ from tercel.tools import Registry, Tool
 
 def check_calls(calls: Sequence[RawCall], registry: Registry, limits: Limits) -> list[ToolCall]:
     """Validate every call, or raise `CallError`: a step runs whole or not at all."""
+    check_count(calls, limits)
+    checked = []
+    for call in calls:
+        tool = registry.get(call.name)
+        arguments = written_arguments(call, tool, limits)
+        checked.append(ToolCall(tool.name, tool.coerce(arguments, max_depth=limits.max_depth)))
+    return checked
+
+
+def written_arguments(call: RawCall, tool: Tool, limits: Limits) -> Any:
+    return restored(_by_name(call, tool), limits.max_depth)
+
+
+def check_count(calls: Sequence[RawCall], limits: Limits) -> None:
     if len(calls) > limits.max_calls:
         raise CallError(
             "E_LIMIT",
             f"the reply has {len(calls)} calls, and a step may have {limits.max_calls}.",
             hint="raise Limits.max_calls.",
         )
-    checked = []
-    for call in calls:
-        tool = registry.get(call.name)
-        arguments = restored(_by_name(call, tool), limits.max_depth)
-        checked.append(ToolCall(tool.name, tool.coerce(arguments, max_depth=limits.max_depth)))
-    return checked
+
+
+def check_size(conversation: Sequence[Message], limits: Limits) -> None:
+    """Raise `E_LIMIT` for a conversation that is too large, its calls' arguments included."""
+    calls = [call for message in conversation for call in message.calls]
+    if any(is_deeper(call.arguments, limits.max_depth) for call in calls):
+        raise TercelError(
+            f"a call in the history is nested more than {limits.max_depth} levels deep.",
+            code="E_LIMIT",
+            hint="remove it, or raise Limits.max_depth.",
+        )
+    texts = [*(message.content for message in conversation), *(str(c.arguments) for c in calls)]
+    size = sum(len(text.encode(errors="replace")) for text in texts)
+    if size > limits.max_request_bytes:
+        raise TercelError(
+            f"the request has {size} bytes, and the limit is {limits.max_request_bytes}.",
+            code="E_LIMIT",
+            hint="shorten it, or raise Limits.max_request_bytes.",
+        )
+
+
+def is_deeper(value: Any, levels: int) -> bool:
+    """Whether `value` has more than `levels` levels of objects and arrays."""
+    if not isinstance(value, Mapping | list | tuple):
+        return False
+    items = value.values() if isinstance(value, Mapping) else value
+    return levels < 1 or any(is_deeper(item, levels - 1) for item in items)
 
 
 def restored(value: Any, depth: int) -> Any:

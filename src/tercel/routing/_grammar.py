@@ -15,13 +15,29 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from tercel.routing._schema import Schema, as_schema, branches, choices, members, resolve, type_of
+from tercel.routing._schema import (
+    Schema,
+    as_schema,
+    branches,
+    choices,
+    extras,
+    is_scattered,
+    members,
+    resolve,
+    type_of,
+)
 from tercel.routing._syntax import Form, write_keyword, write_value
 from tercel.tools import Tool
 
 _COMMA = '", "'
 _HEX = "[0-9a-fA-F]"
-_WHOLE = '"-"? ("0" | [1-9] [0-9]{0,39})'
+# Numbers are bounded to keep them finite, but far out: at its bound a number is silently cut.
+_WHOLE = '"-"? ("0" | [1-9] [0-9]{0,99})'
+_FRACTION = '("." [0-9]{1,40})?'
+_ORDINARY = f'{_WHOLE} {_FRACTION} ([eE] ("+"? [0-9]{{1,2}} | "-" [0-9]{{1,3}}))?'
+_HUGE = f'"-"? [0-9] {_FRACTION} [eE] "+"? ([12] [0-9] [0-9] | "30" [0-7])'
+# llama.cpp refuses a grammar with long counted repeats.
+_MAX_COUNTED_REPEATS = 64
 _DAY = '[0-9]{4} "-" [01] [0-9] "-" [0-3] [0-9]'
 _CLOCK = (
     '[0-2] [0-9] ":" [0-5] [0-9] (":" [0-5] [0-9] ("." [0-9]{1,6})?)? '
@@ -32,9 +48,10 @@ _ESCAPE = (
     rf'| [dD] [89abAB] {_HEX}{{2}} "\\u" [dD] [c-fC-F] {_HEX}{{2}}))'
 )
 _TERMINALS = {
-    "STRING": rf'"\"" ([^"\\\x00-\x1F\x7F] | {_ESCAPE})* "\""',
+    "STRING": rf'"\"" ([^"\\\x00-\x1F] | {_ESCAPE})* "\""',
     "INTEGER": _WHOLE,
-    "NUMBER": f'{_WHOLE} ("." [0-9]{{1,20}})? ([eE] [+-]? [0-9]{{1,2}})?',
+    "NUMBER": f"{_ORDINARY} | {_HUGE}",
+    "KEYWORD": "[A-Za-z_] [A-Za-z0-9_]*",
     "DATE": rf'"\"" {_DAY} "\""',
     "TIME": rf'"\"" {_CLOCK} "\""',
     "DATETIME": rf'"\"" {_DAY} [T ] {_CLOCK} "\""',
@@ -74,7 +91,8 @@ def calls_grammar(
     """A list of calls to `tools`; with `allow_none`, the empty list too."""
     builder = _Builder(form)
     call = builder.rule(_either(builder.call(tool) for tool in tools))
-    calls = call if max_calls == 1 else f"{call} ({_COMMA} {call}){{0,{max_calls - 1}}}"
+    more = "*" if max_calls > _MAX_COUNTED_REPEATS else f"{{0,{max_calls - 1}}}"
+    calls = call if max_calls == 1 else f"{call} ({_COMMA} {call}){more}"
     return builder.finish(f'"[" ({calls}){"?" if allow_none else ""} "]"')
 
 
@@ -85,19 +103,22 @@ def value_grammar(schema: Schema) -> Grammar:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _either(options: Iterable[str]) -> str:
     return f"({' | '.join(dict.fromkeys(options))})"
 
 
-def _json_key(name: str) -> str:
-    return f'{_literal(write_value(name, "json"))} ": "'
+def _json_key(name: str | None) -> str:
+    """The key `name`, or with `None` any key, up to where its value starts."""
+    key = "STRING" if name is None else _literal(write_value(name, "json"))
+    return f'{key} ": "'
 
 
-def _python_key(name: str) -> str:
-    return f'{_literal(write_keyword(name))} "="'
+def _python_key(name: str | None) -> str:
+    key = "(KEYWORD | STRING)" if name is None else _literal(write_keyword(name))
+    return f'{key} "="'
 
 
 def _repeated(item: str) -> str:
@@ -121,20 +142,21 @@ class _Builder:
     def call(self, tool: Tool) -> str:
         schema = tool.parameters
         if self._form == "python":
-            pairs = self._pairs(schema, schema, _python_key, '"="', is_open=False)
+            pairs = self._pairs(schema, schema, _python_key, is_open=False)
             return self.rule(f'{_literal(tool.name + "(")} {pairs} ")"')
-        pairs = self._pairs(schema, schema, _json_key, '": "', is_open=False)
+        pairs = self._pairs(schema, schema, _json_key, is_open=False)
         opening = f'{{"name": {write_value(tool.name, "json")}, "arguments": {{'
         return self.rule(f'{_literal(opening)} {pairs} "}}" "}}"')
 
     def value(self, schema: Schema, root: Schema) -> str:
+        if is_scattered(schema):
+            schema = {"type": "object"}
         if isinstance(reference := schema.get("$ref"), str):
             return self._reference(reference, root)
         if options := branches(schema):
             return _either(self.value(option, root) for option in options)
-        values = choices(schema)
-        if values and not any(isinstance(value, list | dict) for value in values):
-            return self._scalars(values)
+        if values := choices(schema):
+            return self._constants(values)
         match type_of(schema):
             case "string":
                 return _FORMATS.get(schema.get("format", ""), "STRING")
@@ -143,18 +165,27 @@ class _Builder:
             case "number":
                 return "NUMBER"
             case "boolean":
-                return self._scalars([True, False])
+                return self._constants([True, False])
             case "null":
-                return self._scalars([None])
+                return self._constants([None])
             case "array":
                 return self._array(schema, root)
             case "object":
-                pairs = self._pairs(schema, root, _json_key, '": "', is_open=True)
+                pairs = self._pairs(schema, root, _json_key, is_open=True)
                 return self.rule(f'"{{" {pairs} "}}"')
         return self._anything()
 
-    def _scalars(self, values: Iterable[object]) -> str:
-        return _either(_literal(write_value(value, self._form)) for value in values)
+    def _constants(self, values: Iterable[object]) -> str:
+        return _either(map(self._constant, values))
+
+    def _constant(self, value: object) -> str:
+        comma = f" {_COMMA} "
+        if isinstance(value, list):
+            return f'"[" {comma.join(map(self._constant, value))} "]"'
+        if isinstance(value, dict):
+            pairs = (f"{_json_key(key)} {self._constant(item)}" for key, item in value.items())
+            return f'"{{" {comma.join(pairs)} "}}"'
+        return _literal(write_value(value, self._form))
 
     def _reference(self, reference: str, root: Schema) -> str:
         key = (id(root), reference)
@@ -168,34 +199,37 @@ class _Builder:
         if "anything" not in self._rules:
             member = 'STRING ": " anything'
             self._rules["anything"] = (
-                f"STRING | NUMBER | {self._scalars([True, False, None])} "
+                f"STRING | NUMBER | {self._constants([True, False, None])} "
                 f'| "[" {_repeated("anything")}? "]" | "{{" {_repeated(member)}? "}}"'
             )
         return "anything"
 
     def _array(self, schema: Schema, root: Schema) -> str:
         if fixed := schema.get("prefixItems"):
-            items = f" {_COMMA} ".join(self.value(as_schema(item), root) for item in fixed)
-            if isinstance(rest := schema.get("items"), dict):
-                items += f" ({_COMMA} {self.value(rest, root)})*"
+            rest = schema.get("items")
+            items = f"({_COMMA} {self.value(rest, root)})*" if isinstance(rest, dict) else ""
+            for index, node in reversed(list(enumerate(fixed))):
+                items = f"{_COMMA if index else ''} {self.value(as_schema(node), root)} {items}"
+                if index >= schema.get("minItems", len(fixed)):
+                    items = f"{self.rule(items)}?"
+        elif schema.get("items") is False:
+            items = ""
         else:
             item = self.rule(self.value(as_schema(schema.get("items")), root))
             items = _repeated(item) + ("" if schema.get("minItems") else "?")
         return self.rule(f'"[" {items} "]"')
 
     def _pairs(
-        self, schema: Schema, root: Schema, key: Callable[[str], str], equals: str, *, is_open: bool
+        self, schema: Schema, root: Schema, key: Callable[[str | None], str], *, is_open: bool
     ) -> str:
-        """An object's members, in order. `is_open`: with no properties listed, any key will do."""
+        """An object's members: the required ones, the optional ones, then any unlisted."""
         required: list[str] = []
         optional: list[str] = []
         for name, node, is_required in members(schema):
             pair = self.rule(f"{key(name)} {self.value(node, root)}")
             (required if is_required else optional).append(pair)
-        extra = schema.get("additionalProperties", is_open)
-        if not required and not optional and extra is not False:
-            pair = self.rule(f"STRING {equals} {self.value(as_schema(extra), root)}")
-            optional.append(_repeated(pair))
+        if (extra := extras(schema, is_open=is_open)) is not None:
+            optional.append(_repeated(self.rule(f"{key(None)} {self.value(extra, root)}")))
         # `tail` is what may follow a member; `starts` is for when any member may come first.
         tail, starts = "", []
         for pair in reversed(optional):

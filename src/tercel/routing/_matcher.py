@@ -35,7 +35,7 @@ class Matcher:
     def __init__(self, grammar: Grammar) -> None:
         self._matcher = _compile(grammar).deep_copy()
         self.text = ""
-        self._check()
+        _check(self._matcher)
 
     @property
     def finished(self) -> bool:
@@ -43,12 +43,12 @@ class Matcher:
         return self._matcher.is_accepting()
 
     def allows(self, text: str) -> bool:
-        data = list(text.encode())
+        data = list(text.encode(errors="surrogatepass"))
         return bool(data) and self._matcher.validate_tokens(data) == len(data)
 
     def allowed_start(self, text: str) -> str:
         """The longest start of `text` that may come next."""
-        data = text.encode()
+        data = text.encode(errors="surrogatepass")
         return data[: self._matcher.validate_tokens(list(data))].decode(errors="ignore")
 
     def forced(self) -> str:
@@ -59,7 +59,9 @@ class Matcher:
         """Every byte that may follow, once `after` has been written."""
         matcher = self._matcher.deep_copy()
         matcher.consume_tokens(list(after))
-        return bytes(byte for byte, ok in enumerate(matcher.compute_logit_bias()[:255]) if ok)
+        allowed = matcher.compute_logit_bias()[:255]
+        _check(matcher)  # A matcher that has failed allows nothing, as a finished one does.
+        return bytes(byte for byte, ok in enumerate(allowed) if ok)
 
     def first_character(self) -> str:
         """The lowest character that may come next."""
@@ -72,13 +74,14 @@ class Matcher:
         if text:
             self._matcher.consume_tokens(list(text.encode()))
             self.text += text
-            self._check()
+            _check(self._matcher)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().splitlines()[0]
-            raise TercelError(
-                f"the tools' grammar is too large to follow: {reason}",
-                code="E_LIMIT",
-                hint="use fewer tools, or simpler parameter types.",
-            )
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        reason = matcher.get_error().strip().splitlines()[0]
+        raise TercelError(
+            f"the tools' grammar is too large to follow: {reason}",
+            code="E_LIMIT",
+            hint="use fewer tools, or simpler parameter types.",
+        )

@@ -11,6 +11,8 @@ Schema = Mapping[str, Any]
 
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "array"}
+_COMBINATORS = ("allOf", "anyOf", "oneOf")
+_NOTHING: Schema = {"not": {}}
 
 
 def as_schema(node: object) -> Schema:
@@ -34,16 +36,41 @@ def resolve(reference: str, root: Schema) -> Schema:
 
 def branches(schema: Schema) -> list[Schema]:
     """The alternatives of a union, however it is spelled; nothing if `schema` is no union."""
-    if "properties" in schema or choices(schema) is not None:
+    if choices(schema) is not None:
+        return []
+    if isinstance(types := schema.get("type"), list):
+        return [{**schema, "type": name} for name in types]
+    if "properties" in schema:
         return []
     if options := schema.get("anyOf") or schema.get("oneOf"):
         shared = {key: schema[key] for key in ("type", "items") if key in schema}
         return [{**shared, **as_schema(option)} for option in options]
-    if isinstance(types := schema.get("type"), list):
-        return [{**schema, "type": name} for name in types]
-    if len(parts := schema.get("allOf", ())) == 1:
+    if len(parts := schema.get("allOf", ())) == 1 and type_of(schema) in (None, "object"):
         return [as_schema(parts[0])]
     return []
+
+
+def is_scattered(schema: Schema) -> bool:
+    """Whether an object lists some of its properties itself, and may get others from elsewhere.
+
+    Held to its own list, such an object might have no valid value, so its shape is left free.
+    """
+    if "properties" not in schema or type_of(schema) != "object":
+        return False
+    own = schema["properties"].keys()
+
+    def adds(part: Schema) -> bool:
+        named = {*part.get("properties", ()), *part.get("required", ())}
+        return "$ref" in part or not named <= own or any(map(adds, _parts(part)))
+
+    return "$ref" in schema or any(map(adds, _parts(schema)))
+
+
+def _parts(schema: Schema) -> list[Schema]:
+    """The subschemas that apply, or may apply, to the same value as `schema`."""
+    parts = [part for keyword in _COMBINATORS for part in schema.get(keyword, ())]
+    parts += [schema[keyword] for keyword in ("then", "else") if keyword in schema]
+    return [as_schema(part) for part in (*parts, *schema.get("dependentSchemas", {}).values())]
 
 
 def choices(schema: Schema) -> list[Any] | None:
@@ -63,8 +90,25 @@ def members(schema: Schema) -> list[tuple[str, Schema, bool]]:
     properties = dict(schema.get("properties", {}))
     for name in required:
         properties.setdefault(name, {})
-    found = [(name, as_schema(node), name in required) for name, node in properties.items()]
+    found = [
+        (name, as_schema(node), name in required)
+        for name, node in properties.items()
+        if name in required or node not in (False, _NOTHING)
+    ]
     return sorted(found, key=lambda member: not member[2])
+
+
+def extras(schema: Schema, *, is_open: bool) -> Schema | None:
+    """The schema of an object's unlisted members, or `None` if the model is to write none.
+
+    `is_open`: an object that says nothing of its members takes any. One that lists some takes
+    others only if it gives their type, since merely tolerating them invites invented ones.
+    """
+    options = [as_schema(node) for node in schema.get("patternProperties", {}).values()]
+    extra = schema.get("additionalProperties", is_open and not options)
+    if as_schema(extra) or (extra is not False and not members(schema)):
+        options.append(as_schema(extra))
+    return {"anyOf": options} if len(options) > 1 else next(iter(options), None)
 
 
 def shape_only(schema: Schema, root: Schema, definitions: dict[str, Any], scope: str) -> Schema:
@@ -76,6 +120,8 @@ def shape_only(schema: Schema, root: Schema, definitions: dict[str, Any], scope:
     def inner(node: object) -> Schema:
         return shape_only(as_schema(node), root, definitions, scope)
 
+    if schema is not root and is_scattered(schema):
+        return {"type": "object", "additionalProperties": True}
     if isinstance(reference := schema.get("$ref"), str):
         name = scope + re.sub(r"\W", lambda match: f"_{ord(match[0])}_", reference, flags=re.ASCII)
         if name not in definitions:
@@ -92,11 +138,11 @@ def shape_only(schema: Schema, root: Schema, definitions: dict[str, Any], scope:
         return {"type": kind, "items": items} if items else {"type": kind}
     if kind == "object":
         fields = members(schema)
-        extra = schema.get("additionalProperties", schema is not root)
+        extra = extras(schema, is_open=schema is not root)
         return {
             "type": kind,
             "properties": {name: inner(node) for name, node, _ in fields},
             "required": [name for name, _, required in fields if required],
-            "additionalProperties": not fields and extra is not False and (inner(extra) or True),
+            "additionalProperties": extra is not None and inner(extra),
         }
     return {"type": kind} if kind else {"type": [*_ALL_TYPES]}
