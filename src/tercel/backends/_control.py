@@ -13,7 +13,7 @@ import re
 
 _MARK = "\u2060"
 _ANGLE = r"[|｜]|/?[A-Za-z_][\w.:▁-]{0,63}\|?>"
-_SQUARE = r"/?(?:[A-Z_]{3,40}|gMASK|sMASK)\]"
+_SQUARE = r"/?(?:[A-Z_]{3,40}\d{0,6}|[gs]MASK|(?:control_|unused)\d{1,6})\]"
 
 
 def _after_bracket(mark: str) -> re.Pattern[str]:
@@ -28,8 +28,7 @@ _MARKED = _after_bracket(_MARK)
 
 def escape(text: str) -> str:
     """Mark the control tokens in `text`, and replace what UTF-8 cannot carry."""
-    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return _UNMARKED.sub(_MARK, text)
+    return _UNMARKED.sub(_MARK, _well_formed(text))
 
 
 def restore(text: str) -> str:
@@ -38,4 +37,8 @@ def restore(text: str) -> str:
 
 def pieces(prompt: str) -> list[str]:
     """Cut `prompt` at its marks. Tokenised one by one, the pieces hold no marked token."""
-    return _MARKED.split(prompt)
+    return _MARKED.split(_well_formed(prompt))
+
+
+def _well_formed(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

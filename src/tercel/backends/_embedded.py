@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing
-from functools import cached_property
 from typing import Any
 
 from tercel._runtime import holding
@@ -19,7 +18,7 @@ from tercel.backends._base import (
     Request,
 )
 from tercel.backends._control import pieces
-from tercel.backends._engine import Engine, EngineSettings, shared_engine
+from tercel.backends._engine import Engine, EngineSettings, check_not_forked, shared_engine
 from tercel.backends._llama import (
     CAPABILITIES,
     own_template_profile,
@@ -27,6 +26,7 @@ from tercel.backends._llama import (
     render_prompt,
     sampling_fields,
 )
+from tercel.errors import TercelConfigError
 from tercel.messages import Message, Usage
 from tercel.models import DEFAULT_MODEL, Profile, fetch_model
 
@@ -56,6 +56,8 @@ class EmbeddedBackend(Backend):
         profile: Profile | None = None,
         max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS,
     ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise TercelConfigError(f"model must be a spec or a path, not {type(model).__name__}.")
         self._model = os.fspath(model)
         self._profile = profile
         self.max_output_tokens = require_count("max_output_tokens", max_output_tokens)
@@ -77,9 +79,13 @@ class EmbeddedBackend(Backend):
     def capabilities(self) -> Capabilities:
         return CAPABILITIES
 
-    @cached_property
+    @property
     def profile(self) -> Profile:
-        return self._profile or own_template_profile(self._model, fetch_model(self._model).name)
+        # Not a cached_property: on Python 3.11 that holds one lock for all backends, and this
+        # may be a download.
+        if self._profile is None:
+            self._profile = own_template_profile(self._model, fetch_model(self._model).name)
+        return self._profile
 
     def render(self, messages: Sequence[Message]) -> str:
         engine = self._load()
@@ -107,6 +113,7 @@ class EmbeddedBackend(Backend):
         self._engine = None
 
     def _load(self) -> Engine:
+        check_not_forked()
         with holding(self._loading):
             if self._engine is None:
                 self._engine = shared_engine(fetch_model(self._model), self._settings)

@@ -17,11 +17,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tercel._runtime import check_cancelled, spawn
+from tercel._runtime import check_cancelled, holding, spawn
 from tercel._settings import cache_dir
 from tercel.backends._control import pieces
 from tercel.backends._prefix_cache import PrefixCache
-from tercel.errors import BackendError, ModelLoadError
+from tercel.errors import BackendError, ModelLoadError, TercelConfigError
 
 logger = logging.getLogger("tercel")
 
@@ -31,6 +31,9 @@ _POLL_SECONDS = 0.05
 # A caller with new tools for every request would otherwise write 100 MB each time.
 _EAGER_SAVES = 6
 _MAX_REMEMBERED_MISSES = 10_000
+
+_exiting = threading.Event()
+_loading_processes: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,6 @@ class Engine:
 
         self.lock = threading.RLock()
         self._running = threading.Lock()
-        self._closing = False
         self._held = ""
         self._misses: Counter[str] = Counter()
         stat = path.stat()
@@ -95,20 +97,26 @@ class Engine:
         parts = pieces(prompt)
         body = {
             **fields,
-            "prompt": prompt if len(parts) == 1 else self.tokenize(parts),
+            "prompt": parts[0] if len(parts) == 1 else self.tokenize(parts),
             "stream": True,
             "return_progress": True,
         }
         events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         abandoned = threading.Event()
+        # Work that the main thread left unread before the exit began must stop too.
+        outlasts_exit = _exiting.is_set() and not _must_stop()
+
+        def is_unwanted() -> bool:
+            return abandoned.is_set() or (_exiting.is_set() and not outlasts_exit)
 
         def receive(event: dict[str, Any]) -> bool:
             events.put(event)
-            return abandoned.is_set() or self._closing
+            return is_unwanted()
 
         def work() -> None:
             try:
-                self._server.handle_completions(body, receive)
+                if not is_unwanted():
+                    self._server.handle_completions(body, receive)
             except Exception as error:
                 events.put({"error": {"type": type(error).__name__}})
             finally:
@@ -121,12 +129,15 @@ class Engine:
                     check_cancelled()
                     with suppress(queue.Empty):
                         if (event := events.get(timeout=_POLL_SECONDS)) is None:
+                            _check_not_exiting()
                             return
                         if "error" in event:
                             raise _engine_error(event["error"])
                         yield event
             finally:
                 abandoned.set()
+                if outlasts_exit:  # Our exit handler has run, so nobody else will wait.
+                    self.wait_until_idle()
 
         while not self._running.acquire(timeout=_POLL_SECONDS):
             check_cancelled()
@@ -139,6 +150,7 @@ class Engine:
         missing = [prefix for prefix in prefixes if not self._held.startswith(prefix)]
         if not missing or (cache := self._cache) is None:
             return 0
+        self.wait_until_idle()  # The engine would queue us too, but there we cannot be cancelled.
         for index in reversed(range(len(missing))):
             if cache.restore(missing[index], partial(self._slot, "restore")):
                 self._held = missing[index]
@@ -151,10 +163,8 @@ class Engine:
                 cache.save(prefix, partial(self._slot, "save"))
         return tokens_read
 
-    def stop(self) -> None:
-        """Wait for the work in hand to stop. The interpreter must not exit under it."""
-        self._closing = True
-        with self._running:
+    def wait_until_idle(self) -> None:
+        with holding(self._running):
             pass
 
     def _worth_saving(self, key: str) -> bool:
@@ -199,17 +209,48 @@ _engines_lock = threading.Lock()
 def shared_engine(path: Path, settings: EngineSettings) -> Engine:
     """The engine for this file and these settings. It unloads when its last user lets go."""
     key = (path.resolve(), settings)
-    with _engines_lock:
+    with holding(_engines_lock):
         if (engine := _engines.get(key)) is None:
+            _check_not_exiting()
+            _loading_processes.add(os.getpid())
             logger.info("Loading the model")
             engine = _engines[key] = Engine(*key)
         return engine
 
 
+def check_not_forked() -> None:
+    """A forked child has none of the engine's threads: an old engine hangs, a new one aborts."""
+    if _is_forked():
+        raise TercelConfigError(
+            "this process was forked after a model was loaded, so it cannot run the engine.",
+            hint='use multiprocessing.get_context("spawn"), or fork before the first request.',
+        )
+
+
+def _is_forked() -> bool:
+    return bool(_loading_processes - {os.getpid()})
+
+
+def _must_stop() -> bool:
+    # The main thread may still have other exit handlers to run, and the exit waits for those.
+    return _exiting.is_set() and threading.current_thread() is not threading.main_thread()
+
+
+def _check_not_exiting() -> None:
+    if _must_stop():
+        raise BackendError(
+            "E_BACKEND_UNREACHABLE", "the engine has stopped: the process is ending."
+        )
+
+
 @atexit.register
 def _stop_engines() -> None:
-    for engine in list(_engines.values()):
-        engine.stop()
+    """Wait for loading and generation to stop. The interpreter must not exit under either."""
+    if not _is_forked():
+        _exiting.set()
+        with _engines_lock:
+            for engine in list(_engines.values()):
+                engine.wait_until_idle()
 
 
 def _parameters(path: Path, settings: EngineSettings, key: str, cache: PrefixCache | None) -> Any:
@@ -227,7 +268,7 @@ def _parameters(path: Path, settings: EngineSettings, key: str, cache: PrefixCac
     params.n_threads_http = 2
     if cache is not None:
         params.slot_save_path = f"{cache.folder}{os.sep}"
-    if threads := settings.threads or _cpu_allowance():
+    if threads := settings.threads or cpu_allowance():
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
     if settings.gpu_layers is not None:
         params.n_gpu_layers = settings.gpu_layers
@@ -247,18 +288,29 @@ def _has_gpu() -> bool:
     return any("GPU" in device["type"].name for device in xllamacpp.get_device_info())
 
 
-def _cpu_allowance() -> int | None:
-    """The CPUs that a container or an affinity mask leaves us, if that is not all of them.
+def cpu_allowance(system: Path = Path("/sys")) -> int | None:
+    """The physical cores that a container or an affinity mask leaves us, if that is not all.
 
-    The engine counts the machine's physical cores, and crawls when it has more threads than CPUs.
+    The engine counts the machine's own, and crawls when it has more threads than cores to run on.
     """
-    allowed = total = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        allowed = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        allowed = min(allowed, max(1, int(quota) // int(period)))
-    return allowed if allowed < total else None
+    total = os.cpu_count() or 1
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(total))
+    allowed = min(len(cpus), _cpu_quota(system / "fs/cgroup") or total)
+    if allowed >= total:
+        return None
+    with suppress(OSError):
+        files = (f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus)
+        allowed = min(allowed, len({(system / file).read_text() for file in files}))
+    return allowed
+
+
+def _cpu_quota(cgroup: Path) -> int | None:
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
+            if quota > 0:
+                return max(1, quota // period)
+    return None
 
 
 def _engine_error(error: dict[str, Any]) -> BackendError:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 import secrets
 import time
 import zlib
@@ -30,17 +31,21 @@ class PrefixCache:
         self._verified: set[str] = set()
 
     def prepare(self) -> bool:
-        """Make the folder, and say whether the cache can be used."""
+        """Make the folder, bring it within the bound, and say whether the cache can be used."""
+        if not self._max_bytes:
+            return False
         try:
-            if self._max_bytes:
-                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._make_folder()
         except OSError as error:
             logger.warning("prompts will not be cached on disk: %s", error)
             return False
-        return self._max_bytes > 0
+        with suppress(OSError):  # A read-only cache can still be restored from.
+            self._evict()
+        return True
 
     def key(self, text: str) -> str:
-        return hashlib.sha256(f"{self._identity}\0{text}".encode()).hexdigest()[:32]
+        data = f"{self._identity}\0{text}".encode(errors="surrogatepass")
+        return hashlib.sha256(data).hexdigest()[:32]
 
     def restore(self, text: str, load: Callable[[str], bool]) -> bool:
         """Hand the name of the file for `text` to `load`. A file that fails is deleted."""
@@ -50,7 +55,7 @@ class PrefixCache:
                 if intact and load(path.name):
                     self._verified.add(path.name)
                     with suppress(OSError):
-                        path.touch()
+                        os.utime(path)
                     return True
                 path.unlink()
         return False
@@ -59,6 +64,7 @@ class PrefixCache:
         """Have `write` fill a file of the given name, then publish it whole."""
         partial = self.folder / f"{secrets.token_hex(8)}.partial"
         try:
+            self._make_folder()  # Caches get cleared under running programs.
             if write(partial.name) and partial.stat().st_size <= self._max_bytes:
                 name = f"{self.key(text)}-{_checksum(partial)}{_SUFFIX}"
                 partial.replace(self.folder / name)
@@ -70,9 +76,12 @@ class PrefixCache:
             with suppress(OSError):
                 partial.unlink()
 
+    def _make_folder(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
     def _evict(self) -> None:
         files = []
-        for path in self.folder.iterdir():
+        for path in filter(Path.is_file, self.folder.iterdir()):
             with suppress(FileNotFoundError):  # Another process may be evicting too.
                 files.append((path.stat(), path))
         total = 0

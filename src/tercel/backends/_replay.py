@@ -59,6 +59,10 @@ class Recorded:
     truncated: bool = False
     replies: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if bool(self.calls) != (self.kind == "calls"):
+            raise ValueError('the kind must be "calls" exactly when there are calls')
+
 
 @dataclass(frozen=True)
 class _Line:
@@ -71,10 +75,11 @@ class Recorder:
     """Appends to a recording."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
+        self._path = Path(path).expanduser().absolute()
         self._lock = threading.Lock()
         if self._path.is_file():
-            _read(self._path)  # Refuse to append to something that is not a recording.
+            # Refuse to append to what is not a recording, or has been saved in another encoding.
+            _read(self._path, "utf-8-sig")
         self._append(b"")
 
     def write(self, moment: Moment, outcome: Recorded) -> None:
@@ -123,14 +128,14 @@ class ReplayBackend(Backend):
         )
 
 
-def _read(path: Path) -> dict[Moment, Recorded]:
+def _read(path: Path, encoding: str | None = None) -> dict[Moment, Recorded]:
     from pydantic import TypeAdapter, ValidationError
 
     adapter = TypeAdapter(_Line)
     outcomes = {}
     try:
         data = path.read_bytes()
-        lines = data.decode(json.detect_encoding(data)).split("\n")
+        lines = data.decode(encoding or json.detect_encoding(data)).split("\n")
     except (OSError, UnicodeError) as error:
         raise TercelConfigError(f"cannot read the recording {path}: {error}") from error
     for number, text in enumerate(lines, 1):
