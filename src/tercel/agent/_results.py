@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tercel.errors import ErrorInfo
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
+from tercel.routing import Explanation
 from tercel.tools import jsonable
 
 Status = Literal["tool", "final", "clarify", "approval", "blocked", "error"]
@@ -23,6 +24,7 @@ class AgentResult:
         error: why the status is `error`.
         confidence: that of the run's least sure decision, or `None` where nothing tells.
         messages: the history and this turn; pass it as `history` to go on.
+        explanations: how each of the run's decisions came about.
         replies: each raw reply of the model.
     """
 
@@ -33,6 +35,7 @@ class AgentResult:
     confidence: float | None = None
     usage: Usage = field(default_factory=Usage)
     messages: list[Message] = field(default_factory=list)
+    explanations: list[Explanation] = field(default_factory=list)
     replies: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
@@ -55,6 +58,7 @@ class AgentResult:
             "confidence": self.confidence,
             "usage": asdict(self.usage),
             "messages": [message.to_dict() for message in self.messages],
+            "explanations": [asdict(explanation) for explanation in self.explanations],
             "replies": self.replies,
         }
 

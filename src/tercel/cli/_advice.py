@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tercel.cli._options import why_not_runnable
 from tercel.models import Encoder
+from tercel.routing._reading import SHOW_ALL
 from tercel.tools import Tool
 
 _ALIKE_COSINE = 0.85
@@ -72,11 +73,12 @@ def check_cost(tokens: Mapping[str, int], window_tokens: int) -> Iterator[Advice
                 "shorten its description, or simplify its parameters.",
             )
     # The other half is for the worked examples, the conversation and the reply.
-    if (total := sum(tokens.values())) > window_tokens // 2:
+    shown = sorted(tokens.values())[-SHOW_ALL:]
+    if (total := sum(shown)) > window_tokens // 2:
         yield Advice(
             "W_WINDOW",
             (),
-            f"the tools take {total} tokens, over half of a context window of {window_tokens}.",
+            f"the tools shown can take {total} tokens, over half of a window of {window_tokens}.",
             "offer fewer or shorter tools, or widen the window (TERCEL_CONTEXT).",
         )
 

@@ -11,7 +11,7 @@ import typer
 
 from tercel.agent import Agent
 from tercel.cli._command import JsonFlag
-from tercel.cli._options import RouterOptions, Steps, ToolFiles, load_registry
+from tercel.cli._options import Explain, RouterOptions, Steps, ToolFiles, load_registry
 from tercel.cli._streams import read_stdin_lines
 from tercel.cli._terminal import Terminal
 from tercel.cli._turn import show_turn
@@ -27,13 +27,14 @@ def chat(
     tools: ToolFiles = None,
     options: RouterOptions,
     steps: Steps = 1,
+    explain: Explain = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Hold a conversation, one request a line.
 
     /clear forgets the conversation, Ctrl-C stops a turn, and Ctrl-D or /exit leaves.
     """
-    conversation = _Conversation(terminal, options.agent(load_registry(tools), steps))
+    conversation = _Conversation(terminal, options.agent(load_registry(tools), steps), explain)
     typed = sys.stdin.isatty()
     if typed:
         terminal.note(_HELP)
@@ -55,6 +56,7 @@ def chat(
 class _Conversation:
     terminal: Terminal
     agent: Agent
+    explain: bool
     history: list[Message] = field(default_factory=list)
     has_failed: bool = False
 
@@ -68,7 +70,7 @@ class _Conversation:
             self._take_turn(line)
 
     def _take_turn(self, request: str) -> None:
-        result = show_turn(self.terminal, self.agent, request, self.history)
+        result = show_turn(self.terminal, self.agent, request, self.history, explain=self.explain)
         # A turn that came to nothing is left out, so that it cannot spoil the next one.
         if result.calls or result.text:
             self.history = result.messages

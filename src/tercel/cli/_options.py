@@ -42,6 +42,10 @@ Steps = Annotated[
         help="1 prints the results of the calls. More lets the model read them and go on.",
     ),
 ]
+Explain = Annotated[
+    bool,
+    typer.Option("--explain", help="Show the shortlist, the odds and the source of each value."),
+]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,16 @@ class RouterOptions:
     instructions: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Standing directions for the model.")
     ] = None
+    min_confidence: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Ask before calls that are less sure than this, 0 to 1."),
+    ] = None
+    fallback: Annotated[
+        str | None, typer.Option(metavar="SPEC", help="A larger model, for doubtful requests.")
+    ] = None
+    grounding: Annotated[
+        bool, typer.Option(help="Check that the request asks for each call and gives its values.")
+    ] = True
     record: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Append each decision to FILE, for --model replay:FILE."),

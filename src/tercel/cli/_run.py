@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from tercel.cli._command import JsonFlag
-from tercel.cli._options import RouterOptions, Steps, ToolFiles, load_registry
+from tercel.cli._options import Explain, RouterOptions, Steps, ToolFiles, load_registry
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
-from tercel.cli._turn import format_call, show_turn
+from tercel.cli._turn import format_call, show_explanations, show_turn
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.routing import Decision
 
@@ -36,15 +36,19 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the calls, and run none of them.")
     ] = False,
+    explain: Explain = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn one request into calls, and run them."""
     request = _read_request(text)
     registry = load_registry(tools)
     if dry_run:
-        error = _show_decision(terminal, options.router().decide(request, registry))
+        decision = options.router().decide(request, registry, chain=steps > 1)
+        if explain and not terminal.json:
+            show_explanations(terminal, [decision.explanation], decision.confidence)
+        error = _show_decision(terminal, decision)
     else:
-        error = show_turn(terminal, options.agent(registry, steps), request).error
+        error = show_turn(terminal, options.agent(registry, steps), request, explain=explain).error
     if error:
         raise typer.Exit(1)
 

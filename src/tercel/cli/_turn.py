@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 
 from tercel.agent import Agent, AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.cli._terminal import Terminal
 from tercel.messages import Message, TextDelta, ToolCall
+from tercel.routing import Explanation
 from tercel.routing._syntax import write_calls
 from tercel.tools import render_result
 
@@ -18,8 +19,21 @@ def format_call(call: ToolCall) -> str:
     return write_calls([call], "python")[1:-1]
 
 
+def show_explanations(
+    terminal: Terminal, explanations: Iterable[Explanation | None], confidence: float | None
+) -> None:
+    for explanation in filter(None, explanations):
+        terminal.note(str(explanation))
+    terminal.note(f"confidence: {'unknown' if confidence is None else f'{confidence:.2f}'}")
+
+
 def show_turn(
-    terminal: Terminal, agent: Agent, request: str, history: Sequence[Message] = ()
+    terminal: Terminal,
+    agent: Agent,
+    request: str,
+    history: Sequence[Message] = (),
+    *,
+    explain: bool = False,
 ) -> AgentResult:
     """Run `request`. Calls go to stderr; the answer, or else the last results, to stdout."""
     previews = agent.max_steps > 1
@@ -41,6 +55,8 @@ def show_turn(
         terminal.print_json(result.to_dict())
         return result
     terminal.end_line()
+    if explain:
+        show_explanations(terminal, result.explanations, result.confidence)
     if not streamed.strip().endswith(result.text.strip()):
         terminal.print(result.text)
     unseen = [] if previews else [call.error for call in result.calls]

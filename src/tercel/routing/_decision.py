@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tercel.messages import ToolCall, Usage
+from tercel.routing._explanation import Explanation
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Decision:
         calls: validated against their tools, with arguments as plain JSON values.
         confidence: the odds that the decision is right, or `None` where nothing tells.
         truncated: the token cap cut `text` short.
+        explanation: how it came about; `None` for a scripted model, which is not second-guessed.
         replies: each raw reply of the model.
     """
 
@@ -26,6 +28,7 @@ class Decision:
     confidence: float | None = None
     usage: Usage = field(default_factory=Usage)
     truncated: bool = False
+    explanation: Explanation | None = None
     replies: tuple[str, ...] = ()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,17 +11,20 @@ from tercel._settings import Limits
 from tercel.backends import Backend
 from tercel.errors import CallError, TercelConfigError
 from tercel.messages import Message
-from tercel.routing._checking import restored
+from tercel.routing._checking import is_deeper, restored
 from tercel.routing._constraint import value_constraint
-from tercel.routing._passes import Draft, Event, constrained_pass
+from tercel.routing._passes import Draft, Event, constrained_pass, is_constrained
 from tercel.routing._prompt import Prompt, extracting_prompt
-from tercel.routing._routing import with_repairs
-from tercel.routing._schema import Schema
+from tercel.routing._repairs import with_repairs
+from tercel.routing._schema import Schema, resolve, type_of
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
 ModelT = TypeVar("ModelT", bound="BaseModel")
+
+_OPENERS = {"object": "{", "array": "["}
+_END_OF_THOUGHT = "</think>"
 
 
 def schema_of(model: type[BaseModel]) -> Schema:
@@ -43,15 +47,23 @@ def extract(
 ) -> Generator[Event, None, tuple[ModelT, str]]:
     """Return the validated value, and the JSON that it was read from."""
     schema = schema_of(model)
+    opener = _OPENERS.get(type_of(resolve(schema.get("$ref", "#"), schema)) or "")
+    # A bare number has no end that a grammar can see: decoding would stop at its first digit.
+    wrapped = opener is None and is_constrained(backend)
+    if wrapped:
+        schema, opener = _wrap(schema), "{"
     constraint = value_constraint(schema)
 
     def write(prompt: Prompt) -> Generator[Event, None, Draft]:
         return constrained_pass(backend, prompt, constraint, source=conversation[-1].content)
 
     def read(draft: Draft) -> tuple[ModelT, str]:
-        if draft.cut:
-            raise CallError("E_TRUNCATED", "the reply was cut off at the token limit.")
-        text = json.dumps(restored(_first_value(draft.text, schema), limits.max_depth))
+        value = _read_value(draft, opener)
+        if wrapped and isinstance(value, dict):
+            value = value.get("value", value)
+        if is_deeper(value, limits.max_depth):
+            raise CallError("E_LIMIT", f"the reply is more than {limits.max_depth} levels deep.")
+        text = json.dumps(restored(value, limits.max_depth))
         return validate(text, model), text
 
     return with_repairs(extracting_prompt(conversation, schema), write, read, max_repairs)
@@ -71,15 +83,54 @@ def validate(text: str, model: type[ModelT]) -> ModelT:
         raise CallError(code, f"{where}: {fault['msg']}.") from error
 
 
-def _first_value(text: str, schema: Schema) -> object:
+def _wrap(schema: Schema) -> Schema:
+    value = {key: node for key, node in schema.items() if key != "$defs"}
+    definitions = {key: node for key, node in schema.items() if key == "$defs"}
+    return {"type": "object", "properties": {"value": value}, "required": ["value"], **definitions}
+
+
+def _read_value(draft: Draft, opener: str | None) -> object:
     """The JSON in a reply that may have reasoning, prose or a code fence around it."""
-    text = text.strip()
-    if not text:
-        raise CallError("E_EMPTY", "the reply was empty.")
-    if text[0] not in '{["':
-        text = text.split("</think>", 1)[-1].strip()
-        text = text[max(0, text.find("[" if schema.get("type") == "array" else "{")) :]
+    text = draft.text.strip()
+    cut = CallError(
+        "E_TRUNCATED",
+        "the reply was cut off at the token limit.",
+        hint="raise the backend's max_output_tokens, or ask for less at once.",
+    )
+    if text.startswith("<think>") or (draft.thinking and not draft.steps):
+        _, ended, text = text.partition(_END_OF_THOUGHT)
+        if not ended:
+            raise cut
+    if not text.strip():
+        raise cut if draft.cut else CallError("E_EMPTY", "the reply was empty.")
+    if draft.cut and opener is None:
+        raise cut
+    # The tag ends reasoning that a server's template opened, unless it is inside the value.
+    before, ended, after = text.partition(_END_OF_THOUGHT)
     try:
-        return json.JSONDecoder(strict=False).raw_decode(text)[0]
-    except (ValueError, RecursionError) as error:
-        raise CallError("E_BAD_SYNTAX", f"the reply is not JSON: {error}.") from error
+        try:
+            value, end = _decode(text, opener)
+        except ValueError:
+            if not ended:
+                raise
+            end = 0
+        return _decode(after, opener)[0] if ended and end <= len(before) else value
+    except ValueError as error:
+        syntax = CallError("E_BAD_SYNTAX", f"the reply is not JSON: {error}.")
+        raise (cut if draft.cut else syntax) from error
+    except RecursionError as error:
+        raise CallError("E_LIMIT", "the reply is nested too deeply.") from error
+
+
+def _decode(text: str, opener: str | None) -> tuple[object, int]:
+    start = text.find(opener) if opener else -1
+    if start < 0:
+        start = len(text) - len(text.lstrip())
+    decoder = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite)
+    return decoder.raw_decode(text, start)
+
+
+def _finite(word: str) -> float:
+    if not math.isfinite(number := float(word)):
+        raise ValueError(f"{word[:20]} is not a finite number")
+    return number

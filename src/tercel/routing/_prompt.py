@@ -19,6 +19,7 @@ from tercel.messages import Message, ToolCall
 from tercel.routing._schema import Schema
 from tercel.routing._signatures import describe
 from tercel.routing._syntax import Form, write_calls, write_value
+from tercel.routing._words import split_name
 from tercel.tools import Tool
 
 _SYSTEM = (
@@ -26,6 +27,11 @@ _SYSTEM = (
     "Use only values that the request gives. If no function fits, reply with []."
 )
 _EXTRACT = "Reply with one JSON value that fits this schema, filled in from the user's text."
+_ANSWER = "You are a helpful assistant. Reply briefly, in plain words."
+_ABILITIES = (
+    " Your only functions are: {}. Never say that you did something unless a result shows it."
+)
+_MAX_NAMED_TOOLS = 16
 _TOOLS = "Functions:\n"
 _REQUEST = "\n\nRequest: "
 
@@ -62,10 +68,10 @@ def calling_prompt(conversation: Sequence[Message], tools: Sequence[Tool], form:
     """Ask for the calls that `conversation` needs next."""
     examples = _examples(form)
     head = escape("\n\n".join([*_instructions(conversation), _list_tools(tools, form)]))
-    turns = _turns(conversation, form)
+    turns = _turns(conversation, form, _REQUEST.lstrip())
     if not turns or turns[0].role != "user":
         turns.insert(0, Message("user"))
-    turns[0] = Message("user", f"{head}{_REQUEST}{turns[0].content}")
+    turns[0] = Message("user", f"{head}\n\n{turns[0].content}")
     messages = (Message("system", _SYSTEM), *examples, *turns)
     return Prompt(_alternate(messages), (examples[-2].content, head + _REQUEST.rstrip()))
 
@@ -75,6 +81,16 @@ def plain_prompt(conversation: Sequence[Message], form: Form, system: str = "") 
     text = escape("\n\n".join(filter(None, [system, *_instructions(conversation)])))
     opening = [Message("system", text)] if text else []
     return Prompt(_alternate([*opening, *_turns(conversation, form)]))
+
+
+def answering_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
+    """Ask for prose. The model is told of the tools, so that it can speak of them."""
+    system = _ANSWER
+    if tools:
+        listed = (split_name(tool.name) for tool in tools[:_MAX_NAMED_TOOLS])
+        system += _ABILITIES.format(", ".join(listed))
+    prompt = plain_prompt(conversation, "python", system)
+    return replace(prompt, stable=(prompt.messages[0].content,))
 
 
 def native_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
@@ -109,7 +125,7 @@ def _list_tools(tools: Sequence[Tool], form: Form) -> str:
     return _TOOLS + "\n".join(describe(tool, form) for tool in tools)
 
 
-def _turns(conversation: Sequence[Message], form: Form) -> list[Message]:
+def _turns(conversation: Sequence[Message], form: Form, label: str = "") -> list[Message]:
     names = {call.id: call.name for message in conversation for call in message.calls}
     turns = []
     for message in conversation:
@@ -118,7 +134,7 @@ def _turns(conversation: Sequence[Message], form: Form) -> list[Message]:
             turns.append(Message("user", escape(f"Result of {name}: {message.content}")))
         elif message.role != "system":
             text = write_calls(message.calls, form) if message.calls else message.content
-            turns.append(Message(message.role, escape(text)))
+            turns.append(Message(message.role, escape(label * (message.role == "user") + text)))
     return turns
 
 
@@ -139,35 +155,36 @@ def _example_tool(name: str, description: str, required: int, /, **properties: A
 
 @cache
 def _examples(form: Form) -> tuple[Message, ...]:
-    text, whole = {"type": "string"}, {"type": "integer"}
-    seeds = _example_tool(
-        "order_seeds", "Order packets of seeds.", 2, plant=text, packets=whole, note=text
-    )
-    water = _example_tool(
-        "water_bed", "Water a garden bed.", 1, bed=text, litres={"type": "number"}
-    )
+    text, whole, number = {"type": "string"}, {"type": "integer"}, {"type": "number"}
+    mode = {"enum": ["drip", "spray"], "default": "drip"}
+    seeds = _example_tool("order_seeds", "Order seeds.", 2, plant=text, packets=whole, note=text)
+    water = _example_tool("water_bed", "Water a flower bed.", 2, bed=text, litres=number, mode=mode)
     prune = _example_tool("book_pruning", "Book a tree surgeon.", 1, tree=text)
-    ferry = _example_tool("next_ferry", "Find the next ferry.", 2, origin=text, destination=text)
+    ferry = _example_tool(
+        "next_ferry", "Find the next ferry.", 2, origin=text, to=text, cars=whole, bikes=whole
+    )
     dialogue: list[tuple[list[Tool], str, list[ToolCall]]] = [
         (
             [seeds, water, prune],
-            "I need three packets of sweet basil.",
-            [ToolCall(seeds.name, {"plant": "sweet basil", "packets": 3})],
+            "Give the north and south beds 2.5 and 4 litres.",
+            [
+                ToolCall(water.name, {"bed": "north", "litres": 2.5}),
+                ToolCall(water.name, {"bed": "south", "litres": 4}),
+            ],
         ),
         ([], "Which soil do roses like?", []),
         (
             [],
-            "Give the north and south beds 2.5 litres each, and get the old oak pruned.",
+            "Get the old oak pruned, and I need three packets of sweet basil.",
             [
-                ToolCall(water.name, {"bed": "north", "litres": 2.5}),
-                ToolCall(water.name, {"bed": "south", "litres": 2.5}),
                 ToolCall(prune.name, {"tree": "old oak"}),
+                ToolCall(seeds.name, {"plant": "sweet basil", "packets": 3}),
             ],
         ),
         (
             [ferry],
-            "When can I sail to Mull from Oban?",
-            [ToolCall(ferry.name, {"origin": "Oban", "destination": "Mull"})],
+            "When can I sail to Mull from Oban with 2 bikes?",
+            [ToolCall(ferry.name, {"origin": "Oban", "to": "Mull", "bikes": 2})],
         ),
     ]
     messages = []

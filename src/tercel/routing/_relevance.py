@@ -1,45 +1,76 @@
-"""How near a request is to each tool, by the sentence encoder."""
+"""How near a text is to each tool, by the sentence encoder and by the words they share."""
 
 from __future__ import annotations
 
-import re
-import threading
+import math
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from tercel.models import Encoder
+from tercel.routing._grounding._parameters import parameters_of
+from tercel.routing._vectors import encode_once
+from tercel.routing._words import split_name, stems
 from tercel.tools import Tool
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_MAX_VECTORS = 50_000
-_WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")
+_WORDS_WEIGHT = 0.15
+_MAX_CHOICES = 12
+_SMALL_TALK = (
+    "Hello!",
+    "Hi, how are you?",
+    "Good morning",
+    "Good night",
+    "Thank you very much",
+    "Great, thanks",
+    "Okay, got it",
+    "Goodbye, see you later",
+    "Never mind, forget it",
+    "Sorry, my mistake",
+    "Ha, that's funny",
+    "You are the best",
+    "Who are you?",
+    "What can you do?",
+)
 
-_vectors: dict[tuple[str, str], NDArray[np.float32]] = {}
-_vectors_lock = threading.Lock()
 
+class ToolIndex:
+    """One set of tools, ready to be compared with requests."""
 
-def similarities(encoder: Encoder, texts: Sequence[str], tools: Sequence[Tool]) -> list[float]:
-    """For each tool, the best cosine between any of `texts` and its description or examples."""
-    views = [_views(tool) for tool in tools]
-    flat = [view for group in views for view in group]
-    best = iter((_encode_once(encoder, flat) @ encoder.encode(texts).T).max(axis=1).tolist())
-    return [max(next(best) for _ in group) for group in views]
+    def __init__(self, encoder: Encoder, tools: Sequence[Tool]) -> None:
+        self._encoder = encoder
+        views = [_views(tool) for tool in tools]
+        self._starts = [0, *accumulate(map(len, views))]
+        self._vectors = encode_once(encoder, [*(v for group in views for v in group), *_SMALL_TALK])
+        self._holders: dict[str, list[int]] = defaultdict(list)
+        for index, group in enumerate(views):
+            for word in frozenset().union(*map(stems, group)):
+                self._holders[word].append(index)
+
+    def compare(self, texts: Sequence[str]) -> tuple[NDArray[np.float32], list[float]]:
+        """For each text, a row with its nearness to each tool; and its nearness to small talk."""
+        import numpy as np
+
+        cosines = np.asarray(self._encoder.encode(texts), np.float32) @ self._vectors.T
+        best = np.maximum.reduceat(cosines, self._starts, axis=1)
+        rows = best[:, :-1]
+        for row, text in zip(rows, texts, strict=True):
+            holders = [self._holders.get(word, ()) for word in stems(text)]
+            rarity = [math.log(1 + rows.shape[1] / (len(found) or 1)) for found in holders]
+            for found, weight in zip(holders, rarity, strict=True):
+                row[list(found)] += _WORDS_WEIGHT * weight / sum(rarity)
+        return rows, best[:, -1].tolist()
 
 
 def _views(tool: Tool) -> list[str]:
-    return [f"{_WORD_BREAK.sub(' ', tool.name)}: {tool.description}", *tool.examples]
-
-
-def _encode_once(encoder: Encoder, texts: Sequence[str]) -> NDArray[np.float32]:
-    import numpy as np
-
-    with _vectors_lock:
-        if len(_vectors) > _MAX_VECTORS:
-            _vectors.clear()
-        name = encoder.name
-        if new := [text for text in dict.fromkeys(texts) if (name, text) not in _vectors]:
-            _vectors.update(zip(((name, text) for text in new), encoder.encode(new), strict=True))
-        return np.stack([_vectors[name, text] for text in texts])
+    """A tool is as near as the nearest of these: what it does, what it takes, and its examples."""
+    name = split_name(tool.name)
+    takes = [
+        " ".join([split_name(parameter.name), *map(str, parameter.choices[:_MAX_CHOICES])])
+        for parameter in parameters_of(tool)
+    ]
+    return [f"{name}: {tool.description}", ", ".join([name, *takes]), *tool.examples]

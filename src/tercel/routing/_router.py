@@ -13,19 +13,23 @@ from tercel._runtime import acall, drain, relay
 from tercel._settings import DEFAULT_LIMITS, Limits, require_count
 from tercel.backends import ModelLike, ReplayBackend, open_backend
 from tercel.backends._replay import Moment, Recorded, RecordedCall, Recorder
-from tercel.errors import TercelConfigError, TercelError
+from tercel.errors import TercelConfigError
 from tercel.messages import Message, MessageLike, TextDelta, Usage, as_messages
 from tercel.models import Encoder, default_encoder
-from tercel.routing._checking import check_calls
+from tercel.routing._checking import check_calls, check_size
 from tercel.routing._decision import Decision, ModelReplied
 from tercel.routing._extracting import ModelT, extract, schema_of, validate
+from tercel.routing._job import Choice, Job, Settings
 from tercel.routing._parsing import RawCall
 from tercel.routing._passes import Event, form_for
-from tercel.routing._routing import Choice, Routing
+from tercel.routing._routing import route
 from tercel.routing._signatures import describe
 from tercel.tools import Registry, ToolLike, as_tool
 
 RequestLike = str | Sequence[MessageLike]
+
+_BAR = 0.2
+_BAR_WITH_FALLBACK = 0.7
 
 
 class Router:
@@ -38,6 +42,10 @@ class Router:
         model: a backend or a spec; `None` means `TERCEL_MODEL`, and then the default model.
         instructions: standing directions for the model.
         max_repairs: how often the model is told what was wrong with a reply and asked again.
+        min_confidence: a decision that is less sure goes to `fallback`. With no fallback, doubtful
+            calls become a question to the user.
+        fallback: a larger model, for doubtful requests and those that the first one fails on.
+        grounding: false takes the model's calls as they are, with no check but their types.
         encoder: what compares requests with tools, in place of the default sentence encoder.
         record: a file to append each decision to, for `replay:FILE`.
     """
@@ -48,6 +56,9 @@ class Router:
         *,
         instructions: str | None = None,
         max_repairs: int = 1,
+        min_confidence: float | None = None,
+        fallback: ModelLike = None,
+        grounding: bool = True,
         encoder: Encoder | None = None,
         limits: Limits = DEFAULT_LIMITS,
         record: str | os.PathLike[str] | None = None,
@@ -55,8 +66,15 @@ class Router:
         self.backend = open_backend(model)
         self.limits = limits
         self._opening = [Message("system", instructions)] if instructions else []
-        self._max_repairs = require_count("max_repairs", max_repairs, 0)
-        self._encoder = encoder or default_encoder()
+        self._settings = Settings(
+            backend=self.backend,
+            fallback=None if fallback is None else open_backend(fallback),
+            encoder=encoder or default_encoder(),
+            limits=limits,
+            max_repairs=require_count("max_repairs", max_repairs, 0),
+            min_confidence=_bar(min_confidence, fallback is not None),
+            grounding=grounding,
+        )
         self._recorder = None if record is None else Recorder(record)
 
     def decide(
@@ -66,14 +84,17 @@ class Router:
         *,
         answer: bool = True,
         choice: Choice = "auto",
+        chain: bool = False,
     ) -> Decision:
         """Decide what `request`, a text or a conversation, needs next.
 
         Args:
             answer: false spares the model from writing prose when no tool fits.
             choice: `required` insists on a call, and `none` on an answer.
+            chain: the caller will come back with the results, so a call that lacks a value can
+                wait for one that may give it.
         """
-        return drain(self._decide(request, tools, answer=answer, choice=choice))
+        return drain(self._decide(request, tools, answer=answer, choice=choice, chain=chain))
 
     async def adecide(
         self,
@@ -82,8 +103,11 @@ class Router:
         *,
         answer: bool = True,
         choice: Choice = "auto",
+        chain: bool = False,
     ) -> Decision:
-        return await acall(partial(self.decide, request, tools, answer=answer, choice=choice))
+        return await acall(
+            partial(self.decide, request, tools, answer=answer, choice=choice, chain=chain)
+        )
 
     def extract(self, text: RequestLike, schema: type[ModelT]) -> ModelT:
         """Fill the Pydantic model `schema` from `text`, decoding under the model's own grammar."""
@@ -92,7 +116,7 @@ class Router:
         moment = Moment.of(f"extract {schema.__name__}", conversation)
         if isinstance(self.backend, ReplayBackend):
             return validate(self.backend.recall(moment).text, schema)
-        work = extract(self.backend, conversation, schema, self.limits, self._max_repairs)
+        work = extract(self.backend, conversation, schema, self.limits, self._settings.max_repairs)
         value, source = drain(work)
         if self._recorder:
             self._recorder.write(moment, Recorded("answer", source))
@@ -106,7 +130,13 @@ class Router:
         return describe(as_tool(tool), form_for(self.backend))
 
     def _decide(
-        self, request: RequestLike, tools: Iterable[ToolLike], *, answer: bool, choice: Choice
+        self,
+        request: RequestLike,
+        tools: Iterable[ToolLike],
+        *,
+        answer: bool,
+        choice: Choice,
+        chain: bool = False,
     ) -> Generator[Event, None, Decision]:
         """`decide` as a stream of events, which is how the agent uses it."""
         started = time.perf_counter()
@@ -120,16 +150,14 @@ class Router:
         if isinstance(self.backend, ReplayBackend):
             work = self._replay(self.backend.recall(moment), registry, answer)
         else:
-            work = Routing(
-                self.backend,
-                self._encoder,
-                conversation,
-                registry,
-                self.limits,
-                self._max_repairs,
-                choice,
-                answer,
-            ).run()
+            job = Job(
+                conversation=conversation,
+                registry=registry,
+                choice=choice,
+                answer=answer,
+                chain=chain,
+            )
+            work = route(self._settings, job)
         passes: list[ModelReplied] = []
 
         def note(event: Event) -> Event:
@@ -152,13 +180,7 @@ class Router:
         messages = [Message("user", request)] if isinstance(request, str) else as_messages(request)
         if not any(message.role == "user" and message.content.strip() for message in messages):
             raise TercelConfigError("the request is empty.")
-        size = sum(len(message.content.encode(errors="replace")) for message in messages)
-        if size > self.limits.max_request_bytes:
-            raise TercelError(
-                f"the request has {size} bytes, and the limit is {self.limits.max_request_bytes}.",
-                code="E_LIMIT",
-                hint="shorten it, or raise Limits.max_request_bytes.",
-            )
+        check_size(messages, self.limits)
         return [*self._opening, *messages]
 
     def _replay(
@@ -174,6 +196,15 @@ class Router:
         return Decision(
             recorded.kind, calls, text, recorded.confidence, truncated=recorded.truncated
         )
+
+
+def _bar(min_confidence: float | None, has_fallback: bool) -> float:
+    if min_confidence is None:
+        return _BAR_WITH_FALLBACK if has_fallback else _BAR
+    is_number = isinstance(min_confidence, int | float) and not isinstance(min_confidence, bool)
+    if not is_number or not 0 <= min_confidence <= 1:
+        raise TercelConfigError(f"min_confidence must be from 0 to 1, not {min_confidence!r}.")
+    return min_confidence
 
 
 def _as_recorded(decision: Decision) -> Recorded:

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+import re
+from weakref import WeakKeyDictionary
 
 from tercel.routing._schema import Schema, as_schema, branches, choices, members, resolve, type_of
 from tercel.routing._syntax import Form, write_keyword, write_value
+from tercel.routing._words import stems
 from tercel.tools import Tool
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _FORMATS = {"date": "YYYY-MM-DD", "time": "HH:MM", "date-time": "YYYY-MM-DDTHH:MM"}
+_ARTICLE = re.compile(r"^(?:the|an?) |\.$", re.IGNORECASE)
+_FILLER = stems("name value number specific specified given optional parameter use")
+
+_signatures: WeakKeyDictionary[Tool, str] = WeakKeyDictionary()
 
 
-@lru_cache(maxsize=8192)
 def describe(tool: Tool, form: Form) -> str:
     if form == "json":
         return write_value(tool.to_dict(), form)
+    if tool not in _signatures:
+        _signatures[tool] = _signature(tool)
+    return _signatures[tool]
+
+
+def _signature(tool: Tool) -> str:
     root = tool.parameters
     parameters = [_parameter(*member, root) for member in members(root)]
-    lines = [" ".join(tool.description.split()), *_notes(root, root, "", ())]
+    # Every token is paid for, so a note that only repeats the signature's words is left out.
+    said = _FILLER | stems(f"{tool.name} {tool.description} {' '.join(parameters)}")
+    notes = [note for note in _notes(root, root, "", ()) if not stems(note) <= said]
+    lines = [" ".join(tool.description.split()), *notes]
     docstring = "\n    ".join(filter(None, lines))
     signature = f"def {tool.name}({', '.join(parameters)}):"
     return f'{signature}\n    """{docstring}"""' if docstring else signature
@@ -64,6 +78,6 @@ def _notes(schema: Schema, root: Schema, path: str, seen: tuple[str, ...]) -> li
     for name, node, _ in members(schema):
         formats = (_FORMATS.get(option.get("format", "")) for option in branches(node) or [node])
         if words := " ".join(filter(None, [node.get("description"), *formats])).split():
-            notes.append(f"{path}{name}: {' '.join(words)}")
+            notes.append(f"{path}{name}: {_ARTICLE.sub('', ' '.join(words))}")
         notes += _notes(node, root, f"{path}{name}.", seen)
     return list(dict.fromkeys(notes))

@@ -1,42 +1,144 @@
-"""Nudging the decoder towards the tools that the encoder finds near the request.
+"""Nudging the decoder with what is known of the request.
 
-A small model favours a tool for its place in the list. Adding the encoder's opinion to the odds of
-the name corrects that without reordering the tools, which would spoil the cached prefix.
+A small model favours a tool for its place in the list, fills in every parameter that it is shown,
+and stops too early or too late. Each of those is a single choice of token, so a bonus or a charge
+on that token corrects it, with no change to the prompt, which would spoil the cached prefix.
+Nothing is ruled out: a model that is sure enough still has its way.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from tercel.routing._decoder import Bias, Step
-from tercel.routing._syntax import Form, names_so_far
+from tercel.errors import CallError
+from tercel.messages import ToolCall
+from tercel.routing._coverage import Coverage
+from tercel.routing._decoder import Step
+from tercel.routing._grounding import overlaps
+from tercel.routing._grounding._tracing import Prospect, prospects
+from tercel.routing._parsing import parse_reply
+from tercel.routing._phrasing import may_have_parts
+from tercel.routing._progress import Written, read_progress
+from tercel.routing._reading import NEAR
+from tercel.routing._syntax import Form, write_keyword
+from tercel.routing._words import WORD
 
+# All in log-odds. The first is for each unit of nearness that a tool is behind.
 _PRIOR_WEIGHT = 15.0
-_MIN_WILL = 0.1
+_UNDONE_PART = 3.0
+_SPARE_VALUE = 0.5
+_SPARE_WORD = -1.5
+_STALE_VALUE = -1.0
+_NOTHING_LEFT = -6.0
+_PROSPECT: dict[Prospect, float] = {"named": 2.5, "possible": 0.0, "unlikely": -2.0, "none": -8.0}
 
 
-def name_bias(nearness: Mapping[str, float], form: Form) -> Bias:
-    """Charge the first name for how far its tool is behind the nearest one."""
-    top = max(nearness.values())
+class Steering:
+    """A bias for the decoder. Only the differences among one step's candidates matter."""
 
-    def bias(text: str) -> float:
-        for start, complete in names_so_far(text, form)[:1]:
-            fits = (
-                score
-                for name, score in nearness.items()
-                if (name == start if complete else name.startswith(start))
-            )
-            return _PRIOR_WEIGHT * (max(fits, default=top) - top)
+    def __init__(self, coverage: Coverage, form: Form) -> None:
+        self._reading = coverage.reading
+        self._form = form
+        self._tools = {tool.name: tool for tool in self._reading.tools}
+        self._coverages = {"[": coverage}
+        self._prospects: dict[str, dict[str, float]] = {}
+
+    def __call__(self, text: str) -> float:
+        calls, closed = read_progress(text, self._form)
+        score, before = 0.0, "["
+        for call in calls:
+            coverage = self._coverage(before)
+            if before != "[":
+                score += min(0.0, urge_to_go_on(coverage))
+            score += self._name(call, coverage) + self._arguments(call, text, before, coverage)
+            score += _stale_values(call, text, coverage)
+            before = text[: call.end]
+        return score + (min(0.0, -urge_to_go_on(self._coverage(before))) if closed else 0.0)
+
+    def _coverage(self, calls: str) -> Coverage:
+        if calls not in self._coverages:
+            self._coverages[calls] = self._coverages["["].after(self._parse(f"{calls}]"))
+        return self._coverages[calls]
+
+    def _parse(self, text: str) -> list[ToolCall]:
+        try:
+            return [ToolCall(c.name, c.arguments) for c in parse_reply(text, self._tools).calls]
+        except CallError:
+            return []
+
+    def _name(self, call: Written, coverage: Coverage) -> float:
+        rows = [part.nearness for part in self._reading.parts if not part.negated]
+        rows = [*(row for row in rows if max(row.values()) >= NEAR), self._reading.whole]
+        if coverage.calls and coverage.undone_parts and not coverage.spare_values:
+            rows = [part.nearness for part in coverage.undone_parts]
+        names = [n for n in self._tools if n == call.name or (n.startswith(call.name) > call.named)]
+        lag = max((row[name] - max(row.values()) for row in rows for name in names), default=0.0)
+        return _PRIOR_WEIGHT * lag
+
+    def _arguments(self, call: Written, text: str, before: str, coverage: Coverage) -> float:
+        """Charge for each optional parameter taken against the evidence, or passed over with it."""
+        if not call.named or call.name not in self._tools:
+            return 0.0
+        keys = list(call.spans)
+        score = 0.0
+        for count in range(len(keys) + 1):
+            is_last = count == len(keys)
+            if is_last and call.next_key is None and call.end is None:
+                break
+            written = {key: text[slice(*call.spans[key])] for key in keys[:count]}
+            left = self._left(call.name, written, before, coverage)
+            if is_last and call.end is not None:
+                score -= max([0.0, *left.values()])
+                continue
+            scores, passed = [], 0.0
+            for key, urge in left.items():
+                if key.startswith(call.next_key or "") if is_last else key == keys[count]:
+                    scores.append(min(0.0, urge) - passed)
+                passed = max(passed, urge)
+            score += max(scores, default=0.0)
+        return score
+
+    def _left(
+        self, name: str, written: dict[str, str], before: str, coverage: Coverage
+    ) -> dict[str, float]:
+        """The urge to write each optional parameter that may still follow those `written`."""
+        pairs = ", ".join(f"{write_keyword(key)}={value}" for key, value in written.items())
+        text = f"{name}({pairs})"
+        if (key := before + text) not in self._prospects:
+            tool, passages = self._tools[name], self._reading.passages
+            arguments = next((call.arguments for call in self._parse(f"[{text}]")), {})
+            found = prospects(tool, arguments, passages, coverage.spent)
+            self._prospects[key] = {name: _PROSPECT[prospect] for name, prospect in found.items()}
+        return self._prospects[key]
+
+
+def _stale_values(call: Written, text: str, coverage: Coverage) -> float:
+    """A charge for each value that does not start on a word that earlier calls left unused."""
+    if not coverage.calls:
         return 0.0
+    request = coverage.reading.request
+    fresh = [
+        request.text[word.start : word.end].lower()
+        for word in request.words
+        if word.meaningful and not overlaps((word.start, word.end), coverage.spent)
+    ]
+    starts = (WORD.search(text, *span) for span in call.spans.values())
+    stale = (s for s in starts if s and not any(word.startswith(s[0].lower()) for word in fresh))
+    return _STALE_VALUE * len(list(stale))
 
-    return bias
+
+def urge_to_go_on(coverage: Coverage) -> float:
+    """Log-odds to add for one more call."""
+    if not may_have_parts(coverage.reading.request.text):
+        return _NOTHING_LEFT
+    if coverage.undone_parts:
+        return _UNDONE_PART
+    if coverage.spare_values:
+        return _SPARE_VALUE
+    return _SPARE_WORD if coverage.spare_words else _NOTHING_LEFT / 2
 
 
 def will_to_call(steps: Sequence[Step]) -> float:
     """The model's own odds of opening a call, and not the empty list or a sentence."""
     return math.prod(step.allowed for step in steps if step.start <= 1)
-
-
-def is_unwilling(steps: Sequence[Step]) -> bool:
-    return will_to_call(steps) < _MIN_WILL

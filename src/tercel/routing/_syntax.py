@@ -12,9 +12,6 @@ from tercel.messages import ToolCall
 Form = Literal["python", "json"]
 
 _KEYWORD = re.compile(r"[^\W\d][\w-]*")
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*"?')
-_PYTHON_NAME = re.compile(r"(?:^\[|\), )([^(]*)(\(?)")
-_JSON_NAME = re.compile(r'(?:^\[|\}\}, )\{"name": "([^"]*)("?)')
 
 
 def write_value(value: Any, form: Form) -> str:
@@ -40,15 +37,6 @@ def write_calls(calls: Iterable[ToolCall], form: Form) -> str:
     if form == "json":
         return write_value([{"name": c.name, "arguments": c.arguments} for c in calls], form)
     return f"[{', '.join(_write_python_call(call) for call in calls)}]"
-
-
-def names_so_far(text: str, form: Form) -> list[tuple[str, bool]]:
-    """The tool names in an unfinished list of calls, each with whether it is complete."""
-    if form == "python":
-        found = _PYTHON_NAME.findall(_STRING.sub("", text))
-    else:
-        found = _JSON_NAME.findall(text)
-    return [(name, bool(closer)) for name, closer in found]
 
 
 def _write_python_call(call: ToolCall) -> str:

@@ -1,0 +1,78 @@
+"""The odds that a decision is right.
+
+Two logistic models stand in turn: whether any call fits the request, and whether these calls are
+then the right ones. Each has a second set of weights for backends that report no odds.
+`benchmarks/calibration.py` fits them.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from tercel.routing._coverage import Coverage
+from tercel.routing._explanation import CallReport
+from tercel.routing._grounding import TracedCall
+from tercel.routing._reading import NEAR
+from tercel.routing._words import akin, stems
+
+_FLOOR = 1e-3
+
+
+@dataclass(frozen=True)
+class Odds:
+    """`fits`: that a call is wanted at all. `right`: that one is, and that these are the ones."""
+
+    fits: float
+    right: float
+
+
+def signals(
+    calls: Sequence[TracedCall], reports: Sequence[CallReport], after: Coverage, will: float | None
+) -> dict[str, float]:
+    reading = after.reading
+    said = {word.stem for word in reading.request.words}
+    names = [stems(call.tool.name) or {""} for call in calls]
+    named = [sum(any(akin(n, s) for s in said) for n in name) / len(name) for name in names]
+    kept = [call.traces[name] for call in calls for name in call.arguments]
+    found = {
+        "nearness": min(reading.nearness(call.tool.name) for call in calls),
+        "named": min(named),
+        "explained": after.explained,
+        "found": min(sum(trace.is_found for trace in kept), 3) / 3,
+        "derived": min(sum(trace.source == "derived" for trace in kept), 2) / 2,
+        "missing": float(any(call.missing for call in calls)),
+        "spare_values": min(len(after.spare_values), 3) / 3,
+        "undone": float(bool(after.undone_parts)),
+        "calls": math.log(len(calls)),
+    }
+    if not reading.english:  # These compare English words, so they stand at their usual values.
+        found |= {"nearness": NEAR + 0.2, "named": 0.5, "explained": 0.7, "spare_values": 0.0}
+    if will is not None:
+        values = [value.odds or _FLOOR for r in reports for value in r.values if value.kept]
+        found["will"] = math.log(max(will, _FLOOR)) - math.log(max(1 - will, _FLOOR))
+        found["name_odds"] = math.log(max(min(r.odds or 0.0 for r in reports), _FLOOR))
+        found["value_odds"] = math.log(max(min(values, default=1.0), _FLOOR))
+    return found
+
+
+def estimate(found: Mapping[str, float]) -> Odds:
+    weights = _weights()["with_odds" if "will" in found else "without_odds"]
+    fits = _logistic(weights["fits"], found)
+    return Odds(fits, fits * _logistic(weights["right"], found))
+
+
+@cache
+def _weights() -> dict[str, dict[str, dict[str, float]]]:
+    text = files(__package__).joinpath("_confidence.json").read_text(encoding="utf-8")
+    weights: dict[str, dict[str, dict[str, float]]] = json.loads(text)
+    return weights
+
+
+def _logistic(weights: Mapping[str, float], found: Mapping[str, float]) -> float:
+    total = sum(weight * found.get(name, 1.0) for name, weight in weights.items())
+    return 1 / (1 + math.exp(-total))

@@ -1,0 +1,97 @@
+"""What of a request the calls so far have left undone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tercel.messages import ToolCall
+from tercel.routing._grounding import Span, TracedCall, overlaps, trace_call
+from tercel.routing._grounding._evidence import Word
+from tercel.routing._reading import NEAR, Part, Reading, tool_words
+from tercel.routing._words import akin
+
+# How much nearer a part must be to another tool than to those called, to count as undone.
+_CLEAR_LEAD = 0.08
+
+
+@dataclass(frozen=True)
+class Coverage:
+    reading: Reading
+    calls: Sequence[TracedCall] = ()
+
+    def after(self, calls: Iterable[ToolCall]) -> Coverage:
+        """The coverage once `calls` are made too."""
+        tools = {tool.name: tool for tool in self.reading.tools}
+        coverage = self
+        for call in calls:
+            if tool := tools.get(call.name):
+                passages = self.reading.passages
+                traced = trace_call(tool, call.arguments, {}, passages, coverage.spent)
+                coverage = coverage.including(traced)
+        return coverage
+
+    def including(self, call: TracedCall) -> Coverage:
+        return Coverage(self.reading, (*self.calls, call))
+
+    @cached_property
+    def spent(self) -> list[Span]:
+        return [span for call in self.calls for span in call.spans]
+
+    @cached_property
+    def undone_parts(self) -> list[Part]:
+        """Parts that are about a tool which has not been called."""
+        called = {call.tool.name for call in self.calls}
+        return [
+            part
+            for part in self.reading.parts
+            if not part.negated
+            and (best := part.nearness[part.best]) >= NEAR
+            and all(best - part.nearness.get(name, 0.0) >= _CLEAR_LEAD for name in called)
+        ]
+
+    @cached_property
+    def spare_words(self) -> list[Word]:
+        """Words that neither gave a value nor are among the called tools' own."""
+        known = frozenset().union(*(tool_words(call.tool) for call in self.calls))
+        return [
+            word
+            for word in self.reading.request.words
+            if word.meaningful
+            and self._is_spare((word.start, word.end))
+            and word.stem not in known
+            and not any(akin(word.stem, other) for other in known)
+        ]
+
+    @cached_property
+    def spare_values(self) -> list[Span]:
+        """Numbers, ids, quotations and names that no call has used."""
+        request = self.reading.request
+        starts = {
+            part.span[0] for part in self.reading.parts if _opens_sentence(part, request.text)
+        }
+        names = [
+            (word.start, word.end)
+            for word in self.spare_words
+            if request.text[word.start].isupper() and word.start not in starts
+        ]
+        numbers = [(q.start, q.end) for q in request.quantities if not q.loose]
+        spans = [*numbers, *request.codes, *request.quotes, *names]
+        # A value that is said twice, as in "20 km ... over those 20 km", is used once.
+        used = {request.text[slice(*span)] for span in spans if overlaps(span, self.spent)}
+        return [s for s in spans if self._is_spare(s) and request.text[slice(*s)] not in used]
+
+    @property
+    def explained(self) -> float:
+        """The share of the request's words that the calls account for."""
+        words = sum(word.meaningful for word in self.reading.request.words)
+        return 1 - len(self.spare_words) / max(words, 1)
+
+    def _is_spare(self, span: Span) -> bool:
+        negated = (part.span for part in self.reading.parts if part.negated)
+        return not overlaps(span, self.spent) and not overlaps(span, negated)
+
+
+def _opens_sentence(part: Part, text: str) -> bool:
+    return text[: part.span[0]].rstrip(" ")[-1:] in ("", ".", "!", "?", "\n")

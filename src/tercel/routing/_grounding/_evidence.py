@@ -1,0 +1,118 @@
+"""Everything in a conversation that a value could have come from."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import Literal
+
+from tercel.messages import Message
+from tercel.routing._grounding._dates import Moment, find_dates, find_times
+from tercel.routing._grounding._numbers import Quantity, find_quantities
+from tercel.routing._words import FUNCTION_WORDS, fold, stem
+
+Origin = Literal["request", "result", "history", "instructions"]
+Span = tuple[int, int]
+
+_QUOTED = re.compile(
+    r'"([^"]+)"|“([^“”]+)”|„([^„“”]+)[“”]|«\s*([^«»]+?)\s*»|「([^「」]+)」|`([^`]+)`'
+    r"|(?<!\w)['‘]((?:[^'‘’\n]|(?<=\w)['’](?=\w))+)['’](?!\w)"
+)
+_WORD = re.compile(r"[^\W\d_]+|\d+")
+_TOKEN = re.compile(r"""[^\s"“”‘’'`()\[\]{}<>,;]+""")
+_CODE_LIKE = re.compile(r"[^\W\d].*\d|\d[-_/].*[^\W\d]|\w[@_\\/]\w|\w\w\.[^\W\d]{2}|^[/~#@]\w")
+
+
+@dataclass(frozen=True)
+class Word:
+    start: int
+    end: int
+    stem: str
+    meaningful: bool
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One text of the conversation, and what can be found in it."""
+
+    origin: Origin
+    text: str
+    today: date
+
+    @cached_property
+    def words(self) -> list[Word]:
+        return words_of(self.text)
+
+    @cached_property
+    def quantities(self) -> list[Quantity]:
+        return find_quantities(self.text)
+
+    @cached_property
+    def dates(self) -> list[Moment]:
+        return find_dates(self.text, self.quantities, self.today)
+
+    @cached_property
+    def times(self) -> list[Moment]:
+        return find_times(self.text)
+
+    @cached_property
+    def quotes(self) -> list[Span]:
+        return quoted_spans(self.text)
+
+    @cached_property
+    def codes(self) -> list[Span]:
+        """Ids, addresses and paths: tokens that mean nothing unless copied exactly."""
+        tokens = ((m.start(), m[0].rstrip(".:!?")) for m in _TOKEN.finditer(self.text))
+        return [(start, start + len(token)) for start, token in tokens if is_code(token)]
+
+
+def words_of(text: str) -> list[Word]:
+    return [
+        Word(*match.span(), stem(match[0]), fold(match[0]) not in FUNCTION_WORDS)
+        for match in _WORD.finditer(text)
+    ]
+
+
+def quoted_spans(text: str) -> list[Span]:
+    return [match.span(match.lastindex or 0) for match in _QUOTED.finditer(text)]
+
+
+def is_code(text: str) -> bool:
+    return len(text) <= 300 and not re.search(r"\s", text) and bool(_CODE_LIKE.search(text))
+
+
+def request_start(conversation: Sequence[Message]) -> int:
+    """Where the present request begins. A reply to a question goes on with what led to it."""
+    index = max(i for i, message in enumerate(conversation) if message.role == "user")
+    while index >= 2:
+        asked, question = conversation[index - 2 : index]
+        is_question = question.role == "assistant" and question.content.rstrip().endswith("?")
+        if asked.role != "user" or not is_question:
+            break
+        index -= 2
+    return index
+
+
+def passages(conversation: Sequence[Message], start: int, today: date) -> list[Passage]:
+    """The request that begins at `start`, and then the rest of the conversation, latest first."""
+    request = "\n".join(_unwrap(m.content) for m in conversation[start:] if m.role == "user")
+    found = [Passage("request", request, today)]
+    for index, message in reversed(list(enumerate(conversation))):
+        if message.role == "tool":
+            found.append(Passage("result", message.content, today))
+        elif message.role == "system":
+            found.append(Passage("instructions", message.content, today))
+        elif index < start:
+            arguments = (json.dumps(c.arguments, ensure_ascii=False) for c in message.calls)
+            found.append(Passage("history", " ".join([message.content, *arguments]), today))
+    return found
+
+
+def _unwrap(text: str) -> str:
+    """A request that is one quotation from end to end quotes nothing."""
+    text = text.strip()
+    return text[1:-1] if quoted_spans(text) == [(1, len(text) - 1)] else text

@@ -1,0 +1,121 @@
+"""What a parameter's name, type and description say about where its value can come from."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from tercel.routing._grounding._units import Unit, unit_of
+from tercel.routing._schema import Schema, as_schema, branches, choices, members, resolve, type_of
+from tercel.routing._words import split_name, stems
+from tercel.tools import Tool
+
+Kind = Literal["choice", "flag", "number", "date", "time", "text", "list", "object"]
+
+_MAX_UNION_DEPTH = 8
+_IDENTIFYING = stems(
+    "id ids uid uuid sku isbn iban email url uri phone password token key username account path "
+    "file filename recipient"
+)
+_COMPOSED = stems(
+    "command cmd script sql query expression formula equation function regex pattern glob code "
+    "message body subject text content title note summary description prompt answer reply reason"
+)
+_LEADING_VALUE = re.compile(r"\bdefaults?\b.{0,30}", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A parameter, or a part of one: an object's field, or a list's item."""
+
+    name: str
+    schema: Schema
+    required: bool
+    root: Schema
+
+    @cached_property
+    def options(self) -> list[Schema]:
+        """The schema's alternatives, with references followed and null left out."""
+        found, pending = [], [self.schema]
+        for _ in range(_MAX_UNION_DEPTH):
+            nodes, pending = pending, []
+            for node in nodes:
+                reference = node.get("$ref")
+                inner = [resolve(reference, self.root)] if reference else branches(node)
+                pending += inner
+                if not inner and type_of(node) != "null":
+                    found.append(node)
+        return found
+
+    @cached_property
+    def choices(self) -> list[Any]:
+        listed = [choices(option) for option in self.options]
+        return [value for values in listed for value in values or ()] if all(listed) else []
+
+    @cached_property
+    def kind(self) -> Kind:
+        types = {type_of(option) for option in self.options}
+        formats = {option.get("format") for option in self.options}
+        if self.choices:
+            return "choice"
+        if types == {"boolean"}:
+            return "flag"
+        if types and types <= {"integer", "number"}:
+            return "number"
+        if types in ({"array"}, {"object"}):
+            return "list" if "array" in types else "object"
+        if formats & {"date", "date-time"} or "YYYY-MM-DD" in self.description.upper():
+            return "date"
+        return "time" if "time" in formats or "HH:MM" in self.description.upper() else "text"
+
+    @property
+    def description(self) -> str:
+        return str(self.schema.get("description", ""))
+
+    @cached_property
+    def unit(self) -> Unit | None:
+        return unit_of(self.name, self.description)
+
+    @cached_property
+    def label(self) -> frozenset[str]:
+        return stems(self.name)
+
+    @property
+    def identifies(self) -> bool:
+        """Whether a value that is not copied from somewhere can only be made up."""
+        last = split_name(self.name).split()[-1:]
+        return not _IDENTIFYING.isdisjoint(stems(" ".join(last))) or (
+            "address" in self.description.lower() and "mail" in self.description.lower()
+        )
+
+    @property
+    def is_composed(self) -> bool:
+        """Whether the model is expected to write the value itself, as with a shell command."""
+        return not _COMPOSED.isdisjoint(self.label) and not self.identifies
+
+    def is_default(self, value: object) -> bool:
+        if "default" in self.schema:
+            default = self.schema["default"]
+            return bool(value == default and isinstance(value, bool) == isinstance(default, bool))
+        stated = _LEADING_VALUE.search(self.description)
+        pattern = rf"(?<![\w.]){re.escape(str(value))}(?!\w|\.\d)"
+        return bool(stated and value != "" and re.search(pattern, stated[0], re.IGNORECASE))
+
+    def item(self) -> Parameter:
+        items = next((option["items"] for option in self.options if "items" in option), None)
+        return replace(self, schema={"description": self.description, **as_schema(items)})
+
+    def field(self, name: str) -> Parameter:
+        for option in self.options:
+            for key, node, required in members(option):
+                if key == name:
+                    return Parameter(name, node, required, self.root)
+        return Parameter(name, {}, True, self.root)
+
+
+def parameters_of(tool: Tool) -> list[Parameter]:
+    """In the order that the prompt shows them, and the grammar writes them."""
+    root = tool.parameters
+    return [Parameter(*member, root) for member in members(root)]

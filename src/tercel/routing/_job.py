@@ -1,0 +1,39 @@
+"""Everything that one decision depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tercel._settings import Limits
+from tercel.backends import Backend
+from tercel.messages import Message
+from tercel.models import Encoder
+from tercel.tools import Registry
+
+Choice = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A router's own settings; see `Router`."""
+
+    backend: Backend
+    fallback: Backend | None
+    encoder: Encoder
+    limits: Limits
+    max_repairs: int
+    min_confidence: float
+    grounding: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One request to a router; see `Router.decide`."""
+
+    conversation: Sequence[Message]
+    registry: Registry
+    choice: Choice
+    answer: bool
+    chain: bool

@@ -1,0 +1,184 @@
+"""What the wording of a request gives away: its parts, its language, and whether it asks at all.
+
+Negation, and questions about a tool, fool both a small model and the encoder, since they use the
+very words of the tool. These patterns are for English; other languages go without them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from tercel.routing._grounding import Span, quoted_spans
+from tercel.routing._words import FUNCTION_WORDS, WORD, fold, stem, stems
+from tercel.tools import Tool
+
+_MAX_PARTS = 12
+_BREAK = re.compile(
+    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+|[;\n]\s*|,\s+(?:(?:and|but|then|also) )*"
+    r"|\s(?:[-–—]|(?:and|but|then|plus)(?: then| also)?)\s",
+)
+_BRACKETED = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}")
+_NEGATED = re.compile(
+    r"(?:(?:please|just|actually|ok|okay|no|oh|so|now|i|we|you|you['’]d better"
+    r"|i['’]d rather you|i['’]d prefer you|make sure(?: you| to)?|be sure to|let['’]s"
+    r"|there['’]s|there is)\s+){0,3}"
+    r"(?:don['’]?t|do not|never|no need|no longer|not|needn['’]?t|mustn['’]?t|must not"
+    r"|didn['’]t ask|shouldn['’]?t|should not|won['’]t (?:need|be)"
+    r"|under no circumstances|on no account|hold off)"
+    r"\b(?! (?:forget|know|remember|mind|understand|have|sure|only|think|care|fail|hesitate))",
+    re.IGNORECASE,
+)
+_ABOUT_TOOLS = re.compile(
+    r"\bhow (?:does|do|would) [^.?!]{1,60}\bwork\b|\bwhat (?:does|do|would) [^.?!]{1,60}\bdo\b"
+    r"|\b(?:what|which)\b[^.?!]{0,40}\b(?:can|could|do|are) you\b(?! (?:find|recommend|tell|have))"
+    r"|\b(?:are you able|do you support|do you know how|is it possible|is there a way)\b"
+    r"|\bhow (?:do|can|would|should) (?:i|you|we|one)\b|\b(?:feature|tool|function)\b[^.!]*\?",
+    re.IGNORECASE,
+)
+_HYPOTHETICAL = re.compile(
+    r"\bwhat (?:happens|would happen|will happen|if)\b|^(?:should|shall|did|why did|have) "
+    r"(?:i|we|you)\b|^(?:if|suppose|supposing) (?:i|we|you)\b[^.?!]*\b(?:would|could|will|can)\b"
+    r"(?! you)[^.?!]*\?|\bis it (?:safe|ok|okay|wise) to\b|\b(?:i|we)(?:['’]ve| have)? already\b",
+    re.IGNORECASE,
+)
+_ELLIPTICAL = re.compile(
+    r"^(?:and|or|also|now|then|no|actually|make)\b|\b(?:what about|how about|same|again|too"
+    r"|instead|as well|another|it|that|those|them|there)\b",
+    re.IGNORECASE,
+)
+_ASSENT = re.compile(
+    r"\W*(?:y|yes|yeah|yep|ok|okay|sure|go ahead|do it|please)\b[\w\s,]{0,12}\W*", re.I
+)
+_DISSENT = re.compile(
+    r"\W*(?:no|nope|never ?mind|forget (?:it|that)|cancel|stop|no,? thanks)\W*", re.I
+)
+_JOINING = re.compile(
+    r"\b(?:and|or|then|also|both|each|plus|too|versus|vs|as well)\b|[,;&\n]|[.?!]\s+\w", re.I
+)
+_REPEATING = re.compile(r"\b(?:twice|times|again|another|repeat|both|each|two|three)\b", re.I)
+
+_UNDOING = stems(
+    "cancel remove delete erase clear drop discard stop pause end halt kill disable deactivate "
+    "disarm close shut revoke undo reset wipe dismiss silence off terminate abort void refund "
+    "trash purge empty destroy archive complete finish resolve rm del"
+)
+_UNDOING_VERB = re.compile(
+    r"^(?:(?:please|just|now|can you|could you|would you|i (?:want|need|['’]d like) to)\s+){0,3}"
+    r"(?:(cancel|remove|delete|erase|stop|pause|disable|deactivate|disarm|revoke|undo|dismiss)\b"
+    r"|((?:turn|switch|shut|take|cross)\b[^.?!]{0,40}?\b(?:off|out of))\b)|\b(off)\W*$",
+    re.IGNORECASE,
+)
+_REVERSING_PREFIX = re.compile(r"^(?:un|de|dis)(?=[a-z]{4})")
+_OPPOSITES = [
+    (stems(one), stems(other))
+    for one, other in (
+        ("open", "close shut"),
+        ("increase raise", "decrease lower reduce"),
+        ("buy purchase", "sell"),
+        ("deposit", "withdraw"),
+        ("upload", "download"),
+        ("import", "export"),
+        ("encrypt encode", "decrypt decode"),
+        ("approve accept", "reject decline deny"),
+        ("enable", "disable"),
+        ("show", "hide"),
+    )
+]
+_READING = stems(
+    "get find search list show view read fetch retrieve lookup look query check count calculate "
+    "compute convert estimate predict track describe info analyze simulate ask"
+)
+_FOREIGN_WORDS = frozenset(
+    """el los las una del que por para con qué cuál cómo está hace hoy mi pon en de la le les des
+    une du est et pour dans avec quel quelle je mon ma il un der das und ist ein eine einen ich mit
+    für wie bitte den dem auf von im nicht che di per gli della sono come um uma não os da em het
+    een van voor wat hoe och är det att jest się na jak czy""".split()  # noqa: SIM905
+)
+
+
+def unquoted(text: str) -> str:
+    """`text` with every quotation blanked, so that positions stay as they are."""
+    pieces, position = [], 0
+    for start, end in quoted_spans(text):
+        pieces += [text[position:start], "_" * (end - start)]
+        position = end
+    return "".join([*pieces, text[position:]])
+
+
+def split_parts(text: str) -> list[Span]:
+    """The sentences and clauses of `text`. Quotations and brackets stay whole."""
+    plain = _BRACKETED.sub(lambda match: "_" * len(match[0]), unquoted(text))
+    cuts = list(_BREAK.finditer(plain))
+    if len(cuts) >= _MAX_PARTS:
+        cuts = [cut for cut in cuts if plain[cut.start() - 1] in ".!?" or "\n" in cut[0]]
+    cuts = cuts[: _MAX_PARTS - 1]
+    starts, ends = [0, *(cut.end() for cut in cuts)], [*(cut.start() for cut in cuts), len(text)]
+    return [(start, end) for start, end in zip(starts, ends, strict=True) if start < end]
+
+
+def is_english(text: str) -> bool:
+    """False only on clear signs. Names and quotations in other scripts are no such sign."""
+    words = WORD.findall(unquoted(text).casefold())
+    english = sum(word in FUNCTION_WORDS and len(word) > 2 for word in words)
+    foreign = sum(word in _FOREIGN_WORDS for word in words)
+    latin = sum(fold(word).isascii() and not word.isdigit() for word in words)
+    other_script = sum(not fold(word).isascii() for word in words)
+    return not ((foreign >= 2 and foreign > english) or (other_script > latin and not english))
+
+
+def is_negated(part: str) -> bool:
+    return bool(_NEGATED.match(part))
+
+
+def is_about_tools(text: str) -> bool:
+    return bool(_ABOUT_TOOLS.search(unquoted(text)))
+
+
+def is_hypothetical(text: str) -> bool:
+    return bool(_HYPOTHETICAL.search(unquoted(text)))
+
+
+def is_elliptical(text: str) -> bool:
+    """Whether `text` leans on the turn before it."""
+    return len(stems(text)) <= 2 or bool(_ELLIPTICAL.search(unquoted(text)))
+
+
+def is_assent(text: str) -> bool:
+    return bool(_ASSENT.fullmatch(text))
+
+
+def is_dissent(text: str) -> bool:
+    return bool(_DISSENT.fullmatch(text))
+
+
+def may_have_parts(text: str) -> bool:
+    return bool(_JOINING.search(unquoted(text))) or asks_for_repeats(text)
+
+
+def asks_for_repeats(text: str) -> bool:
+    return bool(_REPEATING.search(unquoted(text)))
+
+
+def only_reads(tool: Tool) -> bool:
+    """Whether `tool` is declared, or named as if, it changes nothing."""
+    return not tool.side_effects or not _READING.isdisjoint(stems(tool.name))
+
+
+def contrary_words(part: str, tool_name: str, tool_words: frozenset[str]) -> Iterator[Span]:
+    """The words of `part` that ask for the opposite of what the tool does."""
+    plain, name = unquoted(part), stems(tool_name)
+    if _UNDOING.isdisjoint(tool_words) and (verb := _UNDOING_VERB.search(plain)):
+        yield verb.span(verb.lastindex or 0)
+    said = stems(plain)
+    for match in WORD.finditer(plain):
+        word = stem(match[0])
+        base = _REVERSING_PREFIX.sub("", match[0].lower())
+        if word in tool_words:
+            continue
+        if stem(base) != word and stem(base) in name - said:
+            yield match.span()
+        for pair in _OPPOSITES:
+            for asked, done in (pair, pair[::-1]):
+                if word in asked and done & name and not done & said and not asked & tool_words:
+                    yield match.span()

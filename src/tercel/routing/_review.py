@@ -1,0 +1,138 @@
+"""Second-guessing the calls that a model wrote: which stand, with what values, and how surely."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tercel._settings import Limits
+from tercel.errors import CallError
+from tercel.messages import ToolCall
+from tercel.routing._checking import check_count, written_arguments
+from tercel.routing._confidence import Odds, estimate, signals
+from tercel.routing._coverage import Coverage
+from tercel.routing._decoder import Step
+from tercel.routing._explanation import CallReport, ValueReport
+from tercel.routing._grounding import TracedCall, trace_call
+from tercel.routing._parsing import RawCall
+from tercel.routing._passes import Draft
+from tercel.routing._progress import Written, read_progress
+from tercel.routing._screening import objection
+from tercel.routing._steering import will_to_call
+from tercel.routing._syntax import Form
+from tercel.tools import Registry, Tool
+
+# Faults of a value, which dropping it or asking about it may cure without another model pass.
+_CURABLE = ("E_MISSING_ARG", "E_TYPE_COERCION", "E_UNEXPECTED_ARG")
+
+
+@dataclass(frozen=True)
+class Review:
+    """The calls that stand.
+
+    Attributes:
+        ready: valid and grounded.
+        lacking: wanted, but short of a required value.
+        reports: one for each call that the model wrote.
+        odds: `None` if no call stands.
+    """
+
+    ready: tuple[ToolCall, ...]
+    lacking: tuple[TracedCall, ...]
+    reports: tuple[CallReport, ...]
+    signals: dict[str, float]
+    odds: Odds | None
+
+
+@dataclass(frozen=True)
+class Reviewer:
+    """`optional`: the caller has left it open whether to call at all."""
+
+    coverage: Coverage
+    registry: Registry
+    limits: Limits
+    form: Form
+    optional: bool
+
+    def review(self, calls: Sequence[RawCall], draft: Draft) -> Review:
+        """Raises `CallError` if a grounded call is still invalid, so that it can be repaired."""
+        check_count(calls, self.limits)
+        places = read_progress(draft.text, self.form)[0] if draft.steps else []
+        coverage = self.coverage
+        standing: list[tuple[TracedCall, CallReport]] = []
+        reports = []
+        for index, call in enumerate(calls):
+            tool = self.registry.get(call.name)
+            arguments = self._arguments(call, tool)
+            name_odds, odds = _odds(places, index, draft.steps)
+            traced = trace_call(tool, arguments, odds, coverage.reading.passages, coverage.spent)
+            dropped = objection(traced, coverage) if self.optional or standing else None
+            reports.append(_report(traced, arguments, name_odds, odds, dropped))
+            if not dropped:
+                standing.append((traced, reports[-1]))
+                coverage = coverage.including(traced)
+        if not standing:
+            return Review((), (), tuple(reports), {}, None)
+        kept, kept_reports = zip(*standing, strict=True)
+        will = will_to_call(draft.steps) if draft.steps else None
+        found = signals(kept, kept_reports, coverage, will)
+        ready = tuple(
+            ToolCall(call.tool.name, self._coerce(call.tool, call.arguments))
+            for call in kept
+            if not call.missing
+        )
+        lacking = tuple(call for call in kept if call.missing)
+        return Review(ready, lacking, tuple(reports), found, estimate(found))
+
+    def _arguments(self, call: RawCall, tool: Tool) -> Mapping[str, object]:
+        written = written_arguments(call, tool, self.limits)
+        try:
+            return self._coerce(tool, written)
+        except CallError as error:
+            if error.code not in _CURABLE or not isinstance(written, Mapping):
+                raise
+            return written
+
+    def _coerce(self, tool: Tool, arguments: Mapping[str, object]) -> dict[str, object]:
+        return tool.coerce(arguments, max_depth=self.limits.max_depth)
+
+
+def _odds(
+    places: Sequence[Written], index: int, steps: Sequence[Step]
+) -> tuple[float | None, dict[str, float]]:
+    """The model's odds of a call's name, given that it makes a call, and of each of its values."""
+    if index >= len(places):
+        return None, {}
+    call = places[index]
+    start, end = call.start, call.start + len(call.name)
+    naming = [s for s in steps if s.start < end and start < s.start + len(s.text)]
+    name_odds = math.prod(min(1.0, math.exp(s.logprob) / (s.allowed or 1.0)) for s in naming)
+    odds = {}
+    for key, (start, end) in call.spans.items():
+        # A step that only closes the value also chooses what follows it, so it does not count.
+        inner = (s for s in steps if s.start < end and start < s.start + len(s.text))
+        odds[key] = math.exp(sum(s.logprob for s in inner if any(map(str.isalnum, s.text))))
+    return name_odds, odds
+
+
+def _report(
+    call: TracedCall,
+    written: Mapping[str, object],
+    name_odds: float | None,
+    odds: Mapping[str, float],
+    dropped: str | None,
+) -> CallReport:
+    values = tuple(
+        ValueReport(
+            name,
+            written[name],
+            t.value,
+            t.source,
+            t.excerpt,
+            odds.get(name),
+            name in call.arguments,
+        )
+        for name, t in call.traces.items()
+    )
+    return CallReport(call.tool.name, values, name_odds, dropped)

@@ -1,0 +1,57 @@
+"""Passes in which the model may write prose, which is shown as it comes."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+
+from tercel.backends import Backend
+from tercel.backends._control import restore
+from tercel.errors import CallError
+from tercel.messages import TextDelta
+from tercel.routing._decision import Decision
+from tercel.routing._job import Job, Settings
+from tercel.routing._parsing import AnswerStream
+from tercel.routing._passes import Draft, Event, answer_stream, free_pass
+from tercel.routing._prompt import Prompt, answering_prompt
+from tercel.routing._repairs import with_repairs
+
+
+@dataclass
+class Speaker:
+    settings: Settings
+    job: Job
+    _shown: AnswerStream | None = None
+
+    def write(self, backend: Backend, prompt: Prompt) -> Generator[Event, None, Draft]:
+        request = prompt.request(backend)
+        self._shown = answer_stream(request, self.job.registry.names) if self.job.answer else None
+        return free_pass(backend, request, self._shown)
+
+    def finish(self, backend: Backend, decision: Decision) -> Generator[Event, None, Decision]:
+        """Give `decision` the text that it should have, and show whatever is left of it."""
+        if decision.kind == "clarify":
+            yield TextDelta(decision.text)
+        if decision.kind != "answer":
+            return decision
+        if not self.job.answer:
+            return replace(decision, text="", truncated=False)
+        text, truncated = decision.text, decision.truncated
+        if not text:
+            text, truncated = yield from with_repairs(
+                answering_prompt(self.job.conversation, tuple(self.job.registry)),
+                lambda prompt: self.write(backend, prompt),
+                self._read,
+                self.settings.max_repairs,
+            )
+        if self._shown and (rest := self._shown.finish(text)):
+            yield TextDelta(restore(rest))
+        return replace(decision, text=restore(text), truncated=truncated)
+
+    def _read(self, draft: Draft) -> tuple[str, bool]:
+        reply = draft.read(self.job.registry.names, self.settings.limits.max_depth)
+        if reply.calls:
+            raise CallError("E_BAD_SYNTAX", "the reply must be plain words, with no function call.")
+        if not reply.text:
+            raise CallError("E_EMPTY", "the reply must be plain words, and it had none.")
+        return reply.text, draft.cut

@@ -1,0 +1,52 @@
+"""Words, reduced far enough that a request's can be compared with a tool's."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from functools import lru_cache
+
+WORD = re.compile(r"[^\W_]+")
+_CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_SUFFIX = re.compile(r"(?<=\w{3})(?:ations?|ings?|ions?|ies|ied|es|ed|ly|e|y|(?<!s)s)$")
+_MIN_SHARED_START = 4
+
+FUNCTION_WORDS = frozenset(
+    """a about also am an and any are as at be been being both but by can could did do does each
+    for from had has have he her here him his how i if in into is it its just let like may me
+    might must my need needs of one or our please s she should so some t than that the their them
+    then there these they this those to too us want was we were what when where which while who
+    whose will with would you your""".split()  # noqa: SIM905 - a list would take 100 lines
+)
+
+
+def fold(text: str) -> str:
+    """`text` without case or accents."""
+    if text.isascii():
+        return text.lower()
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
+
+
+def split_name(name: str) -> str:
+    """`getWeather` or `get_weather` as plain words."""
+    return " ".join(WORD.findall(_CAMEL.sub(" ", name)))
+
+
+def stem(word: str) -> str:
+    return _SUFFIX.sub("", fold(word))
+
+
+@lru_cache(maxsize=32_768)
+def stems(text: str) -> frozenset[str]:
+    """The stems of the words in `text` that carry meaning."""
+    words = fold(split_name(text)).split()
+    return frozenset(stem(word) for word in words if word not in FUNCTION_WORDS)
+
+
+def akin(one: str, other: str) -> bool:
+    """Whether two stems are forms of one word, as `child` and `children` are."""
+    short, long = sorted((one, other), key=len)
+    if len(short) < _MIN_SHARED_START or not short.isalpha():
+        return short == long
+    return long.startswith(short)
