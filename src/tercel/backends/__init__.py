@@ -2,6 +2,9 @@
 
 from tercel.backends._base import Backend, Candidate, Capabilities, Chunk, Completion, Request
 from tercel.backends._embedded import EmbeddedBackend
+from tercel.backends._llama_server import LlamaCppBackend
+from tercel.backends._ollama import OllamaBackend
+from tercel.backends._openai import OpenAIBackend
 from tercel.backends._replay import ReplayBackend
 from tercel.backends._specs import ModelLike, open_backend
 from tercel.errors import BackendError
@@ -14,7 +17,10 @@ __all__ = [
     "Chunk",
     "Completion",
     "EmbeddedBackend",
+    "LlamaCppBackend",
     "ModelLike",
+    "OllamaBackend",
+    "OpenAIBackend",
     "ReplayBackend",
     "Request",
     "open_backend",

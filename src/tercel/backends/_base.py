@@ -48,6 +48,8 @@ class Request:
     Attributes:
         prompt: text to continue, with no template applied.
         messages: a conversation, for the server's own template.
+        stop: words that end the reply. They are not used with `odds`, because a server holds
+            back and merges the tokens that might begin one.
         grammar: GBNF that the reply must match.
         schema: a JSON Schema that the reply must match.
         tools: flat tool schemas, for native tool calling.
@@ -155,7 +157,11 @@ class Backend(ABC):
                     break
                 yield chunk
             else:
-                raise BackendError("E_BACKEND_PROTOCOL", "the reply ended without its end marker.")
+                raise BackendError(
+                    "E_BACKEND_PROTOCOL",
+                    "the reply ended without its end marker.",
+                    hint="check the server's address, and read its log: it may have given up.",
+                )
         latency_ms = (time.perf_counter() - started) * 1000
         usage = replace(chunk.usage or Usage(), model_calls=1, latency_ms=latency_ms)
         yield replace(chunk, usage=usage)

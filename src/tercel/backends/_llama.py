@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tercel.backends._base import Candidate, Capabilities, Request
+from tercel.backends._framing import logprob, malformed, objects, optional, required
 from tercel.errors import ModelLoadError
 from tercel.messages import Message
 from tercel.models import Profile, find_profile, render_chat
@@ -44,7 +45,7 @@ def sampling_fields(request: Request, seed: int) -> dict[str, Any]:
     """Every field of a greedy completion but its prompt. A model file may override defaults."""
     fields: dict[str, Any] = {
         "n_predict": request.max_tokens,
-        "stop": list(request.stop),
+        "stop": [] if request.odds else list(request.stop),
         "temperature": 0,
         "top_k": 1,
         "top_p": 1,
@@ -68,7 +69,7 @@ def read_odds(entry: Mapping[str, Any]) -> tuple[Candidate, ...]:
     byte. They are no alternatives to the letter, and neither is any rival that is half of one.
     """
     chosen = _candidate(entry)
-    rivals = [_candidate(rival) for rival in entry.get("top_logprobs") or ()]
+    rivals = [_candidate(rival) for rival in objects(entry, "top_logprobs")]
     if chosen is None:
         return ()
     if not any(rival and rival.text == chosen.text for rival in rivals):
@@ -77,10 +78,11 @@ def read_odds(entry: Mapping[str, Any]) -> tuple[Candidate, ...]:
 
 
 def _candidate(entry: Mapping[str, Any]) -> Candidate | None:
+    data = optional(entry, "bytes", list)
     try:
-        text = bytes(entry["bytes"]).decode() if entry.get("bytes") else entry["token"]
+        text = bytes(data).decode() if data else required(entry, "token", str)
     except UnicodeDecodeError:
         return None
-    # JSON has no infinity, so an impossible token's odds arrive as null.
-    logprob = entry["logprob"]
-    return Candidate(text, float("-inf") if logprob is None else float(logprob))
+    except (TypeError, ValueError):
+        raise malformed('has no valid "bytes"') from None
+    return Candidate(text, logprob(entry))

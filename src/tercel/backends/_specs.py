@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from contextlib import suppress
 from pathlib import Path
 
 from tercel.backends._base import Backend
 from tercel.backends._embedded import EmbeddedBackend
+from tercel.backends._llama_server import LlamaCppBackend
+from tercel.backends._ollama import OllamaBackend
+from tercel.backends._openai import OpenAIBackend
 from tercel.backends._replay import ReplayBackend
 from tercel.errors import TercelConfigError
 from tercel.models import DEFAULT_MODEL
 
 ModelLike = Backend | str | os.PathLike[str] | None
 
-_SPECS = "hf:OWNER/REPO[:QUANT], a model folder, a .gguf file or replay:FILE"
+_SPECS = (
+    "hf:OWNER/REPO[:QUANT], a model folder, a .gguf file, ollama:NAME, llamacpp:URL, "
+    "openai:NAME@URL or replay:FILE"
+)
+_SERVER_SCHEMES = ("ollama", "llamacpp", "openai")
+# What a server's backend reads when it is made. With other values, a spec is another backend.
+_SERVER_SETTINGS = (
+    "OLLAMA_HOST",
+    "OPENAI_API_KEY",
+    "OPENAI_BASE_URL",
+    "TERCEL_BACKEND_API_KEY",
+    "TERCEL_BACKEND_TIMEOUT",
+    "TERCEL_CONTEXT",
+    "TERCEL_OPENAI_MODE",
+)
 
-_shared: dict[str, Backend] = {}
+_shared: dict[tuple[str | None, ...], Backend] = {}
 _shared_lock = threading.Lock()
 
 
@@ -38,12 +56,29 @@ def open_backend(model: ModelLike = None) -> Backend:
     scheme, _, rest = spec.partition(":")
     if scheme == "replay":
         return ReplayBackend(rest)
-    if scheme != "hf":
+    on_server = scheme in _SERVER_SCHEMES and scheme != spec
+    if not on_server and scheme != "hf":
         spec = _local_model(spec)
+    key = (spec, *map(os.environ.get, _SERVER_SETTINGS if on_server else ()))
     with _shared_lock:
-        if spec not in _shared:
-            _shared[spec] = EmbeddedBackend(spec)
-        return _shared[spec]
+        if key not in _shared:
+            _shared[key] = _server_backend(scheme, rest) if on_server else EmbeddedBackend(spec)
+        return _shared[key]
+
+
+def _server_backend(scheme: str, rest: str) -> Backend:
+    if scheme == "llamacpp":
+        return LlamaCppBackend(rest)
+    # A name may hold an "@" (`qwen@q4_k_m`, `qwen@sha256:…`), and so may an address with a user.
+    match = re.fullmatch(r"(.*?)@(\w+://.*)", rest) or re.fullmatch(
+        r"(.*)@(?!sha256)(localhost.*|.*[.:].*)", rest
+    )
+    name, address = (match[1], match[2]) if match else (rest, None)
+    if not name or "://" in name:
+        raise TercelConfigError(
+            f"the {scheme}: spec names no model.", hint=f"write {scheme}:NAME@URL."
+        )
+    return OllamaBackend(name, address) if scheme == "ollama" else OpenAIBackend(name, address)
 
 
 def _local_model(spec: str) -> str:

@@ -1,0 +1,102 @@
+"""Reading a chat or text completion in OpenAI's format, streamed or whole."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+
+from tercel.backends._base import Chunk
+from tercel.backends._framing import Json, malformed, objects, optional, parse
+from tercel.messages import ToolCall, Usage, new_call_id
+
+
+@dataclass
+class _PartialCall:
+    index: int
+    id: str
+    name: str = ""
+    arguments: str = ""
+
+    def read_arguments(self) -> Json | None:
+        return {} if self.arguments.strip() in ("", "null") else parse(self.arguments)
+
+    def is_continued_by(self, id: str, name: str) -> bool:
+        """Some servers give every call the index 0, and some repeat the name in every piece."""
+        if id and self.id and id != self.id:
+            return not name
+        if not (name and self.name):
+            return True
+        return name == self.name and parse(self.arguments) is None
+
+
+def read_reply(events: Iterable[Json], max_tokens: int) -> Generator[Chunk, None, None]:
+    """Yield the text as it comes, and the calls at the end. Reasoning is left out."""
+    calls: list[_PartialCall] = []
+    reason, usage, pieces = "", None, 0
+    for event in events:
+        if counts := optional(event, "usage", dict):
+            usage = _usage(counts)
+        for choice in objects(event, "choices")[:1]:
+            whole = "message" in choice and "delta" not in choice
+            delta = optional(choice, "message" if whole else "delta", dict)
+            if whole and not delta:
+                raise malformed('has no valid "message"')
+            for piece in objects(delta, "tool_calls"):
+                _add(calls, piece, whole)
+            text = optional(delta, "content", str) or optional(delta, "refusal", str)
+            if text := text or optional(choice, "text", str):
+                pieces += 1
+                yield Chunk(text)
+            reason = optional(choice, "finish_reason", str) or reason
+    if not reason:
+        return
+    if reason in ("error", "abort"):
+        raise malformed("was abandoned by the server")
+    usage = usage or Usage(completion_tokens=pieces)
+    yield _last_chunk(calls, reason == "length", usage.completion_tokens >= max_tokens, usage)
+
+
+def _add(calls: list[_PartialCall], piece: Json, whole: bool) -> None:
+    function = optional(piece, "function", dict)
+    index, id = optional(piece, "index", int), optional(piece, "id", str)
+    name = optional(function, "name", str)
+    arguments = function.get("arguments")
+    if not isinstance(arguments, str | None):
+        arguments = json.dumps(arguments)
+    call = next((call for call in reversed(calls) if call.index == index), None)
+    repeated = call is not None and bool(id) and id == call.id and not arguments
+    if whole or call is None or not (repeated or call.is_continued_by(id, name)):
+        calls.append(call := _PartialCall(index, id))
+    call.id, call.name = call.id or id, call.name or name
+    call.arguments += arguments or ""
+
+
+def _last_chunk(calls: list[_PartialCall], cut: bool, at_cap: bool, usage: Usage) -> Chunk:
+    # Some servers report a call that the cap cut short as if it were whole.
+    cut = cut or (at_cap and bool(calls) and parse(calls[-1].arguments) is None)
+    whole: dict[str, ToolCall] = {}
+    for call in calls:
+        if not call.name or (arguments := call.read_arguments()) is None:
+            # That is the model's fault, which the router can repair if it gets the text.
+            return Chunk(_as_text(calls), finish="length" if cut else "stop", usage=usage)
+        id = call.id if call.id and call.id not in whole else new_call_id()
+        whole[id] = ToolCall(call.name, arguments, id)
+    return Chunk(calls=tuple(whole.values()), finish="length" if cut else "stop", usage=usage)
+
+
+def _as_text(calls: list[_PartialCall]) -> str:
+    written = (
+        json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+        for call in calls
+    )
+    return "".join(f"<tool_call>{call}</tool_call>" for call in written)
+
+
+def _usage(counts: Json) -> Usage:
+    details = optional(counts, "prompt_tokens_details", dict)
+    return Usage(
+        prompt_tokens=optional(counts, "prompt_tokens", int),
+        cached_tokens=optional(details, "cached_tokens", int),
+        completion_tokens=optional(counts, "completion_tokens", int),
+    )
