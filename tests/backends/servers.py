@@ -1,0 +1,94 @@
+"""Real servers, each on a free loopback port and with a home of its own."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx2
+import pytest
+
+MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT_TOKENS = 2048
+THREADS = os.environ.get("TERCEL_THREADS") or "1"
+INSTALLED = Path(__file__).parents[2] / ".servers"
+START_SECONDS = 120
+
+
+def find(program):
+    folders = [*map(str, sorted(INSTALLED.glob("*/bin"))), os.environ.get("PATH", "")]
+    if path := shutil.which(program, path=os.pathsep.join(folders)):
+        return path
+    reason = f"{program} is neither in .servers nor on PATH; docs/backends.md says how to get it"
+    if os.environ.get("TERCEL_REQUIRE_SERVERS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, environment, ready_url, log):
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not answers(ready_url):
+            if process.poll() is not None or time.monotonic() > deadline:
+                pytest.fail(f"{command[0]} did not start:\n{log.read_text(errors='replace')}")
+            time.sleep(0.05)
+        yield
+    finally:
+        process.terminate()
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def answers(url):
+    with suppress(httpx2.TransportError):
+        return httpx2.get(url, trust_env=False, verify=False).is_success
+    return False
+
+
+def private_environment(home):
+    kept = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if name in os.environ}
+    threads = {"OMP_NUM_THREADS": THREADS, "MKL_NUM_THREADS": THREADS}
+    return {**kept, **threads, "HOME": str(home), "USERPROFILE": str(home)}
+
+
+@contextmanager
+def llama_server(program, model, home, key):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [program, "--model", model, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--threads", THREADS, "--ctx-size", str(CONTEXT_TOKENS), "--parallel", "1"]
+    command += ["--api-key", key]
+    with running(command, private_environment(home), f"{url}/health", home / "log"):
+        yield url
+
+
+@contextmanager
+def ollama(program, model, home, name):
+    url = f"http://127.0.0.1:{free_port()}"
+    environment = private_environment(home) | {
+        "OLLAMA_HOST": url,
+        "OLLAMA_MODELS": str(home / "models"),
+        "OLLAMA_NO_CLOUD": "1",
+        "OLLAMA_CONTEXT_LENGTH": str(CONTEXT_TOKENS),
+    }
+    (home / "Modelfile").write_text(f'FROM "{model}"\nPARAMETER num_thread {THREADS}\n')
+    with running([program, "serve"], environment, f"{url}/api/version", home / "log"):
+        create = [program, "create", name, "--file", home / "Modelfile"]
+        made = subprocess.run(create, env=environment, capture_output=True, timeout=START_SECONDS)
+        assert made.returncode == 0, made.stderr
+        yield url

@@ -1,0 +1,258 @@
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+
+from tercel import BackendError, Message
+from tercel.backends import Capabilities, OllamaBackend, Request
+from tests.backends.stub import PATIENCE_SECONDS, Reply, lines, ollama_says, whole
+
+CAPTURED = Path(__file__).with_name("data")
+SHOWN = {
+    "details": {"format": "gguf"},
+    "parameters": 'num_thread    1\nstop          "<|end|>"',
+    "model_info": {"general.architecture": "llama"},
+}
+
+
+@pytest.fixture(autouse=True)
+def _recent_server(stub):
+    stub.on("/api/version", whole({"version": "0.24.0"}))
+    stub.on("/api/show", whole(SHOWN))
+    stub.on("/api/generate", ollama_says("a"))
+
+
+def captured(name):
+    data = (CAPTURED / f"ollama-0.24-{name}.ndjson").read_bytes()
+    return Reply([data], content_type="application/x-ndjson")
+
+
+def with_odds(stub, reply, **fields):
+    stub.on("/api/generate", reply)
+    request = Request(prompt="x", max_tokens=8, odds=50, **fields)
+    return list(OllamaBackend("smollm2", stub.url).stream(request))[:-1]
+
+
+def entry(token, *rivals):
+    top = [{"token": text, "logprob": -1 - rank} for rank, text in enumerate((token, *rivals))]
+    return {**top[0], "top_logprobs": top}
+
+
+def test_completion_is_raw_greedy_seeded_and_never_cut(stub):
+    backend = OllamaBackend("m", stub.url, seed=7, num_ctx=8192, keep_alive="1h")
+
+    backend.complete("x", max_tokens=9, stop=["\n"])
+
+    assert [seen.body for seen in stub.seen] == [
+        {
+            "model": "m",
+            "prompt": "x",
+            "raw": True,
+            "stream": True,
+            "think": False,
+            "truncate": False,
+            "shift": False,
+            "keep_alive": "1h",
+            "options": {
+                "temperature": 0,
+                "top_k": 1,
+                "top_p": 1,
+                "repeat_penalty": 1.0,
+                "presence_penalty": 0,
+                "frequency_penalty": 0,
+                "seed": 7,
+                "num_predict": 9,
+                "num_ctx": 8192,
+                "stop": ["\n"],
+            },
+        }
+    ]
+
+
+def test_context_window_is_left_to_the_server_unless_it_is_set(stub, monkeypatch):
+    OllamaBackend("m", stub.url).complete("x", max_tokens=1)
+    monkeypatch.setenv("TERCEL_CONTEXT", "999")
+    OllamaBackend("m", stub.url).complete("x", max_tokens=1)
+
+    assert [seen.body["options"].get("num_ctx") for seen in stub.seen] == [None, 999]
+
+
+def test_captured_reply_is_read(stub):
+    stub.on("/api/generate", captured("generate"))
+
+    done = OllamaBackend("m", stub.url).complete("x", max_tokens=4)
+
+    assert (done.text, done.prompt_tokens, done.completion_tokens) == (" 5, ", 11, 4)
+
+
+def test_missing_model_names_the_pull(stub):
+    stub.on("/api/generate", whole({"error": "model 'qwen3:4b' not found"}, 404))
+
+    with pytest.raises(BackendError) as raised:
+        OllamaBackend("qwen3:4b", stub.url).complete("x", max_tokens=1)
+
+    assert raised.value.code == "E_BACKEND_HTTP"
+    assert "ollama pull qwen3:4b" in raised.value.hint
+
+
+def test_prompt_that_an_old_server_cut_to_the_window_is_an_overflow(stub):
+    stub.on("/api/generate", ollama_says("a", prompt_eval_count=64))
+
+    with pytest.raises(BackendError, match="E_CONTEXT_OVERFLOW"):
+        OllamaBackend("m", stub.url, num_ctx=64).complete("x", max_tokens=1)
+
+
+def test_family_is_found_from_the_tag_or_from_the_metadata(stub):
+    assert OllamaBackend("qwen3:4b", stub.url).profile.name == "qwen3"
+    assert OllamaBackend("mine", stub.url).capabilities == Capabilities(schema=True)
+    stub.on("/api/show", whole({**SHOWN, "model_info": {"general.basename": "SmolLM2"}}))
+
+    backend = OllamaBackend("mine", stub.url)
+
+    assert backend.capabilities == Capabilities(raw=True, odds=True, schema=True)
+    assert backend.render([Message("user", "Hi")]).endswith("<|im_start|>assistant\n")
+    assert stub.bodies("/api/generate") == []
+
+
+def test_server_is_asked_once_but_a_failure_is_not_remembered(stub):
+    stub.on("/api/show", whole({"error": "model 'smollm2' not found"}, 404), whole(SHOWN))
+    backend = OllamaBackend("smollm2", stub.url)
+
+    with pytest.raises(BackendError):
+        _ = backend.capabilities
+
+    assert all(backend.capabilities.odds for _ in range(3))
+    assert [seen.path for seen in stub.seen] == ["/api/show", "/api/show", "/api/version"]
+
+
+def test_old_server_declares_no_odds(stub):
+    stub.on("/api/version", whole({"version": "0.12.10"}))
+    backend = OllamaBackend("smollm2", stub.url)
+
+    assert backend.capabilities == Capabilities(raw=True, schema=True)
+    assert "upgrade" in backend.check().advice[0]
+
+
+@pytest.mark.parametrize(
+    ("reply", "odds"),
+    [
+        (captured("odds"), True),
+        (captured("generate"), False),
+        (whole({"error": "logprobs are not supported"}, 400), False),
+    ],
+)
+def test_server_that_hides_its_version_is_tried(stub, reply, odds):
+    del stub.replies["/api/version"], stub.replies["/api/show"]
+    stub.on("/api/generate", reply)
+
+    assert OllamaBackend("smollm2", stub.url).capabilities.odds is odds
+
+
+def test_server_that_leaves_out_its_odds_is_not_asked_for_them_again(stub):
+    backend = OllamaBackend("smollm2", stub.url)
+
+    with pytest.raises(BackendError, match="E_BACKEND_PROTOCOL"):
+        list(backend.stream(Request(prompt="x", max_tokens=1, odds=5)))
+
+    assert backend.capabilities == Capabilities(raw=True, schema=True)
+
+
+def test_model_that_runs_elsewhere_gives_a_warning_and_no_raw_prompts(stub, caplog):
+    stub.on("/api/show", whole({"remote_host": "https://models.example"}))
+
+    assert not OllamaBackend("qwen3:cloud", stub.url).capabilities.raw
+    assert caplog.messages == ["prompts leave this machine: Ollama runs qwen3:cloud elsewhere."]
+
+
+def test_one_turn_goes_through_ollamas_template_with_its_stop_words(stub):
+    messages = (Message("system", "Be brief."), Message("user", "Hi"))
+    request = Request(messages=messages, max_tokens=1, stop=("!",))
+
+    list(OllamaBackend("m", stub.url).stream(request))
+
+    (body,) = stub.bodies("/api/generate")
+    assert (body["system"], body["prompt"], "raw" in body) == ("Be brief.", "Hi", False)
+    assert body["options"]["stop"] == ["!", "<|end|>"]
+
+
+def test_history_goes_to_the_chat_route(stub):
+    stub.on("/api/chat", lines({"message": {"content": "c", "thinking": "hm"}, "done": True}))
+    messages = (Message("user", "a"), Message("assistant", "b"), Message("user", "c"))
+
+    chunks = list(OllamaBackend("m", stub.url).stream(Request(messages=messages, max_tokens=1)))
+
+    assert "".join(chunk.text for chunk in chunks) == "c"
+    (body,) = stub.bodies("/api/chat")
+    assert (body["messages"], body["truncate"]) == ([m.to_dict() for m in messages], False)
+
+
+def test_reading_stops_when_the_json_value_closes(stub):
+    texts = itertools.chain([' [{"a": "}]\\', '""', "}]\n"], itertools.repeat("\n", 50))
+    stub.on("/api/generate", lines(*({"response": t, "done": False} for t in texts), hang=True))
+    backend = OllamaBackend("m", stub.url, timeout=PATIENCE_SECONDS)
+
+    chunks = list(backend.stream(Request(prompt="x", max_tokens=99, schema={"type": "array"})))
+
+    assert "".join(chunk.text for chunk in chunks) == ' [{"a": "}]\\""}]'
+    assert (chunks[-1].finish, chunks[-1].usage.completion_tokens) == ("stop", 3)
+    assert stub.seen[0].body["format"] == {"type": "array"}
+    assert stub.left.wait(PATIENCE_SECONDS)
+
+
+@pytest.mark.parametrize(
+    ("texts", "finish"), [(["{}", "\n"], "stop"), (['{"a"'], "length"), (["4", "2"], "length")]
+)
+def test_value_is_cut_only_if_the_cap_falls_inside_it(stub, texts, finish):
+    stub.on("/api/generate", ollama_says(*texts, done_reason="length"))
+
+    chunks = list(OllamaBackend("m", stub.url).stream(Request(prompt="x", max_tokens=3, schema={})))
+
+    assert "".join(chunk.text for chunk in chunks) == "".join(texts).strip()
+    assert (chunks[-1].finish, chunks[-1].usage.prompt_tokens) == (finish, 7)
+
+
+def test_odds_are_asked_for_within_the_limit_and_without_stop_words(stub):
+    with_odds(stub, captured("odds"), stop=("!",))
+
+    (body,) = stub.bodies("/api/generate")
+    assert (body["logprobs"], body["top_logprobs"], body["options"]["stop"]) == (True, 20, [])
+
+
+def test_captured_letter_has_the_odds_of_all_its_tokens(stub):
+    reply = captured("odds")
+    parts = json.loads(reply.chunks[0].split(b"\n")[0])["logprobs"]
+
+    chunks = with_odds(stub, reply)
+
+    assert [[c.text for c in chunk.odds] for chunk in chunks] == [["曇"], ["🦅"], [";"], ["a", "b"]]
+    assert chunks[0].odds[0].logprob == sum(part["logprob"] for part in parts)
+
+
+def test_captured_event_of_several_tokens_becomes_a_chunk_for_each(stub):
+    chunks = with_odds(stub, captured("held-tokens"))
+
+    assert [(c.text, c.odds[0].text) for c in chunks] == [(" ", " "), ("5", "5"), (",", ",")]
+
+
+def test_letter_among_other_tokens_keeps_the_rivals_of_its_first(stub):
+    entries = [entry("a"), entry(" \ufffd", " L"), entry("\ufffd", "x"), entry("b")]
+
+    chunks = with_odds(stub, lines({"response": "a Łb", "done": True, "logprobs": entries}))
+
+    assert [[c.text for c in chunk.odds] for chunk in chunks] == [["a"], [" Ł", " L"], ["b"]]
+
+
+def test_token_that_ends_in_half_a_letter_has_no_odds(stub):
+    (chunk,) = with_odds(stub, lines({"response": " ", "done": True, "logprobs": [entry(" �")]}))
+
+    assert chunk.odds == ()
+
+
+def test_control_tokens_have_no_text(stub):
+    entries = [entry("<|im_start|>", "<|im_end|>", "<", "<br>")]
+    event = {"response": "<|im_start|>", "done": True, "logprobs": entries}
+
+    (chunk,) = with_odds(stub, lines(event))
+
+    assert (chunk.text, [c.text for c in chunk.odds]) == ("", ["", "", "<", "<br>"])
