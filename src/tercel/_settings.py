@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
+from types import UnionType
 
 from tercel.errors import TercelConfigError
 
@@ -29,6 +30,11 @@ def require_count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
         raise TercelConfigError(f"{name} must be a whole number from {minimum}, not {value!r}.")
     return value
+
+
+def require_type(name: str, value: object, kind: type | UnionType, in_words: str) -> None:
+    if not isinstance(value, kind):
+        raise TercelConfigError(f"{name} must be {in_words}, not {type(value).__name__}.")
 
 
 def env_count(name: str, minimum: int = 1) -> int | None:

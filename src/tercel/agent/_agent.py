@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tercel._runtime import acall, aiterate, drain
-from tercel._settings import DEFAULT_LIMITS, Limits, require_count
+from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_type
 from tercel.agent._loop import Run
 from tercel.agent._results import AgentEvent, AgentResult
 from tercel.backends import ModelLike
@@ -51,14 +51,6 @@ class Agent:
         limits: Limits = DEFAULT_LIMITS,
         record: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.tools = Registry(tools, limits=limits)
-        for tool in self.tools:
-            if tool.function is None:
-                raise ToolDefinitionError(
-                    f'tool "{tool.name}" is only a schema, so an agent cannot run it.',
-                    hint="use Tool.from_schema(schema, function), or Router to decide only.",
-                )
-        self.max_steps = require_count("max_steps", max_steps)
         self.router = Router(
             model,
             instructions=instructions,
@@ -70,6 +62,14 @@ class Agent:
             limits=limits,
             record=record,
         )
+        self.tools = Registry(tools, limits=limits)
+        for tool in self.tools:
+            if tool.function is None:
+                raise ToolDefinitionError(
+                    f'tool "{tool.name}" is only a schema, so an agent cannot run it.',
+                    hint="use Tool.from_schema(schema, function), or Router to decide only.",
+                )
+        self.max_steps = require_count("max_steps", max_steps)
 
     def run(self, request: str, *, history: History = None, context: Context = None) -> AgentResult:
         """Handle one request.
@@ -106,6 +106,7 @@ class Agent:
             )
         if not request.strip():
             raise TercelConfigError("the request is empty.")
+        require_type("context", context, Mapping | None, "a dict")
         context = dict(context or {})
         for tool in self.tools:
             for name in tool.injected:

@@ -35,6 +35,11 @@ def restore(text: str) -> str:
     return _MARKED.sub("", text)
 
 
+def unmarked(prose: str) -> str:
+    """`restore` for an answer, which comes in pieces and has no use for the invisible mark."""
+    return prose.replace(_MARK, "")
+
+
 def pieces(prompt: str) -> list[str]:
     """Cut `prompt` at its marks. Tokenised one by one, the pieces hold no marked token."""
     return _MARKED.split(_well_formed(prompt))

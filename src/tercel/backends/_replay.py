@@ -112,10 +112,12 @@ class ReplayBackend(Backend):
     def capabilities(self) -> Capabilities:
         return Capabilities(scripted=True)
 
-    def recall(self, moment: Moment) -> Recorded:
-        if moment not in self._outcomes:
-            raise self._unrecorded()
-        return self._outcomes[moment]
+    def recall(self, *moments: Moment) -> Recorded:
+        """What was decided at the first of `moments` that the file holds."""
+        for moment in moments:
+            if moment in self._outcomes:
+                return self._outcomes[moment]
+        raise self._unrecorded()
 
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
         raise self._unrecorded()

@@ -9,6 +9,7 @@ from functools import partial
 from tercel.backends import Backend
 from tercel.errors import CallError
 from tercel.routing._checking import check_calls
+from tercel.routing._confidence import Refusal, refusal_odds
 from tercel.routing._constraint import calls_constraint
 from tercel.routing._coverage import Coverage
 from tercel.routing._decision import Decision
@@ -21,6 +22,7 @@ from tercel.routing._prompt import Prompt, calling_prompt, native_prompt
 from tercel.routing._questions import ask_for_values
 from tercel.routing._repairs import with_repairs
 from tercel.routing._review import Review, Reviewer
+from tercel.routing._screening import refusal
 from tercel.routing._speaking import Speaker
 from tercel.routing._steering import Steering, will_to_call
 from tercel.routing._words import stems
@@ -29,10 +31,8 @@ from tercel.tools import Tool
 # Below these odds of opening a call, the model is not made to write one.
 _MIN_WILL = 0.02
 _MIN_FIT = 0.5
-_MIN_FIT_TO_ASK = 0.3
-# How often each kind of refusal was right on the tuning cases.
-SURE_REFUSAL = 0.95
-_MODEL_REFUSAL = 0.9
+_NEAR_ENOUGH_TO_ASK = 0.3
+_NO_CALL = Decision("answer")
 
 
 @dataclass
@@ -53,6 +53,13 @@ class Attempt:
     def _shown(self) -> tuple[Tool, ...]:
         return self.coverage.reading.tools if self.coverage else tuple(self.job.registry)
 
+    def screen(self) -> Decision | None:
+        """The decision to make no call, where that is sure without the model."""
+        if self.coverage is None or not (self._optional and self.settings.grounding):
+            return None
+        reason = refusal(self.coverage, self.job.conversation[-1])
+        return self._refusal("screened", reason) if reason else None
+
     def run(self) -> Generator[Event, None, Decision]:
         outcome = yield from self._ask(self._shown)
         if isinstance(outcome, Decision):
@@ -61,7 +68,9 @@ class Attempt:
             lookup = yield from self._ask(sources)
             if isinstance(lookup, Review) and lookup.ready and not lookup.lacking:
                 reason = f"{outcome.lacking[0].tool.name} needs a value that this call may give"
-                return self._decision(lookup, Decision("calls", lookup.ready), reason)
+                # The lookup's own signals measure it against a request that never asked for it.
+                decision = replace(self._accept(lookup, reason), confidence=None)
+                return _with_reports(decision, lookup)
         return self._judge(outcome)
 
     def _ask(self, allowed: tuple[Tool, ...]) -> Generator[Event, None, Decision | Review]:
@@ -95,35 +104,42 @@ class Attempt:
             if not self._optional:
                 raise CallError("E_BAD_SYNTAX", "the reply must be a function call.")
             decision = Decision("answer", text=reply.text, truncated=draft.cut)
-            return self._decision(None, decision, "the model made no call", _MODEL_REFUSAL)
+            return self._refusal("declined", "the model made no call", decision)
         if self.coverage is None or not self.settings.grounding:
             decision = Decision("calls", tuple(check_calls(reply.calls, registry, limits)))
-            return self._decision(None, decision, "the calls were taken as they were written")
+            return self._explained(decision, "the calls were taken as they were written", {})
         reviewer = Reviewer(self.coverage, registry, limits, form_for(self.backend), self._optional)
         return reviewer.review(reply.calls, draft)
 
     def _judge(self, review: Review) -> Decision:
-        if review.odds is None:
-            reason = review.reports[0].dropped or ""
-            return self._decision(review, Decision("answer"), reason, SURE_REFUSAL)
-        fits = review.odds.fits
-        is_step = bool(self.coverage and self.coverage.reading.done)
+        reading = review.reading
+        asked = [
+            call
+            for call in review.lacking
+            if reading.nearness(call.tool.name) >= _NEAR_ENOUGH_TO_ASK
+            or not (reading.english and self._optional)
+        ]
+        if asked and not (self.job.chain and review.ready):
+            question = Decision("clarify", text=ask_for_values(asked[0]))
+            decision = self._refusal("lacking", "a required value is missing", question)
+        elif review.odds is None:
+            reason = review.reports[0].dropped or "no tool has values in the request"
+            decision = self._refusal("lacking" if review.lacking else "objected", reason)
         # A later step's call has passed its own screen, and its tool may be far from the request.
-        bar = _MIN_FIT_TO_ASK if review.lacking else 0.0 if is_step else _MIN_FIT
-        if self._optional and fits < bar:
-            return self._decision(review, Decision("answer"), "no tool fits", 1 - fits)
-        if review.lacking and not (self.job.chain and review.ready):
-            decision = Decision("clarify", text=ask_for_values(review.lacking[0]))
-            return self._decision(review, decision, "a required value is missing", _MODEL_REFUSAL)
-        return self._decision(review, Decision("calls", review.ready), "the calls are grounded")
+        elif self._optional and not reading.done and review.odds.fits < _MIN_FIT:
+            decision = Decision("answer", confidence=1 - review.odds.fits)
+            decision = self._explained(decision, "no tool fits", review.signals)
+        else:
+            decision = self._accept(review, "the calls are grounded")
+        return _with_reports(decision, review)
 
     def _sources(self, review: Review) -> tuple[Tool, ...]:
         """Tools not yet called whose descriptions promise a value that a call lacks."""
-        if not review.lacking or self.coverage is None:
+        if not review.lacking:
             return ()
         call = review.lacking[0]
         wanted = frozenset().union(*(p.label | stems(p.description) for p in call.missing))
-        tried = {call.tool.name, *(done.name for done in self.coverage.reading.done)}
+        tried = {call.tool.name, *(done.name for done in review.reading.done)}
         return tuple(
             tool
             for tool in self._shown
@@ -132,29 +148,29 @@ class Attempt:
             and not wanted.isdisjoint(stems(f"{tool.name} {tool.description}"))
         )
 
-    def _decision(
-        self,
-        review: Review | None,
-        decision: Decision,
-        reason: str,
-        confidence: float | None = None,
-    ) -> Decision:
+    def _accept(self, review: Review, reason: str) -> Decision:
+        decision = Decision("calls", review.ready, confidence=review.odds and review.odds.right)
+        return self._explained(decision, reason, review.signals)
+
+    def _refusal(self, kind: Refusal, reason: str, decision: Decision = _NO_CALL) -> Decision:
         if self.coverage is None:
             return decision
-        explanation = explain(self.coverage, self.backend, reason)
-        if review:
-            explanation = replace(explanation, calls=review.reports, signals=review.signals)
-            if confidence is None and review.odds:
-                confidence = review.odds.right
-        return replace(decision, confidence=confidence, explanation=explanation)
+        return self._explained(replace(decision, confidence=refusal_odds(kind)), reason, {kind: 1})
+
+    def _explained(self, decision: Decision, reason: str, signals: dict[str, float]) -> Decision:
+        if self.coverage is None:
+            return decision
+        reading = self.coverage.reading
+        if not reading.english:
+            reason += " (the request is not in English, so the encoder had no say)"
+        shortlist = {tool.name: reading.nearness(tool.name) for tool in reading.tools}
+        explanation = Explanation(reason, self.backend.name, shortlist, signals=signals)
+        return replace(decision, explanation=explanation)
 
 
-def explain(coverage: Coverage, backend: Backend, reason: str) -> Explanation:
-    reading = coverage.reading
-    if not reading.english:
-        reason += " (the request is not in English, so only the model and its values were judged)"
-    shortlist = {tool.name: reading.nearness(tool.name) for tool in reading.tools}
-    return Explanation(reason, backend.name, shortlist)
+def _with_reports(decision: Decision, review: Review) -> Decision:
+    explanation = decision.explanation and replace(decision.explanation, calls=review.reports)
+    return replace(decision, explanation=explanation)
 
 
 def _is_unwilling(steps: Sequence[Step]) -> bool:

@@ -13,12 +13,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from typing import Literal
 
 from tercel.routing._coverage import Coverage
 from tercel.routing._explanation import CallReport
 from tercel.routing._grounding import TracedCall
 from tercel.routing._reading import NEAR
 from tercel.routing._words import akin, stems
+
+Refusal = Literal["screened", "declined", "objected", "lacking"]
+"""Made before the model's pass, by the model, against its calls, or for want of a value."""
 
 _FLOOR = 1e-3
 
@@ -39,19 +43,25 @@ def signals(
     names = [stems(call.tool.name) or {""} for call in calls]
     named = [sum(any(akin(n, s) for s in said) for n in name) / len(name) for name in names]
     kept = [call.traces[name] for call in calls for name in call.arguments]
+    opening = [word for word in reading.request.words if word.meaningful][:1]
+    called = {call.tool.name for call in calls}
+    others = [reading.nearness(tool.name) for tool in reading.tools if tool.name not in called]
+    nearness = min(reading.nearness(name) for name in called)
     found = {
-        "nearness": min(reading.nearness(call.tool.name) for call in calls),
+        "nearness": nearness,
         "named": min(named),
         "explained": after.explained,
+        "opening": float(not any(word in after.spare_words for word in opening)),
+        "lead": nearness - max(others) if others else 0.0,
         "found": min(sum(trace.is_found for trace in kept), 3) / 3,
         "derived": min(sum(trace.source == "derived" for trace in kept), 2) / 2,
-        "missing": float(any(call.missing for call in calls)),
         "spare_values": min(len(after.spare_values), 3) / 3,
         "undone": float(bool(after.undone_parts)),
         "calls": math.log(len(calls)),
     }
     if not reading.english:  # These compare English words, so they stand at their usual values.
         found |= {"nearness": NEAR + 0.2, "named": 0.5, "explained": 0.7, "spare_values": 0.0}
+        found |= {"opening": 0.5, "lead": 0.0, "undone": 0.0}
     if will is not None:
         values = [value.odds or _FLOOR for r in reports for value in r.values if value.kept]
         found["will"] = math.log(max(will, _FLOOR)) - math.log(max(1 - will, _FLOOR))
@@ -64,6 +74,11 @@ def estimate(found: Mapping[str, float]) -> Odds:
     weights = _weights()["with_odds" if "will" in found else "without_odds"]
     fits = _logistic(weights["fits"], found)
     return Odds(fits, fits * _logistic(weights["right"], found))
+
+
+def refusal_odds(kind: Refusal) -> float:
+    """How often a refusal of this kind is right."""
+    return _weights()["refusals"]["right"][kind]
 
 
 @cache

@@ -8,7 +8,10 @@ from functools import cached_property
 
 from tercel.messages import ToolCall
 from tercel.routing._grounding import Span, TracedCall, overlaps, trace_call
+from tercel.routing._grounding._cues import mentioned_choices
 from tercel.routing._grounding._evidence import Word
+from tercel.routing._grounding._trace import new_search
+from tercel.routing._phrasing import is_enquiry
 from tercel.routing._reading import NEAR, Part, Reading, tool_words
 from tercel.routing._words import akin
 
@@ -77,7 +80,7 @@ class Coverage:
             if request.text[word.start].isupper() and word.start not in starts
         ]
         numbers = [(q.start, q.end) for q in request.quantities if not q.loose]
-        spans = [*numbers, *request.codes, *request.quotes, *names]
+        spans = [*numbers, *request.codes, *request.quotes, *names, *self._other_choices()]
         # A value that is said twice, as in "20 km ... over those 20 km", is used once.
         used = {request.text[slice(*span)] for span in spans if overlaps(span, self.spent)}
         return [s for s in spans if self._is_spare(s) and request.text[slice(*s)] not in used]
@@ -87,6 +90,25 @@ class Coverage:
         """The share of the request's words that the calls account for."""
         words = sum(word.meaningful for word in self.reading.request.words)
         return 1 - len(self.spare_words) / max(words, 1)
+
+    @cached_property
+    def is_only_enquiry(self) -> bool:
+        """Whether what is left of the request asks for information, and for no deed."""
+        parts = [part for part in self.reading.parts if not part.negated]
+        if self.calls:
+            parts = [part for part in parts if overlaps(part.span, self.spare_values)]
+            parts += self.undone_parts
+        return bool(parts) and all(is_enquiry(part.text) for part in parts)
+
+    def _other_choices(self) -> list[Span]:
+        """Choices that the request names beside the one that a call took: "French and German"."""
+        spans: list[Span] = []
+        for call in self.calls[-1:]:
+            search = new_search(call.tool, self.reading.passages)
+            for parameter in search.parameters:
+                if parameter.name in call.arguments:
+                    spans += [s for t in mentioned_choices(parameter, search) for s in t.spans]
+        return spans
 
     def _is_spare(self, span: Span) -> bool:
         negated = (part.span for part in self.reading.parts if part.negated)

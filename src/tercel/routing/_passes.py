@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tercel.backends import Backend, Request
-from tercel.backends._control import restore
+from tercel.backends._control import unmarked
 from tercel.errors import CallError
 from tercel.messages import TextDelta, ToolCall, Usage
 from tercel.routing._constraint import Constraint
@@ -115,8 +115,8 @@ def free_pass(
         for chunk in chunks:
             parts.append(chunk.text)
             calls += chunk.calls
-            if shown and (text := shown.feed(chunk.text)):
-                yield TextDelta(restore(text))
+            if shown and (text := unmarked(shown.feed(chunk.text))):
+                yield TextDelta(text)
     cut = chunk.finish == "length"
     draft = Draft("".join(parts), cut, tuple(calls), thinking=_is_thinking(request))
     yield ModelReplied(draft.raw, chunk.usage or Usage())

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 
 from tercel.routing._grounding import Span, quoted_spans
-from tercel.routing._words import FUNCTION_WORDS, WORD, fold, stem, stems
+from tercel.routing._words import FUNCTION_WORDS, WORD, fold, split_name, stem, stems
 from tercel.tools import Tool
 
 _MAX_PARTS = 12
@@ -24,7 +24,7 @@ _NEGATED = re.compile(
     r"|i['’]d rather you|i['’]d prefer you|make sure(?: you| to)?|be sure to|let['’]s"
     r"|there['’]s|there is)\s+){0,3}"
     r"(?:don['’]?t|do not|never|no need|no longer|not|needn['’]?t|mustn['’]?t|must not"
-    r"|didn['’]t ask|shouldn['’]?t|should not|won['’]t (?:need|be)"
+    r"|didn['’]t ask|(?<=you )didn['’]t|shouldn['’]?t|should not|won['’]t (?:need|be)"
     r"|under no circumstances|on no account|hold off)"
     r"\b(?! (?:forget|know|remember|mind|understand|have|sure|only|think|care|fail|hesitate))",
     re.IGNORECASE,
@@ -39,7 +39,14 @@ _ABOUT_TOOLS = re.compile(
 _HYPOTHETICAL = re.compile(
     r"\bwhat (?:happens|would happen|will happen|if)\b|^(?:should|shall|did|why did|have) "
     r"(?:i|we|you)\b|^(?:if|suppose|supposing) (?:i|we|you)\b[^.?!]*\b(?:would|could|will|can)\b"
-    r"(?! you)[^.?!]*\?|\bis it (?:safe|ok|okay|wise) to\b|\b(?:i|we)(?:['’]ve| have)? already\b",
+    r"(?! you)[^.?!]*\?|\bis it (?:safe|ok|okay|wise) to\b|\b(?:i|we)(?:['’]ve| have)? already\b"
+    r"|^(?:i|we) (?!want|need|would|was|forgot)\w+ [^.?!,]*\b(?:yesterday|ago|last night)\b",
+    re.IGNORECASE,
+)
+_ENQUIRY = re.compile(
+    r"(?:who|whose|what|which|where|when|why|how (?:many|much|long|often)|is|are|was|were|has|does"
+    r"|did|do (?:i|we|you)|(?:tell me|let me know|find out) (?:wh\w+|how|if))\b"
+    r"(?! (?:about|if|don|not|it possible|there (?:a|any) way|mind|able))",
     re.IGNORECASE,
 )
 _ELLIPTICAL = re.compile(
@@ -88,6 +95,10 @@ _OPPOSITES = [
 _READING = stems(
     "get find search list show view read fetch retrieve lookup look query check count calculate "
     "compute convert estimate predict track describe info analyze simulate ask"
+)
+_ACTING = stems(
+    "set add create send lock unlock play turn cancel close delete remove book schedule start stop "
+    "buy pay post update move rename write save submit transfer restart install"
 )
 _FOREIGN_WORDS = frozenset(
     """el los las una del que por para con qué cuál cómo está hace hoy mi pon en de la le les des
@@ -139,6 +150,11 @@ def is_hypothetical(text: str) -> bool:
     return bool(_HYPOTHETICAL.search(unquoted(text)))
 
 
+def is_enquiry(part: str) -> bool:
+    """Whether `part` asks for information. "Can you" and "could you" ask for action."""
+    return bool(_ENQUIRY.match(part))
+
+
 def is_elliptical(text: str) -> bool:
     """Whether `text` leans on the turn before it."""
     return len(stems(text)) <= 2 or bool(_ELLIPTICAL.search(unquoted(text)))
@@ -163,6 +179,12 @@ def asks_for_repeats(text: str) -> bool:
 def only_reads(tool: Tool) -> bool:
     """Whether `tool` is declared, or named as if, it changes nothing."""
     return not tool.side_effects or not _READING.isdisjoint(stems(tool.name))
+
+
+def acts(tool: Tool) -> bool:
+    """Whether `tool` is named for a deed, with no sign that it only reads."""
+    verb = split_name(tool.name.rpartition(".")[2]).split()[:1]
+    return not only_reads(tool) and any(stem(word) in _ACTING for word in verb)
 
 
 def contrary_words(part: str, tool_name: str, tool_words: frozenset[str]) -> Iterator[Span]:

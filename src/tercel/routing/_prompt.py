@@ -126,9 +126,10 @@ def _list_tools(tools: Sequence[Tool], form: Form) -> str:
 
 
 def _turns(conversation: Sequence[Message], form: Form, label: str = "") -> list[Message]:
-    names = {call.id: call.name for message in conversation for call in message.calls}
+    names: dict[str, str] = {}
     turns = []
     for message in conversation:
+        names |= {call.id: call.name for call in message.calls}  # Clients reuse ids across turns.
         if message.role == "tool":
             name = names.get(message.call_id or "", "the function")
             turns.append(Message("user", escape(f"Result of {name}: {message.content}")))

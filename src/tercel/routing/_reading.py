@@ -11,7 +11,7 @@ from functools import lru_cache
 from tercel.messages import Message, ToolCall
 from tercel.models import Encoder
 from tercel.routing import _phrasing as phrasing
-from tercel.routing._grounding import Passage, Span, passages, request_start
+from tercel.routing._grounding import Passage, Span, overlaps, passages, request_start
 from tercel.routing._grounding._parameters import parameters_of
 from tercel.routing._relevance import ToolIndex
 from tercel.routing._words import stems
@@ -64,6 +64,7 @@ class Reading:
     passages: list[Passage]
     earlier: tuple[ToolCall, ...]
     done: tuple[ToolCall, ...]
+    encoder: Encoder
 
     @property
     def request(self) -> Passage:
@@ -76,8 +77,18 @@ class Reading:
             scores.append(self.whole.get(name, 0.0))
         return max(scores, default=0.0)
 
-    def part_for(self, name: str) -> Part:
-        return max(self.parts, key=lambda part: part.nearness.get(name, 0.0))
+    def likeness(self, texts: Sequence[str], others: Sequence[str]) -> list[float]:
+        vectors = self.encoder.encode([*texts, *others])
+        return [float((vectors[len(texts) :] @ row).max()) for row in vectors[: len(texts)]]
+
+    def part_for(self, name: str, values: Sequence[Span]) -> Part:
+        """The part that a call answers: one with its values and its name, or else the nearest."""
+
+        def fit(part: Part) -> tuple[bool, float]:
+            is_own = overlaps(part.span, values) and not stems(name).isdisjoint(stems(part.text))
+            return is_own, part.nearness.get(name, 0.0)
+
+        return max(self.parts, key=fit)
 
 
 def read_request(
@@ -114,7 +125,7 @@ def read_request(
         for span, text, nearness in zip(spans, clauses, scores, strict=True)
     )
     shortlist = tuple(tools[i] for i in shown)
-    return Reading(shortlist, whole, parts, small_talk[0], english, found, earlier, done)
+    return Reading(shortlist, whole, parts, small_talk[0], english, found, earlier, done, encoder)
 
 
 def tool_words(tool: Tool) -> frozenset[str]:

@@ -18,6 +18,7 @@ from tercel.routing._grounding import TracedCall, trace_call
 from tercel.routing._parsing import RawCall
 from tercel.routing._passes import Draft
 from tercel.routing._progress import Written, read_progress
+from tercel.routing._reading import Reading
 from tercel.routing._screening import objection
 from tercel.routing._steering import will_to_call
 from tercel.routing._syntax import Form
@@ -35,9 +36,10 @@ class Review:
         ready: valid and grounded.
         lacking: wanted, but short of a required value.
         reports: one for each call that the model wrote.
-        odds: `None` if no call stands.
+        odds: `None` if no call is ready.
     """
 
+    reading: Reading
     ready: tuple[ToolCall, ...]
     lacking: tuple[TracedCall, ...]
     reports: tuple[CallReport, ...]
@@ -60,30 +62,28 @@ class Reviewer:
         check_count(calls, self.limits)
         places = read_progress(draft.text, self.form)[0] if draft.steps else []
         coverage = self.coverage
+        reading = coverage.reading
+        likeness = reading.likeness if reading.english else None
         standing: list[tuple[TracedCall, CallReport]] = []
         reports = []
         for index, call in enumerate(calls):
             tool = self.registry.get(call.name)
             arguments = self._arguments(call, tool)
             name_odds, odds = _odds(places, index, draft.steps)
-            traced = trace_call(tool, arguments, odds, coverage.reading.passages, coverage.spent)
+            traced = trace_call(tool, arguments, odds, reading.passages, coverage.spent, likeness)
             dropped = objection(traced, coverage) if self.optional or standing else None
             reports.append(_report(traced, arguments, name_odds, odds, dropped))
             if not dropped:
                 standing.append((traced, reports[-1]))
                 coverage = coverage.including(traced)
-        if not standing:
-            return Review((), (), tuple(reports), {}, None)
-        kept, kept_reports = zip(*standing, strict=True)
+        lacking = tuple(call for call, _ in standing if call.missing)
+        if len(lacking) == len(standing):
+            return Review(coverage.reading, (), lacking, tuple(reports), {}, None)
+        kept, kept_reports = zip(*(s for s in standing if not s[0].missing), strict=True)
         will = will_to_call(draft.steps) if draft.steps else None
         found = signals(kept, kept_reports, coverage, will)
-        ready = tuple(
-            ToolCall(call.tool.name, self._coerce(call.tool, call.arguments))
-            for call in kept
-            if not call.missing
-        )
-        lacking = tuple(call for call in kept if call.missing)
-        return Review(ready, lacking, tuple(reports), found, estimate(found))
+        ready = tuple(ToolCall(c.tool.name, self._coerce(c.tool, c.arguments)) for c in kept)
+        return Review(coverage.reading, ready, lacking, tuple(reports), found, estimate(found))
 
     def _arguments(self, call: RawCall, tool: Tool) -> Mapping[str, object]:
         written = written_arguments(call, tool, self.limits)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import get_args
 
 from tercel._runtime import acall, drain, relay
-from tercel._settings import DEFAULT_LIMITS, Limits, require_count
+from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_type
 from tercel.backends import ModelLike, ReplayBackend, open_backend
 from tercel.backends._replay import Moment, Recorded, RecordedCall, Recorder
 from tercel.errors import TercelConfigError
@@ -63,6 +63,11 @@ class Router:
         limits: Limits = DEFAULT_LIMITS,
         record: str | os.PathLike[str] | None = None,
     ) -> None:
+        require_type("instructions", instructions, str | None, "text")
+        require_type("grounding", grounding, bool, "True or False")
+        require_type("encoder", encoder, Encoder | None, "an Encoder")
+        require_type("limits", limits, Limits, "a Limits")
+        require_type("record", record, str | os.PathLike | None, "a path")
         self.backend = open_backend(model)
         self.limits = limits
         self._opening = [Message("system", instructions)] if instructions else []
@@ -147,8 +152,10 @@ class Router:
                 f"choice must be auto, none, or required with at least one tool, not {choice!r}."
             )
         moment = Moment.of(choice, conversation)
+        # An answer with no prose is recorded apart: it is of no use to a caller who wants some.
+        silent = moment if answer else Moment.of(f"{choice} without prose", conversation)
         if isinstance(self.backend, ReplayBackend):
-            work = self._replay(self.backend.recall(moment), registry, answer)
+            work = self._replay(self.backend.recall(silent, moment), registry, answer)
         else:
             job = Job(
                 conversation=conversation,
@@ -173,7 +180,9 @@ class Router:
             replies=tuple(one.text for one in passes),
         )
         if self._recorder:
-            self._recorder.write(moment, _as_recorded(decision))
+            self._recorder.write(
+                silent if decision.kind == "answer" else moment, _as_recorded(decision)
+            )
         return decision
 
     def _conversation(self, request: RequestLike) -> list[Message]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tercel.backends import Backend
 from tercel.errors import CallError
-from tercel.routing._attempt import SURE_REFUSAL, Attempt, explain
+from tercel.routing._attempt import Attempt
 from tercel.routing._coverage import Coverage
 from tercel.routing._decision import Decision
 from tercel.routing._job import Job, Settings
@@ -15,7 +15,6 @@ from tercel.routing._passes import Event
 from tercel.routing._phrasing import is_assent
 from tercel.routing._questions import ask_to_confirm
 from tercel.routing._reading import read_request
-from tercel.routing._screening import is_finished, refusal
 from tercel.routing._speaking import Speaker
 
 
@@ -35,11 +34,9 @@ def _choose(
     if not backend.capabilities.scripted:
         reading = read_request(job.conversation, tuple(job.registry), settings.encoder)
         coverage = Coverage(reading).after(reading.done)
-        if job.choice == "auto" and settings.grounding and (reason := _screen(coverage, job)):
-            explanation = explain(coverage, backend, reason)
-            return backend, Decision("answer", confidence=SURE_REFUSAL, explanation=explanation)
+    attempt = Attempt(backend, settings, job, speaker, coverage)
     try:
-        decision = yield from Attempt(backend, settings, job, speaker, coverage).run()
+        decision = attempt.screen() or (yield from attempt.run())
     except CallError:
         if fallback is None:
             raise
@@ -53,13 +50,6 @@ def _choose(
     # The weights behind the confidence are a small model's, so the larger one has the last word.
     judged = None if fallback.capabilities.scripted else coverage
     return fallback, (yield from Attempt(fallback, settings, job, speaker, judged).run())
-
-
-def _screen(coverage: Coverage, job: Job) -> str | None:
-    last = job.conversation[-1]
-    if last.role != "tool":
-        return refusal(coverage.reading)
-    return "the calls made cover the request" if is_finished(coverage, last.content) else None
 
 
 def _is_doubtful(decision: Decision, settings: Settings) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from tercel.messages import Message
 from tercel.routing import _phrasing as phrasing
 from tercel.routing._coverage import Coverage
 from tercel.routing._grounding import TracedCall, overlaps
-from tercel.routing._reading import NEAR, Reading, tool_words
+from tercel.routing._grounding._parameters import parameters_of
+from tercel.routing._reading import NEAR, Part, Reading, tool_words
 from tercel.routing._words import akin
 
 _FAR = 0.12
@@ -13,10 +15,13 @@ _SMALL_TALK = 0.5
 _SMALL_TALK_LEAD = 0.15
 
 
-def refusal(reading: Reading) -> str | None:
-    """Why no tool can fit, where that is sure without the model."""
+def refusal(coverage: Coverage, last: Message) -> str | None:
+    """Why no call can be wanted, where that is sure without the model."""
+    reading = coverage.reading
     if not reading.english:
         return None
+    if last.role == "tool":
+        return "the calls made cover the request" if _is_finished(coverage, last) else None
     nearest = max(reading.nearness(tool.name) for tool in reading.tools)
     if all(part.negated for part in reading.parts):
         return "the request says not to"
@@ -28,19 +33,19 @@ def refusal(reading: Reading) -> str | None:
     return "no tool is near the request" if nearest < _FAR and not has_values else None
 
 
-def is_finished(coverage: Coverage, last_result: str) -> bool:
+def _is_finished(coverage: Coverage, result: Message) -> bool:
     """Whether the calls already made leave nothing for another."""
     reading = coverage.reading
     called = {call.name for call in reading.done}
     others = (reading.nearness(tool.name) for tool in reading.tools if tool.name not in called)
     has_more = coverage.spare_values or max(others, default=0.0) >= NEAR - 0.1
-    return reading.english and not has_more and not last_result.startswith("error")
+    return not has_more and not result.content.startswith("error")
 
 
 def objection(call: TracedCall, before: Coverage) -> str | None:
     """Why `call` must not be made, given the calls that come `before` it."""
     reading = before.reading
-    if reading.english and (reason := _against_the_wording(call, reading)):
+    if reading.english and (reason := _against_the_wording(call, before)):
         return reason
     text = reading.request.text
     same = [c for c in before.calls if (c.tool, c.arguments) == (call.tool, call.arguments)]
@@ -65,30 +70,51 @@ def objection(call: TracedCall, before: Coverage) -> str | None:
     return "no part of the request asks for it"
 
 
-def _against_the_wording(call: TracedCall, reading: Reading) -> str | None:
+def _against_the_wording(call: TracedCall, before: Coverage) -> str | None:
+    reading = before.reading
     tool, text = call.tool, reading.request.text
-    part = reading.part_for(tool.name)
+    part = reading.part_for(tool.name, call.spans)
     negated = [other.span for other in reading.parts if other.negated]
-    allowed = [span for span in call.spans if not overlaps(span, negated)]
-    if (part.negated or call.spans) and not allowed:
+    if (part.negated or call.spans) and all(overlaps(span, negated) for span in call.spans):
         return "the request says not to"
-    own = tool_words(tool)
-    is_open_ended = any(
-        call.traces[name].source == "derived" and isinstance(value, str) and " " in value
-        for name, value in call.arguments.items()
-    )
-    for start, end in phrasing.contrary_words(part.text, tool.name, own):
-        span = (part.span[0] + start, part.span[0] + end)
-        if not overlaps(span, call.spans) and not is_open_ended:
-            return f"the request asks for the opposite ({text[slice(*span)]!r})"
     if phrasing.is_hypothetical(text) and not phrasing.only_reads(tool):
-        return "the request asks about an action, and not for it"
-    if phrasing.is_about_tools(text) and not is_open_ended:
-        words = (word for word in reading.request.words if word.meaningful)
-        values = (word for word in words if overlaps((word.start, word.end), call.spans))
-        if all(any(akin(word.stem, known) for known in own) for word in values) and not any(
-            isinstance(value, int | float) and call.traces[name].is_found
-            for name, value in call.arguments.items()
-        ):
-            return "the request is a question about a tool"
+        return "the request is about an action, and does not ask for it"
+    if any(parameter.is_program for parameter in parameters_of(tool)) and call.arguments:
+        return None  # A command can undo things, and can answer questions.
+    if contrary := _contrary_word(call, part):
+        return f"the request asks for the opposite ({contrary!r})"
+    sources = [other for other in reading.parts if overlaps(other.span, call.spans)]
+    is_first = not before.calls
+    asking = [reading.parts[0], part] if is_first or not sources else sources
+    if phrasing.acts(tool) and all(phrasing.is_enquiry(other.text) for other in asking):
+        return "the request is a question, and the tool acts"
+    if phrasing.is_about_tools(text) and not _has_own_values(call, reading):
+        return "the request is a question about a tool"
     return None
+
+
+def _contrary_word(call: TracedCall, part: Part) -> str | None:
+    # A switch or a level is turned off by the same tool that turns it on.
+    levels = {parameter.name for parameter in parameters_of(call.tool) if parameter.required}
+    for name, value in call.arguments.items():
+        if value in (False, "off") and (name in levels or not _is_number(value)):
+            return None
+    for start, end in phrasing.contrary_words(part.text, call.tool.name, tool_words(call.tool)):
+        span = (part.span[0] + start, part.span[0] + end)
+        if start == 0 or not overlaps(span, call.spans):
+            return part.text[start:end]
+    return None
+
+
+def _has_own_values(call: TracedCall, reading: Reading) -> bool:
+    """Whether the request gives the call anything beyond the tool's own words."""
+    own = tool_words(call.tool)
+    words = (word for word in reading.request.words if word.meaningful)
+    values = (word for word in words if overlaps((word.start, word.end), call.spans))
+    return any(not any(akin(word.stem, known) for known in own) for word in values) or any(
+        _is_number(value) and call.traces[name].is_found for name, value in call.arguments.items()
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

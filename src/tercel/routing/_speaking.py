@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 
+from tercel._runtime import relay
 from tercel.backends import Backend
-from tercel.backends._control import restore
+from tercel.backends._control import unmarked
 from tercel.errors import CallError
 from tercel.messages import TextDelta
 from tercel.routing._decision import Decision
@@ -22,16 +23,20 @@ class Speaker:
     settings: Settings
     job: Job
     _shown: AnswerStream | None = None
+    _has_spoken: bool = False
+    _needs_break: bool = False
 
     def write(self, backend: Backend, prompt: Prompt) -> Generator[Event, None, Draft]:
         request = prompt.request(backend)
         self._shown = answer_stream(request, self.job.registry.names) if self.job.answer else None
-        return free_pass(backend, request, self._shown)
+        self._needs_break = self._has_spoken
+        return relay(free_pass(backend, request, self._shown), self._set_apart)
 
     def finish(self, backend: Backend, decision: Decision) -> Generator[Event, None, Decision]:
         """Give `decision` the text that it should have, and show whatever is left of it."""
         if decision.kind == "clarify":
-            yield TextDelta(decision.text)
+            self._needs_break = self._has_spoken
+            yield self._set_apart(TextDelta(decision.text))
         if decision.kind != "answer":
             return decision
         if not self.job.answer:
@@ -44,9 +49,17 @@ class Speaker:
                 self._read,
                 self.settings.max_repairs,
             )
-        if self._shown and (rest := self._shown.finish(text)):
-            yield TextDelta(restore(rest))
-        return replace(decision, text=restore(text), truncated=truncated)
+        if self._shown and (rest := unmarked(self._shown.finish(text))):
+            yield self._set_apart(TextDelta(rest))
+        return replace(decision, text=unmarked(text), truncated=truncated)
+
+    def _set_apart(self, event: Event) -> Event:
+        """Start a new paragraph after the prose of a pass that came to nothing."""
+        if not isinstance(event, TextDelta):
+            return event
+        gap = "\n\n" if self._needs_break else ""
+        self._has_spoken, self._needs_break = True, False
+        return TextDelta(gap + event.text)
 
     def _read(self, draft: Draft) -> tuple[str, bool]:
         reply = draft.read(self.job.registry.names, self.settings.limits.max_depth)

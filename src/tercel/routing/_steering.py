@@ -16,9 +16,9 @@ from tercel.messages import ToolCall
 from tercel.routing._coverage import Coverage
 from tercel.routing._decoder import Step
 from tercel.routing._grounding import overlaps
-from tercel.routing._grounding._tracing import Prospect, prospects
+from tercel.routing._grounding._prospects import Prospect, prospects, readiness
 from tercel.routing._parsing import parse_reply
-from tercel.routing._phrasing import may_have_parts
+from tercel.routing._phrasing import acts, may_have_parts
 from tercel.routing._progress import Written, read_progress
 from tercel.routing._reading import NEAR
 from tercel.routing._syntax import Form, write_keyword
@@ -26,6 +26,8 @@ from tercel.routing._words import WORD
 
 # All in log-odds. The first is for each unit of nearness that a tool is behind.
 _PRIOR_WEIGHT = 15.0
+_READY = 2.0
+_DEED_FOR_ENQUIRY = -5.0
 _UNDONE_PART = 3.0
 _SPARE_VALUE = 0.5
 _SPARE_WORD = -1.5
@@ -41,6 +43,10 @@ class Steering:
         self._reading = coverage.reading
         self._form = form
         self._tools = {tool.name: tool for tool in self._reading.tools}
+        self._readiness = {
+            name: _READY * readiness(tool, self._reading.passages)
+            for name, tool in self._tools.items()
+        }
         self._coverages = {"[": coverage}
         self._prospects: dict[str, dict[str, float]] = {}
 
@@ -73,8 +79,14 @@ class Steering:
         if coverage.calls and coverage.undone_parts and not coverage.spare_values:
             rows = [part.nearness for part in coverage.undone_parts]
         names = [n for n in self._tools if n == call.name or (n.startswith(call.name) > call.named)]
-        lag = max((row[name] - max(row.values()) for row in rows for name in names), default=0.0)
-        return _PRIOR_WEIGHT * lag
+        scores = (
+            _PRIOR_WEIGHT * (row[name] - max(row.values()))
+            + self._readiness[name]
+            + _DEED_FOR_ENQUIRY * (coverage.is_only_enquiry and acts(self._tools[name]))
+            for row in rows
+            for name in names
+        )
+        return max(scores, default=0.0)
 
     def _arguments(self, call: Written, text: str, before: str, coverage: Coverage) -> float:
         """Charge for each optional parameter taken against the evidence, or passed over with it."""

@@ -40,13 +40,18 @@ _NEAR_DAYS = {
 _NEAR_DAY = re.compile(rf"\b(?:{'|'.join(_NEAR_DAYS)})\b", re.IGNORECASE)
 _WEEKDAY = re.compile(rf"\b(?:(next|last|this) )?({'|'.join(_WEEKDAYS)})\b", re.IGNORECASE)
 _PAST = re.compile(r"\b(?:since|last|ago|was|were|did|had)\b", re.IGNORECASE)
+_HOURS = "one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+_MINUTES = {"o'clock": 0, "fifteen": 15, "thirty": 30, "forty-five": 45, "forty five": 45}
+_PARTS = {"five": 5, "ten": 10, "quarter": 15, "twenty": 20, "half": 30}
 _CLOCK = re.compile(
-    r"(?<![\d:])(?:(?P<part>half past|quarter past|quarter to) )?(?P<hour>[012]?\d)"
-    r"(?:[:.h](?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?)? ?(?P<half>[ap]\.?m\b)?(?!\d)"
+    rf"(?<![\d:])(?:\b(?P<part>{'|'.join(_PARTS)}) (?P<side>past|to) )?"
+    rf"(?P<hour>[012]?\d|\b(?:{'|'.join(_HOURS)})\b)"
+    rf"(?:[:.h](?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?| (?P<said>{'|'.join(_MINUTES)}))?"
+    r"(?: ?(?P<half>[ap]\.?m\b|in the (?:morning|afternoon|evening)|at night|tonight))?(?!\d)"
     r"|\b(?P<word>noon|midday|midnight)\b",
     re.IGNORECASE,
 )
-_PART_MINUTES = {"half past": 30, "quarter past": 15, "quarter to": -15}
+_BEFORE_AN_HOUR = re.compile(r"\b(?:at|by|until|alarm for) $", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -74,21 +79,25 @@ def find_dates(text: str, quantities: list[Quantity], today: date) -> list[Momen
 def find_times(text: str) -> list[Moment]:
     found = []
     for match in _CLOCK.finditer(text):
-        if match["word"]:
-            hours, minute = [0 if match["word"].lower() == "midnight" else 12], 0
-        else:
-            hour, minute = int(match["hour"]), int(match["minute"] or 0)
-            minute += _PART_MINUTES.get((match["part"] or "").lower(), 0)
-            led = text[max(0, match.start() - 3) : match.start()].lower() == "at "
-            if hour > 24 or not (match["half"] or match["minute"] or match["part"] or led):
-                continue
-            hours = [hour, hour + 12] if 0 < hour < 12 else [hour]
-            if match["half"] and hour <= 12:
-                hours = [hour % 12 + (12 if match["half"].lower().startswith("p") else 0)]
-        second = int(match["second"] or 0)
-        minutes = ((hour * 60 + minute) % 1440 for hour in hours)
-        found.append(Moment(*match.span(), tuple(time(*divmod(m, 60), second) for m in minutes)))
+        said = {name: (words or "").casefold() for name, words in match.groupdict().items()}
+        is_led = _BEFORE_AN_HOUR.search(text, max(0, match.start() - 10), match.start())
+        if is_led or any(words for name, words in said.items() if name != "hour"):
+            minute = int(said["minute"] or _MINUTES.get(said["said"], 0))
+            minute += _PARTS.get(said["part"], 0) * (-1 if said["side"] == "to" else 1)
+            minutes = ((hour * 60 + minute) % 1440 for hour in _hours(said))
+            readings = tuple(time(*divmod(m, 60), int(said["second"] or 0)) for m in minutes)
+            found += [Moment(*match.span(), readings)] if readings else []
     return found
+
+
+def _hours(said: dict[str, str]) -> list[int]:
+    if said["word"]:
+        return [0 if said["word"] == "midnight" else 12]
+    hour = _HOURS.index(said["hour"]) + 1 if said["hour"] in _HOURS else int(said["hour"])
+    if said["half"] and hour <= 12:
+        is_morning = said["half"].startswith(("am", "a.")) or "morning" in said["half"]
+        return [hour % 12 + (0 if is_morning else 12)]
+    return [hour, hour + 12] if 0 < hour < 12 else [hour] if hour <= 24 else []
 
 
 def _clash(one: Moment, other: Moment) -> bool:

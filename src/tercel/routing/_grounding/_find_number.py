@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from datetime import date, time
 
 from tercel.routing._grounding._dates import Moment, find_dates, find_times
@@ -137,8 +136,11 @@ def find_time(value: str, parameter: Parameter, search: Search) -> Trace | None:
     if is_24_hour and _CLOCK.fullmatch(value):
         wanted = wanted[:1]
 
+    described = parameter.description.upper()
+    has_seconds = value.count(":") == 2 and ("HH:MM" not in described or ":SS" in described)
+
     def spelled(reading: date | time) -> str:
-        clock = "%H:%M:%S" if value.count(":") == 2 else "%H:%M"
+        clock = "%H:%M:%S" if has_seconds else "%H:%M"
         return reading.strftime(clock) if is_24_hour else value
 
     request = search.request
@@ -148,11 +150,6 @@ def find_time(value: str, parameter: Parameter, search: Search) -> Trace | None:
             return Trace(spelled(wanted[0]), trace.source, trace.excerpt, trace.spans)
         if passage is request and is_24_hour and len(free) == 1:
             return Trace.at(spelled(free[0].readings[0]), request, (free[0].start, free[0].end))
-    with suppress(IndexError):  # "Half past six" has no digits to read as a clock.
-        hour = _parts(wanted[0])[0] % 12
-        for q in request.quantities:
-            if q.value % 12 in (hour, (hour + 1) % 12):
-                return Trace.at(spelled(wanted[0]), request, (q.start, q.end))
     return None
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from itertools import pairwise
 
 from tercel.routing._grounding._evidence import Passage, Span, is_code, words_of
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._trace import Search, Trace
-from tercel.routing._words import akin, fold, split_name, stems
+from tercel.routing._words import akin, fold, split_name, stem, stems
 
 _MIN_LIKENESS = 0.75
 _MIN_SHARE_OF_QUOTE = 0.6
@@ -24,6 +25,8 @@ def find_text(value: str, parameter: Parameter, search: Search) -> Trace | None:
     is_quoted = any(search.request.text[a:b] == value for a, b in search.request.quotes)
     is_bare_name = bool(meaning) and meaning <= search.own_words | parameter.label
     if not value.strip() or (is_bare_name and not is_quoted and not is_code(value)):
+        return None
+    if parameter.is_email and "@" not in value:
         return None
     for find in (_copied, _miscopied):
         for passage in search.passages:
@@ -45,6 +48,14 @@ def find_words(value: str, passage: Passage, search: Search, share: float = 1.0)
     spans = []
     for word in words:
         places = [(w.start, w.end) for w in passage.words if akin(w.stem, word.stem)]
+        places = (
+            places
+            or [  # "Pick up" for `pickup`.
+                (a.start, b.end)
+                for a, b in pairwise(passage.words)
+                if stem(passage.text[a.start : a.end] + passage.text[b.start : b.end]) == word.stem
+            ]
+        )
         if places:
             spans.append(min(places, key=lambda span: search.wear(passage, *span)))
     if not spans or len(spans) < share * len(words):

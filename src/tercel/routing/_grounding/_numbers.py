@@ -25,7 +25,7 @@ _SHORT_SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "bn": 10**9}
 # Words that can stand for a number, but are too common to demand a place in a call.
 _LOOSE: dict[str, float] = {word: value for value, word in enumerate(_ORDINALS.split(), 1)}
 _LOOSE |= {"one": 1, "once": 1, "single": 1, "twice": 2, "double": 2, "both": 2, "triple": 3}
-_LOOSE |= {"noon": 12, "midnight": 0, "off": 0, "mute": 0, "none": 0, "rest": 0, "full": 100}
+_LOOSE |= {"noon": 12, "midnight": 0, "full": 100}
 _LOOSE |= {"annually": 1, "annual": 1, "yearly": 1, "quarterly": 4, "monthly": 12, "weekly": 7}
 _PARTS = {"half": 0.5, "quarter": 0.25, "quarters": 0.25, "couple": 2, "pair": 2}
 _SI_PREFIX = re.compile(r"(?:pico|nano|micro|milli|centi|kilo|mega|giga)[a-z]+|[pnµμumkMG][A-ZΩ]")

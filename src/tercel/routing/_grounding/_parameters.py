@@ -19,10 +19,13 @@ _IDENTIFYING = stems(
     "id ids uid uuid sku isbn iban email url uri phone password token key username account path "
     "file filename recipient"
 )
-_COMPOSED = stems(
-    "command cmd script sql query expression formula equation function regex pattern glob code "
-    "message body subject text content title note summary description prompt answer reply reason"
+_PROGRAM = stems(
+    "command cmd script sql expression formula equation function regex pattern glob action"
 )
+_PROSE = stems(
+    "query message body subject text content title note summary description prompt answer reply"
+)
+_EMAIL = re.compile(r"^(?:\w+_)?emails?:|mail[_ ]address(?!.* or )", re.IGNORECASE)
 _LEADING_VALUE = re.compile(r"\bdefaults?\b.{0,30}", re.IGNORECASE)
 
 
@@ -86,14 +89,25 @@ class Parameter:
     def identifies(self) -> bool:
         """Whether a value that is not copied from somewhere can only be made up."""
         last = split_name(self.name).split()[-1:]
-        return not _IDENTIFYING.isdisjoint(stems(" ".join(last))) or (
-            "address" in self.description.lower() and "mail" in self.description.lower()
-        )
+        return not _IDENTIFYING.isdisjoint(stems(" ".join(last))) or self.is_email
+
+    @property
+    def is_email(self) -> bool:
+        formats = (option.get("format") for option in self.options)
+        return "email" in formats or bool(_EMAIL.search(f"{self.name}: {self.description}"))
 
     @property
     def is_composed(self) -> bool:
-        """Whether the model is expected to write the value itself, as with a shell command."""
-        return not _COMPOSED.isdisjoint(self.label) and not self.identifies
+        """Whether the model is expected to write the value itself, as with a message."""
+        return self.is_program or (not _PROSE.isdisjoint(self.label) and not self.identifies)
+
+    @property
+    def is_program(self) -> bool:
+        """Whether the value is in a formal language, and may share no word with the request."""
+        is_source = "code" in self.name.lower() and "python" in self.description.lower()
+        is_query = "query" in self.name.lower() and "sql" in self.description.lower()
+        named = not _PROGRAM.isdisjoint(self.label) or is_source or is_query
+        return named and self.kind == "text" and not self.identifies
 
     def is_default(self, value: object) -> bool:
         if "default" in self.schema:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tercel.routing._grounding._evidence import Origin, Passage, Span
-from tercel.routing._grounding._parameters import Parameter
+from tercel.routing._grounding._parameters import Parameter, parameters_of
+from tercel.routing._words import stems
+from tercel.tools import Tool
 
 Source = Origin | Literal["default", "derived", "nowhere"]
+Likeness = Callable[[Sequence[str], Sequence[str]], Sequence[float]]
+"""For each of the first texts, how near in meaning the nearest of the second is."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Search:
         parameters: all of the tool's.
         taken: parts of the request that this call's other values came from.
         spent: parts of the request that earlier calls' values came from.
+        likeness: `None` where meanings cannot be compared.
     """
 
     passages: Sequence[Passage]
@@ -54,6 +59,7 @@ class Search:
     parameters: Sequence[Parameter]
     taken: list[Span] = field(default_factory=list)
     spent: Sequence[Span] = ()
+    likeness: Likeness | None = None
 
     @property
     def request(self) -> Passage:
@@ -67,6 +73,15 @@ class Search:
         if passage.origin != "request":
             return False, False
         return not self.is_free(start, end), overlaps((start, end), self.spent)
+
+
+def new_search(
+    tool: Tool,
+    passages: Sequence[Passage],
+    spent: Sequence[Span] = (),
+    likeness: Likeness | None = None,
+) -> Search:
+    return Search(passages, stems(tool.name), parameters_of(tool), [], spent, likeness)
 
 
 def overlaps(span: Span, others: Iterable[Span]) -> bool:

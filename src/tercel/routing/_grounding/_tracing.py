@@ -1,34 +1,21 @@
-"""Tracing each argument of a call to the conversation, to a default, or to nowhere.
-
-A value that is found nowhere may still be rightly derived: a currency's code, a shell command, the
-cards in a deck. What tells it from an invention is the kind of parameter, and the model's own odds
-of it: a model is sure of what follows from the request, and spreads its odds over what does not.
-"""
+"""Tracing each argument of a call to the conversation, to a default, or to nowhere."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
-from tercel.routing._grounding._dates import Moment
-from tercel.routing._grounding._evidence import Passage, Span, Word
+from tercel.routing._grounding._cues import flag_cue, mentioned_choices
+from tercel.routing._grounding._derivation import ABBREVIATION, unfound_source
+from tercel.routing._grounding._evidence import Passage, Span
 from tercel.routing._grounding._find_number import find_date, find_number, find_time
 from tercel.routing._grounding._find_text import find_text, find_words
-from tercel.routing._grounding._numbers import Quantity
-from tercel.routing._grounding._parameters import Parameter, parameters_of
-from tercel.routing._grounding._trace import Search, Source, Trace
-from tercel.routing._words import akin, stems
+from tercel.routing._grounding._parameters import Parameter
+from tercel.routing._grounding._trace import Likeness, Search, Source, Trace, new_search
 from tercel.tools import Tool
 
-Prospect = Literal["named", "possible", "unlikely", "none"]
-
-_SURE = 0.5
-_VERY_SURE = 0.85
-_ABBREVIATION = re.compile(r"[A-Z]{1,5}(?:[./][A-Z]{1,4})?|[a-z]{2}(?:[-_][A-Z]{2})?|\w+/\w+")
-_EXAMPLE = re.compile(r"\b(?:e\.?g\b|such as|for example|for instance|like|example)(.*)", re.I)
-_FLAG_FILLER = stems("include show use enable get return whether true false default flag set")
 _WEAKEST_FIRST: tuple[Source, ...] = (
     "nowhere",
     "derived",
@@ -66,9 +53,10 @@ def trace_call(
     odds: Mapping[str, float],
     passages: Sequence[Passage],
     spent: Sequence[Span] = (),
+    likeness: Likeness | None = None,
 ) -> TracedCall:
     """Ground one call. `odds` are the model's own for each value, where they are known."""
-    search = new_search(tool, passages, spent)
+    search = new_search(tool, passages, spent, likeness)
     known = {parameter.name: parameter for parameter in search.parameters}
     extra = [Parameter(name, {}, True, tool.parameters) for name in arguments if name not in known]
     traces: dict[str, Trace] = {}
@@ -85,77 +73,6 @@ def trace_call(
     return TracedCall(tool, kept, traces, missing)
 
 
-def prospects(
-    tool: Tool, arguments: Mapping[str, Any], passages: Sequence[Passage], spent: Sequence[Span]
-) -> dict[str, Prospect]:
-    """For each optional parameter that may follow `arguments`, how likely it is to be grounded."""
-    search = new_search(tool, passages, spent)
-    left = list(search.parameters)
-    while left and any(parameter.name in arguments for parameter in left):
-        left.pop(0)
-    if any(parameter.required for parameter in left):
-        return {}
-    search.taken += trace_call(tool, arguments, {}, passages, spent).spans
-    return {parameter.name: _prospect(parameter, search) for parameter in left}
-
-
-def _prospect(parameter: Parameter, search: Search) -> Prospect:
-    request = search.request
-    inner = parameter.item() if parameter.kind == "list" else parameter
-    spare = spare_words(search)
-    is_named = any(akin(word.stem, label) for word in spare for label in parameter.label)
-    elsewhere = any(passage.origin != "request" for passage in search.passages)
-    if inner.kind in ("number", "date", "time"):
-        found: dict[str, Sequence[Quantity | Moment]] = {
-            "number": request.quantities,
-            "date": request.dates,
-            "time": request.times,
-        }
-        free = [one for one in found[inner.kind] if search.is_free(one.start, one.end)]
-        if any(not getattr(one, "loose", False) for one in free):
-            return "named" if is_named else "possible"
-        shared = inner.kind != "number" and found[inner.kind]
-        return "possible" if shared else "unlikely" if free or elsewhere or is_named else "none"
-    if inner.kind == "choice" and mentioned_choices(inner, search):
-        return "named"
-    if inner.kind == "flag" and (cue := flag_cue(inner, search)):
-        return "named" if any(akin(cue.stem, label) for label in inner.label) else "possible"
-    if not spare and not elsewhere:
-        return "none"
-    return "unlikely" if inner.kind in ("flag", "choice") or not spare else "possible"
-
-
-def new_search(tool: Tool, passages: Sequence[Passage], spent: Sequence[Span] = ()) -> Search:
-    return Search(passages, stems(tool.name), parameters_of(tool), [], spent)
-
-
-def spare_words(search: Search) -> list[Word]:
-    """The request's words that neither name the tool nor have been used for a value."""
-    return [
-        word
-        for word in search.request.words
-        if word.meaningful
-        and search.is_free(word.start, word.end)
-        and not any(akin(word.stem, own) for own in search.own_words)
-    ]
-
-
-def mentioned_choices(parameter: Parameter, search: Search) -> list[Trace]:
-    """The parameter's choices that the request names, in words not used for anything else."""
-    named = (c for c in parameter.choices if isinstance(c, str) and stems(c))
-    traces = (find_words(choice, search.request, search) for choice in named)
-    return [t for t in traces if t and all(search.is_free(*span) for span in t.spans)]
-
-
-def flag_cue(parameter: Parameter, search: Search) -> Word | None:
-    """A word of the request that brings up what a flag is about."""
-    about = (parameter.label | stems(parameter.description)) - _FLAG_FILLER
-    label = parameter.label - _FLAG_FILLER
-    words = spare_words(search)
-    cues = (w for topic in (label, about) for w in words if any(akin(w.stem, s) for s in topic))
-    return next(cues, None)
-
-
 def _keeps(trace: Trace, required: bool) -> bool:
     return trace.source != "nowhere" and (required or trace.source != "default")
 
@@ -165,7 +82,7 @@ def _trace(value: Any, parameter: Parameter, odds: float | None, search: Search)
         return _trace_parts(value, parameter, odds, search)
     trace = _find(value, parameter, search)
     if trace is None:
-        trace = Trace(value, _unfound(value, parameter, odds, search))
+        trace = Trace(value, unfound_source(value, parameter, odds, search))
     search.taken += trace.spans
     return trace
 
@@ -206,7 +123,7 @@ def _given_items(traces: Mapping[int, Trace]) -> dict[int, Trace]:
         return {}
     kept: dict[int, Trace] = {}
     for key, trace in traces.items():
-        is_code = trace.source == "derived" and _ABBREVIATION.fullmatch(str(trace.value))
+        is_code = trace.source == "derived" and ABBREVIATION.fullmatch(str(trace.value))
         is_echo = trace.source == "request" and trace in kept.values()
         if (trace.is_found or is_code) and not is_echo:
             kept[key] = trace
@@ -248,34 +165,3 @@ def _find_choice(value: str, parameter: Parameter, search: Search) -> Trace | No
     if len(fresh) == 1:
         return fresh[0]
     return next(filter(None, (find_words(value, p, search) for p in search.passages[1:])), None)
-
-
-def _unfound(value: Any, parameter: Parameter, odds: float | None, search: Search) -> Source:
-    if value is None or parameter.is_default(value):
-        return "default"
-    if parameter.choices and value not in parameter.choices:
-        return "nowhere"
-    if parameter.required:
-        return "derived" if _follows(value, parameter, odds) else "nowhere"
-    is_closed = parameter.choices or _ABBREVIATION.fullmatch(str(value))
-    is_sure = odds is None or odds >= _VERY_SURE
-    return "derived" if is_closed and is_sure and spare_words(search) else "nowhere"
-
-
-def _follows(value: Any, parameter: Parameter, odds: float | None) -> bool:
-    """Whether a required value that is found nowhere follows from the request all the same."""
-    if isinstance(value, bool) or len(parameter.choices) == 1:
-        return True
-    if parameter.choices:
-        return odds is None or odds >= _SURE
-    if value in ("", [], {}) or parameter.kind in ("date", "time"):
-        return False
-    is_explained = re.search(rf"(?<!\w){re.escape(str(value))}(?!\w)", parameter.description)
-    if parameter.identifies:
-        return bool(is_explained) and isinstance(value, int) and (odds or 0) >= _SURE
-    if isinstance(value, str) and (parameter.is_composed or _ABBREVIATION.fullmatch(value)):
-        return odds is None or parameter.is_composed or odds >= _SURE / 2
-    examples = _EXAMPLE.search(parameter.description)
-    if is_explained and examples and str(value) in examples[1]:
-        return False
-    return bool(is_explained) if odds is None else odds >= _SURE
