@@ -1,9 +1,12 @@
 """Measure how often a model makes the right calls, on your own cases or on BFCL."""
 
 from tercel.evals._bfcl import BFCL_CATEGORIES, load_bfcl
+from tercel.evals._calibrate import Calibration, calibrate
 from tercel.evals._case import Case, Label, Verdict, sample
 from tercel.evals._cases import CaseError, as_cases, load_cases
+from tercel.evals._compare import Change, Comparison, compare
 from tercel.evals._evaluate import evaluate
+from tercel.evals._html import html_report
 from tercel.evals._outcome import Outcome
 from tercel.evals._run import Run, load_run
 from tercel.evals._statistics import Estimate, Share
@@ -11,8 +14,11 @@ from tercel.evals._summary import Summary, summarise
 
 __all__ = [
     "BFCL_CATEGORIES",
+    "Calibration",
     "Case",
     "CaseError",
+    "Change",
+    "Comparison",
     "Estimate",
     "Label",
     "Outcome",
@@ -21,7 +27,10 @@ __all__ = [
     "Summary",
     "Verdict",
     "as_cases",
+    "calibrate",
+    "compare",
     "evaluate",
+    "html_report",
     "load_bfcl",
     "load_cases",
     "load_run",

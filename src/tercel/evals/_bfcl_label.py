@@ -90,9 +90,9 @@ def _fits(value: Any, allowed: list[Any], schema: Mapping[str, Any]) -> bool:
     items = _TYPES.get(schema.get("items", {}).get("type")) if declared is list else None
     if declared is float and type(value) is int:
         value = float(value)
-    listed = _listed_type(allowed)
-    if type(value) is not declared:
-        return type(value) is listed and value in allowed
+    actual, listed = type(value), _listed_type(allowed)
+    if actual is not declared:
+        return actual is listed and value in allowed
     if items is not None and not _has_item_types(value, allowed, items):
         return False
     if listed not in (None, declared):

@@ -10,14 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tercel import __version__
 from tercel.backends import ModelLike
 from tercel.errors import CallError, TercelConfigError, TercelError
 from tercel.evals._case import Case, digest
 from tercel.evals._outcome import Outcome
-from tercel.evals._run import Run, append, load_run, writing
+from tercel.evals._run import Run, append, holds_run, load_run, writing
 from tercel.messages import ToolCall
 from tercel.routing import Decision, Router
-from tercel.tools import Tool, execute, render_result
+from tercel.tools import Tool, execute, jsonable, render_result
 
 _MAX_RESULT_CHARS = 1000
 _FAULTS_OF_ONE_CASE = ("E_CONTEXT_OVERFLOW", "E_LIMIT")
@@ -62,6 +63,8 @@ def evaluate(
         done = _start(path, run, blanks, resume) if path else {}
         for outcome in done.values():
             on_outcome(outcome)
+        if len(done) < len(blanks):
+            _load(router)
         for case, blank in zip(listed, blanks, strict=True):
             if blank.key not in done:
                 outcome = done[blank.key] = _attempt(router, case, blank, run_tools, context)
@@ -75,13 +78,19 @@ def evaluate(
 
 
 def _settings(router: Router, run_tools: bool) -> dict[str, Any]:
-    from importlib.metadata import version
+    """All but the model that the outcomes depend on, with a name in place of each object."""
+    own = {key: getattr(value, "name", value) for key, value in vars(router._settings).items()}
+    del own["backend"]
+    instructions = "".join(message.content for message in router._opening)
+    settings = {"tercel": __version__, "instructions": instructions, "run_tools": run_tools}
+    return {**settings, **jsonable(own)}
 
-    return {
-        "tercel": version("tercel"),
-        "min_confidence": getattr(router, "min_confidence", None),
-        "run_tools": run_tools,
-    }
+
+def _load(router: Router) -> None:
+    """Fetch and load the models now, so that the first case is not timed with that."""
+    if not router.backend.capabilities.scripted:
+        router.backend.count_tokens(".")
+        router._settings.encoder.encode(["."])
 
 
 def _blanks(cases: Sequence[Case]) -> Iterator[Outcome]:
@@ -110,7 +119,7 @@ def _blanks(cases: Sequence[Case]) -> Iterator[Outcome]:
 
 @contextmanager
 def _reserved(path: Path | None) -> Iterator[None]:
-    """Keep a second process from writing the same run."""
+    """Keep a second process from writing the same run, and a run from replacing another file."""
     from filelock import FileLock, Timeout
 
     if path is None:
@@ -118,6 +127,7 @@ def _reserved(path: Path | None) -> Iterator[None]:
         return
     lock = FileLock(f"{path}.lock", blocking=False)
     with writing(path):
+        holds_run(path)
         try:
             lock.acquire()
         except Timeout:
@@ -132,12 +142,7 @@ def _reserved(path: Path | None) -> Iterator[None]:
 
 def _start(path: Path, run: Run, blanks: Sequence[Outcome], resume: bool) -> dict[str, Outcome]:
     """Make the file ready for more outcomes, and return those of its own that still hold."""
-    with writing(path):
-        is_new = not path.exists() or not path.stat().st_size
-    # Read even a file that is to be replaced, so that a slip cannot destroy one that is no run.
-    earlier = run if is_new else load_run(path)
-    if not resume:
-        earlier = run
+    earlier = load_run(path) if resume and holds_run(path) else run
     before, now = ({"model": one.model, **one.settings} for one in (earlier, run))
     for name in now:
         if before.get(name) != now[name]:

@@ -11,7 +11,9 @@ import json
 import math
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, time
 from typing import Any, Final
 
 from tercel.errors import CallError, TercelConfigError
@@ -152,7 +154,8 @@ def _choices(marked: dict[str, Any], nested: bool) -> list[Any]:
 def _canonical(value: Any, schema: Any, definitions: Mapping[str, Any], exact: bool) -> Any:
     """`value` with text folded, sets sorted, and members that equal their defaults left out."""
     if isinstance(value, str):
-        return value if exact else _fold(value)
+        form = _branch(schema, "string", definitions).get("format")
+        return value if exact else _fold(_in_full(value, form))
     if not isinstance(value, dict | list):
         return value
     schema = _branch(schema, "object" if isinstance(value, dict) else "array", definitions)
@@ -184,6 +187,16 @@ def _branch(schema: Any, kind: str, definitions: Mapping[str, Any]) -> Mapping[s
 def _set_order(item: Any) -> tuple[float, str]:
     is_number = isinstance(item, int | float)
     return (item, "") if is_number else (math.inf, json.dumps(item, sort_keys=True))
+
+
+def _in_full(text: str, form: str | None) -> str:
+    """One spelling of a moment, which may come with or without its `T` and its seconds."""
+    with suppress(ValueError):
+        if form == "date-time":
+            return datetime.fromisoformat(text).isoformat()
+        if form == "time":
+            return time.fromisoformat(text).isoformat()
+    return text
 
 
 def _fold(text: str) -> str:

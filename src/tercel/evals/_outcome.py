@@ -43,6 +43,11 @@ class Outcome:
     replies: tuple[str, ...] = ()
     results: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        for call in (*self.expected, *self.calls):
+            if not (isinstance(call.get("name"), str) and isinstance(call.get("arguments"), dict)):
+                raise ValueError("a call needs a name and arguments")
+
     @property
     def is_right(self) -> bool:
         return self.verdict == "right"

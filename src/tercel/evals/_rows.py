@@ -6,8 +6,10 @@ import ast
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,12 @@ FIELDS = ("query", "calls", "history", "tools", "id", "tags")
 
 _COLUMNS = (*FIELDS, "tool", "arguments")
 _DELIMITERS = ",;\t|"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_NAME_THE_ENCODING = "save it as UTF-8, or name its encoding: --encoding cp1251, for example."
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _NO_CALL = ("", "-", "none", "null")
 _CONSTANTS = {"true": True, "false": False, "null": None}
+
+_log = logging.getLogger("tercel.evals")
 
 
 @dataclass(frozen=True)
@@ -42,26 +46,31 @@ def read_rows(file: Path, encoding: str | None) -> list[Row]:
 
 
 def _read_text(file: Path, encoding: str | None) -> str:
-    from charset_normalizer import from_bytes
-
     if file.suffix.lower() in _WORKBOOKS:
         raise TercelConfigError(f"{file} is a workbook.", hint='save it as "CSV UTF-8".')
     try:
         data = file.read_bytes()
-        text = (
-            data.decode(encoding) if encoding else from_bytes(data, cp_isolation=_ENCODINGS).best()
-        )
+        text = data.decode(encoding) if encoding else _decode(file, data)
     except OSError as error:
         raise TercelConfigError(f"cannot read cases from {file}: {error.strerror}.") from error
     except (LookupError, UnicodeError) as error:
         raise TercelConfigError(f"cannot read {file} as {encoding}: {error}.") from error
-    if text is None:
-        raise TercelConfigError(
-            f"cannot tell the encoding of {file}.",
-            hint="save it as UTF-8, or name the encoding: --encoding cp1251, for example.",
-        )
     # Not `splitlines`, which also cuts at separators that a JSON string may hold.
-    return re.sub("\r+\n|\r", "\n", str(text).removeprefix("\ufeff"))
+    return re.sub("\r+\n|\r", "\n", text.removeprefix("\ufeff"))
+
+
+def _decode(file: Path, data: bytes) -> str:
+    """Unicode, or else what Excel saves as plain CSV. Detectors misread files as short as these."""
+    with suppress(UnicodeError):
+        return data.decode(json.detect_encoding(data))
+    try:
+        text = data.decode("cp1252")
+    except UnicodeError as error:
+        raise TercelConfigError(f"{file} is not UTF-8.", hint=_NAME_THE_ENCODING) from error
+    word = show(next((word for word in re.split(r'[\s,;"]', text) if not word.isascii()), ""))
+    message = "%s is read as Western European, with %s in it. If that is wrong, %s"
+    _log.warning(message, file, word, _NAME_THE_ENCODING)
+    return text
 
 
 def _json_rows(text: str) -> Iterator[Row]:
@@ -99,7 +108,7 @@ def _table_rows(file: Path, text: str) -> Iterator[Row]:
     while True:
         number = start + reader.line_num + 1
         try:
-            cells = [cell.strip() for cell in next(reader)]
+            cells = [cell.replace("\xa0", " ").strip() for cell in next(reader)]
             if any(cells) and _names(cells)[: len(header)] != header:
                 yield Row(number, _fields(header, cells))
         except StopIteration:

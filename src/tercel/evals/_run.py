@@ -74,12 +74,27 @@ def load_run(path: str | os.PathLike[str]) -> Run:
             if line.strip():
                 outcomes.append(reader.validate_python(json.loads(line)))
         except (ValueError, RecursionError) as error:
-            if number <= len(lines) or isinstance(error, ValidationError):
+            is_torn = number > len(lines) and not isinstance(error, ValidationError)
+            if not is_torn:
                 raise TercelConfigError(
                     f"{path}, line {number}: this is not an outcome.",
                     hint="delete the line, and resume the run.",
                 ) from error
     return Run(header["model"], tuple(outcomes), header["settings"], header["cases"])
+
+
+def holds_run(path: Path) -> bool:
+    """Whether a run is at `path`. Raises if anything else is, so that a slip cannot destroy it."""
+    if not path.exists():
+        return False
+    if path.is_file():
+        with path.open("rb") as file:
+            first = file.readline()
+        if not first or _as_header(first):
+            return bool(first)
+    raise TercelConfigError(
+        f"{path} is not a run file, so it will not be replaced.", hint="choose another name."
+    )
 
 
 def append(path: Path, outcome: Outcome) -> None:
@@ -110,11 +125,15 @@ def writing(path: Path) -> Iterator[None]:
         raise TercelConfigError(f"cannot write {path}: {error.strerror}.") from error
 
 
-def _header(line: bytes, path: object) -> dict[str, Any]:
-    header = None
+def _as_header(line: bytes) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError):
-        header = json.loads(line)
-    if not isinstance(header, dict) or header.get("format") != _FORMAT:
+        if isinstance(header := json.loads(line), dict) and header.get("format") == _FORMAT:
+            return header
+    return None
+
+
+def _header(line: bytes, path: object) -> dict[str, Any]:
+    if not (header := _as_header(line)):
         raise TercelConfigError(
             f"{path} is not a run file.", hint="make one with tercel eval --out FILE."
         )

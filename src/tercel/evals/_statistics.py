@@ -86,7 +86,9 @@ def mean(values: Sequence[float]) -> Estimate:
 def percentile(values: Sequence[float], rank: float) -> Estimate:
     import numpy as np
 
-    return bootstrap(values, lambda data: np.percentile(data, rank))
+    # What `np.percentile` gives, without its overhead on each of the resamples.
+    ranks = np.linspace(0, 100, len(values))
+    return bootstrap(values, lambda data: np.interp(rank, ranks, np.sort(data)))
 
 
 def ratio_of_means(pairs: Sequence[tuple[float, float]]) -> Estimate:

@@ -59,7 +59,8 @@ def summarise(outcomes: Sequence[Outcome]) -> Summary:
     total = len(outcomes)
     verdicts = Counter(outcome.verdict for outcome in outcomes)
     confusion = Counter(pair for outcome in outcomes for pair in _confused(outcome))
-    rated = [(one.confidence, one.is_right) for one in outcomes if one.confidence is not None]
+    judged = (outcome for outcome in outcomes if outcome.verdict != "error")
+    rated = [(one.confidence, one.is_right) for one in judged if one.confidence is not None]
     # A failed decision has no usage, and zeros would flatter the figures.
     usages = [outcome.usage for outcome in outcomes if outcome.kind is not None]
     return Summary(
