@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tercel import __version__
-from tercel.cli import _chat, _models, _run, _tools
+from tercel.cli import _chat, _doctor, _eval, _models, _run, _tools
 from tercel.cli._command import add_command
 
 app = typer.Typer(
@@ -36,9 +36,11 @@ def _tercel(
 add_command(app, "run", _run.run)
 add_command(app, "chat", _chat.chat)
 add_command(app, "tools", _tools.show_tools)
+add_command(app, "doctor", _doctor.doctor)
 
 models = typer.Typer(help="Download, list and delete models.", rich_markup_mode=None)
 add_command(models, "pull", _models.pull)
 add_command(models, "list", _models.list_stored)
 add_command(models, "rm", _models.remove)
 app.add_typer(models, name="models")
+app.add_typer(_eval.app, name="eval")
