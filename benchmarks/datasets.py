@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tercel import TercelConfigError, Tool
 from tercel.evals import Case, load_bfcl, load_cases, sample
+from tercel.evals._bfcl import Split
 
 EVERYDAY = Path(__file__).parent / "everyday"
 TOOL_SETS = ("home", "office", "shop")
@@ -31,7 +32,7 @@ def speed_cases() -> list[Case]:
     return load_cases(EVERYDAY / "speed.jsonl", EVERYDAY / "home.py")
 
 
-def new_tool_cases(data: Path, split: str, size: int, seed: int) -> list[Case]:
+def new_tool_cases(data: Path, split: Split, size: int, seed: int) -> list[Case]:
     """Requests that each need a call, of all four kinds, no two with a tool in common."""
     cases = [case for name in CALL_CATEGORIES for case in load_bfcl(data, name, split, size, seed)]
     chosen, seen = [], set[str]()
@@ -43,7 +44,7 @@ def new_tool_cases(data: Path, split: str, size: int, seed: int) -> list[Case]:
 
 
 def among_many(
-    data: Path, split: str, size: int, seed: int, *, tools: int, catalogue: int = 500
+    data: Path, split: Split, size: int, seed: int, *, tools: int, catalogue: int = 500
 ) -> list[Case]:
     """Requests for one tool each, offered among `tools` drawn from one catalogue.
 

@@ -9,18 +9,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tercel import TercelError
 from tercel._settings import cache_dir
 
 _IMPORT = "import time; t = time.perf_counter(); import tercel; print(time.perf_counter() - t)"
 _FIRST_RUN = """
 import resource, sys
-from benchmarks.datasets import speed_cases
+from benchmarks.datasets import everyday
 from tercel import Agent
 
-case = speed_cases()[0]
+case = next(case for case in everyday("tune") if "plain" in case.tags)
 result = Agent(tools=case.tools, model=sys.argv[1]).run(case.query)
-if result.error:
-    sys.exit(str(result.error))
+if not result.usage.model_calls:
+    sys.exit(f"the model never ran. {result.error or ''}")
 whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
 peak = sum(resource.getrusage(who).ru_maxrss for who in whose)
 print(peak if sys.platform == "darwin" else peak * 1024)
@@ -41,11 +42,14 @@ def peak_memory_bytes(model: str) -> int:
 
 
 def _python(code: str, *arguments: str, **environment: str) -> str:
-    return subprocess.run(
+    done = subprocess.run(
         [sys.executable, "-c", code, *arguments],
         cwd=Path(__file__).parent.parent,
         env={**os.environ, **environment},
         stdout=subprocess.PIPE,
         text=True,
-        check=True,
-    ).stdout
+        check=False,
+    )
+    if done.returncode:
+        raise TercelError(f"the measured process failed with status {done.returncode}.")
+    return done.stdout

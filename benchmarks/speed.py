@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
@@ -57,11 +57,11 @@ class ModelClock:
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter()
+            started = perf_counter()
             try:
                 return function(*args, **kwargs)
             finally:
-                self.seconds += time.perf_counter() - started
+                self.seconds += perf_counter() - started
 
         return timed
 
@@ -88,12 +88,12 @@ def race(
 
 
 def _time(side: Side, case: Case, clock: ModelClock) -> Timing:
-    before, started = clock.seconds, time.perf_counter()
+    before, started = clock.seconds, perf_counter()
     try:
         decision = side(case)
     except CallError:
         decision = None
-    seconds = time.perf_counter() - started
+    seconds = perf_counter() - started
     right = decision is not None and case.is_right(decision.calls)
     return Timing(right, seconds, clock.seconds - before, decision.usage if decision else Usage())
 
