@@ -1,0 +1,95 @@
+import os
+from itertools import count
+
+import pytest
+
+from benchmarks import accuracy, baseline, datasets, harness, speed, verdicts
+from tercel import Decision
+from tercel.backends import Request
+from tercel.testing import ScriptedBackend
+
+
+@pytest.fixture
+def model(monkeypatch, tmp_path):
+    """A model that never calls, behind both commands, with their files in a scratch folder."""
+    backend = ScriptedBackend(lambda prompt: "No.")
+    monkeypatch.setenv("TERCEL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(accuracy, "RUNS", tmp_path / "runs")
+    monkeypatch.setattr(verdicts, "path_for", lambda spec, prompt: tmp_path / "verdicts.csv")
+    monkeypatch.setattr(speed.footprint, "import_seconds", lambda: 0.0)
+    for module in (accuracy, speed):
+        monkeypatch.setattr(module, "open_backend", lambda spec: backend)
+    for module in (accuracy, baseline):
+        monkeypatch.setattr(module, "publishers_prompt", lambda: "Tools: {{ tools }}")
+    return backend
+
+
+def test_the_sides_take_turns_and_warm_up_untimed_after_each_switch():
+    warm_up, *cases = datasets.everyday("tune", ("home",))[:5]
+    log = []
+
+    def side(name):
+        def decide(case):
+            log.append(name.lower() if case is warm_up else name)
+            return Decision("answer")
+
+        return decide
+
+    timings = speed.race({name: side(name) for name in "AB"}, cases, warm_up, 2, speed.ModelClock())
+
+    assert "".join(log) == "aAAbBBBBaAA"
+    assert [len(side) for side in timings.values()] == [4, 4]
+
+
+def test_the_clock_counts_time_in_the_model_and_none_between(monkeypatch):
+    class Encoder:
+        def encode(self, texts):
+            return texts
+
+    ticks, backend, encoder, clock = (
+        count(),
+        ScriptedBackend(["a b"]),
+        Encoder(),
+        speed.ModelClock(),
+    )
+    monkeypatch.setattr(speed, "perf_counter", lambda: next(ticks))
+
+    with clock.watching(backend, encoder):
+        encoder.encode(["a"])
+        chunks = [next(ticks) for _ in backend.stream(Request(prompt="Hi", max_tokens=9))]
+
+    assert clock.seconds == 1 + len(chunks)
+
+
+def test_speed_reports_both_sides(model, capsys):
+    speed.main(["--split", "tune", "--size", "3"])
+
+    out = capsys.readouterr().out
+    assert out.count("0 of 3") == 2
+    assert "times as fast" in out
+
+
+def test_accuracy_asks_the_model_once_for_each_side_and_case(model, capsys):
+    command = ["everyday", "--split", "tune", "--name", "test", "--size"]
+
+    accuracy.main([*command, "6", "--side", "baseline"])
+    accuracy.main([*command, "9"])
+    accuracy.main([*command, "3"])
+    capsys.readouterr()
+    accuracy.main([*command, "9"])
+
+    assert len(model.prompts) == 2 * 9
+    assert capsys.readouterr().out.count("/9 ") == 2
+
+
+def test_a_benchmark_sees_the_models_and_nothing_else_of_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERCEL_CACHE", str(tmp_path))
+    for name in ("models", "prefixes"):
+        (tmp_path / name / "kept").mkdir(parents=True)
+
+    with harness.only_models_cached():
+        seen = [path.parent.name for path in harness.cache_dir().glob("*/kept")]
+
+    assert seen == ["models"]
+    assert os.environ["TERCEL_CACHE"] == str(tmp_path)
+    assert len(list(tmp_path.glob("*/kept"))) == 2
