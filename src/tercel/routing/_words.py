@@ -10,6 +10,15 @@ WORD = re.compile(r"[^\W_]+")
 _CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _SUFFIX = re.compile(r"(?<=\w{3})(?:ations?|ings?|ions?|ies|ied|es|ed|ly|e|y|(?<!s)s)$")
 _MIN_SHARED_START = 4
+_MAX_CACHED_CHARS = 2000
+
+_NO = r"no|nope|nah|never ?mind|forget (?:it|that)|cancel|stop|don['’]?t|do not|not (?:now|yet)"
+DISSENT = re.compile(
+    rf"\W*(?:(?:ok|okay|oh|please|actually|wait)\W+)?(?:{_NO})"
+    rf"(?:\W+(?:{_NO}|thanks|thank you|please|do (?:it|that))){{0,3}}\W*",
+    re.IGNORECASE,
+)
+"""A whole reply that takes a request back."""
 
 FUNCTION_WORDS = frozenset(
     """a about also am an and any are as at be been being both but by can could did do does each
@@ -37,11 +46,21 @@ def stem(word: str) -> str:
     return _SUFFIX.sub("", fold(word))
 
 
-@lru_cache(maxsize=32_768)
 def stems(text: str) -> frozenset[str]:
     """The stems of the words in `text` that carry meaning."""
-    words = fold(split_name(text)).split()
-    return frozenset(stem(word) for word in words if word not in FUNCTION_WORDS)
+    # A cache of whole requests would hold gigabytes in a server.
+    return _stems(text) if len(text) <= _MAX_CACHED_CHARS else _stems.__wrapped__(text)
+
+
+@lru_cache(maxsize=32_768)
+def _stems(text: str) -> frozenset[str]:
+    words = set(fold(split_name(text)).split())
+    return frozenset(stem(word) for word in words - FUNCTION_WORDS)
+
+
+def family(stem: str) -> str:
+    """What all stems that are akin have in common."""
+    return stem[:_MIN_SHARED_START]
 
 
 def akin(one: str, other: str) -> bool:

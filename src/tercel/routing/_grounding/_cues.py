@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from tercel.routing._grounding._evidence import Word
 from tercel.routing._grounding._find_text import find_words
 from tercel.routing._grounding._parameters import Parameter
@@ -9,6 +11,14 @@ from tercel.routing._grounding._trace import Search, Trace
 from tercel.routing._words import akin, stems
 
 _FLAG_FILLER = stems("include show use enable get return whether true false default flag set")
+_DENIAL = re.compile(
+    r"\b(?:no|not|don['’]?t|never|without|except|(?:instead of|rather than|other than))"
+    r" (?:(?:in|the|a|an|any|include|use) ){0,2}$",
+    re.IGNORECASE,
+)
+_STARTING_POINT = re.compile(r"\b(?:from|than|less|too|is|was) (?:the )?$", re.IGNORECASE)
+_PLACE = re.compile(r"(?:on|in|to|at) (?:the|my|our|a|an)\b", re.IGNORECASE)
+_LEAD_CHARS = 32
 
 
 def spare_words(search: Search) -> list[Word]:
@@ -27,6 +37,25 @@ def mentioned_choices(parameter: Parameter, search: Search) -> list[Trace]:
     named = (c for c in parameter.choices if isinstance(c, str) and stems(c))
     traces = (find_words(choice, search.request, search) for choice in named)
     return [t for t in traces if t and all(search.is_free(*span) for span in t.spans)]
+
+
+def is_denied(search: Search, start: int) -> bool:
+    """Whether the request rules out the word at `start`: "not", "without"."""
+    return bool(_DENIAL.search(search.request.text, max(0, start - _LEAD_CHARS), start))
+
+
+def is_wished(search: Search, start: int) -> bool:
+    """False where a choice is named but not asked for: "from celsius", "on the porch"."""
+    text = search.request.text
+    is_left = _STARTING_POINT.search(text, max(0, start - _LEAD_CHARS), start)
+    is_place = _PLACE.match(text, start) and not text[:start].lower().endswith(("turn ", "switch "))
+    return not (is_left or is_place or is_denied(search, start))
+
+
+def denies_flag(parameter: Parameter, cue: Word, search: Search) -> bool:
+    """Whether the request rules out the very thing that the flag is named for."""
+    label = parameter.label - _FLAG_FILLER
+    return bool(label) and all(akin(cue.stem, s) for s in label) and is_denied(search, cue.start)
 
 
 def flag_cue(parameter: Parameter, search: Search) -> Word | None:

@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal
 
 from tercel.messages import Message
-from tercel.routing._grounding._dates import Moment, find_dates, find_times
+from tercel.routing._grounding._dates import find_dates
+from tercel.routing._grounding._moments import Moment
 from tercel.routing._grounding._numbers import Quantity, find_quantities
-from tercel.routing._words import FUNCTION_WORDS, fold, stem
+from tercel.routing._grounding._times import find_times
+from tercel.routing._words import DISSENT, FUNCTION_WORDS, akin, family, fold, stem
 
 Origin = Literal["request", "result", "history", "instructions"]
 Span = tuple[int, int]
 
 _QUOTED = re.compile(
-    r'"([^"]+)"|“([^“”]+)”|„([^„“”]+)[“”]|«\s*([^«»]+?)\s*»|「([^「」]+)」|`([^`]+)`'
+    r'(?<![0-9])"([^"]*)"|“([^“”]+)”|„([^„“”]+)[“”]|«\s*+([^«»]*[^«»\s])\s*»|「([^「」]+)」|`([^`]+)`'
     r"|(?<!\w)['‘]((?:[^'‘’\n]|(?<=\w)['’](?=\w))+)['’](?!\w)"
 )
 _WORD = re.compile(r"[^\W\d_]+|\d+")
-_TOKEN = re.compile(r"""[^\s"“”‘’'`()\[\]{}<>,;]+""")
-_CODE_LIKE = re.compile(r"[^\W\d].*\d|\d[-_/].*[^\W\d]|\w[@_\\/]\w|\w\w\.[^\W\d]{2}|^[/~#@]\w")
+_TOKEN = re.compile(r"""[^\s"“”‘’'`«»()\[\]{}<>,;]+""")
+# In Thai, Chinese, Japanese and Korean, no space sets an id apart from the words around it.
+_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3000-\u9fff\uac00-\ud7af\uff00-\uffef]")
+_CODE_LIKE = re.compile(
+    r"^[\W\d]*[^\W\d]\D*\d|^(?>.*?\d[-_/]).*[^\W\d]|\w[@_\\/]\w|\w\w\.[^\W\d]{2}|^[/~#@]\w"
+)
+_PLEASANTRY = re.compile(
+    r"\b(?:anything else|what else|(?:can|may) i (?:help|assist|do for)|how are you)\b"
+    r"[^.!?]{0,60}\?$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -37,15 +50,41 @@ class Word:
 
 @dataclass(frozen=True)
 class Passage:
-    """One text of the conversation, and what can be found in it."""
+    """One text of the conversation, and what can be found in it.
+
+    Attributes:
+        fresh: it is the result of a call made for the present request.
+    """
 
     origin: Origin
     text: str
     today: date
+    fresh: bool = False
 
     @cached_property
     def words(self) -> list[Word]:
         return words_of(self.text)
+
+    def places(self, wanted: str) -> list[Span]:
+        """Where a form of the stem `wanted` stands, or else two words that make it: "pick up"."""
+        words = self._families.get(family(wanted), ())
+        spans = [(word.start, word.end) for word in words if akin(word.stem, wanted)]
+        return spans or self._compounds.get(wanted, [])
+
+    @cached_property
+    def _families(self) -> dict[str, list[Word]]:
+        found = defaultdict(list)
+        for word in self.words:
+            found[family(word.stem)].append(word)
+        return found
+
+    @cached_property
+    def _compounds(self) -> dict[str, list[Span]]:
+        found = defaultdict(list)
+        for one, other in pairwise(self.words):
+            joined = self.text[one.start : one.end] + self.text[other.start : other.end]
+            found[stem(joined)].append((one.start, other.end))
+        return found
 
     @cached_property
     def quantities(self) -> list[Quantity]:
@@ -57,7 +96,7 @@ class Passage:
 
     @cached_property
     def times(self) -> list[Moment]:
-        return find_times(self.text)
+        return find_times(self.text, self.quantities)
 
     @cached_property
     def quotes(self) -> list[Span]:
@@ -66,7 +105,8 @@ class Passage:
     @cached_property
     def codes(self) -> list[Span]:
         """Ids, addresses and paths: tokens that mean nothing unless copied exactly."""
-        tokens = ((m.start(), m[0].rstrip(".:!?")) for m in _TOKEN.finditer(self.text))
+        spaced = _UNSPACED.sub(" ", self.text)
+        tokens = ((m.start(), m[0].rstrip(".:!?")) for m in _TOKEN.finditer(spaced))
         return [(start, start + len(token)) for start, token in tokens if is_code(token)]
 
 
@@ -78,7 +118,8 @@ def words_of(text: str) -> list[Word]:
 
 
 def quoted_spans(text: str) -> list[Span]:
-    return [match.span(match.lastindex or 0) for match in _QUOTED.finditer(text)]
+    spans = (match.span(match.lastindex or 0) for match in _QUOTED.finditer(text))
+    return [(start, end) for start, end in spans if start < end]
 
 
 def is_code(text: str) -> bool:
@@ -90,8 +131,11 @@ def request_start(conversation: Sequence[Message]) -> int:
     index = max(i for i, message in enumerate(conversation) if message.role == "user")
     while index >= 2:
         asked, question = conversation[index - 2 : index]
-        is_question = question.role == "assistant" and question.content.rstrip().endswith("?")
-        if asked.role != "user" or not is_question:
+        text = question.content.rstrip()
+        is_question = question.role == "assistant" and text.endswith("?")
+        # Neither "anything else?" nor a question after a "no" keeps the old request alive.
+        is_over = _PLEASANTRY.search(text) or DISSENT.fullmatch(asked.content)
+        if asked.role != "user" or not is_question or is_over:
             break
         index -= 2
     return index
@@ -103,7 +147,7 @@ def passages(conversation: Sequence[Message], start: int, today: date) -> list[P
     found = [Passage("request", request, today)]
     for index, message in reversed(list(enumerate(conversation))):
         if message.role == "tool":
-            found.append(Passage("result", message.content, today))
+            found.append(Passage("result", message.content, today, fresh=index > start))
         elif message.role == "system":
             found.append(Passage("instructions", message.content, today))
         elif index < start:

@@ -1,166 +1,174 @@
-"""Finding a number, a date or a time of day, and mending a slip in its unit or its calendar."""
+"""Finding a number, and mending a slip in its unit."""
 
 from __future__ import annotations
 
-import re
-from datetime import date, time
+import math
+from datetime import date
+from itertools import pairwise
 
-from tercel.routing._grounding._dates import Moment, find_dates, find_times
 from tercel.routing._grounding._evidence import Passage
+from tercel.routing._grounding._moments import Reading
 from tercel.routing._grounding._numbers import Quantity, same
 from tercel.routing._grounding._parameters import Parameter
-from tercel.routing._grounding._trace import Search, Trace
+from tercel.routing._grounding._trace import Search, Trace, is_number
 from tercel.routing._schema import type_of
+from tercel.routing._words import stems
 
-ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_ISO_CLOCK = re.compile(r"(?<=[T ])\d\d:\d\d")
-_CLOCK = re.compile(r"\d\d?:\d\d(?::\d\d)?")
-_TWELVE_HOUR = re.compile(r"\b(?:am ?/ ?pm|12[- ]hour)", re.IGNORECASE)
+_PARTS_OF_MOMENTS = stems("year month day date hour minute time")
+_HARMLESS_ROUNDING = 0.02
 
 
 def find_number(value: float, parameter: Parameter, search: Search) -> Trace | None:
+    if not is_number(value):
+        return None
+    if trace := _part_of_a_sum(value, parameter, search):
+        return trace
     for passage in search.passages:
-        places = [q for q in passage.quantities if q.reads_as(value) or q.converts_to(value)]
-        if passage.origin == "request" and not parameter.required:
-            places = [q for q in places if search.is_free(q.start, q.end) or q.others]
-            places = [q for q in places if not (q.loose and parameter.is_default(value))]
-        places.sort(key=lambda q: (search.wear(passage, q.start, q.end), not q.reads_as(value)))
-        if places:
-            right = (_in_unit(q, parameter, search) for q in places)
-            converted = [value if number is None else number for number in right]
-            best = next((i for i, number in enumerate(converted) if _near(number, value)), 0)
-            mended = value if _near(converted[best], value) else converted[best]
-            return Trace.at(mended, passage, (places[best].start, places[best].end))
-        for moment in (*passage.dates, *passage.times):
-            if any(value in _parts(reading) for reading in moment.readings):
-                return Trace.at(value, passage, (moment.start, moment.end))
-        if passage.origin == "request" and (trace := _only_candidate(parameter, search)):
+        trace = _stated(value, parameter, passage, search) or _in_moment(value, parameter, passage)
+        if not trace and passage is search.present[-1]:
+            trace = _only_candidate(value, parameter, search) or _rounded(value, parameter, search)
+        if trace:
             return trace
     return None
 
 
-def _near(one: float, other: float) -> bool:
-    return same(abs(one), abs(other)) or abs(abs(one) - abs(other)) <= 5e-3 * abs(other)
+def _stated(value: float, parameter: Parameter, passage: Passage, search: Search) -> Trace | None:
+    places = [
+        q
+        for q in passage.quantities
+        if q.reads_as(value) or (q.converts_to(value) and not parameter.identifies)
+    ]
+    if parameter.identifies or parameter.unit:  # "Cancel an order" gives no order number.
+        places = [q for q in places if passage.text[q.start : q.end].lower() not in ("a", "an")]
+    if passage.origin == "request" and not parameter.required:
+        places = [q for q in places if search.is_free(q.start, q.end) or q.others]
+        places = [q for q in places if not (q.loose and parameter.is_default(value))]
+    if not places:
+        return None
+    places.sort(key=lambda q: (search.wear(passage, q.start, q.end), not q.reads_as(value)))
+    for q in places:
+        if _stands(value, q, parameter, search):
+            return Trace.at(value, passage, (q.start, q.end))
+    for q in places:
+        is_counted = _sharers(parameter, search) and search.wear(passage, q.start, q.end)[0]
+        if not is_counted and (number := _in_unit(value, q, parameter)) is not None:
+            return Trace.at(number, passage, (q.start, q.end))
+    # 90 seconds are not 90 minutes, however sure the model is, nor a whole number of them.
+    return Trace(value, "nowhere")
 
 
-def _parts(reading: date | time) -> tuple[int, ...]:
+def _stands(value: float, quantity: Quantity, parameter: Parameter, search: Search) -> bool:
+    unit = parameter.unit
+    if unit is None or quantity.to(unit) is None or quantity.measures(value, unit):
+        return True
+    return bool(quantity.others and _sharers(parameter, search))
+
+
+def _sharers(parameter: Parameter, search: Search) -> list[Parameter]:
+    """Parameters that may take a share of the same quantity, as `hours` does beside `minutes`."""
+    unit = parameter.unit
+    others = (other for other in search.parameters if other.unit != unit)
+    return [p for p in others if unit and p.unit and p.unit.dimension == unit.dimension]
+
+
+def _part_of_a_sum(value: float, parameter: Parameter, search: Search) -> Trace | None:
+    """`hours=1, minutes=30` for "90 minutes"."""
+    unit, request = parameter.unit, search.request
+    shares = [(search.written.get(p.name), p.unit) for p in _sharers(parameter, search)]
+    rest = sum(number * its.size for number, its in shares if its and is_number(number))
+    if not unit or not rest or (not value and not parameter.required):
+        return None
+    wholes = (q for q in request.quantities if q.measures(value + rest / unit.size, unit))
+    return next((Trace.at(value, request, (q.start, q.end)) for q in wholes), None)
+
+
+def _in_moment(value: float, parameter: Parameter, passage: Passage) -> Trace | None:
+    if _PARTS_OF_MOMENTS.isdisjoint(parameter.label | stems(parameter.description)):
+        return None
+    moments = (*passage.dates, *passage.times)
+    found = (m for m in moments if any(value in _parts(reading) for reading in m.readings))
+    return next((Trace.at(value, passage, moment.span) for moment in found), None)
+
+
+def _parts(reading: Reading) -> tuple[int, ...]:
     if isinstance(reading, date):
         return reading.year, reading.month, reading.day
     return reading.hour, reading.minute
 
 
-def _in_unit(quantity: Quantity, parameter: Parameter, search: Search) -> float | None:
-    """`quantity` in the parameter's unit, unless other parameters share the job."""
-    unit = parameter.unit
-    if unit is None or (number := quantity.to(unit)) is None:
+def _takes_fractions(parameter: Parameter) -> bool:
+    return any(type_of(option) == "number" for option in parameter.options)
+
+
+def _in_unit(value: float, quantity: Quantity, parameter: Parameter) -> float | None:
+    """`quantity` as the parameter takes it, with the sign that the model gave `value`."""
+    number = quantity.to(parameter.unit) if parameter.unit else None
+    if number is None:
         return None
-    others = [p.unit for p in search.parameters if p.unit and p.unit != unit]
-    if quantity.others and any(other.dimension == unit.dimension for other in others):
-        return None
+    number = -number if value < 0 else number
     if same(number, round(number)):
         return round(number)
-    takes_fractions = any(type_of(option) == "number" for option in parameter.options)
-    return float(f"{number:.12g}") if takes_fractions else None
+    if _takes_fractions(parameter):
+        return float(f"{number:.12g}")
+    if quantity.unit == parameter.unit and abs(value - number) < 1:
+        return value
+    return (
+        round(number) if math.isclose(number, round(number), rel_tol=_HARMLESS_ROUNDING) else None
+    )
 
 
-def _only_candidate(parameter: Parameter, search: Search) -> Trace | None:
+def _only_candidate(value: float, parameter: Parameter, search: Search) -> Trace | None:
     """The request's one unused quantity of the right dimension, when the model miscalculated."""
-    request = search.request
-    candidates = [
-        Trace.at(number, request, (q.start, q.end))
-        for q in request.quantities
-        if search.wear(request, q.start, q.end) == (False, False)
-        and (number := _in_unit(q, parameter, search)) is not None
-    ]
-    return candidates[0] if len(candidates) == 1 and parameter.required else None
-
-
-def find_date(value: str, parameter: Parameter, search: Search) -> Trace | None:
-    """Find a date, alone or with a time. The request's own date overrules the model's."""
-    written = find_dates(
-        value, Passage("request", value, search.request.today).quantities, search.request.today
-    )
-    wanted = written[0].readings if written else ()
-    if not (is_iso := bool(ISO_DATE.match(value))) and parameter.kind != "date":
-        return next(
-            filter(None, (_match(value, wanted, p, p.dates, search) for p in search.passages)), None
-        )
-    rest = _mend_clock(value[10:], search) if is_iso else ""
-    for passage in search.passages:
-        if trace := _match(value, wanted, passage, passage.dates, search):
-            text = value[:10] if is_iso else wanted[0].isoformat()
-            return Trace(text + rest, trace.source, trace.excerpt, trace.spans)
-        if passage.origin == "request" and (moment := _unused_date(wanted, parameter, search)):
-            text = moment.readings[0].isoformat() + rest
-            return Trace.at(text, passage, (moment.start, moment.end))
-    for passage in search.passages:  # "In 2024" or "in March 2024" starts or ends on some day.
-        if is_iso and (year := re.search(rf"(?<![\d/-]){value[:4]}(?![\d/-])", passage.text)):
-            return None if passage.dates else Trace.at(value, passage, year.span())
-    return None
-
-
-def _unused_date(
-    wanted: tuple[date | time, ...], parameter: Parameter, search: Search
-) -> Moment | None:
-    request = search.request
-    taken = list(search.taken)
-    free = []
-    for moment in request.dates:  # The two ends of a range share a span, and are taken in turn.
-        if (moment.start, moment.end) in taken:
-            taken.remove((moment.start, moment.end))
-        elif search.wear(request, moment.start, moment.end) != (True, True):
-            free.append(moment)
-    days = {_parts(reading)[1:] for reading in wanted}
-    free.sort(
-        key=lambda m: (
-            _parts(m.readings[0])[1:] not in days,
-            search.wear(request, m.start, m.end)[1],
-        )
-    )
-    # 03/04/2027 is two dates; only the model's own reading of it may stand.
-    return next((moment for moment in free if len(moment.readings) == 1), None)
-
-
-def _mend_clock(rest: str, search: Search) -> str:
-    times = search.request.times
-    if len(times) == 1 and (clock := _ISO_CLOCK.search(rest)):
-        readings = [reading.strftime("%H:%M") for reading in times[0].readings]
-        return rest if clock[0] in readings else rest.replace(clock[0], readings[0], 1)
-    return rest
-
-
-def find_time(value: str, parameter: Parameter, search: Search) -> Trace | None:
-    written = find_times(value)
-    wanted = written[0].readings if written else ()
-    is_24_hour = parameter.kind == "time" and not _TWELVE_HOUR.search(parameter.description)
-    if is_24_hour and _CLOCK.fullmatch(value):
-        wanted = wanted[:1]
-
-    described = parameter.description.upper()
-    has_seconds = value.count(":") == 2 and ("HH:MM" not in described or ":SS" in described)
-
-    def spelled(reading: date | time) -> str:
-        clock = "%H:%M:%S" if has_seconds else "%H:%M"
-        return reading.strftime(clock) if is_24_hour else value
-
-    request = search.request
-    free = [m for m in request.times if search.wear(request, m.start, m.end) == (False, False)]
-    for passage in search.passages:
-        if trace := _match(value, wanted, passage, passage.times, search):
-            return Trace(spelled(wanted[0]), trace.source, trace.excerpt, trace.spans)
-        if passage is request and is_24_hour and len(free) == 1:
-            return Trace.at(spelled(free[0].readings[0]), request, (free[0].start, free[0].end))
-    return None
-
-
-def _match(
-    value: str,
-    wanted: tuple[date | time, ...],
-    passage: Passage,
-    moments: list[Moment],
-    search: Search,
-) -> Trace | None:
-    places = [(m.start, m.end) for m in moments if not set(m.readings).isdisjoint(wanted)]
-    if not places:
+    request, unit = search.request, parameter.unit
+    if not parameter.required or not unit:
         return None
-    return Trace.at(value, passage, min(places, key=lambda span: search.wear(passage, *span)))
+    free = [
+        q
+        for q in request.quantities
+        if q.to(unit) is not None
+        and search.wear(request, q.start, q.end) == (False, False)
+        # "For an hour" is a length of time, and "wait a minute" is not.
+        and (not q.loose or request.text[: q.start][-4:].lower().endswith(("for ", "in ", "to ")))
+    ]
+    if len(free) != 1 or search.claims(free[0], but=value) or _is_half_read(free[0], request):
+        return None
+    number = _in_unit(value, free[0], parameter)
+    if number is None or _is_worked_out(abs(value), abs(number), free[0], parameter, search):
+        return None
+    return Trace.at(number, request, (free[0].start, free[0].end))
+
+
+def _is_half_read(quantity: Quantity, request: Passage) -> bool:
+    """Whether a number next to `quantity` may belong to it, as in "2 hours 15"."""
+    return any(
+        quantity in (one, other) and request.text[one.end : other.start].strip() in ("", "and")
+        for one, other in pairwise(q for q in request.quantities if not q.loose or q == quantity)
+    )
+
+
+def _is_worked_out(
+    value: float, number: float, quantity: Quantity, parameter: Parameter, search: Search
+) -> bool:
+    """Whether `value` follows from `number` and one more: "3 rounds of 5 minutes", "5 more"."""
+    for passage in search.passages:
+        for other in passage.quantities:
+            term = (parameter.unit and other.to(parameter.unit)) or other.value
+            if other is quantity or not term or (other.loose and term == 1):
+                continue
+            results = [number + term, abs(number - term)]
+            if passage is search.request:
+                results += [number * term, number / term]
+            if any(same(value, result) for result in results):
+                return True
+    return False
+
+
+def _rounded(value: float, parameter: Parameter, search: Search) -> Trace | None:
+    """An amount whose fraction the model left off: 1250 for "$1,250.50"."""
+    request = search.request
+    for q in request.quantities if parameter.required and not parameter.unit else ():
+        is_unused = search.wear(request, q.start, q.end) == (False, False)
+        if q.unit and is_unused and value and abs(value) in (int(q.value), round(q.value)):
+            exact = math.copysign(q.value, value) if _takes_fractions(parameter) else value
+            return None if search.claims(q) else Trace.at(exact, request, (q.start, q.end))
+    return None

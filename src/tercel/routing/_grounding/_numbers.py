@@ -7,10 +7,10 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from tercel.routing._grounding._units import UNITS, Unit, sizes
+from tercel.routing._grounding._units import UNITS, Unit, units_like
 
 _ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
 _TEENS = "fifteen sixteen seventeen eighteen nineteen"
@@ -30,6 +30,11 @@ _LOOSE |= {"annually": 1, "annual": 1, "yearly": 1, "quarterly": 4, "monthly": 1
 _PARTS = {"half": 0.5, "quarter": 0.25, "quarters": 0.25, "couple": 2, "pair": 2}
 _SI_PREFIX = re.compile(r"(?:pico|nano|micro|milli|centi|kilo|mega|giga)[a-z]+|[pnµμumkMG][A-ZΩ]")
 _MAX_DIGITS = 40
+_MAX_SCALED = 10**15
+_MAX_OTHERS = 12
+_CURRENCIES = ("$", "€", "£")
+_FRACTION = re.compile(r"[¼-¾⅓⅔]|[1-7]/[2-8]")
+_LISTING = re.compile(r" ?[-–] ?|,? (?:and|or|to) |, ")
 
 _GROUPED = r"\d{1,3}(?:[ '’\u00a0\u202f]\d{3})+(?:[.,]\d+)?(?!\d)"
 _TOKEN = re.compile(
@@ -48,6 +53,7 @@ class Quantity:
         value: its likeliest reading, in `unit`.
         others: other readings, such as 1.25 for `1,250`, or 19 for `7 pm`.
         loose: it may not be meant as a number at all.
+        rivals: those of `others` that are the whole of it, and in `unit` too.
     """
 
     start: int
@@ -56,6 +62,7 @@ class Quantity:
     unit: Unit | None = None
     others: tuple[float, ...] = ()
     loose: bool = False
+    rivals: tuple[float, ...] = ()
 
     def to(self, unit: Unit) -> float | None:
         if self.unit is None or self.unit.dimension != unit.dimension:
@@ -66,19 +73,28 @@ class Quantity:
         return any(same(abs(number), reading) for reading in (self.value, *self.others))
 
     def converts_to(self, number: float) -> bool:
-        if self.unit is None:
+        return bool(self.unit and any(self.measures(number, u) for u in units_like(self.unit)))
+
+    def measures(self, number: float, unit: Unit) -> bool:
+        """Whether it comes to `number` in `unit`: exactly, unless that takes rounding."""
+        if self.unit is None or self.unit.dimension != unit.dimension:
             return False
-        base = self.value * self.unit.size
-        return any(
-            math.isclose(abs(number), base / size, rel_tol=5e-3)
-            for size in sizes(self.unit.dimension)
+        ratio = self.unit.size / unit.size
+        ratios = (
+            [ratio, 1024 ** round(math.log(ratio, 1000))] if unit.dimension == "data" else [ratio]
         )
+        factor = max(ratio, 1 / ratio)
+        for amount in (one * ratio for one in (self.value, *self.rivals) for ratio in ratios):
+            is_neat = same(factor, round(factor)) and same(amount, round(amount, 4))
+            if math.isclose(abs(number), amount, rel_tol=1e-12 if is_neat else 5e-3):
+                return True
+        return False
 
 
 def same(one: float, other: float) -> bool:
     if isinstance(one, int) and isinstance(other, int):
         return one == other
-    return math.isclose(one, other, rel_tol=1e-9)
+    return math.isclose(one, other, rel_tol=1e-14)
 
 
 def find_quantities(text: str) -> list[Quantity]:
@@ -93,15 +109,26 @@ def find_quantities(text: str) -> list[Quantity]:
                 found.append(quantity)
         else:
             reader.index = before + 1
+    for index in reversed(range(1, len(found))):  # In "5 and 10 minutes" both are minutes.
+        first, second = found[index - 1], found[index]
+        is_bare = not first.unit and not first.loose and first.value < second.value
+        if is_bare and second.unit and _LISTING.fullmatch(text, first.end, second.start):
+            found[index - 1] = replace(first, unit=second.unit)
     return found
 
 
 def _joined(first: Quantity, second: Quantity, text: str) -> Quantity | None:
     """`1 hour` and `30 minutes` as one quantity."""
+    if text[first.end : second.start].strip() not in ("", "and") or len(first.others) > _MAX_OTHERS:
+        return None
+    if first.unit == UNITS["h"] and second.unit == UNITS["m"]:
+        second = replace(second, unit=UNITS["minute"])
+    elif first.unit == UNITS["m"] and second.unit == UNITS["s"]:
+        first = replace(first, unit=UNITS["minute"])
     if not first.unit or not second.unit or second.unit.size >= first.unit.size:
         return None
     rest = second.to(first.unit)
-    if rest is None or rest >= 1 or text[first.end : second.start].strip() not in ("", "and"):
+    if rest is None or rest >= 1:
         return None
     others = (first.value, second.value, *first.others)
     return Quantity(first.start, second.end, first.value + rest, first.unit, others)
@@ -110,11 +137,12 @@ def _joined(first: Quantity, second: Quantity, text: str) -> Quantity | None:
 class _Reader:
     def __init__(self, text: str) -> None:
         self._tokens = list(_TOKEN.finditer(text))
+        self._lowered = [token[0].lower() for token in self._tokens]
         self.index = 0
 
     def word(self, ahead: int = 0) -> str:
         index = self.index + ahead
-        return self._tokens[index][0].lower() if 0 <= index < len(self._tokens) else ""
+        return self._lowered[index] if 0 <= index < len(self._tokens) else ""
 
     def quantity(self) -> Quantity | None:
         first, currency = self._tokens[self.index], self.word(-1)
@@ -125,10 +153,15 @@ class _Reader:
             return None
         loose = loose and self._tokens[self.index - 1] is first
         value, *others = readings
-        value += self._and_a_half()
-        while self.word() in _SCALES or (self.word() in _SHORT_SCALES and self._touches()):
+        rivals = tuple(others[:1]) if re.fullmatch(r"[1-9]\d*[.,]\d{3}", first[0]) else ()
+        if fraction := self._and_a_half():
+            others += [value, fraction]  # "2 1/2" may also be two numbers.
+            value += fraction
+        while value < _MAX_SCALED and (
+            self.word() in _SCALES or (self.word() in _SHORT_SCALES and self._touches())
+        ):
             scale = _SCALES.get(self.word()) or _SHORT_SCALES[self.word()]
-            if self.word() == "m" and currency not in "$€£":
+            if self.word() == "m" and currency not in _CURRENCIES:
                 others.append(value * scale)
                 break
             others.append(value)
@@ -140,29 +173,33 @@ class _Reader:
         if _SI_PREFIX.match(following):
             others += [value * 10.0**power for power in (-12, -9, -6, -3, -2, 3, 6, 9)]
         unit = self._unit()
-        if unit and (half := self._and_a_half()):
+        if unit and self.word() == "and" and (half := self._and_a_half()):
             others.append(value)
             value += half
         if unit and unit.dimension == "calendar":
             others += [value * 30, value * 365]
-        if not unit and currency and currency in "$€£":
+        if not unit and currency in _CURRENCIES:
             unit = UNITS[currency]
         loose = (loose and not unit) or (article and value == 1)
         end = self._tokens[self.index - 1].end()
-        return Quantity(first.start(), end, value, unit, tuple(others), loose)
+        return Quantity(first.start(), end, value, unit, tuple(others), loose, rivals)
 
     def _touches(self) -> bool:
         return self._tokens[self.index].start() == self._tokens[self.index - 1].end()
 
     def _take(self, *words: str) -> bool:
-        if any(self.word(ahead) != word for ahead, word in enumerate(words)):
+        if tuple(self._lowered[self.index : self.index + len(words)]) != words:
             return False
         self.index += len(words)
         return True
 
     def _and_a_half(self) -> float:
-        if self._take("and", "a", "half") or self._take("½") or self._take("1/2"):
+        if _FRACTION.fullmatch(self.word()) and self._tokens[self.index - 1][0].isdigit():
+            return self._numeral()[0]
+        if self._take("and", "a", "half"):
             return 0.5
+        if self._take("and", "three", "quarters"):
+            return 0.75
         return 0.25 if self._take("and", "a", "quarter") else 0
 
     def _unit(self) -> Unit | None:
@@ -177,13 +214,15 @@ class _Reader:
 
     def _numeral(self) -> list[float]:
         token = self._tokens[self.index]
-        if not token["numeral"] or len(token["numeral"]) > _MAX_DIGITS:
+        if not token["numeral"]:
             if len(token[0]) == 1 and token[0] in "¼½¾⅓⅔":
                 self.index += 1
                 return [unicodedata.numeric(token[0])]
             return []
         self.index += 1
         readings = list(_readings(token["numeral"]))
+        if not readings:
+            return []
         if token["exponent"]:
             return [readings[0] * 10.0 ** int(token["exponent"]), *readings]
         if token["divisor"]:
@@ -199,16 +238,17 @@ class _Reader:
         elif value is not None and self.word() == "point" and self.word(1) in _SMALL:
             digits = ""
             self.index += 1
-            while _SMALL.get(self.word(), 10) < 10:
+            while _SMALL.get(self.word(), 10) < 10 and len(digits) < _MAX_DIGITS:
                 digits += str(_SMALL[self.word()])
                 self.index += 1
             value += float(f"0.{digits}0")
         if self.word() in _PARTS:
-            value = (value or 1) * _PARTS[self.word()]
+            count, part = value or 1, _PARTS[self.word()]
             self.index += 1
             self._take("of")
             _ = self._take("a") or self._take("an")
-            return [value, value * 100]
+            # "Half" may be 50 per cent, and "one pair" may be counted in pairs.
+            return [count * part, count * part * 100 if part < 1 else count]
         if self.index == start and self.word() in _LOOSE:
             self.index += 1
             return [_LOOSE[self.word(-1)]]
@@ -223,7 +263,7 @@ class _Reader:
             if _SMALL.get(word, room) < room:
                 group += _SMALL[word]
                 room = 10 if _SMALL[word] >= 20 else 0
-            elif word in _SCALES and not skip:
+            elif word in _SCALES and not skip and total + group < _MAX_SCALED:
                 group = (group or 1) * _SCALES[word]
                 if _SCALES[word] >= 1000:
                     total, group = total + group, 0
@@ -235,8 +275,12 @@ class _Reader:
 
 def _readings(numeral: str) -> Iterator[float]:
     """A numeral with a decimal point, with a decimal comma, and as a list; likeliest first."""
+    if numeral.isdecimal():
+        yield from [int(numeral)] if len(numeral) <= _MAX_DIGITS else []
+        return
     compact = re.sub(r"[^\d.,]", "", numeral)
-    for thousands, decimal in (",.", ".,"):
+    marks = (".,", ",.") if compact.startswith("0,") else (",.", ".,")
+    for thousands, decimal in map(tuple, marks) if len(compact) <= _MAX_DIGITS else ():
         whole, _, fraction = compact.partition(decimal)
         head, *groups = whole.split(thousands)
         if not groups or (len(groups[-1]) == 3 and all(len(group) in (2, 3) for group in groups)):
@@ -244,7 +288,7 @@ def _readings(numeral: str) -> Iterator[float]:
                 yield _exact(f"{head}{''.join(groups)}.{fraction}0")
     for part in re.split(r"[^\d.]", numeral):
         pieces = [part] if part.count(".") <= 1 else part.split(".")
-        yield from (_exact(piece) for piece in pieces if piece)
+        yield from (_exact(piece) for piece in pieces if 0 < len(piece) <= _MAX_DIGITS)
 
 
 def _exact(decimal: str) -> float:

@@ -114,8 +114,18 @@ class Parameter:
             default = self.schema["default"]
             return bool(value == default and isinstance(value, bool) == isinstance(default, bool))
         stated = _LEADING_VALUE.search(self.description)
+        if not stated or value == "":
+            return False
         pattern = rf"(?<![\w.]){re.escape(str(value))}(?!\w|\.\d)"
-        return bool(stated and value != "" and re.search(pattern, stated[0], re.IGNORECASE))
+        return bool(re.search(pattern, stated[0], re.IGNORECASE))
+
+    def allows(self, text: str) -> bool:
+        """Whether `text` fits the schema's pattern, if it has one."""
+        patterns = [option.get("pattern", "") for option in self.options]
+        try:
+            return not patterns or any(re.search(pattern, text) for pattern in patterns)
+        except re.error:  # Pydantic knows forms that `re` does not.
+            return True
 
     def item(self) -> Parameter:
         items = next((option["items"] for option in self.options if "items" in option), None)

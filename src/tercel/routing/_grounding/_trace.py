@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, TypeGuard
 
 from tercel.routing._grounding._evidence import Origin, Passage, Span
+from tercel.routing._grounding._numbers import Quantity
 from tercel.routing._grounding._parameters import Parameter, parameters_of
 from tercel.routing._words import stems
 from tercel.tools import Tool
@@ -52,6 +54,8 @@ class Search:
         taken: parts of the request that this call's other values came from.
         spent: parts of the request that earlier calls' values came from.
         likeness: `None` where meanings cannot be compared.
+        written: all that the model wrote for this call. No value is corrected into another one.
+        days: each date written so far, and what became of it.
     """
 
     passages: Sequence[Passage]
@@ -60,10 +64,39 @@ class Search:
     taken: list[Span] = field(default_factory=list)
     spent: Sequence[Span] = ()
     likeness: Likeness | None = None
+    written: Mapping[str, Any] = field(default_factory=dict)
+    days: dict[str, Trace] = field(default_factory=dict)
 
     @property
     def request(self) -> Passage:
         return self.passages[0]
+
+    @cached_property
+    def present(self) -> list[Passage]:
+        """The request and the results of its own calls, whose values are never overruled."""
+        return [self.request, *(passage for passage in self.passages[1:] if passage.fresh)]
+
+    @cached_property
+    def _values(self) -> list[Any]:
+        return list(_leaves(self.written))
+
+    def other_texts(self, value: str) -> list[str]:
+        return [other for other in self._values if isinstance(other, str) and other != value]
+
+    def claims(self, quantity: Quantity, but: float | None = None) -> bool:
+        """Whether the model wrote `quantity` as one of the call's numbers."""
+        numbers = (n for n in self._values if is_number(n) and n != but)
+        meant = (n for n in numbers if not (quantity.loose and n == 1))
+        return any(quantity.reads_as(n) or quantity.converts_to(n) for n in meant)
+
+    def freshest(self, passage: Passage, spans: Iterable[Span]) -> Span:
+        """The first of `spans` that is least used."""
+        worn = []
+        for span in spans:
+            if not any(wear := self.wear(passage, *span)):
+                return span
+            worn.append((wear, span))
+        return min(worn)[1]
 
     def is_free(self, start: int, end: int) -> bool:
         return not overlaps((start, end), self.taken)
@@ -82,6 +115,19 @@ def new_search(
     likeness: Likeness | None = None,
 ) -> Search:
     return Search(passages, stems(tool.name), parameters_of(tool), [], spent, likeness)
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether `value` is a number that arithmetic on floats can take."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e200
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 def overlaps(span: Span, others: Iterable[Span]) -> bool:

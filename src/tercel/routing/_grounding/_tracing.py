@@ -7,10 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tercel.routing._grounding._cues import flag_cue, mentioned_choices
+from tercel.routing._grounding._cues import (
+    denies_flag,
+    flag_cue,
+    is_denied,
+    is_wished,
+    mentioned_choices,
+)
 from tercel.routing._grounding._derivation import ABBREVIATION, unfound_source
 from tercel.routing._grounding._evidence import Passage, Span
-from tercel.routing._grounding._find_number import find_date, find_number, find_time
+from tercel.routing._grounding._find_moment import find_date, find_time
+from tercel.routing._grounding._find_number import find_number
 from tercel.routing._grounding._find_text import find_text, find_words
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._trace import Likeness, Search, Source, Trace, new_search
@@ -57,6 +64,7 @@ def trace_call(
 ) -> TracedCall:
     """Ground one call. `odds` are the model's own for each value, where they are known."""
     search = new_search(tool, passages, spent, likeness)
+    search.written = arguments
     known = {parameter.name: parameter for parameter in search.parameters}
     extra = [Parameter(name, {}, True, tool.parameters) for name in arguments if name not in known]
     traces: dict[str, Trace] = {}
@@ -100,8 +108,7 @@ def _trace_parts(
     kept = traces
     if isinstance(value, dict):
         kept = {key: t for key, t in traces.items() if parts[key].required or _keeps(t, False)}
-    elif parameter.item().kind in ("text", "choice"):
-        # A name that nobody gave can be left out of a list; a number in a row cannot.
+    elif _is_collection(parameter):
         kept = _given_items(traces) or traces
     found = [trace for trace in kept.values() if trace.is_found]
     sources = {trace.source for trace in kept.values()}
@@ -115,6 +122,13 @@ def _trace_parts(
         " ".join(trace.excerpt for trace in found),
         tuple(span for trace in found for span in trace.spans),
     )
+
+
+def _is_collection(parameter: Parameter) -> bool:
+    """A name that nobody gave can be left out of a list; a part of a row or a command cannot."""
+    item = parameter.item()
+    is_row = any("prefixItems" in option for option in parameter.options)
+    return item.kind in ("text", "choice") and not item.is_program and not is_row
 
 
 def _given_items(traces: Mapping[int, Trace]) -> dict[int, Trace]:
@@ -133,35 +147,60 @@ def _given_items(traces: Mapping[int, Trace]) -> dict[int, Trace]:
 def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
     if isinstance(value, bool):
         cue = flag_cue(parameter, search)
-        return Trace.at(value, search.request, (cue.start, cue.end)) if cue else None
+        if cue is None:
+            return None
+        is_wanted = value and not denies_flag(parameter, cue, search)
+        return Trace.at(is_wanted, search.request, (cue.start, cue.end))
     if isinstance(value, int | float):
         return find_number(value, parameter, search)
     if not isinstance(value, str):
         return None
     if parameter.choices:
         return _find_choice(value, parameter, search)
-    if parameter.kind == "date":
-        return find_date(value, parameter, search)
-    if parameter.kind == "time":
-        return find_time(value, parameter, search)
+    if parameter.kind in ("date", "time"):
+        find = find_date if parameter.kind == "date" else find_time
+        # The description may allow a word beside its format, such as "latest".
+        is_word = value.isalpha() and value in parameter.description
+        return find(value, parameter, search) or (
+            find_text(value, parameter, search) if is_word else None
+        )
     if re.search(r"\d", value) and len(value.split()) <= 4 and not parameter.identifies:
         if trace := find_date(value, parameter, search):
             return trace
         if re.match(r"\d\d?:\d\d", value) and (trace := find_time(value, parameter, search)):
             return trace
         if re.fullmatch(r"-?\d{1,15}(?:\.\d+)?", value):
-            number = find_number(float(value), replace(parameter, schema={}, name=""), search)
-            return number and replace(number, value=value)
+            return _find_numeral(value, parameter, search)
     return find_text(value, parameter, search)
+
+
+def _find_numeral(value: str, parameter: Parameter, search: Search) -> Trace | None:
+    """A number as text. The zeros in front of a postcode are part of it."""
+    number = float(value) if "." in value else int(value)
+    trace = find_number(number, replace(parameter, schema={}, name=""), search)
+    if trace is None:
+        return None
+    is_padded = trace.excerpt.isdigit() and trace.excerpt.lstrip("0") == value
+    return replace(trace, value=trace.excerpt if is_padded else value)
 
 
 def _find_choice(value: str, parameter: Parameter, search: Search) -> Trace | None:
     if value not in parameter.choices:
         return None
-    if trace := find_words(value, search.request, search):
+    trace = find_words(value, search.request, search)
+    # A choice such as "no_dairy" has the denial in its own name.
+    is_ruled_out = trace and len(trace.spans) == 1 and is_denied(search, trace.spans[0][0])
+    if trace and not is_ruled_out:
         return trace
-    named = mentioned_choices(parameter, search)
-    fresh = [t for t in named if not any(search.wear(search.request, *s)[1] for s in t.spans)]
+    fresh = [
+        named
+        for named in mentioned_choices(parameter, search)
+        if not any(search.wear(search.request, *span)[1] for span in named.spans)
+        and is_wished(search, named.spans[0][0])
+        and named.value not in search.other_texts(value)
+    ]
     if len(fresh) == 1:
         return fresh[0]
+    if is_ruled_out:
+        return Trace(value, "nowhere")
     return next(filter(None, (find_words(value, p, search) for p in search.passages[1:])), None)

@@ -22,7 +22,7 @@ _TABLE: dict[str, dict[str, float]] = {
         "second sec s": 1,
         "minute min": 60,
         "hour hr h": 3600,
-        "day": 86_400,
+        "day night": 86_400,
         "week wk": 604_800,
         "fortnight": 1_209_600,
     },
@@ -69,20 +69,27 @@ UNITS = {
 # In a parameter's name these more often mean "minimum", "the second one" or a date's part.
 _NOT_UNITS_IN_NAMES = frozenset({"min", "second", "hour", "minute", "day", "week", "month", "year"})
 _STATED = re.compile(r"\b(?:in|number of|as a|how many) (\w{2,})\b(?![/^²³]| per| squared)")
-_FRACTION = re.compile(r"\b(?:decimal|fraction|0(?:\.0)? (?:to|and) 1(?:\.0)?\b(?!\.\d))")
+_FRACTION = re.compile(
+    r"\b(?:(?:decimal|fraction)\b(?! (?:place|point|digit|degree|number|allowed|is allowed))"
+    r"|0(?:\.0)?(?: to | and |-)1(?:\.0)?\b(?![.,]\d))"
+)
+# An area, a rate or a point in time, whose name holds a unit that it is not measured in.
+_COMPOUND = frozenset({"per", "sq", "square", "cubic", "epoch", "timestamp"})
+_SINCE = re.compile(r"\b(?:epoch|timestamp|since)\b")
 
 
-def sizes(dimension: str) -> list[float]:
-    return [*_TABLE[dimension].values(), *([WHOLE.size] if dimension == WHOLE.dimension else [])]
+def units_like(unit: Unit) -> list[Unit]:
+    found = [Unit(unit.dimension, size) for size in _TABLE[unit.dimension].values()]
+    return [*found, WHOLE] if unit.dimension == WHOLE.dimension else found
 
 
 def unit_of(name: str, description: str) -> Unit | None:
     """The one unit that a parameter's name or description says its numbers are in."""
     description = description.lower()
+    words = split_name(name).lower().split()
     if _FRACTION.search(description):
         return WHOLE
-    words = split_name(name).lower().split()
-    if "per" in words:
+    if not _COMPOUND.isdisjoint(words) or _SINCE.search(description):
         return None
     named = [word for word in words[-1:] if len(word) > 1 and word not in _NOT_UNITS_IN_NAMES]
     found = {UNITS[word] for word in (*named, *_STATED.findall(description)) if word in UNITS}
