@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 
 from tercel.routing._grounding import Span, quoted_spans
-from tercel.routing._words import FUNCTION_WORDS, WORD, fold, split_name, stem, stems
+from tercel.routing._words import DISSENT, FUNCTION_WORDS, WORD, fold, split_name, stem, stems
 from tercel.tools import Tool
 
 _MAX_PARTS = 12
@@ -26,24 +26,35 @@ _NEGATED = re.compile(
     r"(?:don['’]?t|do not|never|no need|no longer|not|needn['’]?t|mustn['’]?t|must not"
     r"|didn['’]t ask|(?<=you )didn['’]t|shouldn['’]?t|should not|won['’]t (?:need|be)"
     r"|under no circumstances|on no account|hold off)"
-    r"\b(?! (?:forget|know|remember|mind|understand|have|sure|only|think|care|fail|hesitate))",
+    r"\b(?! (?:forget|know|remember|mind|understand|have|sure|only|think|care|fail|hesitate"
+    r"|let (?:me|us) (?:forget|miss|oversleep)|see|recall|recogni[sz]e|suppose|seem|feel|gonna)\b)",
     re.IGNORECASE,
 )
 _ABOUT_TOOLS = re.compile(
     r"\bhow (?:does|do|would) [^.?!]{1,60}\bwork\b|\bwhat (?:does|do|would) [^.?!]{1,60}\bdo\b"
     r"|\b(?:what|which)\b[^.?!]{0,40}\b(?:can|could|do|are) you\b(?! (?:find|recommend|tell|have))"
     r"|\b(?:are you able|do you support|do you know how|is it possible|is there a way)\b"
-    r"|\bhow (?:do|can|would|should) (?:i|you|we|one)\b|\b(?:feature|tool|function)\b[^.!]*\?",
+    r"|\bhow (?:do|can|would|should) (?:i|you|we|one)\b|\b(?:feature|tool|function)\b"
+    r"[^.!?]{0,120}\?",
     re.IGNORECASE,
 )
 _HYPOTHETICAL = re.compile(
     r"\bwhat (?:happens|would happen|will happen|if)\b|^(?:should|shall|did|why did|have) "
-    r"(?:i|we|you)\b|^(?:if|suppose|supposing) (?:i|we|you)\b[^.?!]*\b(?:would|could|will|can)\b"
-    r"(?! you)[^.?!]*\?|\bis it (?:safe|ok|okay|wise) to\b|\b(?:i|we)(?:['’]ve| have)? already\b"
+    r"(?:i|we|you)\b|^(?:if|suppose|supposing) (?:i|we|you)\b[^.?!]{0,200}"
+    r"\b(?:would|could|will|can)\b"
+    r"(?! you)[^.?!]{0,200}\?|\bis it (?:safe|ok|okay|wise) to\b"
+    r"|\b(?:i|we)(?:['’]ve| have)? already\b"
     r"|^(?:i|we) (?!want|need|would|was|forgot)\w+ [^.?!,]*\b(?:yesterday|ago|last night)\b",
     re.IGNORECASE,
 )
+_COMMAND = re.compile(
+    r"(?:^|[.!?;\n] ?|, (?!and\b|or\b)|\b(?:so|but) )"
+    r"(?:(?:please|just|now|so|but|can you|could you) ){0,3}"
+    r"([a-z]+)\b(?! (?:me|us) (?:what|how|if|whether)\b)",
+    re.IGNORECASE,
+)
 _ENQUIRY = re.compile(
+    r"(?!what (?:i|we)\b|when (?:i|we|you|it|they|he|she|the|my)\b)"
     r"(?:who|whose|what|which|where|when|why|how (?:many|much|long|often)|is|are|was|were|has|does"
     r"|did|do (?:i|we|you)|(?:tell me|let me know|find out) (?:wh\w+|how|if))\b"
     r"(?! (?:about|if|don|not|it possible|there (?:a|any) way|mind|able))",
@@ -54,12 +65,12 @@ _ELLIPTICAL = re.compile(
     r"|instead|as well|another|it|that|those|them|there)\b",
     re.IGNORECASE,
 )
-_ASSENT = re.compile(
-    r"\W*(?:y|yes|yeah|yep|ok|okay|sure|go ahead|do it|please)\b[\w\s,]{0,12}\W*", re.I
+_YES = (
+    r"y|yes|yeah|yep|yup|ok|okay|sure|go ahead|go on|do it|do|run it|please|thanks|thank you"
+    r"|correct|right|confirm(?:ed)?|of course|that['’]s (?:right|it)|sounds good"
 )
-_DISSENT = re.compile(
-    r"\W*(?:no|nope|never ?mind|forget (?:it|that)|cancel|stop|no,? thanks)\W*", re.I
-)
+# Nothing else may follow: "ok, but not now" and "please don't" are no consent.
+_ASSENT = re.compile(rf"\W*(?!thank)(?:{_YES})(?:\W+(?:{_YES})){{0,3}}[^\w?]*", re.IGNORECASE)
 _JOINING = re.compile(
     r"\b(?:and|or|then|also|both|each|plus|too|versus|vs|as well)\b|[,;&\n]|[.?!]\s+\w", re.I
 )
@@ -76,7 +87,15 @@ _UNDOING_VERB = re.compile(
     r"|((?:turn|switch|shut|take|cross)\b[^.?!]{0,40}?\b(?:off|out of))\b)|\b(off)\W*$",
     re.IGNORECASE,
 )
-_REVERSING_PREFIX = re.compile(r"^(?:un|de|dis)(?=[a-z]{4})")
+_NOT_UNDOING = re.compile(
+    r"(?:\w*days?|week|time|morning|afternoon|tomorrow|percent|%|\d) off\W*$|^stop by\b", re.I
+)
+_REVERSING_PREFIX = re.compile(
+    r"^(?!display|discount|discover|design|detail|default|unread|unpaid|\w+ed$)"
+    r"(?:un|de|dis)(?=[a-z]{4})"
+)
+# After these a word describes a thing, and asks for nothing: "the open ticket".
+_DETERMINER = re.compile(r"\b(?:the|an?|my|our|all|any|every|that|this|these|those) $", re.I)
 _OPPOSITES = [
     (stems(one), stems(other))
     for one, other in (
@@ -100,6 +119,14 @@ _ACTING = stems(
     "set add create send lock unlock play turn cancel close delete remove book schedule start stop "
     "buy pay post update move rename write save submit transfer restart install"
 )
+_TELLING = stems("tell text email message remind note log record say reply ask put make order")
+# Deeds that cannot be read as nouns, as `book` can in `book_search`.
+_ONLY_DEEDS = stems(
+    "add create send cancel delete remove clear reset mark save rename write submit append edit "
+    "insert drop erase wipe purge buy pay"
+)
+_ONLY_READS = stems("get find search show fetch retrieve lookup calculate compute estimate")
+_ENGLISH_ONLY = frozenset({"not", "don", "never"})
 _FOREIGN_WORDS = frozenset(
     """el los las una del que por para con qué cuál cómo está hace hoy mi pon en de la le les des
     une du est et pour dans avec quel quelle je mon ma il un der das und ist ein eine einen ich mit
@@ -130,9 +157,11 @@ def split_parts(text: str) -> list[Span]:
 
 def is_english(text: str) -> bool:
     """False only on clear signs. Names and quotations in other scripts are no such sign."""
-    words = WORD.findall(unquoted(text).casefold())
-    english = sum(word in FUNCTION_WORDS and len(word) > 2 for word in words)
-    foreign = sum(word in _FOREIGN_WORDS for word in words)
+    written = WORD.findall(unquoted(text))
+    words = [word.casefold() for word in written]
+    english = sum((w in FUNCTION_WORDS and len(w) > 2) or w in _ENGLISH_ONLY for w in words)
+    # Past the first word, a capital marks a name: "from Los Angeles to Las Vegas".
+    foreign = sum(word in _FOREIGN_WORDS for word in (*words[:1], *written[1:]))
     latin = sum(fold(word).isascii() and not word.isdigit() for word in words)
     other_script = sum(not fold(word).isascii() for word in words)
     return not ((foreign >= 2 and foreign > english) or (other_script > latin and not english))
@@ -147,7 +176,12 @@ def is_about_tools(text: str) -> bool:
 
 
 def is_hypothetical(text: str) -> bool:
-    return bool(_HYPOTHETICAL.search(unquoted(text)))
+    """Whether `text` only speaks of a deed. "I already paid, so cancel it" also asks for one."""
+    plain = unquoted(text)
+    if not _HYPOTHETICAL.search(plain):
+        return False
+    verbs = _ACTING | _UNDOING | _TELLING
+    return not any(stem(m[1]) in verbs and m[1][-2:] != "ed" for m in _COMMAND.finditer(plain))
 
 
 def is_enquiry(part: str) -> bool:
@@ -165,7 +199,7 @@ def is_assent(text: str) -> bool:
 
 
 def is_dissent(text: str) -> bool:
-    return bool(_DISSENT.fullmatch(text))
+    return bool(DISSENT.fullmatch(text))
 
 
 def may_have_parts(text: str) -> bool:
@@ -178,7 +212,17 @@ def asks_for_repeats(text: str) -> bool:
 
 def only_reads(tool: Tool) -> bool:
     """Whether `tool` is declared, or named as if, it changes nothing."""
-    return not tool.side_effects or not _READING.isdisjoint(stems(tool.name))
+    if not tool.side_effects:
+        return True
+    words = [stem(word) for word in split_name(tool.name.rpartition(".")[2]).split()]
+    if _ONLY_READS.intersection(words[:1]):
+        return True
+    # `add_to_list`, `play_track` and `check_out` all hold a word for reading.
+    is_deed = not _ONLY_DEEDS.isdisjoint(words) or words[:2] in (["check", "in"], ["check", "out"])
+    leads_with_deed = (_ACTING | _UNDOING).intersection(words[:1])
+    if is_deed or (leads_with_deed and words[-1] not in _ONLY_READS | {"info"}):
+        return False
+    return not _READING.isdisjoint(stems(tool.name))
 
 
 def acts(tool: Tool) -> bool:
@@ -190,13 +234,16 @@ def acts(tool: Tool) -> bool:
 def contrary_words(part: str, tool_name: str, tool_words: frozenset[str]) -> Iterator[Span]:
     """The words of `part` that ask for the opposite of what the tool does."""
     plain, name = unquoted(part), stems(tool_name)
-    if _UNDOING.isdisjoint(tool_words) and (verb := _UNDOING_VERB.search(plain)):
+    verb = _UNDOING_VERB.search(plain) if _UNDOING.isdisjoint(tool_words) else None
+    if verb and not _NOT_UNDOING.search(plain[: verb.end() + len(" by")][-80:]):
         yield verb.span(verb.lastindex or 0)
     said = stems(plain)
     for match in WORD.finditer(plain):
         word = stem(match[0])
         base = _REVERSING_PREFIX.sub("", match[0].lower())
-        if word in tool_words:
+        if word in tool_words or _DETERMINER.search(
+            plain, max(0, match.start() - 7), match.start()
+        ):
             continue
         if stem(base) != word and stem(base) in name - said:
             yield match.span()
