@@ -17,10 +17,10 @@ from __future__ import annotations
 import math
 import re
 import string
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 from tercel.backends import Backend, Candidate, Request
 from tercel.backends._control import escape
@@ -40,6 +40,9 @@ _CLOSERS = '")]},'
 _PUNCTUATION = frozenset(string.punctuation.encode())
 _LAST_WORD = re.compile(r"[\W_]?[^\W\d_]+$")
 _LAST_PUNCTUATION = re.compile(rf" ?[{re.escape(string.punctuation)}]+$")
+
+# By identity: a backend need not be hashable, and must not be kept alive from here.
+_joins_words: dict[int, bool] = {}
 
 
 @dataclass(frozen=True)
@@ -189,9 +192,11 @@ def _joinable_end(forced: str, following: bytes, backend: Backend) -> str:
     return " " if forced.endswith(" ") else ""
 
 
-@lru_cache(maxsize=8)
 def _marks_join_words(backend: Backend) -> bool:
-    return backend.count_tokens("get_name") != 3
+    if id(backend) not in _joins_words:
+        _joins_words[id(backend)] = backend.count_tokens("get_name") != 3
+        weakref.finalize(backend, _joins_words.pop, id(backend), None)
+    return _joins_words[id(backend)]
 
 
 def _starts_a_word(token: str, source: str) -> bool:

@@ -44,7 +44,8 @@ def encode_once(encoder: Encoder, texts: Sequence[str]) -> NDArray[np.float32]:
             _memory.clear()
         new = {key: text for key, text in zip(keys, texts, strict=True) if key not in _memory}
         if use_disk := len(new) >= _MIN_FOR_DISK:
-            _load(list(new))
+            # One text is encoded in any case, to know what a sound row of the file looks like.
+            _load(list(new), len(encoder.encode(texts[:1])[0]))
             new = {key: text for key, text in new.items() if key not in _memory}
         if len(new) >= _MIN_FOR_DISK:
             logger.info("Indexing the tools; later runs will find them cached")
@@ -64,14 +65,17 @@ def _database() -> Iterator[sqlite3.Connection]:
         yield connection
 
 
-def _load(keys: Sequence[bytes]) -> None:
+def _load(keys: Sequence[bytes], width: int) -> None:
     import numpy as np
 
     try:
         with _database() as database:
             for key in keys:
                 for (data,) in database.execute("SELECT vector FROM vectors WHERE key = ?", (key,)):
-                    _memory[key] = np.frombuffer(data, np.float32)
+                    if isinstance(data, bytes) and len(data) == 4 * width:
+                        vector = np.frombuffer(data, np.float32)
+                        if np.abs(vector).max() <= 1.001 and abs(vector @ vector - 1) < 0.01:
+                            _memory[key] = vector
     except (OSError, sqlite3.OperationalError):
         pass  # Read-only or busy, which is no reason to throw the file away.
     except (sqlite3.DatabaseError, ValueError):
