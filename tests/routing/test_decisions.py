@@ -267,16 +267,12 @@ def ship_order(order_id: str) -> str:
 FIND = '[find_order(product="lamp")]'
 
 
-def known_fault(*values, reason):
-    return pytest.param(*values, marks=pytest.mark.xfail(reason=reason))
-
-
 @pytest.mark.parametrize("skips", [False, True])
 @pytest.mark.parametrize(
     ("verb", "deed"),
     [
         ("Ship", ship_order),
-        known_fault("Cancel", cancel_order, reason="the lookup is taken for the opposite"),
+        ("Cancel", cancel_order),
     ],
 )
 def test_one_result_feeds_the_next_call_even_if_the_model_skips_the_lookup(skips, verb, deed):
@@ -311,12 +307,8 @@ def add_note(text: str):
     [
         ("Don't wait, set a timer for ten minutes", TEN),
         ("I already paid, so cancel order AB-771", '[cancel_order(order_id="AB-771")]'),
-        known_fault("Stop", "[stop_music()]", reason="taken for the answer to a question"),
-        known_fault(
-            "Add a note: buy milk, never eggs",
-            '[add_note(text="buy milk, never eggs")]',
-            reason="a negation within a value vetoes its call",
-        ),
+        ("Stop", "[stop_music()]"),
+        ("Add a note: buy milk, never eggs", '[add_note(text="buy milk, never eggs")]'),
     ],
 )
 def test_a_request_that_only_sounds_like_a_refusal_is_carried_out(text, reply):
@@ -329,8 +321,8 @@ def test_a_request_that_only_sounds_like_a_refusal_is_carried_out(text, reply):
     "text",
     [
         "Don't set a timer for ten minutes",
-        known_fault(f"{TIMER}. No wait, don't.", reason="a closing retraction is not seen"),
-        known_fault("Set a timer", reason="a sure model's duration counts as derived"),
+        f"{TIMER}. No wait, don't.",
+        "Set a timer",
     ],
 )
 def test_a_sure_model_does_not_make_up_for_the_request(text):
@@ -382,3 +374,17 @@ def test_steering_tips_a_model_that_leans_the_wrong_way(stepping, form, text, li
     decision = decide(text, Wishful({liked: 0.55, right: 0.45}, stepping=stepping, form=form))
 
     assert decision.replies == (right,)
+
+
+def test_a_value_that_is_taken_back_gets_no_call():
+    reply = "[set_timer(minutes=10), set_timer(minutes=20)]"
+
+    decision = decide("Set a timer for 10 minutes, no, make it 20 minutes", reply)
+
+    assert calls(decision) == [("set_timer", {"minutes": 20})]
+
+
+def test_an_id_is_not_put_together_from_the_requests_words():
+    decision = decide("Cancel my parcel order", '[cancel_order(order_id="my_parcel")]')
+
+    assert (decision.kind, decision.calls) == ("clarify", ())

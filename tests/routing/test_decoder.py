@@ -48,7 +48,7 @@ def test_forced_text_is_read_in_one_batch():
 
     run(backend)
 
-    assert backend.starts == ["", "[", '[get_weather(city="', '[get_weather(city="Paris']
+    assert backend.starts == ["[", '[get_weather(city="', '[get_weather(city="Paris']
 
 
 def test_no_request_ends_at_a_closing_quote():
@@ -105,21 +105,29 @@ def test_the_token_cap_ends_a_reply_unfinished(stepping):
 
 def test_a_costly_backend_is_restarted_only_where_its_choice_is_overruled():
     agreeing = Wishful(PARIS, stepping=False)
-    overruled = Wishful({'[get_weather(town="Paris")]': 3, PARIS: 1}, stepping=False)
+    celsius = '[get_weather(city="Paris", unit="celsius")]'
+    overruled = Wishful({'[get_weather(city="Paris", zone': 3, celsius: 1}, stepping=False)
 
-    assert run(agreeing).text == run(overruled).text == PARIS
-    assert agreeing.starts == ["", "["]
-    assert overruled.starts == ["", "[", "[get_weather(city"]
+    assert (run(agreeing).text, run(overruled).text) == (PARIS, celsius)
+    assert agreeing.starts == ["[", "[get_weather(city"]
+    assert overruled.starts == ["[", "[get_weather(city", '[get_weather(city="Paris", unit']
 
 
-@both_ways
-def test_usage_counts_one_pass_its_prompt_once_and_every_token_of_the_reply(stepping):
-    backend = Wishful(PARIS, stepping=stepping)
+def test_usage_counts_one_pass_its_prompt_once_and_every_token_of_the_reply():
+    backend = Wishful(PARIS)
 
     usage = run(backend).usage
 
-    assert (usage.model_calls, usage.prompt_tokens) == (1, backend.count_tokens("Go <reply>"))
+    assert (usage.model_calls, usage.prompt_tokens) == (1, backend.count_tokens("Go <reply>["))
     assert usage.completion_tokens == pytest.approx(backend.count_tokens(PARIS), abs=1)
+
+
+def test_a_costly_backend_counts_the_tokens_that_it_wrote():
+    backend = Wishful(PARIS, stepping=False)
+
+    decoded = run(backend)
+
+    assert (decoded.usage.model_calls, decoded.usage.completion_tokens) == (1, len(decoded.steps))
 
 
 def test_a_bias_overrules_the_model_and_giving_up_ends_the_reply():

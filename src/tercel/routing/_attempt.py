@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ from tercel.routing._constraint import calls_constraint
 from tercel.routing._coverage import Coverage
 from tercel.routing._decision import Decision
 from tercel.routing._decoder import Step
+from tercel.routing._drafting import Drafter
 from tercel.routing._explanation import Explanation
 from tercel.routing._job import Job, Settings
 from tercel.routing._passes import Draft, Event, constrained_pass, form_for, is_constrained
@@ -24,13 +26,13 @@ from tercel.routing._repairs import with_repairs
 from tercel.routing._review import Review, Reviewer
 from tercel.routing._screening import refusal
 from tercel.routing._speaking import Speaker
-from tercel.routing._steering import Steering, will_to_call
+from tercel.routing._steering import Steering
 from tercel.routing._words import stems
 from tercel.tools import Tool
 
 # Below these odds of opening a call, the model is not made to write one.
 _MIN_WILL = 0.02
-_MIN_FIT = 0.5
+_MIN_FIT = 0.6
 _NEAR_ENOUGH_TO_ASK = 0.3
 _NO_CALL = Decision("answer")
 
@@ -66,7 +68,7 @@ class Attempt:
             return outcome
         if self.job.chain and not outcome.ready and (sources := self._sources(outcome)):
             lookup = yield from self._ask(sources)
-            if isinstance(lookup, Review) and lookup.ready and not lookup.lacking:
+            if isinstance(lookup, Review) and _only_calls(lookup, sources):
                 reason = f"{outcome.lacking[0].tool.name} needs a value that this call may give"
                 # The lookup's own signals measure it against a request that never asked for it.
                 decision = replace(self._accept(lookup, reason), confidence=None)
@@ -87,14 +89,18 @@ class Attempt:
         if not is_constrained(backend):
             return self.speaker.write(backend, prompt)
         allow_none = self._optional and not backend.capabilities.odds
-        coverage = self.coverage
+        coverage = self.coverage if self.settings.grounding else None
+        steering = Steering(coverage, form) if coverage and coverage.reading.english else None
+        # After a result, even a model that never declines a request may prefer to answer.
+        may_decline = backend.profile.abstains or self.job.conversation[-1].role == "tool"
         return constrained_pass(
             backend,
             prompt,
             calls_constraint(allowed, form, self.settings.limits.max_calls, allow_none),
             source="\n".join(message.content for message in self.job.conversation),
-            bias=Steering(coverage, form) if coverage and coverage.reading.english else None,
-            give_up=_is_unwilling if self._optional else None,
+            bias=steering,
+            draft=steering and Drafter(steering, form),
+            give_up=_is_unwilling if self._optional and may_decline else None,
         )
 
     def _read(self, draft: Draft) -> Decision | Review:
@@ -108,7 +114,9 @@ class Attempt:
         if self.coverage is None or not self.settings.grounding:
             decision = Decision("calls", tuple(check_calls(reply.calls, registry, limits)))
             return self._explained(decision, "the calls were taken as they were written", {})
-        reviewer = Reviewer(self.coverage, registry, limits, form_for(self.backend), self._optional)
+        reviewer = Reviewer(
+            self.coverage, registry, limits, form_for(self.backend), self._optional, self.job.chain
+        )
         return reviewer.review(reply.calls, draft)
 
     def _judge(self, review: Review) -> Decision:
@@ -149,7 +157,9 @@ class Attempt:
         )
 
     def _accept(self, review: Review, reason: str) -> Decision:
-        decision = Decision("calls", review.ready, confidence=review.odds and review.odds.right)
+        decision = Decision(
+            "calls", review.ready, confidence=review.odds.right if review.odds else None
+        )
         return self._explained(decision, reason, review.signals)
 
     def _refusal(self, kind: Refusal, reason: str, decision: Decision = _NO_CALL) -> Decision:
@@ -168,10 +178,17 @@ class Attempt:
         return replace(decision, explanation=explanation)
 
 
+def _only_calls(review: Review, tools: Sequence[Tool]) -> bool:
+    """A backend with no grammar can write a call to any tool, whatever it was offered."""
+    called = {call.name for call in review.ready}
+    return bool(called) and not review.lacking and called <= {tool.name for tool in tools}
+
+
 def _with_reports(decision: Decision, review: Review) -> Decision:
     explanation = decision.explanation and replace(decision.explanation, calls=review.reports)
     return replace(decision, explanation=explanation)
 
 
 def _is_unwilling(steps: Sequence[Step]) -> bool:
-    return will_to_call(steps) < _MIN_WILL
+    """Whether the model would much rather open the empty list, or a sentence, than a call."""
+    return math.prod(step.allowed for step in steps if step.start <= 1) < _MIN_WILL

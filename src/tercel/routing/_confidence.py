@@ -36,7 +36,7 @@ class Odds:
 
 
 def signals(
-    calls: Sequence[TracedCall], reports: Sequence[CallReport], after: Coverage, will: float | None
+    calls: Sequence[TracedCall], reports: Sequence[CallReport], after: Coverage
 ) -> dict[str, float]:
     reading = after.reading
     said = {word.stem for word in reading.request.words}
@@ -53,6 +53,8 @@ def signals(
         "explained": after.explained,
         "opening": float(not any(word in after.spare_words for word in opening)),
         "lead": nearness - max(others) if others else 0.0,
+        "labelled": float(any(_is_labelled(call, said) for call in calls)),
+        "alone": float(len(reading.tools) == 1),
         "found": min(sum(trace.is_found for trace in kept), 3) / 3,
         "derived": min(sum(trace.source == "derived" for trace in kept), 2) / 2,
         "spare_values": min(len(after.spare_values), 3) / 3,
@@ -62,16 +64,21 @@ def signals(
     if not reading.english:  # These compare English words, so they stand at their usual values.
         found |= {"nearness": NEAR + 0.2, "named": 0.5, "explained": 0.7, "spare_values": 0.0}
         found |= {"opening": 0.5, "lead": 0.0, "undone": 0.0}
-    if will is not None:
-        values = [value.odds or _FLOOR for r in reports for value in r.values if value.kept]
-        found["will"] = math.log(max(will, _FLOOR)) - math.log(max(1 - will, _FLOOR))
+    if reports[0].odds is not None:
+        values = [value.odds or 0.0 for r in reports for value in r.values if value.kept]
         found["name_odds"] = math.log(max(min(r.odds or 0.0 for r in reports), _FLOOR))
         found["value_odds"] = math.log(max(min(values, default=1.0), _FLOOR))
     return found
 
 
+def _is_labelled(call: TracedCall, said: set[str]) -> bool:
+    """Whether the request names a parameter that it gives a value for, as in "ten minutes"."""
+    given = (name for name in call.arguments if call.traces[name].source == "request")
+    return any(not stems(name).isdisjoint(said) for name in given)
+
+
 def estimate(found: Mapping[str, float]) -> Odds:
-    weights = _weights()["with_odds" if "will" in found else "without_odds"]
+    weights = _weights()["with_odds" if "name_odds" in found else "without_odds"]
     fits = _logistic(weights["fits"], found)
     return Odds(fits, fits * _logistic(weights["right"], found))
 

@@ -38,6 +38,30 @@ class Coverage:
     def including(self, call: TracedCall) -> Coverage:
         return Coverage(self.reading, (*self.calls, call))
 
+    def already_has(self, call: TracedCall) -> bool:
+        """Whether `call` is an earlier one again, or an earlier one with less."""
+        # "Rome in Celsius, and Rome again" names Rome anew, so the lesser call is its own.
+        is_anew = any(not overlaps(span, self.spent) for span in call.spans)
+        return any(
+            earlier.arguments == call.arguments
+            or (
+                not is_anew
+                and all(earlier.arguments.get(k) == v for k, v in call.arguments.items())
+            )
+            for earlier in self.calls
+            if earlier.tool is call.tool
+        )
+
+    @cached_property
+    def is_stalled(self) -> bool:
+        """Whether the last call took nothing new from the request."""
+        if len(self.calls) < 2:
+            return False
+        before, last = Coverage(self.reading, self.calls[:-1]), self.calls[-1]
+        if before.already_has(last):
+            return not self.reading.wants_repeats
+        return bool(last.missing) and all(overlaps(span, before.spent) for span in last.spans)
+
     @cached_property
     def spent(self) -> list[Span]:
         return [span for call in self.calls for span in call.spans]

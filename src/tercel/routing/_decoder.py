@@ -35,6 +35,7 @@ _CANDIDATES = 20
 _MANY_CANDIDATES = 2000
 # Enough for the engine to finish a letter whose bytes are tokens of their own.
 _LETTER_TOKENS = 8
+_RESTART_CHARS = 16
 _UNSEEN_LOGPROB = -20.0
 _CLOSERS = '")]},'
 _PUNCTUATION = frozenset(string.punctuation.encode())
@@ -77,9 +78,15 @@ class _Stream:
     request: Request
     first: Usage | None = None
     tokens: int = 0
+    _requests: int = 0
     _expected: str | None = None
     _running: Generator[Sequence[Candidate], None, None] | None = None
     _seen: dict[str, Sequence[Candidate]] = field(default_factory=dict)
+
+    @property
+    def can_jump(self) -> bool:
+        """Whether the next request may as well start further on: none is running to be stopped."""
+        return self.backend.capabilities.stepping or self._requests <= 1
 
     def after(self, text: str) -> Sequence[Candidate]:
         if text not in self._seen:
@@ -101,6 +108,7 @@ class _Stream:
 
     def _restart(self, text: str, max_tokens: int, odds: int = _CANDIDATES) -> Sequence[Candidate]:
         self.close()
+        self._requests += 1
         self._running = self._run(text, min(max_tokens, self.request.max_tokens), odds)
         if max_tokens == 1:
             return next(iter(list(self._running)), ())
@@ -133,6 +141,7 @@ def decode(
     *,
     source: str,
     bias: Bias | None = None,
+    draft: Callable[[str], str] | None = None,
     give_up: Callable[[Sequence[Step]], bool] | None = None,
 ) -> Decoded:
     """Continue `request.prompt` with a reply that `grammar` allows.
@@ -140,14 +149,19 @@ def decode(
     Args:
         source: the text that values are likely to be copied from.
         bias: steers the choice among allowed tokens.
-        give_up: asked after each step; true ends the reply there, unfinished.
+        draft: gives what is sure to follow a start of the reply, though not forced.
+        give_up: asked after each step; true ends the reply there, unfinished. With it, the model
+            always has the first token, forced or not.
     """
     matcher = Matcher(grammar)
     steps: list[Step] = []
     with backend.session(), closing(_Stream(backend, request)) as stream:
         while not matcher.finished and max(len(steps), stream.tokens) < request.max_tokens:
-            if steps and _jump(matcher, stream, source):
-                break
+            if steps or not give_up:
+                if draft:
+                    _draft(matcher, stream, draft)
+                if matcher.finished or _jump(matcher, stream, source):
+                    break
             step = _choose(matcher, stream, bias)
             if step is None:
                 break
@@ -159,6 +173,19 @@ def decode(
     return Decoded(matcher.text, matcher.finished, usage, tuple(steps))
 
 
+def _draft(matcher: Matcher, stream: _Stream, draft: Callable[[str], str]) -> None:
+    """Append drafts while there are any, unless a restart would cost more than they save."""
+    while not matcher.finished:
+        forced = matcher.forced()
+        text = forced + draft(matcher.text + forced)
+        if text == forced or not matcher.allows(text):
+            return
+        is_worthwhile = len(text) >= _RESTART_CHARS or not matcher.next_bytes(text.encode())
+        if not (stream.can_jump or is_worthwhile):
+            return
+        matcher.advance(text)
+
+
 def _jump(matcher: Matcher, stream: _Stream, source: str) -> bool:
     """Append as much forced text as is safe, and say whether that ends the reply."""
     forced = matcher.forced()
@@ -168,12 +195,13 @@ def _jump(matcher: Matcher, stream: _Stream, source: str) -> bool:
     if not following:
         matcher.advance(forced)
         return True
-    if not stream.backend.capabilities.stepping:
+    if not stream.can_jump:
         return False
     sure = forced[: len(forced) - len(_joinable_end(forced, following, stream.backend))]
     # Before a free value the join is rare (`="/tmp`, `=-5`). Try without it, and keep the result
     # if the model then starts to copy a word that has no punctuation in front.
-    if sure != forced and (b"7" in following and b"-" in following):
+    is_free = b"7" in following and b"-" in following
+    if sure != forced and is_free and stream.backend.capabilities.stepping:
         odds = stream.after(matcher.text + forced)
         if odds and _starts_a_word(odds[0].text, source):
             sure = forced

@@ -32,14 +32,14 @@ class Draft:
     Attributes:
         cut: the token cap ended it.
         calls: what the server's own tool calling found in it.
-        steps: each choice made under our grammar, if it was decoded that way.
+        steps: each choice made under our grammar; `None` if it was not decoded that way.
         declined: the model would rather not have made a call, and was stopped.
     """
 
     text: str
     cut: bool = False
     calls: tuple[ToolCall, ...] = ()
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Step, ...] | None = None
     declined: bool = False
     thinking: bool = False
 
@@ -83,6 +83,7 @@ def constrained_pass(
     *,
     source: str,
     bias: Bias | None = None,
+    draft: Callable[[str], str] | None = None,
     give_up: Callable[[Sequence[Step]], bool] | None = None,
 ) -> Generator[Event, None, Draft]:
     """Have the model write something that `constraint` allows, as far as the backend can tell."""
@@ -98,7 +99,7 @@ def constrained_pass(
     if _is_thinking(request):
         request = replace(request, prompt=f"{request.prompt}\n</think>\n\n")
     decoded = decode(
-        backend, request, constraint.grammar, source=source, bias=bias, give_up=give_up
+        backend, request, constraint.grammar, source=source, bias=bias, draft=draft, give_up=give_up
     )
     yield ModelReplied(decoded.text, decoded.usage)
     declined = bool(give_up and give_up(decoded.steps))

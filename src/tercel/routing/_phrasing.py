@@ -23,7 +23,7 @@ _NEGATED = re.compile(
     r"(?:(?:please|just|actually|ok|okay|no|oh|so|now|i|we|you|you['’]d better"
     r"|i['’]d rather you|i['’]d prefer you|make sure(?: you| to)?|be sure to|let['’]s"
     r"|there['’]s|there is)\s+){0,3}"
-    r"(?:don['’]?t|do not|never|no need|no longer|not|needn['’]?t|mustn['’]?t|must not"
+    r"(?:don['’]?t|do not|never|no need|not|needn['’]?t|mustn['’]?t|must not"
     r"|didn['’]t ask|(?<=you )didn['’]t|shouldn['’]?t|should not|won['’]t (?:need|be)"
     r"|under no circumstances|on no account|hold off)"
     r"\b(?! (?:forget|know|remember|mind|understand|have|sure|only|think|care|fail|hesitate"
@@ -71,6 +71,11 @@ _YES = (
 )
 # Nothing else may follow: "ok, but not now" and "please don't" are no consent.
 _ASSENT = re.compile(rf"\W*(?!thank)(?:{_YES})(?:\W+(?:{_YES})){{0,3}}[^\w?]*", re.IGNORECASE)
+_RETRACTION = re.compile(r"\W*(?:no|no wait|wait no|actually no|sorry no|scratch that)\W*", re.I)
+_WITHDRAWAL = re.compile(
+    r"\W*(?:(?:actually|wait|no|please) )*(?:don['’]?t|do not|never ?mind|forget (?:it|that))\W*",
+    re.IGNORECASE,
+)
 _JOINING = re.compile(
     r"\b(?:and|or|then|also|both|each|plus|too|versus|vs|as well)\b|[,;&\n]|[.?!]\s+\w", re.I
 )
@@ -200,6 +205,16 @@ def is_assent(text: str) -> bool:
 
 def is_dissent(text: str) -> bool:
     return bool(DISSENT.fullmatch(text))
+
+
+def is_retraction(part: str) -> bool:
+    """Whether `part` does nothing but take back the part before it."""
+    return bool(_RETRACTION.fullmatch(part))
+
+
+def is_withdrawal(part: str, is_reply: bool) -> bool:
+    """Whether a request that ends with `part` is off. "Stop" is so only as a reply."""
+    return bool(_WITHDRAWAL.fullmatch(part)) or (is_reply and is_dissent(part))
 
 
 def may_have_parts(text: str) -> bool:

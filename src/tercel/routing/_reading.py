@@ -53,6 +53,7 @@ class Reading:
         english: whether the encoder's scale and the patterns of wording can be trusted.
         passages: where values may come from, the request first.
         earlier: the calls of the turn before.
+        is_withdrawn: it is a "no" to our question, or it ends by taking itself back.
         done: the calls already made for this request.
     """
 
@@ -64,11 +65,17 @@ class Reading:
     passages: list[Passage]
     earlier: tuple[ToolCall, ...]
     done: tuple[ToolCall, ...]
+    is_withdrawn: bool
     encoder: Encoder
 
     @property
     def request(self) -> Passage:
         return self.passages[0]
+
+    @property
+    def wants_repeats(self) -> bool:
+        """Whether the request may mean one call several times, as "roll the die twice" does."""
+        return len(self.parts) <= 2 and phrasing.asks_for_repeats(self.request.text)
 
     def nearness(self, name: str) -> float:
         """The tool's nearness to the request, or to the part of it that is nearest."""
@@ -120,12 +127,18 @@ def read_request(
     if len(tools) > SHOW_ALL:
         shown = _shortlist([row.tolist() for row in rows])
     whole, *scores = [{names[i]: float(row[i]) for i in shown} for row in rows]
-    parts = tuple(
-        Part(span, text, english and phrasing.is_negated(text), nearness)
-        for span, text, nearness in zip(spans, clauses, scores, strict=True)
-    )
+    # In "ten minutes, no, twenty", the clause before the "no" is taken back.
+    negated = [
+        english and (phrasing.is_negated(clause) or phrasing.is_retraction(following))
+        for clause, following in zip(clauses, [*clauses[1:], ""], strict=True)
+    ]
+    parts = tuple(map(Part, spans, clauses, negated, scores))
+    is_reply = request_start(conversation) < start
+    is_withdrawn = (is_reply or len(clauses) > 1) and phrasing.is_withdrawal(clauses[-1], is_reply)
     shortlist = tuple(tools[i] for i in shown)
-    return Reading(shortlist, whole, parts, small_talk[0], english, found, earlier, done, encoder)
+    return Reading(
+        shortlist, whole, parts, small_talk[0], english, found, earlier, done, is_withdrawn, encoder
+    )
 
 
 def tool_words(tool: Tool) -> frozenset[str]:

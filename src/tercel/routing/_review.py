@@ -20,7 +20,6 @@ from tercel.routing._passes import Draft
 from tercel.routing._progress import Written, read_progress
 from tercel.routing._reading import Reading
 from tercel.routing._screening import objection
-from tercel.routing._steering import will_to_call
 from tercel.routing._syntax import Form
 from tercel.tools import Registry, Tool
 
@@ -49,18 +48,19 @@ class Review:
 
 @dataclass(frozen=True)
 class Reviewer:
-    """`optional`: the caller has left it open whether to call at all."""
+    """`optional`: it is open whether to call at all. `chain`: more steps may follow."""
 
     coverage: Coverage
     registry: Registry
     limits: Limits
     form: Form
     optional: bool
+    chain: bool
 
     def review(self, calls: Sequence[RawCall], draft: Draft) -> Review:
         """Raises `CallError` if a grounded call is still invalid, so that it can be repaired."""
         check_count(calls, self.limits)
-        places = read_progress(draft.text, self.form)[0] if draft.steps else []
+        places = read_progress(draft.text, self.form)[0] if draft.steps is not None else []
         coverage = self.coverage
         reading = coverage.reading
         likeness = reading.likeness if reading.english else None
@@ -69,9 +69,11 @@ class Reviewer:
         for index, call in enumerate(calls):
             tool = self.registry.get(call.name)
             arguments = self._arguments(call, tool)
-            name_odds, odds = _odds(places, index, draft.steps)
+            name_odds, odds = _odds(places, index, draft.steps or ())
             traced = trace_call(tool, arguments, odds, reading.passages, coverage.spent, likeness)
-            dropped = objection(traced, coverage) if self.optional or standing else None
+            dropped = (
+                objection(traced, coverage, chain=self.chain) if self.optional or standing else None
+            )
             reports.append(_report(traced, arguments, name_odds, odds, dropped))
             if not dropped:
                 standing.append((traced, reports[-1]))
@@ -80,8 +82,7 @@ class Reviewer:
         if len(lacking) == len(standing):
             return Review(coverage.reading, (), lacking, tuple(reports), {}, None)
         kept, kept_reports = zip(*(s for s in standing if not s[0].missing), strict=True)
-        will = will_to_call(draft.steps) if draft.steps else None
-        found = signals(kept, kept_reports, coverage, will)
+        found = signals(kept, kept_reports, coverage)
         ready = tuple(ToolCall(c.tool.name, self._coerce(c.tool, c.arguments)) for c in kept)
         return Review(coverage.reading, ready, lacking, tuple(reports), found, estimate(found))
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from tercel.messages import Message
 from tercel.routing import _phrasing as phrasing
 from tercel.routing._coverage import Coverage
-from tercel.routing._grounding import TracedCall, overlaps
+from tercel.routing._grounding import Span, TracedCall, overlaps
 from tercel.routing._grounding._parameters import parameters_of
 from tercel.routing._reading import NEAR, Part, Reading, tool_words
 from tercel.routing._words import akin
+from tercel.tools import Tool
 
 _FAR = 0.12
+_ALSO_NEAR = 0.35
+_QUESTION = "the request is a question, and the tool acts"
 _SMALL_TALK = 0.5
 _SMALL_TALK_LEAD = 0.15
 
@@ -25,12 +30,27 @@ def refusal(coverage: Coverage, last: Message) -> str | None:
     nearest = max(reading.nearness(tool.name) for tool in reading.tools)
     if all(part.negated for part in reading.parts):
         return "the request says not to"
-    if phrasing.is_dissent(reading.request.text):
+    if reading.is_withdrawn:
         return "the request is withdrawn"
     if reading.small_talk >= max(_SMALL_TALK, nearest + _SMALL_TALK_LEAD):
         return "the request is small talk"
+    near = [
+        tool
+        for tool in reading.tools
+        if reading.nearness(tool.name) >= max(_FAR, nearest - _ALSO_NEAR)
+    ]
+    if near and coverage.is_only_enquiry and all(map(_only_acts, near)):
+        return _QUESTION
     has_values = reading.request.codes or reading.request.quotes
     return "no tool is near the request" if nearest < _FAR and not has_values else None
+
+
+def _only_acts(tool: Tool) -> bool:
+    return phrasing.acts(tool) and not _runs_programs(tool)
+
+
+def _runs_programs(tool: Tool) -> bool:
+    return any(parameter.is_program for parameter in parameters_of(tool))
 
 
 def _is_finished(coverage: Coverage, result: Message) -> bool:
@@ -42,17 +62,15 @@ def _is_finished(coverage: Coverage, result: Message) -> bool:
     return not has_more and not result.content.startswith("error")
 
 
-def objection(call: TracedCall, before: Coverage) -> str | None:
+def objection(call: TracedCall, before: Coverage, *, chain: bool) -> str | None:
     """Why `call` must not be made, given the calls that come `before` it."""
     reading = before.reading
-    if reading.english and (reason := _against_the_wording(call, before)):
+    if reading.english and (reason := _against_the_wording(call, before, chain)):
         return reason
-    text = reading.request.text
-    same = [c for c in before.calls if (c.tool, c.arguments) == (call.tool, call.arguments)]
-    if same:
+    if before.already_has(call):
         # The agent knows whether an earlier step's call may be made again.
         is_redone = any(done.name == call.tool.name for done in reading.done)
-        return None if is_redone or phrasing.asks_for_repeats(text) else "it repeats a call"
+        return None if is_redone or reading.wants_repeats else "it repeats a call"
     if not before.calls or not reading.english:
         return None
     is_asked = any(
@@ -65,32 +83,45 @@ def objection(call: TracedCall, before: Coverage) -> str | None:
     follows_result = any(call.traces[name].source == "result" for name in call.arguments)
     if call.missing and not (is_asked and (is_new_tool or has_new_value)):
         return "its values are not in the request"
-    if is_asked or has_new_value or follows_result:
+    is_recombined = all(call.traces[name].source != "derived" for name in call.arguments)
+    is_derived_anew = bool(before.spare_words) and call.tool.name not in _repeated(before)
+    if has_new_value or follows_result or (is_asked and (is_recombined or is_derived_anew)):
         return None
     return "no part of the request asks for it"
 
 
-def _against_the_wording(call: TracedCall, before: Coverage) -> str | None:
+def _repeated(coverage: Coverage) -> set[str]:
+    """The tools that have been called three times: a model that counts on is not deriving."""
+    counts = Counter(call.tool.name for call in coverage.calls)
+    return {name for name, count in counts.items() if count > 2}
+
+
+def _against_the_wording(call: TracedCall, before: Coverage, chain: bool) -> str | None:
     reading = before.reading
     tool, text = call.tool, reading.request.text
     part = reading.part_for(tool.name, call.spans)
     negated = [other.span for other in reading.parts if other.negated]
-    if (part.negated or call.spans) and all(overlaps(span, negated) for span in call.spans):
+    if (part.negated or call.spans) and all(_within(span, negated) for span in call.spans):
         return "the request says not to"
     if phrasing.is_hypothetical(text) and not phrasing.only_reads(tool):
         return "the request is about an action, and does not ask for it"
-    if any(parameter.is_program for parameter in parameters_of(tool)) and call.arguments:
+    if _runs_programs(tool):
         return None  # A command can undo things, and can answer questions.
-    if contrary := _contrary_word(call, part):
+    is_lookup = chain and phrasing.only_reads(tool)
+    if not is_lookup and (contrary := _contrary_word(call, part)):
         return f"the request asks for the opposite ({contrary!r})"
     sources = [other for other in reading.parts if overlaps(other.span, call.spans)]
     is_first = not before.calls
     asking = [reading.parts[0], part] if is_first or not sources else sources
     if phrasing.acts(tool) and all(phrasing.is_enquiry(other.text) for other in asking):
-        return "the request is a question, and the tool acts"
+        return _QUESTION
     if phrasing.is_about_tools(text) and not _has_own_values(call, reading):
         return "the request is a question about a tool"
     return None
+
+
+def _within(span: Span, others: list[Span]) -> bool:
+    return any(start <= span[0] and span[1] <= end for start, end in others)
 
 
 def _contrary_word(call: TracedCall, part: Part) -> str | None:

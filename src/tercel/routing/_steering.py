@@ -8,17 +8,14 @@ Nothing is ruled out: a model that is sure enough still has its way.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-
 from tercel.errors import CallError
 from tercel.messages import ToolCall
 from tercel.routing._coverage import Coverage
-from tercel.routing._decoder import Step
 from tercel.routing._grounding import overlaps
+from tercel.routing._grounding._parameters import parameters_of
 from tercel.routing._grounding._prospects import Prospect, prospects, readiness
 from tercel.routing._parsing import parse_reply
-from tercel.routing._phrasing import acts, may_have_parts
+from tercel.routing._phrasing import acts, asks_for_repeats, may_have_parts
 from tercel.routing._progress import Written, read_progress
 from tercel.routing._reading import NEAR
 from tercel.routing._syntax import Form, write_keyword
@@ -29,9 +26,11 @@ _PRIOR_WEIGHT = 15.0
 _READY = 2.0
 _DEED_FOR_ENQUIRY = -5.0
 _UNDONE_PART = 3.0
-_SPARE_VALUE = 0.5
+_SPARE_VALUE = 0.0
 _SPARE_WORD = -1.5
+_RUNAWAY = -0.2  # For each character too many.
 _STALE_VALUE = -1.0
+_STALLED = -15.0
 _NOTHING_LEFT = -6.0
 _PROSPECT: dict[Prospect, float] = {"named": 2.5, "possible": 0.0, "unlikely": -2.0, "none": -8.0}
 
@@ -43,10 +42,8 @@ class Steering:
         self._reading = coverage.reading
         self._form = form
         self._tools = {tool.name: tool for tool in self._reading.tools}
-        self._readiness = {
-            name: _READY * readiness(tool, self._reading.passages)
-            for name, tool in self._tools.items()
-        }
+        self._longest_copy = 40 + 2 * sum(len(p.text) for p in self._reading.passages)
+        self._priors: dict[str, dict[str, float]] = {}
         self._coverages = {"[": coverage}
         self._prospects: dict[str, dict[str, float]] = {}
 
@@ -54,15 +51,16 @@ class Steering:
         calls, closed = read_progress(text, self._form)
         score, before = 0.0, "["
         for call in calls:
-            coverage = self._coverage(before)
+            coverage = self.coverage(before)
             if before != "[":
                 score += min(0.0, urge_to_go_on(coverage))
-            score += self._name(call, coverage) + self._arguments(call, text, before, coverage)
-            score += _stale_values(call, text, coverage)
+            score += self._name(call, before) + self._arguments(call, text, before)
+            score += _stale_values(call, text, coverage) + self._runaway(call, text)
             before = text[: call.end]
-        return score + (min(0.0, -urge_to_go_on(self._coverage(before))) if closed else 0.0)
+        return score + (min(0.0, -urge_to_go_on(self.coverage(before))) if closed else 0.0)
 
-    def _coverage(self, calls: str) -> Coverage:
+    def coverage(self, calls: str) -> Coverage:
+        """The coverage after `calls`: the text of a list up to the end of a call, or "["."""
         if calls not in self._coverages:
             self._coverages[calls] = self._coverages["["].after(self._parse(f"{calls}]"))
         return self._coverages[calls]
@@ -73,22 +71,44 @@ class Steering:
         except CallError:
             return []
 
-    def _name(self, call: Written, coverage: Coverage) -> float:
+    def prior(self, before: str) -> dict[str, float]:
+        """For each tool, how far it is behind the best one for the call after `before`."""
+        if before not in self._priors:
+            self._priors[before] = self._prior(self.coverage(before))
+        return self._priors[before]
+
+    def _name(self, call: Written, before: str) -> float:
+        prior = self.prior(before)
+        if call.named:
+            return prior.get(call.name, 0.0)
+        return max((prior[name] for name in prior if name.startswith(call.name)), default=0.0)
+
+    def _prior(self, coverage: Coverage) -> dict[str, float]:
         rows = [part.nearness for part in self._reading.parts if not part.negated]
         rows = [*(row for row in rows if max(row.values()) >= NEAR), self._reading.whole]
-        if coverage.calls and coverage.undone_parts and not coverage.spare_values:
-            rows = [part.nearness for part in coverage.undone_parts]
-        names = [n for n in self._tools if n == call.name or (n.startswith(call.name) > call.named)]
-        scores = (
-            _PRIOR_WEIGHT * (row[name] - max(row.values()))
-            + self._readiness[name]
-            + _DEED_FOR_ENQUIRY * (coverage.is_only_enquiry and acts(self._tools[name]))
-            for row in rows
-            for name in names
-        )
-        return max(scores, default=0.0)
+        unused = [p for p in self._reading.parts if overlaps(p.span, coverage.spare_values)]
+        if coverage.calls and all(part.nearness[part.best] >= NEAR for part in unused):
+            rows = [part.nearness for part in (*coverage.undone_parts, *unused)] or rows
+        scores = {
+            name: _PRIOR_WEIGHT * max(row[name] - max(row.values()) for row in rows)
+            + _READY * readiness(tool, self._reading.passages)
+            + _DEED_FOR_ENQUIRY * (coverage.is_only_enquiry and acts(tool))
+            for name, tool in self._tools.items()
+        }
+        best = max(scores.values())
+        return {name: score - best for name, score in scores.items()}
 
-    def _arguments(self, call: Written, text: str, before: str, coverage: Coverage) -> float:
+    def _runaway(self, call: Written, text: str) -> float:
+        """Charge for going on with a copied value that has outgrown all it could be copied from."""
+        key, (start, end) = next(reversed(call.spans.items()), ("", (0, 0)))
+        excess = end - start - self._longest_copy
+        if excess <= 0 or end < len(text) or text.endswith(("]", "}")):
+            return 0.0
+        parameters = parameters_of(self._tools[call.name])
+        is_composed = any(p.name == key and p.is_composed for p in parameters)
+        return 0.0 if is_composed else _RUNAWAY * excess
+
+    def _arguments(self, call: Written, text: str, before: str) -> float:
         """Charge for each optional parameter taken against the evidence, or passed over with it."""
         if not call.named or call.name not in self._tools:
             return 0.0
@@ -99,7 +119,7 @@ class Steering:
             if is_last and call.next_key is None and call.end is None:
                 break
             written = {key: text[slice(*call.spans[key])] for key in keys[:count]}
-            left = self._left(call.name, written, before, coverage)
+            left = self.urges(call.name, written, before)
             if is_last and call.end is not None:
                 score -= max([0.0, *left.values()])
                 continue
@@ -111,16 +131,14 @@ class Steering:
             score += max(scores, default=0.0)
         return score
 
-    def _left(
-        self, name: str, written: dict[str, str], before: str, coverage: Coverage
-    ) -> dict[str, float]:
+    def urges(self, name: str, written: dict[str, str], before: str) -> dict[str, float]:
         """The urge to write each optional parameter that may still follow those `written`."""
         pairs = ", ".join(f"{write_keyword(key)}={value}" for key, value in written.items())
         text = f"{name}({pairs})"
         if (key := before + text) not in self._prospects:
             tool, passages = self._tools[name], self._reading.passages
             arguments = next((call.arguments for call in self._parse(f"[{text}]")), {})
-            found = prospects(tool, arguments, passages, coverage.spent)
+            found = prospects(tool, arguments, passages, self.coverage(before).spent)
             self._prospects[key] = {name: _PROSPECT[prospect] for name, prospect in found.items()}
         return self._prospects[key]
 
@@ -142,15 +160,17 @@ def _stale_values(call: Written, text: str, coverage: Coverage) -> float:
 
 def urge_to_go_on(coverage: Coverage) -> float:
     """Log-odds to add for one more call."""
-    if not may_have_parts(coverage.reading.request.text):
+    if coverage.is_stalled:
+        return _STALLED
+    request = coverage.reading.request
+    if not may_have_parts(request.text):
         return _NOTHING_LEFT
-    if coverage.undone_parts:
+    if coverage.undone_parts or any(span in request.codes for span in coverage.spare_values):
         return _UNDONE_PART
     if coverage.spare_values:
         return _SPARE_VALUE
-    return _SPARE_WORD if coverage.spare_words else _NOTHING_LEFT / 2
-
-
-def will_to_call(steps: Sequence[Step]) -> float:
-    """The model's own odds of opening a call, and not the empty list or a sentence."""
-    return math.prod(step.allowed for step in steps if step.start <= 1)
+    if coverage.spare_words:
+        return _SPARE_WORD
+    # Values that are all used may still be wanted in another combination.
+    may_recombine = len(coverage.calls) > 1 or asks_for_repeats(request.text)
+    return _NOTHING_LEFT / 2 if may_recombine else _NOTHING_LEFT

@@ -10,6 +10,7 @@ WORD = re.compile(r"[^\W_]+")
 _CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _SUFFIX = re.compile(r"(?<=\w{3})(?:ations?|ings?|ions?|ies|ied|es|ed|ly|e|y|(?<!s)s)$")
 _MIN_SHARED_START = 4
+_MAX_ENDING = 3
 _MAX_CACHED_CHARS = 2000
 
 _NO = r"no|nope|nah|never ?mind|forget (?:it|that)|cancel|stop|don['’]?t|do not|not (?:now|yet)"
@@ -68,4 +69,4 @@ def akin(one: str, other: str) -> bool:
     short, long = sorted((one, other), key=len)
     if len(short) < _MIN_SHARED_START or not short.isalpha():
         return short == long
-    return long.startswith(short)
+    return long.startswith(short) and len(long) - len(short) <= _MAX_ENDING

@@ -155,3 +155,11 @@ def test_a_format_with_a_date_and_a_time_keeps_both():
     schema, written = TEXT | {"description": "MM/DD/YYYY HH:MM"}, {"at": "05/03/2027 15:00"}
 
     assert ground("Call on 3 May at 3pm", written, at=schema) == written
+
+
+def test_a_time_of_day_loses_a_date_that_the_model_put_before_it():
+    clock = {"type": "string", "description": "As 24-hour HH:MM."}
+
+    assert ground("Meet at 3pm", {"start": "2027-03-09T15:00:00"}, start=clock) == {
+        "start": "15:00"
+    }

@@ -17,8 +17,6 @@ from tercel.routing._grounding._moments import Moment, Reading, lowered, with_co
 from tercel.routing._grounding._numbers import Quantity
 from tercel.routing._grounding._units import UNITS
 
-__all__ = ["Moment", "find_dates"]
-
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()  # noqa: SIM905
 _ORDINALS = """first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth

@@ -26,7 +26,7 @@ _SURE = 0.7
 _VERY_SURE = 0.85
 _RELATED = 0.35
 _SYNONYM = 0.6
-_MAX_COMPARED = 24
+_MAX_COMPARED = 64
 _EXAMPLE = re.compile(r"\b(?:e\.?g\b|such as|for example|for instance|like|example)(.*)", re.I)
 
 
@@ -60,7 +60,9 @@ def _choice_follows(value: Any, parameter: Parameter, odds: float | None, search
     phrases += [text[a.start : b.end] for a, b in pairwise(words) if b.start - a.end == 1]
     (likeness,) = search.likeness([split_name(value)], phrases)
     if not parameter.required:
-        return likeness >= _SYNONYM and _reaches(odds, _LIKELY)
+        said = {word.stem for word in words}
+        is_named = len(parameter.label & said) > len(parameter.label) / 2
+        return (likeness >= _SYNONYM or is_named) and _reaches(odds, _LIKELY)
     if odds is None:
         return likeness >= _RELATED
     return odds >= (_LIKELY if likeness >= _RELATED else _VERY_SURE)
@@ -70,6 +72,10 @@ def _follows(value: Any, parameter: Parameter, odds: float | None, search: Searc
     if isinstance(value, bool):
         return True
     if value in ("", [], {}) or parameter.kind in ("date", "time"):
+        return False
+    # However sure the model is of "10 minutes", an amount has to come from somewhere.
+    quantities = (quantity for passage in search.passages for quantity in passage.quantities)
+    if parameter.unit and all(quantity.loose for quantity in quantities):
         return False
     is_explained = re.search(rf"(?<!\w){re.escape(str(value))}(?!\w)", parameter.description)
     if parameter.identifies:

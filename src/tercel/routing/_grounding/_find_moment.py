@@ -93,6 +93,8 @@ def _unused_date(day: tuple[int, int], value: str, search: Search) -> Trace | No
 def find_time(value: str, parameter: Parameter, search: Search) -> Trace | None:
     is_24_hour = parameter.kind == "time" and not _TWELVE_HOUR.search(parameter.description)
     described = parameter.description.upper()
+    if is_24_hour:
+        value = re.sub(r"^\d{4}-\d\d-\d\d[T ]", "", value)  # A date that was not asked for.
     if clock := _CLOCK.fullmatch(value):
         if trace := _find_duration(clock, search):
             return trace

@@ -43,7 +43,8 @@ def find_text(value: str, parameter: Parameter, search: Search) -> Trace | None:
                 return trace
     must_be_whole = parameter.identifies or (is_code(value) and not parameter.is_composed)
     share = 1.0 if must_be_whole else _MIN_SHARE_OF_WORDS
-    if not (must_be_whole and re.search(r"\d", value)):
+    # A path can be put together from the request's words; an id cannot.
+    if not (must_be_whole and re.search(r"\d", value)) and "id" not in parameter.label:
         for passage in search.passages:
             if trace := find_words(value, passage, search, share):
                 return trace

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from tercel.routing._grounding._cues import flag_cue, mentioned_choices, spare_words
-from tercel.routing._grounding._dates import Moment
 from tercel.routing._grounding._evidence import Passage, Span
+from tercel.routing._grounding._moments import Moment
 from tercel.routing._grounding._numbers import Quantity
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._trace import Search, new_search
