@@ -28,6 +28,17 @@ def everyday(split: str, tool_sets: tuple[str, ...] = TOOL_SETS) -> list[Case]:
     ]
 
 
+def with_one_tool(cases: list[Case]) -> list[Case]:
+    """The same requests to an agent that has only the tool they need, or one drawn at random."""
+    draw, alone = random.Random(0), []
+    for case in cases:
+        needed = {call["name"] for call in case.label.calls}
+        tools = [tool for tool in case.tools if tool.name in needed] or [draw.choice(case.tools)]
+        if len(tools) == 1 and len(case.messages) == 1:
+            alone.append(replace(case, tools=tuple(tools)))
+    return alone
+
+
 def speed_cases() -> list[Case]:
     return load_cases(EVERYDAY / "speed.jsonl", EVERYDAY / "home.py")
 

@@ -388,3 +388,24 @@ def test_an_id_is_not_put_together_from_the_requests_words():
     decision = decide("Cancel my parcel order", '[cancel_order(order_id="my_parcel")]')
 
     assert (decision.kind, decision.calls) == ("clarify", ())
+
+
+def test_one_parts_verb_does_not_veto_another_parts_call():
+    def track_order(order_id: str):
+        """Find out where an order is."""
+
+    reply = '[cancel_order(order_id="AB-1"), track_order(order_id="CD-2")]'
+
+    decision = decide("Cancel order AB-1 and tell me where CD-2 is", reply, [*TOOLS, track_order])
+
+    assert write_calls(decision.calls, "python") == reply
+
+
+def test_a_search_of_the_web_fits_a_question_on_any_subject():
+    def search(query: str):
+        """Search the web."""
+
+    reply = '[search(query="who sang Jolene")]'
+
+    assert calls(decide("Who sang Jolene?", reply, [set_timer, search]))[0][0] == "search"
+    assert decide("Who sang Jolene?", reply, [set_timer]).usage.model_calls == 0

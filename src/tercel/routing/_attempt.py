@@ -32,7 +32,8 @@ from tercel.tools import Tool
 
 # Below these odds of opening a call, the model is not made to write one.
 _MIN_WILL = 0.02
-_MIN_FIT = 0.6
+# A wrong call is worse than none, so even odds are not enough.
+_MIN_FIT = 0.7
 _NEAR_ENOUGH_TO_ASK = 0.3
 _NO_CALL = Decision("answer")
 

@@ -66,8 +66,8 @@ def signals(
         found |= {"opening": 0.5, "lead": 0.0, "undone": 0.0}
     if reports[0].odds is not None:
         values = [value.odds or 0.0 for r in reports for value in r.values if value.kept]
-        found["name_odds"] = math.log(max(min(r.odds or 0.0 for r in reports), _FLOOR))
-        found["value_odds"] = math.log(max(min(values, default=1.0), _FLOOR))
+        found["name_logodds"] = math.log(max(min(r.odds or 0.0 for r in reports), _FLOOR))
+        found["value_odds"] = min(values, default=1.0)
     return found
 
 
@@ -78,7 +78,7 @@ def _is_labelled(call: TracedCall, said: set[str]) -> bool:
 
 
 def estimate(found: Mapping[str, float]) -> Odds:
-    weights = _weights()["with_odds" if "name_odds" in found else "without_odds"]
+    weights = _weights()["with_odds" if "value_odds" in found else "without_odds"]
     fits = _logistic(weights["fits"], found)
     return Odds(fits, fits * _logistic(weights["right"], found))
 

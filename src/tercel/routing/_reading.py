@@ -88,12 +88,15 @@ class Reading:
         vectors = self.encoder.encode([*texts, *others])
         return [float((vectors[len(texts) :] @ row).max()) for row in vectors[: len(texts)]]
 
-    def part_for(self, name: str, values: Sequence[Span]) -> Part:
-        """The part that a call answers: one with its values and its name, or else the nearest."""
+    def part_for(self, name: str, values: Sequence[Span], spent: Sequence[Span]) -> Part:
+        """The part that a call answers: one with its values and its name, or else the nearest
+        that is not another call's, as `spent` shows."""
 
-        def fit(part: Part) -> tuple[bool, float]:
-            is_own = overlaps(part.span, values) and not stems(name).isdisjoint(stems(part.text))
-            return is_own, part.nearness.get(name, 0.0)
+        def fit(part: Part) -> tuple[bool, bool, float]:
+            has_values = overlaps(part.span, values)
+            is_own = has_values and not stems(name).isdisjoint(stems(part.text))
+            is_open = has_values or not overlaps(part.span, spent)
+            return is_own, is_open, part.nearness.get(name, 0.0)
 
         return max(self.parts, key=fit)
 
@@ -123,6 +126,9 @@ def read_request(
     if phrasing.is_elliptical(request.text):
         called = [names.index(call.name) for call in earlier if call.name in names]
         rows[:, called] = np.maximum(rows[:, called], NEAR)
+    if any(map(phrasing.is_enquiry, clauses)):
+        # No description is near every question, yet a search of the web fits any.
+        rows[:, index.encyclopaedic] = np.maximum(rows[:, index.encyclopaedic], NEAR)
     shown: Sequence[int] = range(len(tools))
     if len(tools) > SHOW_ALL:
         shown = _shortlist([row.tolist() for row in rows])

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _WORDS_WEIGHT = 0.15
 _MAX_CHOICES = 12
+_SEARCHING = stems("search look lookup ask answer query")
+_THE_WORLD = stems("web internet online google wikipedia encyclopedia knowledge")
 _SMALL_TALK = (
     "Hello!",
     "Hi, how are you?",
@@ -46,6 +48,7 @@ class ToolIndex:
         views = [_views(tool) for tool in tools]
         self._starts = [0, *accumulate(map(len, views))]
         self._vectors = encode_once(encoder, [*(v for group in views for v in group), *_SMALL_TALK])
+        self.encyclopaedic = [i for i, tool in enumerate(tools) if _is_encyclopaedic(tool)]
         self._holders: dict[str, list[int]] = defaultdict(list)
         for index, group in enumerate(views):
             for word in frozenset().union(*map(stems, group)):
@@ -64,6 +67,13 @@ class ToolIndex:
             for found, weight in zip(holders, rarity, strict=True):
                 row[list(found)] += _WORDS_WEIGHT * weight / sum(rarity)
         return rows, best[:, -1].tolist()
+
+
+def _is_encyclopaedic(tool: Tool) -> bool:
+    required = [parameter for parameter in parameters_of(tool) if parameter.required]
+    takes_a_query = len(required) == 1 and required[0].kind == "text" and not required[0].identifies
+    words = stems(f"{tool.name} {tool.description}")
+    return takes_a_query and not _SEARCHING.isdisjoint(words) and not _THE_WORLD.isdisjoint(words)
 
 
 def _views(tool: Tool) -> list[str]:

@@ -99,7 +99,7 @@ def _repeated(coverage: Coverage) -> set[str]:
 def _against_the_wording(call: TracedCall, before: Coverage, chain: bool) -> str | None:
     reading = before.reading
     tool, text = call.tool, reading.request.text
-    part = reading.part_for(tool.name, call.spans)
+    part = reading.part_for(tool.name, call.spans, before.spent)
     negated = [other.span for other in reading.parts if other.negated]
     if (part.negated or call.spans) and all(_within(span, negated) for span in call.spans):
         return "the request says not to"

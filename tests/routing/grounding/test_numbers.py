@@ -113,3 +113,15 @@ def test_the_description_says_whether_a_percentage_is_a_fraction(description, ri
     schema = NUMBER | {"description": description}
 
     assert ground("Use 5%", {"rate": 5}, rate=schema) == {"rate": right}
+
+
+def test_a_value_is_not_converted_where_another_parameter_picks_the_units():
+    weight = {"type": "number", "description": "The weight in kilograms."}
+    written = {"weight": 200, "units": "imperial"}
+
+    assert ground("200 pounds, imperial", written, weight=weight) == written
+
+
+def test_a_piece_of_a_number_with_both_separators_is_not_that_number():
+    assert ground("Send 1.250,50 euros", {"amount": 1.25}) == {}
+    assert ground("Send 1.250,50 euros", {"amount": 1250.5}) == {"amount": 1250.5}

@@ -29,6 +29,7 @@ _LOOSE |= {"noon": 12, "midnight": 0, "full": 100}
 _LOOSE |= {"annually": 1, "annual": 1, "yearly": 1, "quarterly": 4, "monthly": 12, "weekly": 7}
 _PARTS = {"half": 0.5, "quarter": 0.25, "quarters": 0.25, "couple": 2, "pair": 2}
 _SI_PREFIX = re.compile(r"(?:pico|nano|micro|milli|centi|kilo|mega|giga)[a-z]+|[pnµμumkMG][A-ZΩ]")
+_BOTH_MARKS = re.compile(r"[1-9]\d{0,2}(?:(?:\.\d{3})+,|(?:,\d{3})+\.)\d+")
 _MAX_DIGITS = 40
 _MAX_SCALED = 10**15
 _MAX_OTHERS = 12
@@ -286,6 +287,8 @@ def _readings(numeral: str) -> Iterator[float]:
         if not groups or (len(groups[-1]) == 3 and all(len(group) in (2, 3) for group in groups)):
             with suppress(ValueError):
                 yield _exact(f"{head}{''.join(groups)}.{fraction}0")
+    if _BOTH_MARKS.fullmatch(numeral):
+        return
     for part in re.split(r"[^\d.]", numeral):
         pieces = [part] if part.count(".") <= 1 else part.split(".")
         yield from (_exact(piece) for piece in pieces if 0 < len(piece) <= _MAX_DIGITS)

@@ -79,7 +79,10 @@ class Parameter:
 
     @cached_property
     def unit(self) -> Unit | None:
-        return unit_of(self.name, self.description)
+        # "In kilograms" is only the usual case where another parameter picks the units.
+        siblings = (stems(name) for name in self.root.get("properties", ()))
+        is_chosen = any("unit" in label for label in siblings)
+        return unit_of(self.name, "" if is_chosen else self.description)
 
     @cached_property
     def label(self) -> frozenset[str]:
