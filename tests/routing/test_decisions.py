@@ -409,3 +409,37 @@ def test_a_search_of_the_web_fits_a_question_on_any_subject():
 
     assert calls(decide("Who sang Jolene?", reply, [set_timer, search]))[0][0] == "search"
     assert decide("Who sang Jolene?", reply, [set_timer]).usage.model_calls == 0
+
+
+def test_a_tool_is_not_fed_its_own_result_for_nothing():
+    def double(number: int) -> int:
+        """Double a number."""
+        return 2 * number
+
+    assistant = agent("[double(number=4)]", "[double(number=8)]", tools=[double], max_steps=4)
+
+    result = assistant.run("Double 4, for exercise 7")
+
+    assert ([call.result for call in result.calls], result.status) == ([8], "final")
+
+
+def test_the_prompt_for_an_answer_holds_the_results_and_no_call():
+    model = Fixed(OSLO)
+
+    Agent(TOOLS, model=model, max_steps=2).run("What is the weather in Oslo?")
+
+    assert "Sunny in Oslo" in model.prompts[-1]
+    assert "get_weather(" not in model.prompts[-1]
+
+
+def test_a_call_that_needs_a_result_waits_for_it():
+    def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+    hasty = "[add(a=7, b=8), add(a=100, b=100)]"
+    assistant = agent(hasty, "[add(a=15, b=100)]", tools=[add], max_steps=3)
+
+    result = assistant.run("Add 7 and 8, then add 100 to the result")
+
+    assert [call.result for call in result.calls] == [15, 115]

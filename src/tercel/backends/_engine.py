@@ -174,7 +174,7 @@ class Engine:
         return len(self._misses) <= _EAGER_SAVES or self._misses[key] > 1
 
     def _read(self, prefix: str) -> int:
-        logger.info("Reading the tools; later runs will find them cached")
+        logger.info("Reading the start of the prompt; later runs will find it cached")
         try:
             last = list(self.start(prefix, {"n_predict": 1, "cache_prompt": True}))[-1]
         except BaseException:

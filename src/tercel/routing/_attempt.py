@@ -17,11 +17,13 @@ from tercel.routing._decision import Decision
 from tercel.routing._decoder import Step
 from tercel.routing._drafting import Drafter
 from tercel.routing._explanation import Explanation
+from tercel.routing._grounding._parameters import Parameter, parameters_of
 from tercel.routing._job import Job, Settings
 from tercel.routing._passes import Draft, Event, constrained_pass, form_for, is_constrained
 from tercel.routing._phrasing import only_reads
 from tercel.routing._prompt import Prompt, calling_prompt, native_prompt
 from tercel.routing._questions import ask_for_values
+from tercel.routing._reading import NEAR
 from tercel.routing._repairs import with_repairs
 from tercel.routing._review import Review, Reviewer
 from tercel.routing._screening import refusal
@@ -134,28 +136,28 @@ class Attempt:
         elif review.odds is None:
             reason = review.reports[0].dropped or "no tool has values in the request"
             decision = self._refusal("lacking" if review.lacking else "objected", reason)
-        # A later step's call has passed its own screen, and its tool may be far from the request.
-        elif self._optional and not reading.done and review.odds.fits < _MIN_FIT:
+        elif self._optional and review.odds.fits < _MIN_FIT and not self._is_a_link(review):
             decision = Decision("answer", confidence=1 - review.odds.fits)
             decision = self._explained(decision, "no tool fits", review.signals)
         else:
             decision = self._accept(review, "the calls are grounded")
         return _with_reports(decision, review)
 
+    def _is_a_link(self, review: Review) -> bool:
+        """Whether the calls are one step of several, so that another tool may be the near one."""
+        reading = review.reading
+        called = [self.job.registry.get(call.name) for call in review.ready]
+        near = (t for t in reading.tools if t not in called and reading.nearness(t.name) >= NEAR)
+        needs = [p for tool in near for p in parameters_of(tool) if p.required and p.identifies]
+        return bool(reading.done) or (self.job.chain and all(_may_give(t, needs) for t in called))
+
     def _sources(self, review: Review) -> tuple[Tool, ...]:
-        """Tools not yet called whose descriptions promise a value that a call lacks."""
+        """Tools not yet called that may give a value which a call lacks."""
         if not review.lacking:
             return ()
         call = review.lacking[0]
-        wanted = frozenset().union(*(p.label | stems(p.description) for p in call.missing))
         tried = {call.tool.name, *(done.name for done in review.reading.done)}
-        return tuple(
-            tool
-            for tool in self._shown
-            if tool.name not in tried
-            and only_reads(tool)
-            and not wanted.isdisjoint(stems(f"{tool.name} {tool.description}"))
-        )
+        return tuple(t for t in self._shown if t.name not in tried and _may_give(t, call.missing))
 
     def _accept(self, review: Review, reason: str) -> Decision:
         decision = Decision(
@@ -177,6 +179,12 @@ class Attempt:
         shortlist = {tool.name: reading.nearness(tool.name) for tool in reading.tools}
         explanation = Explanation(reason, self.backend.name, shortlist, signals=signals)
         return replace(decision, explanation=explanation)
+
+
+def _may_give(tool: Tool, parameters: Sequence[Parameter]) -> bool:
+    """Whether `tool` only reads, and its description promises one of `parameters`."""
+    wanted = frozenset().union(*(p.label | stems(p.description) for p in parameters))
+    return only_reads(tool) and not wanted.isdisjoint(stems(f"{tool.name} {tool.description}"))
 
 
 def _only_calls(review: Review, tools: Sequence[Tool]) -> bool:

@@ -90,10 +90,13 @@ def _whole_value(
         is_alone = sum(p.kind == "number" for p in parameters) == 1
         numeral = _only_numeral(request, parameter) if is_alone else None
         return numeral if numeral and numeral.startswith(begun) else None
-    values = {json.dumps(text, ensure_ascii=False) for text in _copyable(request, parameter)}
+    results = [p for p in coverage.reading.passages if p.origin == "result"][:1]
+    sources = [request, *results] if parameter.identifies else [request]
+    texts = (text for source in sources for text in _copyable(source, parameter))
+    values = {json.dumps(text, ensure_ascii=False) for text in texts}
     fits = [value for value in values if value.startswith(begun) and value not in written]
-    # The same start elsewhere in the request could be the start of another value.
-    starts = re.findall(rf"(?<!\w){re.escape(begun[1:])}", request.text)
+    # The same start elsewhere could be the start of another value.
+    starts = re.findall(rf"(?<!\w){re.escape(begun[1:])}", "\n".join(s.text for s in sources))
     return fits[0] if len(fits) == 1 and len(starts) == 1 else None
 
 
@@ -108,13 +111,13 @@ def _only_numeral(request: Passage, parameter: Parameter) -> str | None:
     return numeral[0] if numeral and is_plain and quantity.unit in (None, parameter.unit) else None
 
 
-def _copyable(request: Passage, parameter: Parameter) -> list[str]:
+def _copyable(source: Passage, parameter: Parameter) -> list[str]:
     """What a parameter takes whole or not at all: prose takes a quotation, and an id a code."""
     if parameter.kind != "text" or parameter.is_program:
         return []
     if parameter.is_composed:
-        return [request.text[slice(*span)] for span in request.quotes]
-    codes = [request.text[slice(*span)] for span in request.codes]
+        return [source.text[slice(*span)] for span in source.quotes]
+    codes = [source.text[slice(*span)] for span in source.codes]
     if parameter.is_email:
         return [code for code in codes if "@" in code]
     # A path or an address may rightly be used in part.

@@ -71,6 +71,7 @@ _YES = (
 )
 # Nothing else may follow: "ok, but not now" and "please don't" are no consent.
 _ASSENT = re.compile(rf"\W*(?!thank)(?:{_YES})(?:\W+(?:{_YES})){{0,3}}[^\w?]*", re.IGNORECASE)
+_RESULT = re.compile(r"\b(?:that|it|(?:the|this) (?:result|answer|total|sum|output))\b", re.I)
 _RETRACTION = re.compile(r"\W*(?:no|no wait|wait no|actually no|sorry no|scratch that)\W*", re.I)
 _WITHDRAWAL = re.compile(
     r"\W*(?:(?:actually|wait|no|please) )*(?:don['’]?t|do not|never ?mind|forget (?:it|that))\W*",
@@ -205,6 +206,10 @@ def is_assent(text: str) -> bool:
 
 def is_dissent(text: str) -> bool:
     return bool(DISSENT.fullmatch(text))
+
+
+def refers_to_result(part: str) -> bool:
+    return bool(_RESULT.search(unquoted(part)))
 
 
 def is_retraction(part: str) -> bool:

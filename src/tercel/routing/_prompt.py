@@ -8,7 +8,7 @@ are all that every chat template has.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -31,7 +31,11 @@ _ANSWER = "You are a helpful assistant. Reply briefly, in plain words."
 _ABILITIES = (
     " Your only functions are: {}. Never say that you did something unless a result shows it."
 )
+_FROM_RESULTS = "Reply to me in a sentence or two, going by that."
+_GO_ON = "With that result, do what is left of the request: "
+_UNKNOWN_CALL = ToolCall("the function")
 _MAX_NAMED_TOOLS = 16
+_MAX_ECHO_CHARS = 300
 _TOOLS = "Functions:\n"
 _REQUEST = "\n\nRequest: "
 
@@ -68,7 +72,7 @@ def calling_prompt(conversation: Sequence[Message], tools: Sequence[Tool], form:
     """Ask for the calls that `conversation` needs next."""
     examples = _examples(form)
     head = escape("\n\n".join([*_instructions(conversation), _list_tools(tools, form)]))
-    turns = _turns(conversation, form, _REQUEST.lstrip())
+    turns = _turns(conversation, form)
     if not turns or turns[0].role != "user":
         turns.insert(0, Message("user"))
     turns[0] = Message("user", f"{head}\n\n{turns[0].content}")
@@ -76,21 +80,15 @@ def calling_prompt(conversation: Sequence[Message], tools: Sequence[Tool], form:
     return Prompt(_alternate(messages), (examples[-2].content, head + _REQUEST.rstrip()))
 
 
-def plain_prompt(conversation: Sequence[Message], form: Form, system: str = "") -> Prompt:
-    """The conversation with no tools and no examples."""
-    text = escape("\n\n".join(filter(None, [system, *_instructions(conversation)])))
-    opening = [Message("system", text)] if text else []
-    return Prompt(_alternate([*opening, *_turns(conversation, form)]))
-
-
 def answering_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
-    """Ask for prose. The model is told of the tools, so that it can speak of them."""
+    """Ask for prose. With no results to go on, the model is told what the tools could do."""
     system = _ANSWER
-    if tools:
+    if conversation[-1].role == "tool":
+        conversation = [*conversation, Message("user", _FROM_RESULTS)]
+    elif tools:
         listed = (split_name(tool.name) for tool in tools[:_MAX_NAMED_TOOLS])
         system += _ABILITIES.format(", ".join(listed))
-    prompt = plain_prompt(conversation, "python", system)
-    return replace(prompt, stable=(prompt.messages[0].content,))
+    return _plain_prompt(conversation, system)
 
 
 def native_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
@@ -108,8 +106,23 @@ def native_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Pro
 
 def extracting_prompt(conversation: Sequence[Message], schema: Schema) -> Prompt:
     system = f"{_EXTRACT}\n{write_value(schema, 'json')}"
-    prompt = plain_prompt(conversation, "json", system)
-    return replace(prompt, stable=(prompt.messages[0].content,))
+    return _plain_prompt(conversation, system)
+
+
+def _plain_prompt(conversation: Sequence[Message], system: str) -> Prompt:
+    """The conversation with no call in it: a small model that sees one writes another."""
+    system = escape("\n\n".join([system, *_instructions(conversation)]))
+    turns = [Message("system", system)]
+    for message, call in _with_calls(conversation):
+        if message.role == "tool":
+            values = ", ".join(map(str, call.arguments.values()))[:_MAX_ECHO_CHARS]
+            about = f" ({values})" if values else ""
+            turns.append(
+                Message("user", escape(f"Result of {call.name}{about}: {message.content}"))
+            )
+        elif message.role != "system" and message.content:
+            turns.append(Message(message.role, escape(message.content)))
+    return Prompt(_alternate(turns), (system,))
 
 
 def _escaped(data: dict[str, Any]) -> dict[str, Any]:
@@ -125,18 +138,28 @@ def _list_tools(tools: Sequence[Tool], form: Form) -> str:
     return _TOOLS + "\n".join(describe(tool, form) for tool in tools)
 
 
-def _turns(conversation: Sequence[Message], form: Form, label: str = "") -> list[Message]:
-    names: dict[str, str] = {}
-    turns = []
-    for message in conversation:
-        names |= {call.id: call.name for call in message.calls}  # Clients reuse ids across turns.
+def _turns(conversation: Sequence[Message], form: Form) -> list[Message]:
+    turns, request = [], ""
+    for message, call in _with_calls(conversation):
         if message.role == "tool":
-            name = names.get(message.call_id or "", "the function")
-            turns.append(Message("user", escape(f"Result of {name}: {message.content}")))
-        elif message.role != "system":
+            turns.append(Message("user", f"Result of {call.name}: {message.content}"))
+        elif message.role == "user":
+            request = message.content
+            turns.append(Message("user", _REQUEST.lstrip() + request))
+        elif message.role == "assistant":
             text = write_calls(message.calls, form) if message.calls else message.content
-            turns.append(Message(message.role, escape(label * (message.role == "user") + text)))
-    return turns
+            turns.append(Message("assistant", text))
+    if conversation[-1].role == "tool":
+        turns.append(Message("user", _GO_ON + request[-_MAX_ECHO_CHARS:]))
+    return [Message(turn.role, escape(turn.content)) for turn in turns]
+
+
+def _with_calls(conversation: Sequence[Message]) -> Iterator[tuple[Message, ToolCall]]:
+    """Each message with the call that it answers. Clients reuse ids from turn to turn."""
+    calls: dict[str, ToolCall] = {}
+    for message in conversation:
+        calls |= {call.id: call for call in message.calls}
+        yield message, calls.get(message.call_id or "", _UNKNOWN_CALL)
 
 
 def _alternate(messages: Sequence[Message]) -> tuple[Message, ...]:

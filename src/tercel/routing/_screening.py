@@ -73,6 +73,8 @@ def objection(call: TracedCall, before: Coverage, *, chain: bool) -> str | None:
         return None if is_redone or reading.wants_repeats else "it repeats a call"
     if not before.calls or not reading.english:
         return None
+    if chain and len(before.calls) > len(reading.done) and _awaits_result(call, before):
+        return "it needs the result of an earlier call"
     is_asked = any(
         not part.negated
         and part.nearness.get(call.tool.name, 0.0) >= max(NEAR, part.nearness[part.best] - 0.1)
@@ -81,6 +83,8 @@ def objection(call: TracedCall, before: Coverage, *, chain: bool) -> str | None:
     is_new_tool = all(earlier.tool is not call.tool for earlier in before.calls)
     has_new_value = any(not overlaps(span, before.spent) for span in call.spans)
     follows_result = any(call.traces[name].source == "result" for name in call.arguments)
+    if follows_result and not has_new_value and all(c.tool is call.tool for c in before.calls):
+        return "it only feeds the tool its own result"
     if call.missing and not (is_asked and (is_new_tool or has_new_value)):
         return "its values are not in the request"
     is_recombined = all(call.traces[name].source != "derived" for name in call.arguments)
@@ -88,6 +92,14 @@ def objection(call: TracedCall, before: Coverage, *, chain: bool) -> str | None:
     if has_new_value or follows_result or (is_asked and (is_recombined or is_derived_anew)):
         return None
     return "no part of the request asks for it"
+
+
+def _awaits_result(call: TracedCall, before: Coverage) -> bool:
+    """Whether `call` has a stand-in where the request says "that" or "the result"."""
+    part = before.reading.part_for(call.tool.name, call.spans, before.spent)
+    is_doubled = len(set(call.spans)) < len(call.spans)
+    is_guessed = any(call.traces[name].source == "derived" for name in call.arguments)
+    return phrasing.refers_to_result(part.text) and (is_doubled or is_guessed)
 
 
 def _repeated(coverage: Coverage) -> set[str]:

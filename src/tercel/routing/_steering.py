@@ -30,6 +30,7 @@ _SPARE_VALUE = 0.0
 _SPARE_WORD = -1.5
 _RUNAWAY = -0.2  # For each character too many.
 _STALE_VALUE = -1.0
+_STALE_AFTER_RESULT = -3.0
 _STALLED = -15.0
 _NOTHING_LEFT = -6.0
 _PROSPECT: dict[Prospect, float] = {"named": 2.5, "possible": 0.0, "unlikely": -2.0, "none": -8.0}
@@ -153,9 +154,19 @@ def _stale_values(call: Written, text: str, coverage: Coverage) -> float:
         for word in request.words
         if word.meaningful and not overlaps((word.start, word.end), coverage.spent)
     ]
-    starts = (WORD.search(text, *span) for span in call.spans.values())
-    stale = (s for s in starts if s and not any(word.startswith(s[0].lower()) for word in fresh))
-    return _STALE_VALUE * len(list(stale))
+    results = [passage for passage in coverage.reading.passages if passage.origin == "result"]
+    given = [word.lower() for result in results[:1] for word in WORD.findall(result.text[:4000])]
+    score, written = 0.0, []
+    for start in filter(None, (WORD.search(text, *span) for span in call.spans.values())):
+        begun = start[0].lower()
+        if any(word.startswith(begun) for word in fresh):
+            continue
+        # A result is fresh too, but once in a call.
+        is_echo = any(word.startswith(begun) for word in written)
+        if is_echo or not any(word.startswith(begun) for word in given):
+            score += _STALE_AFTER_RESULT if coverage.reading.done else _STALE_VALUE
+        written.append(begun)
+    return score
 
 
 def urge_to_go_on(coverage: Coverage) -> float:
