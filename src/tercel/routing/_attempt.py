@@ -102,7 +102,7 @@ class Attempt:
             calls_constraint(allowed, form, self.settings.limits.max_calls, allow_none),
             source="\n".join(message.content for message in self.job.conversation),
             bias=steering,
-            draft=steering and Drafter(steering, form),
+            draft=Drafter(steering, form) if steering else None,
             give_up=_is_unwilling if self._optional and may_decline else None,
         )
 

@@ -156,7 +156,8 @@ def _stale_values(call: Written, text: str, coverage: Coverage) -> float:
     ]
     results = [passage for passage in coverage.reading.passages if passage.origin == "result"]
     given = [word.lower() for result in results[:1] for word in WORD.findall(result.text[:4000])]
-    score, written = 0.0, []
+    score = 0.0
+    written: list[str] = []
     for start in filter(None, (WORD.search(text, *span) for span in call.spans.values())):
         begun = start[0].lower()
         if any(word.startswith(begun) for word in fresh):
