@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from tercel.models import DEFAULT_MODEL
+
 # TERCEL_THREADS and TERCEL_GPU_LAYERS stay: they suit the engine to the machine.
 DROPPED = {"TERCEL_MODEL", "TERCEL_CONTEXT", "TERCEL_ENCODER", "TERCEL_PREFIX_CACHE_MB"}
 
@@ -19,6 +21,12 @@ def _own_settings():
             patch.delenv(name, raising=False)
         patch.setenv("TERCEL_PREFIX_CACHE_MB", "0")
         yield
+
+
+@pytest.fixture
+def measured_model(monkeypatch):
+    """The default model as tercel converts it. The publisher's GGUF may word things differently."""
+    monkeypatch.setenv("TERCEL_MODEL", f"{DEFAULT_MODEL}:Q4_0")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from tercel import Agent, Router, TextDelta
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.usefixtures("measured_model")]
 
 CONTACTS = {"Ines": "ines.m@example.org"}
 

@@ -31,7 +31,7 @@ def test_only_a_plain_no_takes_a_request_back(text, expected):
     ["Don't forget the milk", "Don't let me forget the milk", "I don't see order 5"],
 )
 def test_a_negation_is_told_from_a_manner_of_speaking(text, expected):
-    assert phrasing.is_negated(text) is expected
+    assert phrasing.negations(text, [(0, len(text))]) == [expected]
 
 
 @cases(

@@ -62,7 +62,7 @@ class Attempt:
         """The decision to make no call, where that is sure without the model."""
         if self.coverage is None or not (self._optional and self.settings.grounding):
             return None
-        reason = refusal(self.coverage, self.job.conversation[-1])
+        reason = refusal(self.coverage, self.job.conversation)
         return self._refusal("screened", reason) if reason else None
 
     def run(self) -> Generator[Event, None, Decision]:
@@ -168,7 +168,8 @@ class Attempt:
     def _refusal(self, kind: Refusal, reason: str, decision: Decision = _NO_CALL) -> Decision:
         if self.coverage is None:
             return decision
-        return self._explained(replace(decision, confidence=refusal_odds(kind)), reason, {kind: 1})
+        confidence = refusal_odds(kind) if self.settings.grounding else None
+        return self._explained(replace(decision, confidence=confidence), reason, {kind: 1})
 
     def _explained(self, decision: Decision, reason: str, signals: dict[str, float]) -> Decision:
         if self.coverage is None:

@@ -7,7 +7,7 @@ very words of the tool. These patterns are for English; other languages go witho
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tercel.routing._grounding import Span, quoted_spans
 from tercel.routing._words import DISSENT, FUNCTION_WORDS, WORD, fold, split_name, stem, stems
@@ -20,7 +20,8 @@ _BREAK = re.compile(
 )
 _BRACKETED = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}")
 _NEGATED = re.compile(
-    r"(?:(?:please|just|actually|ok|okay|no|oh|so|now|i|we|you|you['’]d better"
+    r"[-*•\s]{0,4}(?:(?:please|just|actually|ok|okay|no|oh|so|now|i|we|you|you['’]d better"
+    r"|whatever you do"
     r"|i['’]d rather you|i['’]d prefer you|make sure(?: you| to)?|be sure to|let['’]s"
     r"|there['’]s|there is)\s+){0,3}"
     r"(?:don['’]?t|do not|never|no need|not|needn['’]?t|mustn['’]?t|must not"
@@ -71,6 +72,12 @@ _YES = (
 )
 # Nothing else may follow: "ok, but not now" and "please don't" are no consent.
 _ASSENT = re.compile(rf"\W*(?!thank)(?:{_YES})(?:\W+(?:{_YES})){{0,3}}[^\w?]*", re.IGNORECASE)
+_NEW_THOUGHT = re.compile(r"[.!?;\n]|\b(?:but|then)\b", re.IGNORECASE)
+_ASIDE = re.compile(
+    r"\W*(?:hi|hello|hey|thanks|thank you|cheers|please|sorry|actually|ok|okay|ever"
+    r"|under any circumstances|i repeat)\W*",
+    re.IGNORECASE,
+)
 _RESULT = re.compile(r"\b(?:that|it|(?:the|this) (?:result|answer|total|sum|output))\b", re.I)
 _RETRACTION = re.compile(r"\W*(?:no|no wait|wait no|actually no|sorry no|scratch that)\W*", re.I)
 _WITHDRAWAL = re.compile(
@@ -173,8 +180,41 @@ def is_english(text: str) -> bool:
     return not ((foreign >= 2 and foreign > english) or (other_script > latin and not english))
 
 
-def is_negated(part: str) -> bool:
-    return bool(_NEGATED.match(part))
+def negations(text: str, spans: Sequence[Span]) -> list[bool]:
+    """For each part of `text`, whether it says what not to do."""
+    parts = [text[slice(*span)] for span in spans]
+    found: list[bool] = []
+    reach: list[str] | None = None  # The words that the negation in force has covered so far.
+    for index, part in enumerate(parts):
+        joint = text[spans[index - 1][1] - 1 : spans[index][0]] if index else ""
+        if match := _NEGATED.match(part):
+            reach = WORD.findall(part[match.end() :].lower())
+        elif reach is None or _NEW_THOUGHT.search(joint) or not _goes_on(part, reach):
+            reach = None
+        elif not is_aside(part):
+            reach += WORD.findall(part.lower())
+        # In "ten minutes, no, twenty", the part before the "no" is taken back.
+        found.append(reach is not None or any(map(is_retraction, parts[index + 1 : index + 2])))
+    return found
+
+
+def _goes_on(part: str, reach: Sequence[str]) -> bool:
+    """Whether `part` has no verb of its own, and so lists one more thing not to do."""
+    words = WORD.findall(part)
+    if not reach or not words:
+        return True
+    first = words[0].lower()
+    if first == reach[0] or first in ("i", "just", "instead", "only") or is_enquiry(part):
+        return False
+    if stem(first) in _ACTING | _UNDOING | _TELLING | _READING and first not in reach:
+        return False
+    is_lead_in = first in ("the", "a", "an", "my", "any", "or", "nor", *reach)
+    return is_lead_in or len(words) <= 2 or not words[0].islower()
+
+
+def is_aside(part: str) -> bool:
+    """Whether `part` is only a courtesy or an emphasis."""
+    return bool(_ASIDE.fullmatch(part))
 
 
 def is_about_tools(text: str) -> bool:

@@ -133,14 +133,11 @@ def read_request(
     if len(tools) > SHOW_ALL:
         shown = _shortlist([row.tolist() for row in rows])
     whole, *scores = [{names[i]: float(row[i]) for i in shown} for row in rows]
-    # In "ten minutes, no, twenty", the clause before the "no" is taken back.
-    negated = [
-        english and (phrasing.is_negated(clause) or phrasing.is_retraction(following))
-        for clause, following in zip(clauses, [*clauses[1:], ""], strict=True)
-    ]
+    negated = phrasing.negations(request.text, spans) if english else [False] * len(spans)
     parts = tuple(map(Part, spans, clauses, negated, scores))
     is_reply = request_start(conversation) < start
-    is_withdrawn = (is_reply or len(clauses) > 1) and phrasing.is_withdrawal(clauses[-1], is_reply)
+    said = [clause for clause in clauses if not phrasing.is_aside(clause)] or clauses
+    is_withdrawn = (is_reply or len(said) > 1) and phrasing.is_withdrawal(said[-1], is_reply)
     shortlist = tuple(tools[i] for i in shown)
     return Reading(
         shortlist, whole, parts, small_talk[0], english, found, earlier, done, is_withdrawn, encoder

@@ -80,6 +80,11 @@ class Router:
             min_confidence=_bar(min_confidence, fallback is not None),
             grounding=grounding,
         )
+        if isinstance(self._settings.fallback, ReplayBackend):
+            raise TercelConfigError(
+                "a recording cannot be a fallback.",
+                hint="record with both models, and replay that one file as the model.",
+            )
         self._recorder = None if record is None else Recorder(record)
 
     def decide(
@@ -190,7 +195,8 @@ class Router:
         if not any(message.role == "user" and message.content.strip() for message in messages):
             raise TercelConfigError("the request is empty.")
         check_size(messages, self.limits)
-        return [*self._opening, *messages]
+        # Instructions hold wherever they stand, and must not come between a question and its reply.
+        return sorted([*self._opening, *messages], key=lambda message: message.role != "system")
 
     def _replay(
         self, recorded: Recorded, registry: Registry, answer: bool

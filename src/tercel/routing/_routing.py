@@ -43,7 +43,7 @@ def _choose(
     else:
         # Prose that the model wrote by itself has been shown already.
         is_said = decision.kind == "answer" and decision.text
-        if is_said or not _is_doubtful(decision, settings):
+        if is_said or not (_is_doubtful(decision, settings) or _was_held(decision, job)):
             return backend, decision
         if fallback is None:
             return backend, _withheld(decision, job)
@@ -56,17 +56,21 @@ def _is_doubtful(decision: Decision, settings: Settings) -> bool:
     return decision.confidence is not None and decision.confidence < settings.min_confidence
 
 
+def _was_held(decision: Decision, job: Job) -> bool:
+    """Whether these calls await a yes. Merely mentioning them must not lift the doubt."""
+    asked = [message.content for message in job.conversation[-2:-1] if message.role == "assistant"]
+    return bool(decision.calls) and ask_to_confirm(decision.calls) in asked
+
+
 def _withheld(decision: Decision, job: Job) -> Decision:
     """Ask before making doubtful calls, unless the user has just agreed to these very ones."""
     if decision.kind != "calls" or decision.confidence is None or decision.explanation is None:
         return decision
-    question = ask_to_confirm(decision.calls)
-    *before, last = job.conversation
-    if before and before[-1].content == question and is_assent(last.content):
+    if _was_held(decision, job) and is_assent(job.conversation[-1].content):
         return decision
     return Decision(
         "clarify",
-        text=question,
+        text=ask_to_confirm(decision.calls),
         confidence=1 - decision.confidence,
         explanation=replace(decision.explanation, reason="the calls are below min_confidence"),
     )

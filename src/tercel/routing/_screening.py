@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
 
 from tercel.messages import Message
 from tercel.routing import _phrasing as phrasing
@@ -20,15 +22,16 @@ _SMALL_TALK = 0.5
 _SMALL_TALK_LEAD = 0.15
 
 
-def refusal(coverage: Coverage, last: Message) -> str | None:
+def refusal(coverage: Coverage, conversation: Sequence[Message]) -> str | None:
     """Why no call can be wanted, where that is sure without the model."""
     reading = coverage.reading
     if not reading.english:
         return None
-    if last.role == "tool":
-        return "the calls made cover the request" if _is_finished(coverage, last) else None
+    if results := list(takewhile(lambda message: message.role == "tool", reversed(conversation))):
+        return "the calls made cover the request" if _is_finished(coverage, results) else None
     nearest = max(reading.nearness(tool.name) for tool in reading.tools)
-    if all(part.negated for part in reading.parts):
+    said = [part for part in reading.parts if not phrasing.is_aside(part.text)]
+    if said and all(part.negated for part in said):
         return "the request says not to"
     if reading.is_withdrawn:
         return "the request is withdrawn"
@@ -53,13 +56,17 @@ def _runs_programs(tool: Tool) -> bool:
     return any(parameter.is_program for parameter in parameters_of(tool))
 
 
-def _is_finished(coverage: Coverage, result: Message) -> bool:
+def _is_finished(coverage: Coverage, results: Sequence[Message]) -> bool:
     """Whether the calls already made leave nothing for another."""
     reading = coverage.reading
     called = {call.name for call in reading.done}
     others = (reading.nearness(tool.name) for tool in reading.tools if tool.name not in called)
     has_more = coverage.spare_values or max(others, default=0.0) >= NEAR - 0.1
-    return not has_more and not result.content.startswith("error")
+    spare = [(word.start, word.end) for word in coverage.spare_words]
+    idle = (part.span for part in reading.parts if not overlaps(part.span, coverage.spent))
+    has_idle_part = len(reading.parts) > 1 and any(overlaps(span, spare) for span in idle)
+    has_failed = any(result.content.lstrip()[:5].lower() == "error" for result in results)
+    return not (has_more or has_idle_part or has_failed)
 
 
 def objection(call: TracedCall, before: Coverage, *, chain: bool) -> str | None:
@@ -69,7 +76,8 @@ def objection(call: TracedCall, before: Coverage, *, chain: bool) -> str | None:
         return reason
     if before.already_has(call):
         # The agent knows whether an earlier step's call may be made again.
-        is_redone = any(done.name == call.tool.name for done in reading.done)
+        this_step = Coverage(reading, before.calls[len(reading.done) :])
+        is_redone = not this_step.already_has(call)
         return None if is_redone or reading.wants_repeats else "it repeats a call"
     if not before.calls or not reading.english:
         return None
@@ -123,8 +131,9 @@ def _against_the_wording(call: TracedCall, before: Coverage, chain: bool) -> str
     if not is_lookup and (contrary := _contrary_word(call, part)):
         return f"the request asks for the opposite ({contrary!r})"
     sources = [other for other in reading.parts if overlaps(other.span, call.spans)]
-    is_first = not before.calls
-    asking = [reading.parts[0], part] if is_first or not sources else sources
+    # In "Set a timer. Is ten minutes enough?" the command comes before the question.
+    opening = [p for p in reading.parts[:1] if p.nearness.get(tool.name, 0.0) >= NEAR]
+    asking = sources if before.calls and sources else [*opening, part]
     if phrasing.acts(tool) and all(phrasing.is_enquiry(other.text) for other in asking):
         return _QUESTION
     if phrasing.is_about_tools(text) and not _has_own_values(call, reading):
