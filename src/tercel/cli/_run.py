@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
@@ -61,6 +62,8 @@ def _read_request(text: str | None) -> str:
             "the request is empty.",
             hint='write tercel run "your request" --tools FILE.py, or pipe the request in.',
         )
+    with suppress(UnicodeError):  # Under an ASCII locale, a UTF-8 argument arrives as escapes.
+        text = text.encode(errors="surrogateescape").decode()
     return text.strip()
 
 
