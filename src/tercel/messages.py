@@ -15,6 +15,11 @@ __all__ = ["CallResult", "Message", "TextDelta", "ToolCall", "Usage"]
 Role = Literal["system", "user", "assistant", "tool"]
 
 
+def well_formed(text: str) -> str:
+    """`text` with its lone surrogates replaced, since UTF-8 and tokenizers reject them."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 

@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import re
 
+from tercel.messages import well_formed
+
 _MARK = "\u2060"
 _ANGLE = r"[|｜]|/?[A-Za-z_][\w.:▁-]{0,63}\|?>"
 _SQUARE = r"/?(?:[A-Z_]{3,40}\d{0,6}|[gs]MASK|(?:control_|unused)\d{1,6})\]"
@@ -28,7 +30,7 @@ _MARKED = _after_bracket(_MARK)
 
 def escape(text: str) -> str:
     """Mark the control tokens in `text`, and replace what UTF-8 cannot carry."""
-    return _UNMARKED.sub(_MARK, _well_formed(text))
+    return _UNMARKED.sub(_MARK, well_formed(text))
 
 
 def restore(text: str) -> str:
@@ -42,8 +44,4 @@ def unmarked(prose: str) -> str:
 
 def pieces(prompt: str) -> list[str]:
     """Cut `prompt` at its marks. Tokenised one by one, the pieces hold no marked token."""
-    return _MARKED.split(_well_formed(prompt))
-
-
-def _well_formed(text: str) -> str:
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return _MARKED.split(well_formed(prompt))

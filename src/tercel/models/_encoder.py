@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from tercel._runtime import check_cancelled, holding
 from tercel.errors import ModelLoadError, TercelConfigError
+from tercel.messages import well_formed
 from tercel.models._cache import Entry
 from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, REPO
 
@@ -113,9 +114,7 @@ class _Network:
         return vectors
 
     def _tokenize(self, text: str) -> list[int]:
-        # The round trip replaces lone surrogates, which the tokenizer rejects.
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return self._tokenizer.encode(text).ids or [0]
+        return self._tokenizer.encode(well_formed(text)).ids or [0]
 
     def _embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         import numpy as np
