@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any, TypeVar, cast
 
 from tercel.errors import BackendError
+from tercel.messages import well_formed
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -61,11 +62,6 @@ def parse(text: str | bytes) -> Json | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def well_formed(text: str) -> str:
-    """`text` with U+FFFD for each lone surrogate, which JSON can carry and UTF-8 cannot."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def optional(data: Mapping[str, Any], name: str, kind: type[T]) -> T:

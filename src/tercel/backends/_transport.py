@@ -22,10 +22,11 @@ from typing import TYPE_CHECKING
 
 from tercel._runtime import check_cancelled, settle, submit, wait
 from tercel.backends._address import Address
-from tercel.backends._framing import Framing, Json, malformed, parse, well_formed
+from tercel.backends._framing import Framing, Json, malformed, parse
 from tercel.backends._redaction import private_texts, redact
 from tercel.backends._refusals import Hints, Refusal, holds_error, is_loading, refusal
 from tercel.errors import BackendError, TercelConfigError
+from tercel.messages import well_formed
 from tercel.wire import retry_delay
 
 if TYPE_CHECKING:
