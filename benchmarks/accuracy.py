@@ -7,12 +7,14 @@ import hashlib
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import tercel.routing
 from benchmarks import datasets, harness, verdicts
 from benchmarks.baseline import baseline_for, publishers_prompt
+from benchmarks.slots import with_slots
 from tercel import Router
 from tercel.backends import open_backend
 from tercel.evals import Case, Outcome, evaluate, load_bfcl, load_run, sample
@@ -63,10 +65,14 @@ def run_tercel(row: str, cases: Sequence[Case], router: Router, path: Path) -> N
     evaluate(cases, router, out=path, resume=True, on_outcome=show)
 
 
-def run_baseline(row: str, cases: Sequence[Case], kept: verdicts.Verdicts) -> None:
-    for number, case in enumerate(cases, 1):
-        if not kept.get(case):
-            harness.note(f"baseline {row} {number}/{len(cases)}: {kept.run(case).verdict}")
+def run_baseline(row: str, cases: Sequence[Case], kept: verdicts.Verdicts, slots: int) -> None:
+    due = [case for case in cases if not kept.get(case)]
+    pool = ThreadPoolExecutor(slots)
+    try:
+        for number, record in enumerate(pool.map(kept.run, due), len(cases) - len(due) + 1):
+            harness.note(f"baseline {row} {number}/{len(cases)}: {record.verdict}")
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def report(results: Mapping[str, Result]) -> None:
@@ -127,7 +133,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--name", help="the folder in runs/, by default named for the router's code"
     )
+    parser.add_argument(
+        "--slots", type=int, default=1, help="with --side baseline, requests to run together"
+    )
     options = parser.parse_args(argv)
+    if options.slots > 1 and options.side != "baseline":
+        parser.error("--slots needs --side baseline")
     if unknown := set(options.rows) - set(SIZES):
         parser.error(f"there is no row {min(unknown)}")
     folder = RUNS / (options.name or f"router-{_router_digest()}.model-{digest(options.model)[:6]}")
@@ -135,7 +146,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     harness.note(f"tercel's outcomes are in {folder}")
 
     results = {}
-    with harness.only_models_cached(), open_backend(options.model) as backend:
+    spec, slots = options.model, options.slots
+    engine = with_slots(spec, slots) if slots > 1 else open_backend(spec)
+    with harness.only_models_cached(), engine as backend:
         router = Router(backend)
         file = verdicts.path_for(options.model, publishers_prompt())
         kept = verdicts.Verdicts(file, baseline_for(options.model, backend))
@@ -147,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             # 500 tools are many times more than the baseline's context window holds.
             theirs = [] if row == "tools_500" else cases
             if options.side in ("both", "baseline"):
-                run_baseline(row, theirs, kept)
+                run_baseline(row, theirs, kept, slots)
             known = [record.verdict for case in theirs if (record := kept.get(case))]
             results[row] = Result(_saved(path, cases), known)
     print(f"{options.model}, the {options.split} half, seed {options.seed}\n")

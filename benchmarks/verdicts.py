@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import hashlib
+import threading
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Verdicts:
     def __init__(self, path: Path, baseline: Baseline) -> None:
         self._path = path
         self._baseline = baseline
+        self._writing = threading.Lock()
         self._records: dict[str, Record] = {}
         lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
         for name, key, verdict, read, written in csv.reader(lines[1:]):
@@ -54,7 +56,7 @@ class Verdicts:
         record = Record(case.id, key, verdict, usage.prompt_tokens, usage.completion_tokens)
         self._records[key] = record
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("a", encoding="utf-8", newline="") as file:
+        with self._writing, self._path.open("a", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             if not file.tell():
                 writer.writerow(field.name for field in fields(Record))

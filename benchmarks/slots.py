@@ -1,0 +1,31 @@
+"""The embedded engine with several slots, so that the baseline's replies are written together.
+
+Writing is bound by memory, so one pass for six replies costs little more than three for one. Only
+verdicts come from this engine: no time that it takes is reported.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tercel.backends import Backend, LlamaCppBackend
+from tercel.backends._engine import EngineSettings, _parameters
+from tercel.models import fetch_model
+
+_SLOT_TOKENS = 4096
+
+
+@contextmanager
+def with_slots(spec: str, slots: int) -> Iterator[Backend]:
+    import xllamacpp
+
+    key = secrets.token_urlsafe(32)
+    settings = EngineSettings(None, slots * _SLOT_TOKENS, None, 0)
+    parameters = _parameters(fetch_model(spec), settings, key, None)
+    parameters.n_parallel = slots
+    parameters.n_threads_http = slots + 2
+    server = xllamacpp.Server(parameters)
+    with LlamaCppBackend(server.listening_address, api_key=key, timeout=3600) as backend:
+        yield backend
