@@ -16,6 +16,7 @@ All threads are daemons: a hung tool must not keep the process alive.
 from __future__ import annotations
 
 import contextvars
+import inspect
 import os
 import queue
 import threading
@@ -218,3 +219,20 @@ async def acall(function: Callable[[], T]) -> T:
 
     (result,) = [item async for item in aiterate(once())]
     return result
+
+
+async def call_either(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function, async or not. A plain one gets a thread, since it may block."""
+    import asyncio
+
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments)
+    value = await asyncio.wrap_future(spawn(lambda: _not_stopping(function, arguments)))
+    return await value if inspect.isawaitable(value) else value
+
+
+def _not_stopping(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return function(*arguments)
+    except StopIteration as error:  # An asyncio future cannot hold it.
+        raise RuntimeError("the function raised StopIteration") from error

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import UnionType
 
-from tercel.errors import TercelConfigError
+from tercel.errors import MissingExtraError, TercelConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,26 @@ def require_count(name: str, value: object, minimum: int = 1) -> int:
 def require_type(name: str, value: object, kind: type | UnionType, in_words: str) -> None:
     if not isinstance(value, kind):
         raise TercelConfigError(f"{name} must be {in_words}, not {type(value).__name__}.")
+
+
+def require_names(name: str, value: object) -> tuple[str, ...]:
+    """Return a list of names as a tuple. A lone name would otherwise be read letter by letter."""
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    names = tuple(value) if is_list and isinstance(value, Iterable) else (None,)
+    if not all(isinstance(one, str) for one in names):
+        raise TercelConfigError(f"{name} must be a list of names, not {value!r}.")
+    return tuple(map(str, names))
+
+
+@contextmanager
+def needs_extra(feature: str, extra: str) -> Iterator[None]:
+    """Turn a failed import of another package into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] == "tercel":
+            raise
+        raise MissingExtraError(feature, extra) from error
 
 
 def env_count(name: str, minimum: int = 1) -> int | None:

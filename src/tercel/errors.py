@@ -12,6 +12,8 @@ __all__ = [
     "BackendError",
     "CallError",
     "ErrorInfo",
+    "MissingAnnotationsError",
+    "MissingExtraError",
     "ModelLoadError",
     "TercelConfigError",
     "TercelError",
@@ -75,6 +77,24 @@ class ToolDefinitionError(TercelConfigError, TypeError):
     """A function or schema cannot be a tool."""
 
     code = "E_TOOL_DEFINITION"
+
+
+class MissingExtraError(TercelError, ImportError):
+    """A feature needs packages that the plain install leaves out."""
+
+    code = "E_MISSING_EXTRA"
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(
+            f'{feature} needs the "{extra}" extra.',
+            hint=f'run pip install ".[{extra}]" in a clone of tercel.',
+        )
+
+
+class MissingAnnotationsError(TercelError):
+    """An orbital reads one that left no annotations, because that one failed."""
+
+    code = "E_MISSING_ANNOTATIONS"
 
 
 class CallError(TercelError):

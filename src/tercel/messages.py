@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from tercel.errors import ErrorInfo, TercelConfigError
@@ -68,12 +68,14 @@ class Message:
     """One entry of a conversation.
 
     An assistant's message may hold `calls`; a tool's message names the one it answers in `call_id`.
+    `untrusted` marks text from outside, after which a call with side effects needs approval.
     """
 
     role: Role
     content: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None
+    untrusted: bool = False
 
     def __post_init__(self) -> None:
         if self.role not in get_args(Role):
@@ -101,15 +103,18 @@ class Message:
             _read_content(data.get("content")),
             tuple(map(_read_call, calls)),
             _read_id(data.get("tool_call_id")),
+            bool(data.get("untrusted")),
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Write the message in OpenAI's chat format."""
+        """Write the message in OpenAI's chat format, plus `untrusted` if it is so."""
         data: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.calls:
             data["tool_calls"] = [_write_call(call) for call in self.calls]
         if self.call_id:
             data["tool_call_id"] = self.call_id
+        if self.untrusted:
+            data["untrusted"] = True
         return data
 
 
@@ -134,7 +139,7 @@ def as_messages(items: Iterable[MessageLike]) -> list[Message]:
         elif message.call_id in unanswered:
             unanswered.remove(message.call_id)
         elif message.role == "tool" and not message.call_id and unanswered:
-            message = Message("tool", message.content, call_id=unanswered.pop(0))
+            message = replace(message, call_id=unanswered.pop(0))
         messages.append(message)
     return messages
 

@@ -1,19 +1,24 @@
-"""The agent: four thin ways into one loop."""
+"""The agent: thin ways into one loop."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Collection, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tercel._runtime import acall, aiterate, drain
 from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_type
-from tercel.agent._loop import Run
+from tercel.agent._loop import Run, Steps
+from tercel.agent._native import NativeConnector
+from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.agent._results import AgentEvent, AgentResult
 from tercel.backends import ModelLike
 from tercel.errors import TercelConfigError, ToolDefinitionError
-from tercel.messages import Message, MessageLike, as_messages
+from tercel.guards import Atom, Orbital, TurnState
+from tercel.guards._atom import Approver, Listener
+from tercel.guards._blocking import BlockingTurn
+from tercel.messages import MessageLike, as_messages
 from tercel.models import Encoder
 from tercel.routing import Router
 from tercel.tools import Registry, ToolLike
@@ -33,7 +38,7 @@ class Agent:
         max_steps: with 1, the chosen calls are run and their results returned. With more, results
             go back to the model until it answers, or has made calls in that many steps.
 
-    The other arguments are those of `Router`.
+    The other arguments are those of `Router` and, from `input_orbitals` on, of `Atom`.
     """
 
     def __init__(
@@ -50,6 +55,14 @@ class Agent:
         encoder: Encoder | None = None,
         limits: Limits = DEFAULT_LIMITS,
         record: str | os.PathLike[str] | None = None,
+        input_orbitals: Sequence[Orbital] = (),
+        output_orbitals: Sequence[Orbital] = (),
+        call_orbitals: Sequence[Orbital] = (),
+        result_orbitals: Sequence[Orbital] = (),
+        approve: Approver | None = None,
+        preapproved: Collection[str] = (),
+        observe: bool = False,
+        on_turn: Listener | None = None,
     ) -> None:
         self.router = Router(
             model,
@@ -70,35 +83,88 @@ class Agent:
                     hint="use Tool.from_schema(schema, function), or Router to decide only.",
                 )
         self.max_steps = require_count("max_steps", max_steps)
+        self.engine = Atom(
+            name="agent",
+            instructions=instructions or "",
+            connector=NativeConnector(self.router.backend),
+            tools=self.tools,
+            input_orbitals=input_orbitals,
+            output_orbitals=output_orbitals,
+            call_orbitals=call_orbitals,
+            result_orbitals=result_orbitals,
+            approve=approve,
+            preapproved=preapproved,
+            observe=observe,
+            on_turn=on_turn,
+        ).create_engine()
 
-    def run(self, request: str, *, history: History = None, context: Context = None) -> AgentResult:
+    def run(
+        self,
+        request: str,
+        *,
+        history: History = None,
+        context: Context = None,
+        conversation_id: str | None = None,
+    ) -> AgentResult:
         """Handle one request.
 
         Args:
             history: the conversation so far, such as an earlier result's `messages`.
             context: the values of the tools' `Injected` parameters, by name.
+            conversation_id: what orbitals, reports and spans call this conversation.
         """
-        return drain(self._start(request, history, context))
+        return drain(self._start(request, history, context, conversation_id))
 
     async def arun(
-        self, request: str, *, history: History = None, context: Context = None
+        self,
+        request: str,
+        *,
+        history: History = None,
+        context: Context = None,
+        conversation_id: str | None = None,
     ) -> AgentResult:
-        return await acall(partial(drain, self._start(request, history, context)))
+        return await acall(partial(drain, self._start(request, history, context, conversation_id)))
 
     def stream(
-        self, request: str, *, history: History = None, context: Context = None
+        self,
+        request: str,
+        *,
+        history: History = None,
+        context: Context = None,
+        conversation_id: str | None = None,
     ) -> Generator[AgentEvent, None, object]:
         """`run`, as events; the last is `RunFinished`. Closing the stream ends the run."""
-        return self._start(request, history, context)
+        return self._start(request, history, context, conversation_id)
 
     def astream(
-        self, request: str, *, history: History = None, context: Context = None
+        self,
+        request: str,
+        *,
+        history: History = None,
+        context: Context = None,
+        conversation_id: str | None = None,
     ) -> AsyncGenerator[AgentEvent, None]:
-        return aiterate(self._start(request, history, context))
+        return aiterate(self._start(request, history, context, conversation_id))
+
+    def resume(
+        self, paused: Mapping[str, Any], *, approved: Approved, context: Context = None
+    ) -> AgentResult:
+        """Go on with a run that paused for approval, in this process or another.
+
+        Args:
+            paused: that result's `paused`. Each resumption runs the calls, so use it once.
+            approved: the answer for all pending calls, or the ids of those that may run.
+        """
+        return drain(self._resume(paused, approved, context))
+
+    async def aresume(
+        self, paused: Mapping[str, Any], *, approved: Approved, context: Context = None
+    ) -> AgentResult:
+        return await acall(partial(drain, self._resume(paused, approved, context)))
 
     def _start(
-        self, request: str, history: History, context: Context
-    ) -> Generator[AgentEvent, None, AgentResult]:
+        self, request: str, history: History, context: Context, conversation_id: str | None
+    ) -> Steps:
         if not isinstance(request, str):
             raise TercelConfigError(
                 f"the request must be text, not {type(request).__name__}.",
@@ -106,6 +172,29 @@ class Agent:
             )
         if not request.strip():
             raise TercelConfigError("the request is empty.")
+        require_type("conversation_id", conversation_id, str | None, "text")
+        values, progress = self._injected(context), Progress(as_messages(history or ()))
+
+        def steps() -> Steps:  # A stream that nobody reads must start no turn.
+            state = self.engine.start_turn(conversation_id=conversation_id)
+            return (yield from self._run(state, progress, values).begin(request))
+
+        return steps()
+
+    def _resume(self, paused: Mapping[str, Any], approved: Approved, context: Context) -> Steps:
+        progress, saved = read_paused(paused, self.tools)
+        answers, values = answers_for(paused, approved), self._injected(context)
+
+        def steps() -> Steps:
+            state = self.engine.resume_turn(saved)
+            return (yield from self._run(state, progress, values).resume(answers))
+
+        return steps()
+
+    def _run(self, state: TurnState, progress: Progress, context: Mapping[str, Any]) -> Run:
+        return Run(self.router, BlockingTurn(self.engine, state), self.max_steps, progress, context)
+
+    def _injected(self, context: Context) -> dict[str, Any]:
         require_type("context", context, Mapping | None, "a dict")
         context = dict(context or {})
         for tool in self.tools:
@@ -115,5 +204,4 @@ class Agent:
                         f'tool "{tool.name}" needs the injected value "{name}".',
                         hint=f'pass context={{"{name}": ...}}.',
                     )
-        messages = [*as_messages(history or ()), Message("user", request)]
-        return Run(self.router, self.tools, self.max_steps, messages, context).events()
+        return context

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tercel.errors import ErrorInfo
+from tercel.guards import TurnReport
+from tercel.guards._turn import read_call, write_call
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import Explanation
 from tercel.tools import jsonable
@@ -18,14 +21,17 @@ class AgentResult:
     """The outcome of a run.
 
     Attributes:
-        status: `tool` if the run ended on calls, `final` on an answer, `clarify` on a question.
+        status: `tool` if the run ended on calls, `final` on an answer, `clarify` on a question,
+            `approval` on a pause, `blocked` on a guard's refusal.
         text: what a person should read: the answer, the question, or the last calls' results.
-        calls: every call that was run, with its `result` or `error`.
+        calls: every call with its `result` or `error`; a guard's veto is `E_BLOCKED`.
         error: why the status is `error`.
         confidence: that of the run's least sure decision, or `None` where nothing tells.
         messages: the history and this turn; pass it as `history` to go on.
         explanations: how each of the run's decisions came about.
-        replies: each raw reply of the model.
+        replies: each raw reply of the model, but for drafts that a guard did not pass.
+        paused: for `Agent.resume`, as plain JSON. Its `pending` lists the calls to approve.
+        report: what the guards did.
     """
 
     status: Status
@@ -37,35 +43,46 @@ class AgentResult:
     messages: list[Message] = field(default_factory=list)
     explanations: list[Explanation] = field(default_factory=list)
     replies: list[str] = field(default_factory=list)
+    paused: dict[str, Any] | None = None
+    report: TurnReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON values."""
         return {
             "status": self.status,
             "text": self.text,
-            "calls": [
-                {
-                    "id": call.id,
-                    "name": call.name,
-                    "arguments": call.arguments,
-                    "result": jsonable(call.result),
-                    "error": call.error and asdict(call.error),
-                    "latency_ms": call.latency_ms,
-                }
-                for call in self.calls
-            ],
+            "calls": [write_result(call) for call in self.calls],
             "error": self.error and asdict(self.error),
             "confidence": self.confidence,
             "usage": asdict(self.usage),
             "messages": [message.to_dict() for message in self.messages],
             "explanations": [asdict(explanation) for explanation in self.explanations],
             "replies": self.replies,
+            "paused": self.paused,
+            "report": jsonable(self.report),
         }
+
+
+def write_result(call: CallResult) -> dict[str, Any]:
+    error = call.error and asdict(call.error)
+    outcome = {"result": jsonable(call.result), "error": error, "latency_ms": call.latency_ms}
+    return write_call(call) | outcome
+
+
+def read_result(data: Mapping[str, Any]) -> CallResult:
+    call, error = read_call(data), _read_error(data["error"])
+    return CallResult(call.name, call.arguments, call.id, data["result"], error, data["latency_ms"])
+
+
+def _read_error(data: Mapping[str, Any] | None) -> ErrorInfo | None:
+    if data is None:
+        return None
+    return ErrorInfo(data["code"], data["message"], data["hint"], _read_error(data["cause"]))
 
 
 @dataclass(frozen=True)
 class CallStarted:
-    """A call is about to run. Leaving the stream here keeps it from running."""
+    """A call is about to run, unless it is vetoed. Leaving the stream here prevents it."""
 
     call: ToolCall
 

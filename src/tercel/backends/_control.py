@@ -14,7 +14,8 @@ import re
 from tercel.messages import well_formed
 
 _MARK = "\u2060"
-_ANGLE = r"[|｜]|/?[A-Za-z_][\w.:▁-]{0,63}\|?>"
+# The tags of an atom's system prompt are ours, and no model's tokens.
+_ANGLE = r"[|｜]|(?!/?(?:guidance|knowledge)>)/?[A-Za-z_][\w.:▁-]{0,63}\|?>"
 _SQUARE = r"/?(?:[A-Z_]{3,40}\d{0,6}|[gs]MASK|(?:control_|unused)\d{1,6})\]"
 
 

@@ -13,13 +13,11 @@ from tercel.cli._command import JsonFlag
 from tercel.cli._options import Explain, RouterOptions, Steps, ToolFiles, load_registry
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
-from tercel.cli._turn import format_call, show_explanations, show_turn
+from tercel.cli._turn import show_explanations, show_turn
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.routing import Decision
-
-_CUT_ANSWER = ErrorInfo(
-    "E_TRUNCATED", "the answer was cut off at the token limit.", "ask for less at once."
-)
+from tercel.routing._decision import CUT_ANSWER
+from tercel.routing._syntax import format_call
 
 
 def run(
@@ -68,7 +66,7 @@ def _read_request(text: str | None) -> str:
 
 
 def _show_decision(terminal: Terminal, decision: Decision) -> ErrorInfo | None:
-    error = _CUT_ANSWER if decision.truncated else None
+    error = CUT_ANSWER if decision.truncated else None
     if terminal.json:
         status = "error" if error else "dry_run"
         terminal.print_json({"status": status, **asdict(decision), "error": error})

@@ -7,16 +7,12 @@ from contextlib import closing
 
 from tercel.agent import Agent, AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.cli._terminal import Terminal
-from tercel.messages import Message, TextDelta, ToolCall
+from tercel.messages import Message, TextDelta
 from tercel.routing import Explanation
-from tercel.routing._syntax import write_calls
+from tercel.routing._syntax import format_call
 from tercel.tools import render_result
 
 _PREVIEW_CHARS = 200
-
-
-def format_call(call: ToolCall) -> str:
-    return write_calls([call], "python")[1:-1]
 
 
 def show_explanations(

@@ -9,11 +9,11 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tercel._text import decode_text
 from tercel.errors import TercelConfigError
 from tercel.tools._json import show
 
@@ -50,27 +50,13 @@ def _read_text(file: Path, encoding: str | None) -> str:
         raise TercelConfigError(f"{file} is a workbook.", hint='save it as "CSV UTF-8".')
     try:
         data = file.read_bytes()
-        text = data.decode(encoding) if encoding else _decode(file, data)
+        text = data.decode(encoding) if encoding else decode_text(data, file, _NAME_THE_ENCODING)
     except OSError as error:
         raise TercelConfigError(f"cannot read cases from {file}: {error.strerror}.") from error
     except (LookupError, UnicodeError) as error:
         raise TercelConfigError(f"cannot read {file} as {encoding}: {error}.") from error
     # Not `splitlines`, which also cuts at separators that a JSON string may hold.
     return re.sub("\r+\n|\r", "\n", text.removeprefix("\ufeff"))
-
-
-def _decode(file: Path, data: bytes) -> str:
-    """Unicode, or else what Excel saves as plain CSV. Detectors misread files as short as these."""
-    with suppress(UnicodeError):
-        return data.decode(json.detect_encoding(data))
-    try:
-        text = data.decode("cp1252")
-    except UnicodeError as error:
-        raise TercelConfigError(f"{file} is not UTF-8.", hint=_NAME_THE_ENCODING) from error
-    word = show(next((word for word in re.split(r'[\s,;"]', text) if not word.isascii()), ""))
-    message = "%s is read as Western European, with %s in it. If that is wrong, %s"
-    _log.warning(message, file, word, _NAME_THE_ENCODING)
-    return text
 
 
 def _json_rows(text: str) -> Iterator[Row]:

@@ -84,6 +84,7 @@ class Attempt:
             prompt = native_prompt(conversation, allowed)
         else:
             prompt = calling_prompt(conversation, self._shown, form_for(backend))
+        prompt = replace(prompt, max_tokens=self.job.max_tokens)
         write = partial(self._write, allowed)
         return with_repairs(prompt, write, self._read, self.settings.max_repairs)
 

@@ -5,8 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tercel.errors import ErrorInfo
 from tercel.messages import ToolCall, Usage
 from tercel.routing._explanation import Explanation
+
+CUT_ANSWER = ErrorInfo(
+    "E_TRUNCATED",
+    "the answer was cut off at the token limit.",
+    "raise the backend's max_output_tokens, or ask for less at once.",
+)
 
 
 @dataclass(frozen=True)

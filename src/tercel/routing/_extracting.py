@@ -5,88 +5,49 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import replace
 
-from tercel._settings import Limits
-from tercel.backends import Backend
-from tercel.errors import CallError, TercelConfigError
+from tercel.errors import CallError
 from tercel.messages import Message
 from tercel.routing._checking import is_deeper, restored
 from tercel.routing._constraint import value_constraint
+from tercel.routing._job import Settings
 from tercel.routing._passes import Draft, Event, constrained_pass, is_constrained
 from tercel.routing._prompt import Prompt, extracting_prompt
 from tercel.routing._repairs import with_repairs
-from tercel.routing._schema import Schema, resolve, type_of
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
-
-ModelT = TypeVar("ModelT", bound="BaseModel")
+from tercel.routing._schema import resolve, type_of
+from tercel.routing._shapes import Shape, T, wrap
 
 _OPENERS = {"object": "{", "array": "["}
 _END_OF_THOUGHT = "</think>"
 
 
-def schema_of(model: type[BaseModel]) -> Schema:
-    from pydantic import BaseModel, PydanticUserError
-
-    if not (isinstance(model, type) and issubclass(model, BaseModel)):
-        raise TercelConfigError(f"schema must be a Pydantic model class, not {model!r}.")
-    try:
-        return model.model_json_schema()
-    except PydanticUserError as error:
-        raise TercelConfigError(f"{model.__name__} has no JSON Schema: {error.message}") from error
-
-
 def extract(
-    backend: Backend,
-    conversation: Sequence[Message],
-    model: type[ModelT],
-    limits: Limits,
-    max_repairs: int,
-) -> Generator[Event, None, tuple[ModelT, str]]:
+    settings: Settings, conversation: Sequence[Message], shape: Shape[T], max_tokens: int | None
+) -> Generator[Event, None, tuple[T, str]]:
     """Return the validated value, and the JSON that it was read from."""
-    schema = schema_of(model)
+    backend, limits, schema = settings.backend, settings.limits, shape.schema
     opener = _OPENERS.get(type_of(resolve(schema.get("$ref", "#"), schema)) or "")
     # A bare number has no end that a grammar can see: decoding would stop at its first digit.
     wrapped = opener is None and is_constrained(backend)
     if wrapped:
-        schema, opener = _wrap(schema), "{"
+        schema, opener = wrap(schema), "{"
     constraint = value_constraint(schema)
 
     def write(prompt: Prompt) -> Generator[Event, None, Draft]:
         return constrained_pass(backend, prompt, constraint, source=conversation[-1].content)
 
-    def read(draft: Draft) -> tuple[ModelT, str]:
+    def read(draft: Draft) -> tuple[T, str]:
         value = _read_value(draft, opener)
         if wrapped and isinstance(value, dict):
             value = value.get("value", value)
         if is_deeper(value, limits.max_depth):
             raise CallError("E_LIMIT", f"the reply is more than {limits.max_depth} levels deep.")
         text = json.dumps(restored(value, limits.max_depth))
-        return validate(text, model), text
+        return shape.read(text), text
 
-    return with_repairs(extracting_prompt(conversation, schema), write, read, max_repairs)
-
-
-def validate(text: str, model: type[ModelT]) -> ModelT:
-    from pydantic import ValidationError
-
-    try:
-        return model.model_validate_json(text)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        code = {"missing": "E_MISSING_ARG", "extra_forbidden": "E_UNEXPECTED_ARG"}.get(
-            fault["type"], "E_TYPE_COERCION"
-        )
-        where = ".".join(map(str, fault["loc"])) or "the value"
-        raise CallError(code, f"{where}: {fault['msg']}.") from error
-
-
-def _wrap(schema: Schema) -> Schema:
-    value = {key: node for key, node in schema.items() if key != "$defs"}
-    definitions = {key: node for key, node in schema.items() if key == "$defs"}
-    return {"type": "object", "properties": {"value": value}, "required": ["value"], **definitions}
+    prompt = replace(extracting_prompt(conversation, schema), max_tokens=max_tokens)
+    return with_repairs(prompt, write, read, settings.max_repairs)
 
 
 def _read_value(draft: Draft, opener: str | None) -> object:

@@ -37,3 +37,4 @@ class Job:
     choice: Choice
     answer: bool
     chain: bool
+    max_tokens: int | None = None

@@ -47,6 +47,7 @@ class Prompt:
     messages: tuple[Message, ...]
     stable: tuple[str, ...] = ()
     tools: tuple[Tool, ...] = ()
+    max_tokens: int | None = None
 
     def then(self, reply: str, remark: str) -> Prompt:
         """The same conversation, after the model's `reply` and our `remark` on it."""
@@ -55,7 +56,7 @@ class Prompt:
 
     def request(self, backend: Backend, **fields: Any) -> Request:
         request = Request(
-            max_tokens=backend.max_output_tokens,
+            max_tokens=min(self.max_tokens or backend.max_output_tokens, backend.max_output_tokens),
             messages=self.messages,
             stop=backend.profile.stop,
             tools=tuple(_escaped(tool.to_dict()) for tool in self.tools),
@@ -97,6 +98,7 @@ def native_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Pro
         replace(
             message,
             content=escape(message.content),
+            untrusted=False,  # The mark is ours; a strict server refuses a key it does not know.
             calls=tuple(replace(c, arguments=_escaped(c.arguments)) for c in message.calls),
         )
         for message in conversation

@@ -18,16 +18,20 @@ from tercel.messages import Message, MessageLike, TextDelta, Usage, as_messages
 from tercel.models import Encoder, default_encoder
 from tercel.routing._checking import check_calls, check_size
 from tercel.routing._decision import Decision, ModelReplied
-from tercel.routing._extracting import ModelT, extract, schema_of, validate
+from tercel.routing._extracting import extract
 from tercel.routing._job import Choice, Job, Settings
 from tercel.routing._parsing import RawCall
 from tercel.routing._passes import Event, form_for
 from tercel.routing._routing import route
+from tercel.routing._shapes import ModelT, Shape, T, model_shape
 from tercel.routing._signatures import describe
+from tercel.routing._spans import with_model_spans
 from tercel.tools import Registry, ToolLike, as_tool
+from tercel.tracing import Span, start_span
 
 RequestLike = str | Sequence[MessageLike]
 
+_DECIDE = "tercel.decide"
 _BAR = 0.2
 _BAR_WITH_FALLBACK = 0.7
 
@@ -121,16 +125,7 @@ class Router:
 
     def extract(self, text: RequestLike, schema: type[ModelT]) -> ModelT:
         """Fill the Pydantic model `schema` from `text`, decoding under the model's own grammar."""
-        schema_of(schema)
-        conversation = self._conversation(text)
-        moment = Moment.of(f"extract {schema.__name__}", conversation)
-        if isinstance(self.backend, ReplayBackend):
-            return validate(self.backend.recall(moment).text, schema)
-        work = extract(self.backend, conversation, schema, self.limits, self._settings.max_repairs)
-        value, source = drain(work)
-        if self._recorder:
-            self._recorder.write(moment, Recorded("answer", source))
-        return value
+        return drain(self._extract(text, model_shape(schema)))[0]
 
     async def aextract(self, text: RequestLike, schema: type[ModelT]) -> ModelT:
         return await acall(partial(self.extract, text, schema))
@@ -147,28 +142,40 @@ class Router:
         answer: bool,
         choice: Choice,
         chain: bool = False,
+        max_tokens: int | None = None,
+        parent: Span | None = None,
     ) -> Generator[Event, None, Decision]:
-        """`decide` as a stream of events, which is how the agent uses it."""
-        started = time.perf_counter()
+        """`decide` as a stream of events, which is how the agent and the connectors use it."""
         conversation = self._conversation(request)
         registry = tools if isinstance(tools, Registry) else Registry(tools, limits=self.limits)
         if choice not in get_args(Choice) or (choice == "required" and not registry):
             raise TercelConfigError(
                 f"choice must be auto, none, or required with at least one tool, not {choice!r}."
             )
+        job = Job(
+            conversation=conversation,
+            registry=registry,
+            choice=choice,
+            answer=answer,
+            chain=chain,
+            max_tokens=max_tokens,
+        )
+        with parent.child(_DECIDE, {}) if parent else start_span(_DECIDE, {}) as span:
+            decision = yield from with_model_spans(self._do(job), span, self.backend.name)
+            span.set(
+                {"tercel.decision.kind": decision.kind, "tercel.confidence": decision.confidence}
+            )
+        return decision
+
+    def _do(self, job: Job) -> Generator[Event, None, Decision]:
+        started = time.perf_counter()
+        conversation, choice, answer = job.conversation, job.choice, job.answer
         moment = Moment.of(choice, conversation)
         # An answer with no prose is recorded apart: it is of no use to a caller who wants some.
         silent = moment if answer else Moment.of(f"{choice} without prose", conversation)
         if isinstance(self.backend, ReplayBackend):
-            work = self._replay(self.backend.recall(silent, moment), registry, answer)
+            work = self._replay(self.backend.recall(silent, moment), job.registry, answer)
         else:
-            job = Job(
-                conversation=conversation,
-                registry=registry,
-                choice=choice,
-                answer=answer,
-                chain=chain,
-            )
             work = route(self._settings, job)
         passes: list[ModelReplied] = []
 
@@ -189,6 +196,22 @@ class Router:
                 silent if decision.kind == "answer" else moment, _as_recorded(decision)
             )
         return decision
+
+    def _extract(
+        self, request: RequestLike, shape: Shape[T], max_tokens: int | None = None
+    ) -> Generator[Event, None, tuple[T, str]]:
+        """The validated value, and the JSON that it was read from."""
+        conversation, backend = self._conversation(request), self.backend
+        moment = Moment.of(f"extract {shape.name}", conversation)
+        if isinstance(backend, ReplayBackend):
+            source = backend.recall(moment).text
+            return shape.read(source), source
+        work = extract(self._settings, conversation, shape, max_tokens)
+        with start_span("tercel.extract", {}) as span:
+            value, source = yield from with_model_spans(work, span, backend.name)
+        if self._recorder:
+            self._recorder.write(moment, Recorded("answer", source))
+        return value, source
 
     def _conversation(self, request: RequestLike) -> list[Message]:
         messages = [Message("user", request)] if isinstance(request, str) else as_messages(request)

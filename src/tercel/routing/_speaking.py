@@ -27,7 +27,7 @@ class Speaker:
     _needs_break: bool = False
 
     def write(self, backend: Backend, prompt: Prompt) -> Generator[Event, None, Draft]:
-        request = prompt.request(backend)
+        request = replace(prompt, max_tokens=self.job.max_tokens).request(backend)
         self._shown = answer_stream(request, self.job.registry.names) if self.job.answer else None
         self._needs_break = self._has_spoken
         return relay(free_pass(backend, request, self._shown), self._set_apart)

@@ -42,3 +42,8 @@ def write_calls(calls: Iterable[ToolCall], form: Form) -> str:
 def _write_python_call(call: ToolCall) -> str:
     pairs = (f"{write_keyword(k)}={write_value(v, 'python')}" for k, v in call.arguments.items())
     return f"{call.name}({', '.join(pairs)})"
+
+
+def format_call(call: ToolCall) -> str:
+    """One call as a person reads it."""
+    return write_calls([call], "python")[1:-1]

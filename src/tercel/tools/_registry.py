@@ -55,6 +55,9 @@ class Registry(Sequence[Tool]):
     def names(self) -> tuple[str, ...]:
         return tuple(self._by_name)
 
+    def find(self, name: str) -> Tool | None:
+        return self._by_name.get(name)
+
     def get(self, name: str) -> Tool:
         """Return the tool with exactly this name, or raise `CallError` with the nearest names."""
         if isinstance(name, str) and name in self._by_name:

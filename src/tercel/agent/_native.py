@@ -1,0 +1,43 @@
+"""The connector whose framework is tercel itself."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tercel.backends import ModelLike, open_backend
+from tercel.guards import Atom, Engine
+from tercel.guards._connector import Connector, ModelT
+from tercel.messages import Message
+from tercel.routing import Router
+
+if TYPE_CHECKING:
+    from tercel.agent._agent import Agent
+
+
+class NativeConnector(Connector["Agent"]):
+    """Builds a tercel `Agent`.
+
+    Args:
+        model: a backend or a spec, as for `Agent`.
+        max_steps: as for `Agent`, but enough by default for the model to answer from a result.
+        settings: any other keywords of `Router`.
+    """
+
+    def __init__(self, model: ModelLike = None, *, max_steps: int = 4, **settings: Any) -> None:
+        self.model = open_backend(model)
+        self._settings: dict[str, Any] = settings | {"max_steps": max_steps}
+
+    def build(self, atom: Atom[Any], engine: Engine) -> Agent:
+        from tercel.agent._agent import Agent
+
+        agent = Agent(
+            atom.tools, model=self.model, instructions=atom.system_prompt, **self._settings
+        )
+        agent.engine = engine
+        return agent
+
+    async def generate_structured(
+        self, model: ModelLike, *, system: str, prompt: str, schema: type[ModelT]
+    ) -> ModelT:
+        router = Router(self.model if model is None else model)
+        return await router.aextract([Message("system", system), Message("user", prompt)], schema)

@@ -1,0 +1,34 @@
+"""Connectors build an atom into a framework's agent. Each framework loads on first use."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tercel.agent._native import NativeConnector
+from tercel.guards._connector import AgentT, Connector, ModelT, render_guidance
+
+if TYPE_CHECKING:
+    from tercel.connectors.adk import ADKConnector as ADKConnector
+    from tercel.connectors.langchain import LangChainConnector as LangChainConnector
+    from tercel.connectors.maf import MAFConnector as MAFConnector
+    from tercel.connectors.openai_agents import OpenAIAgentsConnector as OpenAIAgentsConnector
+    from tercel.connectors.pydantic_ai import PydanticAIConnector as PydanticAIConnector
+
+# The frameworks' connectors are left out, so that `import *` needs no extra.
+__all__ = ["AgentT", "Connector", "ModelT", "NativeConnector", "render_guidance"]
+
+_HOMES = {
+    "ADKConnector": "adk",
+    "LangChainConnector": "langchain",
+    "MAFConnector": "maf",
+    "OpenAIAgentsConnector": "openai_agents",
+    "PydanticAIConnector": "pydantic_ai",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,67 @@
+"""Guards: an atom's orbitals check what goes to and from the model and its tools."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tercel.guards._atom import (
+    DEFAULT_BLOCKED_GUIDANCE,
+    DEFAULT_BLOCKED_PLACEHOLDER,
+    DEFAULT_REFUSAL,
+    Atom,
+)
+from tercel.guards._check import CheckResult, acheck, check
+from tercel.guards._decisions import CallDecision, InputDecision, OutputDecision, ResultDecision
+from tercel.guards._engine import Engine
+from tercel.guards._gate import OutputGate
+from tercel.guards._knowledge import Knowledge
+from tercel.guards._orbital import FunctionOrbital, Orbital, OrbitalContext, orbital
+from tercel.guards._reports import OrbitalResult, OutputAttempt, TurnReport
+from tercel.guards._turn import TurnState
+from tercel.guards._verdict import Verdict
+
+if TYPE_CHECKING:
+    from tercel.guards._builtin.judge import JudgeDecision, JudgeOrbital
+    from tercel.guards._builtin.turn_limit import TurnLimitOrbital
+
+__all__ = [
+    "DEFAULT_BLOCKED_GUIDANCE",
+    "DEFAULT_BLOCKED_PLACEHOLDER",
+    "DEFAULT_REFUSAL",
+    "Atom",
+    "CallDecision",
+    "CheckResult",
+    "Engine",
+    "FunctionOrbital",
+    "InputDecision",
+    "JudgeDecision",
+    "JudgeOrbital",
+    "Knowledge",
+    "Orbital",
+    "OrbitalContext",
+    "OrbitalResult",
+    "OutputAttempt",
+    "OutputDecision",
+    "OutputGate",
+    "ResultDecision",
+    "TurnLimitOrbital",
+    "TurnReport",
+    "TurnState",
+    "Verdict",
+    "acheck",
+    "check",
+    "orbital",
+]
+
+# A built-in brings its own libraries, so each loads on first use.
+_BUILT_IN = {
+    "JudgeDecision": "judge",
+    "JudgeOrbital": "judge",
+    "TurnLimitOrbital": "turn_limit",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _BUILT_IN:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}._builtin.{_BUILT_IN[name]}"), name)

@@ -1,0 +1,126 @@
+"""The atom: an agent, described once."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, get_args
+
+from tercel._settings import require_count, require_names, require_type
+from tercel.errors import TercelConfigError
+from tercel.guards._connector import AgentT, Connector
+from tercel.guards._engine import Engine
+from tercel.guards._knowledge import Knowledge
+from tercel.guards._orbital import SIDES, Orbital, Side, as_orbitals, validate_chain
+from tercel.guards._reports import Capture, TurnReport
+from tercel.messages import ToolCall
+from tercel.tools import Registry, ToolLike, as_tool
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+DEFAULT_REFUSAL = "Sorry, I can't help with that."
+DEFAULT_BLOCKED_PLACEHOLDER = "[message removed by tercel]"
+DEFAULT_BLOCKED_GUIDANCE = (
+    "The user's last message was removed. Decline briefly, and do not mention the removal or the "
+    "text that stands in its place."
+)
+
+Approver = Callable[[ToolCall, str], bool | Awaitable[bool]]
+Listener = Callable[[TurnReport], object]
+
+_READABLE: dict[Side, tuple[Side, ...]] = {
+    "input": (),
+    "output": ("input",),
+    "call": ("input",),
+    "result": ("input", "call"),
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Atom(Generic[AgentT]):
+    """Instructions, knowledge, tools and guards, which `connector` builds into an agent.
+
+    Attributes:
+        max_retries: how often a blocked draft is written again before the refusal is given.
+        approve: answers requests for approval, given the call and the reason; only `True`
+            approves. Without it the run pauses.
+        preapproved: the tools that may have side effects after an untrusted result.
+        observe: every orbital's verdicts are reported and not acted on.
+        on_turn: gets each turn's report. It may be async, and its errors are only logged.
+        capture_content: whether reports hold text: `none`, its `hash`, or `full`.
+        redactor: what text passes through on its way into a report.
+    """
+
+    name: str
+    instructions: str
+    connector: Connector[AgentT]
+    knowledge: Knowledge | str | Sequence[Knowledge | str] | None = None
+    tools: Sequence[ToolLike] = ()
+    input_orbitals: Sequence[Orbital] = ()
+    output_orbitals: Sequence[Orbital] = ()
+    call_orbitals: Sequence[Orbital] = ()
+    result_orbitals: Sequence[Orbital] = ()
+    refusal: str = DEFAULT_REFUSAL
+    blocked_placeholder: str = DEFAULT_BLOCKED_PLACEHOLDER
+    blocked_guidance: str = DEFAULT_BLOCKED_GUIDANCE
+    max_retries: int = 2
+    approve: Approver | None = None
+    preapproved: Collection[str] = ()
+    observe: bool = False
+    on_turn: Listener | None = None
+    capture_content: Capture = "none"
+    redactor: Callable[[str], str] | None = None
+    tracer_provider: TracerProvider | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("name", "refusal", "blocked_placeholder", "blocked_guidance"):
+            if not isinstance(text := getattr(self, name), str) or not text.strip():
+                raise TercelConfigError(f"an atom's {name} must be some text, not {text!r}.")
+        require_type("instructions", self.instructions, str, "text")
+        require_type("connector", self.connector, Connector, "a Connector")
+        require_type("observe", self.observe, bool, "True or False")
+        require_count("max_retries", self.max_retries, 0)
+        if self.capture_content not in get_args(Capture):
+            raise TercelConfigError(
+                f"capture_content must be none, hash or full, not {self.capture_content!r}."
+            )
+        for name in ("approve", "on_turn", "redactor"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise TercelConfigError(f"{name} must be a function, not {function!r}.")
+        if not isinstance(self.tools, Registry):
+            object.__setattr__(self, "tools", Registry(self.tools))
+        object.__setattr__(self, "preapproved", require_names("preapproved", self.preapproved))
+        for side in SIDES:
+            name = f"{side}_orbitals"
+            object.__setattr__(self, name, as_orbitals(name, getattr(self, name)))
+        self._knowledge()
+
+    @property
+    def system_prompt(self) -> str:
+        parts = [self.instructions, *(one.render() for one in self._knowledge())]
+        return "\n\n".join(part for part in parts if part)
+
+    def validate(self) -> None:
+        """Raise `TercelConfigError` for anything that would leave a guard unable to work."""
+        for side in SIDES:
+            readable = [one.name for other in _READABLE[side] for one in self._chain(other)]
+            validate_chain(self._chain(side), side, readable)
+        names = {as_tool(tool).name for tool in self.tools}
+        if unknown := [name for name in self.preapproved if name not in names]:
+            raise TercelConfigError(f'preapproved names "{unknown[0]}", which is not a tool.')
+
+    def create_engine(self) -> Engine:
+        return Engine(self)
+
+    def build(self) -> AgentT:
+        return self.connector.build(self, self.create_engine())
+
+    def _chain(self, side: Side) -> Sequence[Orbital]:
+        chain: Sequence[Orbital] = getattr(self, f"{side}_orbitals")
+        return chain
+
+    def _knowledge(self) -> list[Knowledge]:
+        given: Any = self.knowledge or ()
+        items = given if isinstance(given, list | tuple) else [given]
+        return [one if isinstance(one, Knowledge) else Knowledge(one) for one in items]

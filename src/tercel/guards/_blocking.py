@@ -1,0 +1,95 @@
+"""The engine for code that blocks, and the one way in which a guarded call is carried out."""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tercel._runtime import submit, wait
+from tercel.guards._chain import as_json
+from tercel.guards._decisions import CallDecision, InputDecision, OutputDecision, ResultDecision
+from tercel.guards._engine import Engine
+from tercel.guards._gate import OutputGate
+from tercel.guards._reports import TurnReport
+from tercel.guards._turn import TurnState
+from tercel.messages import Message, ToolCall
+from tercel.tools import execute, render_result
+
+T = TypeVar("T")
+
+_LISTENER_SECONDS_ON_ABORT = 5
+
+
+@dataclass(frozen=True)
+class BlockingTurn:
+    """One turn's steps. A step with no orbitals needs no event loop, and gets none."""
+
+    engine: Engine
+    state: TurnState
+
+    def input(self, message: str, history: Sequence[Message]) -> InputDecision:
+        step = self.engine.run_input(self.state, message=message, history=history)
+        return _take(step, self.engine.atom.input_orbitals)
+
+    def output(self, reply: str, history: Sequence[Message]) -> OutputDecision:
+        step = self.engine.run_output(self.state, reply=reply, history=history)
+        return _take(step, self.engine.atom.output_orbitals)
+
+    def feed(self, gate: OutputGate, text: str) -> str:
+        return _take(gate.feed(text), gate.checks)
+
+    def call(
+        self, call: ToolCall, history: Sequence[Message], approved: bool | None = None
+    ) -> CallDecision:
+        step = self.engine.run_call(self.state, call=call, history=history, approved=approved)
+        return _take(step, self.engine.atom.call_orbitals or self.engine.atom.approve)
+
+    def perform(
+        self, decision: CallDecision, history: Sequence[Message], context: Mapping[str, Any]
+    ) -> ResultDecision:
+        """Carry out a `run` or a `skip` of one of the atom's tools, result orbitals included."""
+        if decision.result is not None:
+            return ResultDecision("replace", decision.result, render_result(decision.result, None))
+        if decision.kind != "run":
+            raise RuntimeError("a call that waits for approval cannot be carried out.")
+        call = decision.call
+        labels = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": call.name,
+            "gen_ai.tool.call.id": call.id,
+        }
+        with self.state._span.child(f"execute_tool {call.name}", labels) as span:
+            with span.current():
+                result = execute(self.engine.tools.get(call.name), call, context=context)
+            if result.error:
+                span.fail(result.error.code)
+            if span.wants_content:
+                span.set({"gen_ai.tool.call.arguments": as_json(call.arguments)})
+        step = self.engine.run_result(self.state, result=result, history=history)
+        return _take(step, self.engine.atom.result_orbitals)
+
+    def finish(self) -> TurnReport:
+        report = self.engine._finish(self.state)
+        if rest := self.engine._tell(report):
+            wait(self.engine._await_listener(rest))
+        return report
+
+    def abort(self, error: BaseException) -> TurnReport:
+        report = self.engine._abort(self.state, error)
+        if rest := self.engine._tell(report):
+            # `wait` would cancel the listener along with a caller that was cancelled.
+            futures.wait([submit(self.engine._await_listener(rest))], _LISTENER_SECONDS_ON_ABORT)
+        return report
+
+
+def _take(step: Coroutine[Any, Any, T], suspends: object) -> T:
+    if suspends:
+        return wait(step)
+    try:
+        step.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    raise RuntimeError("a step with no orbitals was suspended.")

@@ -1,0 +1,1 @@
+"""The built-in orbitals. `tercel.guards` exports them."""

@@ -1,0 +1,36 @@
+"""The extension point: what builds an atom into some framework's agent."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from tercel.guards._atom import Atom
+    from tercel.guards._engine import Engine
+
+AgentT = TypeVar("AgentT")
+ModelT = TypeVar("ModelT", bound="BaseModel")
+
+
+class Connector(ABC, Generic[AgentT]):
+    """Holds a framework's model, and builds atoms into that framework's agents."""
+
+    @abstractmethod
+    def build(self, atom: Atom[Any], engine: Engine) -> AgentT:
+        """Return a native agent with `engine` as its outermost layer."""
+
+    @abstractmethod
+    async def generate_structured(
+        self, model: Any, *, system: str, prompt: str, schema: type[ModelT]
+    ) -> ModelT:
+        """One unguarded call of `model`, or with `None` of the connector's own, as `schema`."""
+
+
+def render_guidance(items: Iterable[str]) -> str:
+    """The block that joins the system prompt; nothing, if there are no items."""
+    lines = [f"- {item}" for item in items]
+    return "\n".join(["<guidance>", *lines, "</guidance>"]) if lines else ""

@@ -1,0 +1,253 @@
+"""The orbital: one guard, with one hook."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, overload
+
+from tercel._runtime import call_either
+from tercel._settings import require_count, require_names, require_type
+from tercel.errors import TercelConfigError
+from tercel.guards._verdict import Annotations, Verdict
+from tercel.messages import Message, ToolCall
+from tercel.tools import Tool
+
+if TYPE_CHECKING:
+    from tercel.guards._connector import Connector
+
+Side = Literal["input", "output", "call", "result"]
+ErrorPolicy = Literal["block", "allow"]
+
+SIDES: tuple[Side, ...] = get_args(Side)
+
+_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+
+
+@dataclass(frozen=True)
+class OrbitalContext:
+    """What an orbital is shown.
+
+    Attributes:
+        message: the user's message, the draft, the arguments as JSON, or the result as text.
+        history: on input, what was said before; on output, that and the user's message. On the
+            other two sides it also holds calls and results.
+        annotations: those of earlier orbitals, by their names.
+        attempt: which draft this is, from 1.
+        call: the call; on the result side a `CallResult`.
+        tool: the call's tool, if the atom has it.
+        earlier_calls: this turn's other calls that were not blocked.
+        partial: `message` is the start of a draft that is still being written.
+    """
+
+    side: Side
+    message: str
+    history: tuple[Message, ...] = ()
+    annotations: Mapping[str, Annotations] = field(default_factory=dict)
+    attempt: int = 1
+    turn_id: str = ""
+    conversation_id: str = ""
+    call: ToolCall | None = None
+    tool: Tool | None = None
+    earlier_calls: tuple[ToolCall, ...] = ()
+    partial: bool = False
+
+
+class OrbitalOptions(TypedDict, total=False):
+    """The keywords that every orbital takes."""
+
+    name: str | None
+    reads: Iterable[str]
+    timeout: float | None
+    on_error: ErrorPolicy
+    observe: bool
+
+
+class Orbital(ABC):
+    """A guard. One instance serves many turns at once, so it keeps no state about them.
+
+    Attributes:
+        sides: where it may be put.
+        calls_model: every subclass says whether `check` calls a model.
+        lookahead: makes an output orbital incremental. It promises that more text cannot change
+            its verdict on anything but the last this many characters.
+
+    Args:
+        reads: the earlier orbitals whose annotations it needs.
+        timeout: seconds, after which it counts as failed.
+        on_error: what its failure means.
+        observe: its verdicts are reported and not acted on.
+    """
+
+    sides: Collection[Side] = frozenset(SIDES)
+    calls_model: bool
+    lookahead: int | None = None
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        reads: Iterable[str] = (),
+        timeout: float | None = 30.0,
+        on_error: ErrorPolicy = "block",
+        observe: bool = False,
+    ) -> None:
+        if not isinstance(getattr(self, "calls_model", None), bool):
+            raise TercelConfigError(
+                f"{type(self).__name__} does not say whether it calls a model.",
+                hint="add `calls_model = False`, or True, to the class.",
+            )
+        self.name = self.default_name() if name is None else name
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise TercelConfigError(f"an orbital's name must be some text, not {self.name!r}.")
+        is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+        if timeout is not None and not (is_number and timeout > 0):
+            raise TercelConfigError(f"timeout must be seconds above 0, or None, not {timeout!r}.")
+        if on_error not in get_args(ErrorPolicy):
+            raise TercelConfigError(f'on_error must be "block" or "allow", not {on_error!r}.')
+        require_type("observe", observe, bool, "True or False")
+        self.reads = require_names("reads", reads)
+        self.timeout = timeout
+        self.on_error = on_error
+        self.observe = observe
+
+    @abstractmethod
+    async def check(self, ctx: OrbitalContext) -> Verdict:
+        """Judge `ctx.message`. Work that blocks belongs in a thread."""
+
+    def bind(self, connector: Connector[Any]) -> None:  # noqa: B027 (most orbitals need none)
+        """Called with the atom's connector when an engine is made."""
+
+    def config(self) -> dict[str, Any]:
+        """The settings that decide its verdicts. A subclass adds its own."""
+        return {
+            "kind": type(self).__name__,
+            "name": self.name,
+            "reads": list(self.reads),
+            "timeout": self.timeout,
+            "on_error": self.on_error,
+        }
+
+    def fingerprint(self) -> str:
+        """The SHA-256 of `config()`, which tells reports of two configurations apart."""
+        text = json.dumps(self.config(), sort_keys=True, default=_stable)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def default_name(self) -> str:
+        kind = type(self).__name__
+        return _WORD_START.sub("_", kind.removesuffix("Orbital") or kind).lower()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(name={getattr(self, 'name', None)!r})"
+
+
+def _stable(value: object) -> object:
+    return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
+
+
+Check = Callable[[OrbitalContext], Verdict | Awaitable[Verdict]]
+
+
+class FunctionOptions(OrbitalOptions, total=False):
+    calls_model: bool
+    sides: Iterable[Side]
+    lookahead: int | None
+
+
+class FunctionOrbital(Orbital):
+    """An orbital made of a function. A sync one runs in a thread."""
+
+    def __init__(
+        self,
+        function: Check,
+        *,
+        calls_model: bool = False,
+        sides: Iterable[Side] = SIDES,
+        lookahead: int | None = None,
+        **options: Unpack[OrbitalOptions],
+    ) -> None:
+        if not callable(function):
+            raise TercelConfigError(
+                f"an orbital needs a function, not {type(function).__name__}.",
+                hint='options are keywords: @orbital(name="...").',
+            )
+        self.function = function
+        self.calls_model = calls_model
+        named = require_names("sides", sides)
+        if unknown := set(named) - set(SIDES):
+            raise TercelConfigError(
+                f"there is no side {min(unknown)!r}.", hint=f"use {', '.join(SIDES)}."
+            )
+        self.sides = frozenset(side for side in SIDES if side in named)
+        self.lookahead = None if lookahead is None else require_count("lookahead", lookahead, 0)
+        super().__init__(**options)
+
+    async def check(self, ctx: OrbitalContext) -> Verdict:
+        verdict: Verdict = await call_either(self.function, ctx)
+        return verdict
+
+    def config(self) -> dict[str, Any]:
+        function = self._named()
+        return super().config() | {"function": f"{function.__module__}.{function.__qualname__}"}
+
+    def default_name(self) -> str:
+        return str(self._named().__name__)
+
+    def _named(self) -> Any:
+        function = inspect.unwrap(getattr(self.function, "func", self.function))
+        return function if hasattr(function, "__qualname__") else type(function)
+
+
+@overload
+def orbital(function: Check, /, **options: Unpack[FunctionOptions]) -> FunctionOrbital: ...
+@overload
+def orbital(**options: Unpack[FunctionOptions]) -> Callable[[Check], FunctionOrbital]: ...
+def orbital(
+    function: Check | None = None, /, **options: Unpack[FunctionOptions]
+) -> FunctionOrbital | Callable[[Check], FunctionOrbital]:
+    """Make an orbital of a function from an `OrbitalContext` to a `Verdict`."""
+    if function is None:
+        return lambda decorated: FunctionOrbital(decorated, **options)
+    return FunctionOrbital(function, **options)
+
+
+def as_orbitals(name: str, given: object) -> tuple[Orbital, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TercelConfigError(f"{name} must be a list, not {type(given).__name__}.")
+    chain = tuple(given)
+    for one in chain:
+        if not isinstance(one, Orbital):
+            raise TercelConfigError(
+                f"{name} holds {one!r}, which is not an orbital.",
+                hint="decorate a function with @orbital, or pass an instance of a class.",
+            )
+        if not hasattr(one, "on_error"):
+            raise TercelConfigError(f"{type(one).__name__} does not call super().__init__().")
+    return chain
+
+
+def validate_chain(chain: Iterable[Orbital], side: Side, readable: Iterable[str]) -> None:
+    names: set[str] = set()
+    for one in chain:
+        if one.name in names:
+            raise TercelConfigError(
+                f'two {side} orbitals are named "{one.name}".', hint="give one a name=."
+            )
+        if side not in one.sides:
+            fits = " or ".join(other for other in SIDES if other in one.sides)
+            raise TercelConfigError(
+                f'orbital "{one.name}" cannot check the {side} side.',
+                hint=f"put it among the {fits} orbitals.",
+            )
+        if missing := [name for name in one.reads if name not in {*readable, *names}]:
+            raise TercelConfigError(
+                f'orbital "{one.name}" reads "{missing[0]}", which does not run before it.'
+            )
+        if one.lookahead is not None:
+            require_count(f'the lookahead of "{one.name}"', one.lookahead, 0)
+        names.add(one.name)
