@@ -1,0 +1,87 @@
+"""The parts of a turn that are the same in every framework."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from tercel._runtime import acall
+from tercel.guards import CallDecision, Engine, ResultDecision, TurnState
+from tercel.guards._blocking import BlockingTurn
+from tercel.guards._connector import render_guidance
+from tercel.messages import Message
+
+ResponseT = TypeVar("ResponseT")
+
+
+@dataclass(frozen=True)
+class Draft(Generic[ResponseT]):
+    """One response of the model: the framework's own object, and its text."""
+
+    response: ResponseT
+    text: str
+    has_calls: bool = False
+
+
+Attempt = Callable[[str], AsyncGenerator[str | Draft[ResponseT], None]]
+
+
+async def guarded_response(
+    engine: Engine, turn: TurnState, history: Sequence[Message], attempt: Attempt[ResponseT]
+) -> AsyncGenerator[str | Draft[ResponseT], None]:
+    """One model call under the output orbitals, regenerations included.
+
+    `attempt` is given the guidance for the system prompt, which may be empty. It yields the text
+    as it is written, if it streams, and then a `Draft`. This yields the text that may be shown,
+    and then that draft with the only `text` that may be stored: the caller puts it in `response`.
+    """
+    if turn._phase == "settled":
+        engine.reopen_output(turn)
+    gate = engine.open_gate(turn, history=history)
+    while True:
+        draft: Draft[ResponseT] | None = None
+        async with aclosing(attempt(render_guidance(turn.guidance))) as items:
+            async for item in items:
+                if isinstance(item, Draft):
+                    draft = item
+                elif text := await gate.feed(item):
+                    yield text
+        assert draft is not None
+        if draft.has_calls:
+            # Words beside calls are no reply, so they get no verdict; a guard cannot let them by.
+            passed = gate.shown if engine._chains["output"].enforces else draft.text
+        else:
+            decision = await engine.run_output(turn, reply=draft.text, history=history)
+            if decision.text is None:
+                gate.restart()
+                continue
+            passed = decision.text
+        if text := gate.finish(passed):
+            yield text
+        yield replace(draft, text=passed)
+        return
+
+
+async def perform(
+    engine: Engine,
+    turn: TurnState,
+    decision: CallDecision,
+    history: Sequence[Message],
+    context: Mapping[str, Any],
+) -> ResultDecision:
+    """Carry out a `run` or a `skip` of one of the atom's tools, result orbitals included."""
+    return await acall(partial(BlockingTurn(engine, turn).perform, decision, history, context))
+
+
+@asynccontextmanager
+async def aborting(engine: Engine, turn: TurnState) -> AsyncIterator[None]:
+    """Report the turn as aborted if the enclosed code fails, is cancelled or is left."""
+    try:
+        yield
+    except BaseException as error:
+        if turn.report is None:
+            await engine.abort_turn(turn, error)
+        raise
