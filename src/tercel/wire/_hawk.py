@@ -1,0 +1,326 @@
+"""The requests and replies of the Hawk protocol, under their wire names.
+
+Every type reads what any known daemon or SDK writes: unknown fields are ignored, null means absent
+(Go writes it for an empty list), and older spellings are accepted. Dumping a type leaves out its
+`Maybe` fields that are unset, since the original daemon rejects any field that it does not know.
+
+This module loads pydantic, so `tercel.wire` does not import it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any, Generic, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    model_validator,
+)
+
+from tercel.messages import new_call_id
+
+SESSION_HEADER = "X-Hawk-Session-ID"
+EXTENSIONS_HEADER = "X-Tercel-Extensions"
+IDEMPOTENCY_HEADER = "Idempotency-Key"
+
+T = TypeVar("T")
+
+_ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
+
+
+def is_valid_id(text: object) -> bool:
+    """Whether `text` can name a session or an approval, and so stand in a path as it is."""
+    return isinstance(text, str) and text not in (".", "..") and bool(_ID.fullmatch(text))
+
+
+def _read_arguments(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        arguments = json.loads(value.strip() or "null")
+    except (ValueError, RecursionError):
+        raise ValueError("must be a JSON object") from None
+    return {} if arguments is None else arguments
+
+
+def _zoned(moment: datetime) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Maybe = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+Timestamp = Annotated[datetime, AfterValidator(_zoned)]
+_Arguments = Annotated[dict[str, Any], BeforeValidator(_read_arguments)]
+_CallId = Annotated[str, AfterValidator(lambda text: text or new_call_id())]
+
+
+class WireModel(BaseModel):
+    """The base of every request and reply."""
+
+    # An error must not quote the input, which may be a prompt.
+    model_config = ConfigDict(defer_build=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            return {name: value for name, value in data.items() if value is not None}
+        return data
+
+
+class ToolSchema(WireModel):
+    """A tool that the client will run itself. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+
+
+class ToolCall(WireModel):
+    """A call that the model chose. One that comes without an id is given one."""
+
+    id: _CallId = Field(default_factory=new_call_id)
+    name: str
+    arguments: _Arguments = Field(default_factory=dict)
+
+
+class ToolResult(WireModel):
+    """What a client's tool returned for the call `tool_use_id`."""
+
+    tool_use_id: str = Field(validation_alias=AliasChoices("tool_use_id", "tool_call_id"))
+    content: str = ""
+    is_error: bool = False
+
+
+class CallFailure(WireModel):
+    """Why a call has no result."""
+
+    code: str
+    message: str = ""
+    hint: str | None = None
+
+
+class CallRecord(ToolCall):
+    """A call that the daemon ran: `result` is what it returned, unless there is an `error`."""
+
+    result: Any = None
+    error: CallFailure | None = None
+    latency_ms: float = 0.0
+
+
+class GuardRecord(WireModel):
+    """One guard's verdict. `observed` says that it was recorded but not acted on."""
+
+    orbital: str
+    side: str
+    action: str
+    reason: str | None = None
+    call_id: str | None = None
+    observed: bool = False
+
+
+class Message(WireModel):
+    """One entry of a session. The fields from `status` on describe the turn that it ends.
+
+    `tool_result` is the older name of `tool_results`; setting either sets both.
+    """
+
+    role: str
+    content: str = ""
+    tool_use: Maybe[list[ToolCall]] = None
+    tool_results: Maybe[list[ToolResult]] = None
+    tool_result: Maybe[list[ToolResult]] = Field(default=None, repr=False)
+    status: Maybe[str] = None
+    calls: Maybe[list[CallRecord]] = None
+    confidence: Maybe[float] = None
+    guards: Maybe[list[GuardRecord]] = None
+    approval_id: Maybe[str] = None
+
+    @model_validator(mode="after")
+    def _under_both_names(self) -> Self:
+        if results := self.tool_results or self.tool_result:
+            self.tool_results = self.tool_result = results
+        return self
+
+
+class ChatRequest(WireModel):
+    """The body of `POST /v1/chat`. `prompt` is empty only when `tool_results` continue a turn."""
+
+    prompt: str = ""
+    session_id: Maybe[str] = None
+    model: Maybe[str] = None
+    agent: Maybe[str] = None
+    max_turns: Maybe[int] = None
+    autonomy: Maybe[str] = Field(default=None, coerce_numbers_to_str=True)
+    cwd: Maybe[str] = None
+    tools: Maybe[list[ToolSchema]] = None
+    tool_results: Maybe[list[ToolResult]] = None
+    messages: Maybe[list[Message]] = None
+    system_prompt: Maybe[str] = None
+    temperature: Maybe[float] = Field(default=None, allow_inf_nan=False)
+    top_p: Maybe[float] = Field(default=None, allow_inf_nan=False)
+    tool_choice: Maybe[str] = None
+    parallel_tool_calls: Maybe[bool] = None
+    dry_run: Maybe[bool] = None
+
+
+class ChatResponse(WireModel):
+    """The reply to a chat or to an approval, and the data of a stream's `done` event.
+
+    Attributes:
+        response: what a person should read.
+        duration: as Go writes one, such as `850ms` or `1m2.5s`.
+        tool_calls: calls for the client to run, or the decision of a dry run.
+        status: `tool`, `final`, `clarify`, `approval`, `blocked` or `error`. Only tercel's daemon
+            sends this field and those after it.
+        calls: the calls that the daemon ran.
+        trimmed: how many earlier messages did not fit the model's context.
+    """
+
+    session_id: str = ""
+    response: str = ""
+    tokens_in: int = 0
+    tokens_out: int = 0
+    turns_taken: int = 0
+    duration: str = "0s"
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    finish_reason: Maybe[str] = None
+    status: Maybe[str] = None
+    calls: list[CallRecord] = Field(default_factory=list)
+    confidence: Maybe[float] = None
+    approval_id: Maybe[str] = None
+    guards: list[GuardRecord] = Field(default_factory=list)
+    trimmed: int = 0
+
+
+class HealthResponse(WireModel):
+    """`features` names what the daemon adds to the protocol: `idempotency`, `approvals`."""
+
+    status: str
+    version: str = ""
+    uptime: str = "0s"
+    started_at: Maybe[Timestamp] = None
+    active_sessions: int = 0
+    features: list[str] = Field(default_factory=list)
+
+
+class ReadyResponse(WireModel):
+    """Whether the daemon can take a chat now, and if not, the `reason`."""
+
+    ready: bool
+    reason: Maybe[str] = None
+    uptime: str = "0s"
+
+
+class CancelRequest(WireModel):
+    session_id: str
+
+
+class CancelResponse(WireModel):
+    cancelled: bool
+
+
+class CreateSessionRequest(WireModel):
+    model: Maybe[str] = None
+    cwd: Maybe[str] = None
+    name: Maybe[str] = None
+    metadata: Maybe[dict[str, str]] = None
+
+
+class SessionSummary(WireModel):
+    """One item of the list of sessions."""
+
+    id: str
+    created_at: Maybe[Timestamp] = None
+    last_used: Maybe[Timestamp] = None
+    turns: int = 0
+    cwd: str = ""
+    agent: Maybe[str] = None
+
+
+class SessionDetail(WireModel):
+    """One session. `tool_calls` is a count."""
+
+    id: str
+    created_at: Maybe[Timestamp] = None
+    updated_at: Maybe[Timestamp] = None
+    model: str = ""
+    provider: str = ""
+    agent: Maybe[str] = None
+    cwd: str = ""
+    name: str = ""
+    message_count: int = 0
+    tool_calls: int = 0
+
+
+class PaginatedResponse(WireModel, Generic[T]):
+    """One page of `total` items. If it `has_more`, the next starts at `offset + len(data)`."""
+
+    data: list[T] = Field(default_factory=list)
+    total: int = 0
+    offset: int = 0
+    limit: int = 0
+    has_more: bool = False
+
+
+class ModelStat(WireModel):
+    model: str = ""
+    requests: int = 0
+    cost_usd: float = 0.0
+
+
+class DayStat(WireModel):
+    """The use on one `date`, written as `2025-01-31`."""
+
+    date: str
+    requests: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    tool_calls: int = 0
+
+
+class StatsResponse(WireModel):
+    """The use over a span of days. Only tercel's daemon sends `days`."""
+
+    total_sessions: int = 0
+    total_messages: int = 0
+    total_tool_calls: int = 0
+    total_cost_usd: float = 0.0
+    active_days: int = 0
+    models: list[ModelStat] = Field(default_factory=list)
+    days: list[DayStat] = Field(default_factory=list)
+
+
+class PendingCall(ToolCall):
+    """A call that waits for approval, and the guard's `reason` for asking."""
+
+    reason: str | None = None
+
+
+class Approval(WireModel):
+    """A paused turn."""
+
+    id: str
+    session_id: str = ""
+    created_at: Maybe[Timestamp] = None
+    calls: list[PendingCall] = Field(default_factory=list)
+
+
+class ApprovalRequest(WireModel):
+    """The answer to an approval: all of its calls, none, or those with the listed ids."""
+
+    approved: StrictBool | list[str]
+
+
+class ErrorResponse(WireModel):
+    error: str
+    code: Maybe[str] = None
+    details: Maybe[str] = None
