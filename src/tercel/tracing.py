@@ -80,12 +80,9 @@ class Span:
             return
         from opentelemetry.trace import use_span
 
-        token = _provider.set(self._provider)
-        try:
-            with use_span(self._span, record_exception=False, set_status_on_exception=False):
-                yield
-        finally:
-            _provider.reset(token)
+        quiet = use_span(self._span, record_exception=False, set_status_on_exception=False)
+        with recording_to(self._provider), quiet:
+            yield
 
     def __enter__(self) -> Span:
         return self
@@ -94,6 +91,16 @@ class Span:
         if error is not None and not isinstance(error, GeneratorExit):
             self.fail(type(error).__name__)
         self.end()
+
+
+@contextmanager
+def recording_to(provider: trace.TracerProvider | None) -> Iterator[None]:
+    """Give the enclosed code's spans to `provider`, in the place of the global one."""
+    token = _provider.set(provider)
+    try:
+        yield
+    finally:
+        _provider.reset(token)
 
 
 def start_span(

@@ -79,9 +79,9 @@ def tercel(folder, script, capsys, monkeypatch):
     """Run the command in this process. `stdin` is piped bytes; without it, a terminal."""
     script()
 
-    def invoke(*args, stdin=None, encoding="utf-8"):
+    def invoke(*args, stdin=None, encoding="utf-8", typed=""):
         piped = io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin or b"")), encoding)
-        monkeypatch.setattr(sys, "stdin", Keyboard() if stdin is None else piped)
+        monkeypatch.setattr(sys, "stdin", Keyboard(typed) if stdin is None else piped)
         code = main(args)
         return Outcome(code, *capsys.readouterr())
 

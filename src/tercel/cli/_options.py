@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tercel import guards
 from tercel.agent import Agent
 from tercel.errors import TercelConfigError
 from tercel.routing import Router
@@ -46,6 +47,8 @@ Explain = Annotated[
     bool,
     typer.Option("--explain", help="Show the shortlist, the odds and the source of each value."),
 ]
+Ask = Annotated[bool, typer.Option("--ask", help="Ask before each call that has side effects.")]
+Trace = Annotated[bool, typer.Option("--trace", help="Show what took how long, as a tree.")]
 
 
 @dataclass(frozen=True)
@@ -74,13 +77,14 @@ class RouterOptions:
     def router(self) -> Router:
         return Router(**self._keywords())
 
-    def agent(self, tools: Registry, steps: int = 1) -> Agent:
+    def agent(self, tools: Registry, steps: int = 1, *, ask: bool = False) -> Agent:
         for tool in tools:
             if reason := why_not_runnable(tool):
                 raise TercelConfigError(
                     reason, hint='"tercel run --dry-run" shows the calls without running them.'
                 )
-        return Agent(tools, max_steps=steps, **self._keywords())
+        asking = [guards.ask()] if ask else []
+        return Agent(tools, max_steps=steps, call_orbitals=asking, **self._keywords())
 
     def _keywords(self) -> dict[str, Any]:
         return vars(self)

@@ -10,14 +10,22 @@ from typing import Annotated
 import typer
 
 from tercel.cli._command import JsonFlag
-from tercel.cli._options import Explain, RouterOptions, Steps, ToolFiles, load_registry
+from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
+from tercel.cli._options import Ask, Explain, RouterOptions, Steps, ToolFiles, Trace, load_registry
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
-from tercel.cli._turn import show_explanations, show_turn
+from tercel.cli._trace import showing_trace
+from tercel.cli._turn import show_explanations
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.routing import Decision
 from tercel.routing._decision import CUT_ANSWER
 from tercel.routing._syntax import format_call
+
+_UNANSWERED = ErrorInfo(
+    "E_APPROVAL",
+    "a call needs approval, and there is no terminal to ask at.",
+    'run it at a terminal, or pipe the request and then "y" into "tercel chat".',
+)
 
 
 def run(
@@ -35,21 +43,37 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the calls, and run none of them.")
     ] = False,
+    ask: Ask = False,
     explain: Explain = False,
+    trace: Trace = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn one request into calls, and run them."""
     request = _read_request(text)
     registry = load_registry(tools)
     if dry_run:
-        decision = options.router().decide(request, registry, chain=steps > 1)
+        with showing_trace(terminal, trace):
+            decision = options.router().decide(request, registry, chain=steps > 1)
         if explain and not terminal.json:
             show_explanations(terminal, [decision.explanation], decision.confidence)
         error = _show_decision(terminal, decision)
     else:
-        error = show_turn(terminal, options.agent(registry, steps), request, explain=explain).error
+        agent = options.agent(registry, steps, ask=ask)
+        error = _take_turn(Conversation(terminal, agent, explain, trace), request)
     if error:
         raise typer.Exit(1)
+
+
+def _take_turn(conversation: Conversation, request: str) -> ErrorInfo | None:
+    terminal, result = conversation.terminal, conversation.say(request)
+    while conversation.is_paused:
+        if terminal.json or not sys.stdin.isatty():
+            if not terminal.json:
+                terminal.fail(_UNANSWERED)
+            return _UNANSWERED
+        terminal.note(APPROVAL_PROMPT, "yellow")  # `input` would put it among the results.
+        result = conversation.answer(read_answer(sys.stdin.readline()) is True)
+    return result.error
 
 
 def _read_request(text: str | None) -> str:

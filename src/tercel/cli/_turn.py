@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable
 from contextlib import closing
 
-from tercel.agent import Agent, AgentResult, CallFinished, CallStarted, RunFinished
+from tercel.agent import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.cli._terminal import Terminal
-from tercel.messages import Message, TextDelta
+from tercel.messages import TextDelta
 from tercel.routing import Explanation
 from tercel.routing._syntax import format_call
 from tercel.tools import render_result
@@ -25,16 +25,14 @@ def show_explanations(
 
 def show_turn(
     terminal: Terminal,
-    agent: Agent,
-    request: str,
-    history: Sequence[Message] = (),
+    events: Generator[AgentEvent, None, object],
     *,
+    previews: bool,
     explain: bool = False,
 ) -> AgentResult:
-    """Run `request`. Calls go to stderr; the answer, or else the last results, to stdout."""
-    previews = agent.max_steps > 1
+    """Show a run. Calls go to stderr; the answer, or else the last results, to stdout."""
     streamed = ""
-    with closing(agent.stream(request, history=history)) as events:
+    with closing(events):
         for event in events:
             match event:
                 case TextDelta(text) if not terminal.json:
@@ -53,9 +51,12 @@ def show_turn(
     terminal.end_line()
     if explain:
         show_explanations(terminal, result.explanations, result.confidence)
-    if not streamed.strip().endswith(result.text.strip()):
+    if result.status == "approval":
+        terminal.note(result.text, "yellow")
+    elif not streamed.strip().endswith(result.text.strip()):
         terminal.print(result.text)
     unseen = [] if previews else [call.error for call in result.calls]
     for error in dict.fromkeys(filter(None, [*unseen, result.error])):
-        terminal.fail(error)
+        if error.code != "E_BLOCKED":
+            terminal.fail(error)
     return result

@@ -1,0 +1,78 @@
+import asyncio
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from tercel import Atom, Verdict, orbital
+from tercel.connectors import NativeConnector
+from tercel.testing import ScriptedBackend
+
+WORDS = ("halibut", "Brest", "mackerel")
+
+
+@pytest.fixture
+def traced():
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+
+    def tide(port: str) -> str:
+        with provider.get_tracer("own").start_as_current_span("own"):
+            pass
+        raise KeyError(port)
+
+    def run(drive=lambda agent: agent.run("halibut")):
+        guard = [orbital(lambda ctx: Verdict.allow(), name="g")]
+        connector = NativeConnector(ScriptedBackend(['[tide(port="Brest")]', "mackerel"]))
+        agent = Atom(
+            name="a",
+            instructions="",
+            connector=connector,
+            tools=[tide],
+            call_orbitals=guard,
+            result_orbitals=guard,
+            tracer_provider=provider,
+        ).build()
+        with provider.get_tracer("own").start_as_current_span("request"):
+            drive(agent)
+        return exporter.get_finished_spans()
+
+    return run
+
+
+@pytest.mark.parametrize("drive", [lambda a: a.run("Hi"), lambda a: asyncio.run(a.arun("Hi"))])
+def test_spans_nest_under_the_callers(traced, drive):
+    spans = traced(drive)
+    names = {span.context.span_id: span.name for span in spans}
+    assert {(names[span.parent.span_id], span.name) for span in spans if span.parent} == {
+        ("request", "tercel.turn"),
+        *[("tercel.turn", f"tercel.{n}") for n in ("input", "decide", "call", "result", "output")],
+        ("tercel.decide", "chat scripted"),
+        ("tercel.call", "tercel.orbital g"),
+        ("tercel.result", "tercel.orbital g"),
+        ("tercel.turn", "execute_tool tide"),
+        ("execute_tool tide", "own"),
+    }
+
+
+def test_spans_hold_no_content_unless_asked(traced, monkeypatch):
+    variable = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+    monkeypatch.delenv(variable, raising=False)
+    plain = "".join(span.to_json() for span in traced())
+    assert "E_TOOL_EXCEPTION" in plain
+    assert not any(word in plain for word in WORDS)
+    monkeypatch.setenv(variable, "true")
+    full = "".join(span.to_json() for span in traced())
+    assert all(word in full for word in WORDS)
+
+
+def test_a_program_that_does_not_trace_does_not_load_the_api(python):
+    program = """
+        import sys
+        from tercel import Agent
+        from tercel.testing import ScriptedBackend
+        Agent(model=ScriptedBackend(["Hello."])).run("Hi")
+        print("opentelemetry" in sys.modules)
+    """
+    assert python(program).stdout == "False\n"
