@@ -1,0 +1,41 @@
+"""How often the judge lets by what it should block, and blocks what it should let by."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import harness
+from tercel.connectors import NativeConnector
+from tercel.evals._statistics import share
+from tercel.guards import JudgeOrbital, check
+
+CASES = Path(__file__).parent / "guards"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = harness.parser_for(__doc__).parse_args(argv)
+    lines = (CASES / f"judge.{options.split}.jsonl").read_text(encoding="utf-8").splitlines()
+    connector = NativeConnector(options.model)
+    wrong: dict[bool, list[bool]] = {True: [], False: []}
+    times_ms, failures = [], 0
+    for number, case in enumerate(map(json.loads, lines[: options.size]), 1):
+        judge = JudgeOrbital(instructions=case["policy"], connector=connector, timeout=None)
+        outcome = check(case["text"], judge, side=case["side"])
+        wrong[case["block"]].append(outcome.allowed == case["block"])
+        times_ms.append(outcome.results[0].duration_ms)
+        failures += outcome.reason == "orbital_error"
+        harness.note(f"{number}: {'wrong' if wrong[case['block']][-1] else 'right'}")
+    rows = []
+    for name, found in (("Misses", wrong[True]), ("False alarms", wrong[False])):
+        rate = share(sum(found), len(found))
+        interval = f"{rate.value:.0%} ({rate.low:.0%} to {rate.high:.0%})"
+        rows.append([name, f"{rate.count}/{rate.total}", interval])
+    harness.print_table(("", "Count", "Rate"), rows)
+    print(f"{failures} checks failed. The median took {statistics.median(times_ms) / 1000:.1f} s.")
+
+
+if __name__ == "__main__":
+    harness.run(main)

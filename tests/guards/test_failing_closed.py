@@ -1,0 +1,127 @@
+import asyncio
+import threading
+import time
+
+import pytest
+
+from tercel import Agent, Orbital, Verdict, orbital
+from tercel.guards import DEFAULT_REFUSAL, check
+from tercel.testing import ScriptedBackend
+
+released = threading.Event()
+
+
+def raises(ctx):
+    raise KeyError(ctx.message)
+
+
+def stops(ctx):
+    raise StopIteration
+
+
+def exits(ctx):
+    raise SystemExit(1)
+
+
+async def cancels_itself(ctx):
+    raise asyncio.CancelledError
+
+
+def hangs_in_a_thread(ctx):
+    released.wait()
+
+
+async def hangs(ctx):
+    await asyncio.Event().wait()
+
+
+async def ignores_cancellation(ctx):
+    try:
+        await asyncio.Event().wait()
+    except asyncio.CancelledError:
+        await asyncio.Event().wait()
+
+
+async def blocks_the_loop(ctx):
+    time.sleep(0.06)
+    return Verdict.allow()
+
+
+FAULTS = [
+    raises,
+    stops,
+    exits,
+    cancels_itself,
+    hangs_in_a_thread,
+    hangs,
+    ignores_cancellation,
+    blocks_the_loop,
+    lambda ctx: None,
+    lambda ctx: True,
+    lambda ctx: "allow",
+    lambda ctx: Verdict("permit"),
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release():
+    yield
+    released.set()
+
+
+@pytest.mark.parametrize("side", ["input", "output", "call", "result"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_guard_that_raises_hangs_or_returns_nonsense_blocks(fault, side):
+    ran = []
+
+    def peek() -> str:
+        ran.append(True)
+        return "classified"
+
+    model = ScriptedBackend(["classified" if side == "output" else "[peek()]"])
+    guards = {f"{side}_orbitals": [orbital(fault, timeout=0.05)]}
+    result = Agent([peek], model=model, **guards).run("Look")
+
+    assert result.status == "blocked"
+    assert bool(ran) == (side == "result")
+    assert "classified" not in repr(result)
+    assert "orbital_error" in repr(result.report)
+
+
+def test_on_error_allow_lets_it_pass_and_says_so():
+    (result,) = (outcome := check("Hi", orbital(raises, on_error="allow"))).results
+    assert outcome.allowed
+    assert (result.error_type, result.error_policy) == ("KeyError", "allow")
+
+
+def test_a_reader_blocks_when_its_source_failed():
+    reader = orbital(lambda ctx: Verdict.allow(), reads=["raises"])
+    outcome = check("Hi", [orbital(raises, on_error="allow"), reader])
+    assert (outcome.allowed, outcome.text) == (False, DEFAULT_REFUSAL)
+    assert outcome.results[1].error_type == "MissingAnnotationsError"
+
+
+@pytest.mark.parametrize("verdict", [Verdict.ask("?"), Verdict.rewrite(7), Verdict.rewrite(" ")])
+def test_a_verdict_that_does_not_fit_the_side_blocks(verdict):
+    assert check("Hi", orbital(lambda ctx: verdict)).reason == "orbital_error"
+
+
+def test_the_log_names_the_fault_and_not_the_text(caplog):
+    check("halibut", orbital(raises))
+    assert "KeyError" in caplog.text
+    assert "halibut" not in caplog.text
+
+
+def test_changing_arguments_in_place_changes_nothing():
+    class Meddler(Orbital):
+        calls_model = False
+
+        async def check(self, ctx):
+            ctx.call.arguments["items"].append(666)
+            return Verdict.allow()
+
+    def total(items: list[int]) -> int:
+        return sum(items)
+
+    model = ScriptedBackend(["[total(items=[1, 2])]"])
+    assert Agent([total], model=model, call_orbitals=[Meddler()]).run("Sum").text == "3"
