@@ -1,0 +1,97 @@
+"""Builds an atom into an `agent_framework.Agent`."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import agent_framework as af
+
+from tercel.backends import ModelLike
+from tercel.connectors.maf._model import TercelModel
+from tercel.connectors.maf._refusals import check_agent, check_client, check_options
+from tercel.connectors.maf._tools import AtomTool
+from tercel.connectors.maf._turns import TurnGuard
+from tercel.errors import TercelConfigError
+from tercel.guards import Atom, Engine
+from tercel.guards._connector import Connector, ModelT
+from tercel.routing import Router
+from tercel.routing._shapes import model_shape
+
+_Model = af.SupportsChatGetResponse[Any] | Router | ModelLike
+
+_OPTIONS = set(inspect.signature(af.Agent).parameters) - {"client", "name", "instructions"}
+
+
+class MAFConnector(Connector[af.Agent[Any]]):
+    """Builds an agent of the Microsoft Agent Framework.
+
+    Args:
+        model: a chat client. A backend, a spec, a `Router` or `None` is put in a `TercelModel`.
+        options: keywords of `Agent`, such as `tools`, `middleware` and `context_providers`.
+            The name and the instructions are the atom's.
+    """
+
+    def __init__(self, model: _Model = None, **options: Any) -> None:
+        if unknown := options.keys() - _OPTIONS:
+            raise TercelConfigError(
+                f'MAFConnector has no option "{min(unknown)}".',
+                hint=f"the atom gives the name and the instructions; "
+                f"the options are {', '.join(sorted(_OPTIONS))}.",
+            )
+        if taken := {"instructions", "tools"} & set(options.get("default_options") or ()):
+            raise TercelConfigError(
+                f'"{min(taken)}" in default_options would replace the atom\'s.',
+                hint="give instructions to the atom, and tools to the atom or the connector.",
+            )
+        self.model = _as_client(model)
+        self._options = options
+
+    def build(self, atom: Atom[Any], engine: Engine) -> af.Agent[Any]:
+        check_client(self.model)
+        options = dict(self._options)
+        native = af.normalize_tools(options.pop("tools", None))
+        for tool in native:
+            if isinstance(tool, af.FunctionTool) and tool.name in engine.tools:
+                raise TercelConfigError(
+                    f'the atom and the connector both have a tool named "{tool.name}".'
+                )
+        providers = list(options.pop("context_providers", None) or ())
+        if not any(isinstance(one, af.HistoryProvider) and one.load_messages for one in providers):
+            # The framework would add it too late for the first run's input orbitals.
+            providers.insert(0, af.InMemoryHistoryProvider())
+        defaults = _unstored(self.model, options.pop("default_options", None) or {})
+        middleware = [TurnGuard(engine), *(options.pop("middleware", None) or ())]
+        agent: af.Agent[Any] = af.Agent(
+            self.model,
+            atom.system_prompt or None,
+            name=atom.name,
+            tools=[*map(AtomTool, engine.tools), *native],
+            default_options=defaults,
+            context_providers=providers,
+            middleware=middleware,
+            **options,
+        )
+        check_agent(agent)
+        check_options(self.model, agent.default_options)
+        return agent
+
+    async def generate_structured(
+        self, model: _Model, *, system: str, prompt: str, schema: type[ModelT]
+    ) -> ModelT:
+        shape, client = model_shape(schema), self.model if model is None else _as_client(model)
+        messages = [af.Message("system", [system]), af.Message("user", [prompt])]
+        options = _unstored(client, {"response_format": schema})
+        response = await client.get_response(messages, options=options)
+        return shape.read(response.text)
+
+
+def _as_client(model: Any) -> Any:
+    return model if hasattr(model, "get_response") else TercelModel(model)
+
+
+def _unstored(client: Any, options: Any) -> Any:
+    """Only a client that stores by default is sent `store`, which other services may reject."""
+    if getattr(client, "STORES_BY_DEFAULT", False) and options.get("store") is None:
+        return {**options, "store": False}
+    return options

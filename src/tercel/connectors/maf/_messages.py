@@ -1,0 +1,51 @@
+"""The framework's messages, read as tercel's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import agent_framework as af
+
+from tercel.messages import Message, Role, ToolCall, new_call_id
+
+_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
+
+
+def role_of(message: af.Message) -> Role:
+    """A role that is not known counts as the user's, whose text is the least trusted."""
+    return "tool" if message.role == "tool" else _ROLES.get(message.role, "user")
+
+
+def text_of(contents: Iterable[af.Content], separator: str = "") -> str:
+    return separator.join(one.text or "" for one in contents if one.type == "text")
+
+
+def contents_of(messages: Iterable[af.Message]) -> list[af.Content]:
+    return [content for message in messages for content in message.contents]
+
+
+def calls_in(contents: Iterable[af.Content]) -> list[af.Content]:
+    return [content for content in contents if content.type == "function_call"]
+
+
+def read_call(content: af.Content, call_id: str | None) -> ToolCall:
+    arguments = dict(content.parse_arguments() or {})
+    return ToolCall(content.name or "", arguments, call_id or new_call_id())
+
+
+def read_messages(messages: Iterable[af.Message]) -> list[Message]:
+    """The text, the calls and the results. Other parts are left out."""
+    read: list[Message] = []
+    for message in messages:
+        role, contents = role_of(message), message.contents
+        read += [
+            Message("tool", str(one.result or ""), call_id=one.call_id)
+            for one in contents
+            if one.type == "function_result"
+        ]
+        text = text_of(contents, "\n")
+        if calls := tuple(read_call(one, one.call_id) for one in calls_in(contents)):
+            read.append(Message("assistant", text, calls))
+        elif text:
+            read.append(Message(role, text))
+    return read
