@@ -1,0 +1,193 @@
+"""One database, opened, brought up to date, and shared between threads."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from tercel._settings import needs_extra, require_type
+from tercel.errors import TercelConfigError
+from tercel.storage._errors import StorageError
+from tercel.storage._migrate import migrate
+
+DatabaseLike = str | os.PathLike[str] | None
+
+_BUSY_SECONDS = 30
+_CONNECT_SECONDS = 10
+_POOL_SIZE = 8
+_FORMS = "write sqlite:///FILE, postgresql://USER@HOST/NAME, or the path of a file."
+_CLOCKS = {
+    "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
+    "postgresql": "CAST(extract(epoch FROM clock_timestamp()) AS double precision)",
+}
+
+
+class Database:
+    """Opens `url`, and migrates it to this version of tercel. Many processes may do so at once.
+
+    Args:
+        url: a SQLAlchemy URL for SQLite or PostgreSQL, or the path of a SQLite file. `None` is
+            `tercel.db` in `TERCEL_DATA`, or else in the user's data folder.
+
+    Attributes:
+        name: the URL without its secrets, for people to read.
+        dialect: `sqlite` or `postgresql`.
+        now: the database's clock, in seconds since 1970, as SQL. Machines' own clocks differ.
+    """
+
+    def __init__(self, url: DatabaseLike = None) -> None:
+        require_type("the database", url, str | os.PathLike | None, "a URL or a path")
+        address = _read_url(url)
+        self.dialect = address.get_backend_name()
+        self.name = address.set(query={}).render_as_string()
+        self.now = sa.literal_column(_CLOCKS[self.dialect], sa.Double)
+        self._reading: AbstractContextManager[object] = nullcontext()
+        self._writing: AbstractContextManager[object] = nullcontext()
+        if self.dialect == "sqlite":
+            # SQLite's own way to wait for its one writer is to sleep and try again.
+            self._writing = threading.Lock()
+            if _is_in_memory(address):
+                self._reading = self._writing
+            self._engine = _open_sqlite(address)
+        else:
+            self._engine = _open_postgresql(address)
+        try:
+            migrate(self)
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """A connection for queries. Each one sees all that was committed before it."""
+        with self._explaining(), self._reading, self._engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        """A transaction, committed when the block ends. Blocks must not be nested."""
+        with self._explaining(), self._writing, self._engine.begin() as connection:
+            if self.dialect == "sqlite":
+                # One that starts as a reader fails at once if another process writes first.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def insert(self, table: sa.Table) -> Any:
+        """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
+        if self.dialect == "sqlite":
+            from sqlalchemy.dialects import sqlite
+
+            return sqlite.insert(table)
+        from sqlalchemy.dialects import postgresql
+
+        return postgresql.insert(table)
+
+    def close(self) -> None:
+        """Close the connections. A later use opens new ones."""
+        if not _is_in_memory(self._engine.url):  # Its connection is the database.
+            self._engine.dispose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            # Later lines are PostgreSQL's details, which may quote a row.
+            reason = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
+            raise StorageError(f"the database {self.name} failed: {reason}.") from error
+
+
+def _read_url(url: DatabaseLike) -> sa.URL:
+    text = os.fspath(_data_dir() / "tercel.db" if url is None else url)
+    if not text.strip():
+        raise TercelConfigError("the database's URL is empty.", hint=_FORMS)
+    if "://" not in text:
+        return sa.URL.create("sqlite", database=text)
+    try:
+        address = sa.make_url(text.strip())
+    except (exc.ArgumentError, ValueError):
+        # It is not quoted: where it cannot be read, a password in it cannot be found.
+        raise TercelConfigError("the database's URL cannot be read.", hint=_FORMS) from None
+    kind = address.get_backend_name()
+    if kind == "sqlite":
+        return address.set(drivername="sqlite")
+    if kind in ("postgres", "postgresql"):
+        return address.set(drivername="postgresql+psycopg")
+    raise TercelConfigError(f'tercel cannot store in "{kind}".', hint=_FORMS)
+
+
+def _data_dir() -> Path:
+    if folder := os.environ.get("TERCEL_DATA", "").strip():
+        return Path(folder)
+    from platformdirs import user_data_path
+
+    return user_data_path("tercel", appauthor=False)
+
+
+def _is_in_memory(address: sa.URL) -> bool:
+    return address.drivername == "sqlite" and address.database in (None, "", ":memory:")
+
+
+def _open_postgresql(address: sa.URL) -> sa.Engine:
+    defaults = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
+    with needs_extra("PostgreSQL", "postgres"):
+        return sa.create_engine(
+            address.set(query={**defaults, **address.query}),
+            isolation_level="READ COMMITTED",
+            hide_parameters=True,
+            pool_pre_ping=True,
+            pool_size=_POOL_SIZE,
+        )
+
+
+def _open_sqlite(address: sa.URL) -> sa.Engine:
+    pooling: dict[str, Any] = {"poolclass": sa.StaticPool}
+    if not _is_in_memory(address):
+        address = address.set(database=str(_private_file(address.database or "")))
+        pooling = {"pool_size": _POOL_SIZE, "max_overflow": -1, "pool_use_lifo": True}
+    options = {"isolation_level": None, "check_same_thread": False, "timeout": _BUSY_SECONDS}
+    engine = sa.create_engine(address, connect_args=options, hide_parameters=True, **pooling)
+    sa.event.listen(engine, "connect", _prepare_sqlite)
+    return engine
+
+
+def _private_file(name: str) -> Path:
+    """Make the file, if it is new, so that only its owner can read the conversations in it."""
+    try:
+        path = Path(name).expanduser().absolute()
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise StorageError(f"cannot make the database {name}: {error}.") from error
+    return path
+
+
+def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:  # This one statement does not wait by itself.
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    # A commit then survives the process, without the wait for the disk that a power cut needs.
+    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA foreign_keys = ON")

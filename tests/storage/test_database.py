@@ -1,0 +1,105 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from tercel import TercelConfigError
+from tercel.storage import Database, StorageError
+from tercel.storage._migrate import VERSION_TABLE
+from tercel.storage._sessions import Sessions
+from tercel.storage._tables import metadata
+from tests.backends.servers import free_port
+
+OPEN_ON_CUE = """
+import sys, alembic.command
+from tercel.storage import Database
+print(flush=True)
+sys.stdin.read()
+Database(sys.argv[1]).close()
+"""
+
+
+def test_the_migrations_make_the_tables_that_the_code_expects(database):
+    with database.read() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        assert compare_metadata(context, metadata) == []
+
+
+def test_processes_that_start_together_all_get_the_database(database_url):
+    command = [sys.executable, "-c", OPEN_ON_CUE, database_url]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    processes = [subprocess.Popen(command, **pipes) for _ in range(3)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        process.stdin.close()
+
+    assert [(one.stderr.read(), one.wait()) for one in processes] == [(b"", 0)] * 3
+    with Database(database_url) as database:
+        assert Sessions(database).page(0, 1) == ([], 0)
+
+
+def test_a_newer_database_is_refused_and_left_alone(database, database_url):
+    with database.write() as connection:
+        connection.execute(sa.text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
+
+    with pytest.raises(StorageError, match=r"newer tercel: its version is 9999.*\n.*upgrade"):
+        Database(database_url)
+    with database.read() as connection:
+        assert connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}")) == "9999"
+
+
+def test_a_migration_that_fails_leaves_nothing(database_url):
+    engine = sa.create_engine(database_url)
+    with engine.begin() as connection:
+        connection.execute(sa.text("CREATE TABLE tercel_usage (in_the_way integer)"))
+
+    with pytest.raises(StorageError, match="already exists"):
+        Database(database_url)
+    assert sa.inspect(engine).get_table_names() == ["tercel_usage"]
+    engine.dispose()
+
+
+def test_the_default_is_a_private_file_in_the_data_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERCEL_DATA", str(tmp_path / "new folder?"))
+
+    Database().close()
+
+    mode = (tmp_path / "new folder?" / "tercel.db").stat().st_mode & 0o777
+    assert mode == 0o600 or os.name != "posix"
+
+
+@pytest.mark.parametrize("url", ["sqlite://", "sqlite:///:memory:"])
+def test_a_database_in_memory_keeps_what_it_is_given(url):
+    with Database(url) as database:
+        Sessions(database).create("a", {})
+
+    assert Sessions(database).get("a").id == "a"
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [("mysql://x/y", '"mysql"'), ("postgresql://x:port/y", "cannot be read"), (" ", "empty")],
+)
+def test_a_url_that_cannot_work_is_the_callers_mistake(url, cause):
+    with pytest.raises(TercelConfigError, match=cause):
+        Database(url)
+
+
+def test_a_file_of_another_kind_is_named_and_left_alone(tmp_path):
+    (path := tmp_path / "notes.txt").write_text("Not a database, but dear to someone.\n" * 9)
+
+    with pytest.raises(StorageError, match=r"notes\.txt.*not a database"):
+        Database(path)
+    assert path.read_text().startswith("Not a database")
+
+
+def test_a_server_that_is_down_is_named_without_its_password():
+    with pytest.raises(StorageError, match=r"127\.0\.0\.1") as caught:
+        Database(f"postgres://me:open-sesame@127.0.0.1:{free_port()}/x?password=open-sesame")
+
+    assert "sesame" not in str(caught.value)

@@ -1,0 +1,187 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tercel.storage import StorageError
+from tercel.storage._keys import Key, KeyTakenError, recall
+from tercel.storage._sessions import Pause, Sessions
+from tercel.storage._tables import keys
+from tercel.storage._tables import sessions as session_rows
+from tercel.storage._turns import HoldLostError, TurnRecord, Turns
+
+ODD = "nul \0, lone \ud800, pair 🦅, quote '; --"
+KEY = Key.of("key", {"prompt": "hi"})
+
+
+def ignore():
+    pass
+
+
+def said(*texts, about=None, **more):
+    messages = [{"content": text} for text in texts]
+    return TurnRecord(messages=messages, about=about or {}, **{"model": "m"} | more)
+
+
+def pause(session_id="a", pause_id="p"):
+    return Pause(pause_id, session_id, "approval", 1.0, [{"name": ODD}], {"step": 1})
+
+
+def lapse(database):
+    with database.write() as connection:
+        connection.execute(session_rows.update().values(held_until=1))
+
+
+@pytest.fixture
+def sessions(database):
+    return Sessions(database)
+
+
+@pytest.fixture
+def turns(database):
+    turns = Turns(database, hold_seconds=3600)
+    yield turns
+    turns._holds.clear()
+
+
+def test_any_text_comes_back_as_it_went_in(turns, sessions):
+    record = said(ODD, about={"name": ODD}, model=ODD, pause=pause(), reply={"text": ODD})
+    turns.commit(turns.begin("a", ignore, new=True, key=Key.of(ODD, ODD)), record)
+
+    session = sessions.get("a")
+    assert (session.about, sessions.messages(session)) == ({"name": ODD}, [{"content": ODD}])
+    assert sessions.approvals() == sessions.approvals("a") == [pause()]
+    assert sessions.stats(1).spent[0].model == ODD
+    assert (sessions.get(ODD), sessions.find_pause("approval", [ODD])) == (None, None)
+    assert (sessions.delete(ODD), turns.stop(ODD), sessions.approvals(ODD)) == (False, False, [])
+
+
+def test_a_turn_that_fails_to_be_stored_leaves_no_part(turns, sessions):
+    turns.commit(turns.begin("a", ignore, new=True), said("1", pause=pause()))
+
+    with pytest.raises(StorageError):
+        turns.commit(turns.begin("b", ignore, new=True), said("2", pause=pause("b")))
+
+    assert sessions.get("b").message_count == 0
+    assert sessions.stats(1)[:2] == (1, 1)
+
+
+def test_writers_of_one_session_take_turns(database, sessions):
+    sessions.create("a", {})
+
+    def write(_):
+        turns = Turns(database)
+        for _ in range(5):
+            while (hold := turns.begin("a", ignore)) is None:
+                time.sleep(0.005)
+            seen = hold.session.message_count
+            turns.commit(hold, said(seen, seen + 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(4)))
+
+    session = sessions.get("a")
+    assert [message["content"] for message in sessions.messages(session)] == list(range(40))
+    assert session.turns == 20
+    assert sessions.messages(session, 38, 50) == [{"content": 38}, {"content": 39}]
+
+
+def test_a_lapsed_hold_is_taken_over_and_can_write_no_more(database, turns, sessions):
+    lost = threading.Event()
+    stalled = turns.begin("a", lost.set, new=True)
+    assert turns.begin("a", ignore) is None
+
+    lapse(database)
+    turns.commit(turns.begin("a", ignore), said("second"))
+
+    assert lost.wait(30)
+    with pytest.raises(HoldLostError):
+        turns.commit(stalled, said("first"))
+    assert sessions.messages(sessions.get("a")) == [{"content": "second"}]
+
+
+def test_a_live_hold_is_renewed(database):
+    turns = Turns(database, hold_seconds=0.2)
+    hold = turns.begin("a", ignore, new=True)
+    lapse(database)
+
+    deadline = time.monotonic() + 30
+    while not Turns(database).stop("a"):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    turns.release(hold)
+
+
+def test_a_turn_is_stopped_from_another_process_and_the_next_is_not(database, turns):
+    stopped = threading.Event()
+    hold = turns.begin("a", stopped.set, new=True)
+
+    assert Turns(database).stop("a")
+    assert stopped.wait(30)
+    turns.release(hold)
+    assert not Turns(database).stop("a")
+    stopped.clear()
+    turns._tend([turns.begin("a", stopped.set)], renew=False)
+    assert not stopped.is_set()
+
+
+def test_a_key_tells_what_became_of_its_request(database, turns, sessions):
+    assert recall(database, KEY) is None
+    turns.release(turns.begin("a", ignore, new=True, key=KEY))
+    assert recall(database, KEY) is None
+
+    hold = turns.begin("a", ignore, key=KEY)
+    assert recall(database, KEY).state == "running"
+    assert recall(database, Key.of("key", {"prompt": "ho"})).state == "other"
+    with pytest.raises(KeyTakenError):
+        turns.begin("b", ignore, new=True, key=KEY)
+    assert sessions.get("b") is None
+
+    lapse(database)
+    assert recall(database, KEY).state == "died"
+    turns.commit(hold, said("hi", reply={"response": "hello"}))
+    assert recall(database, KEY) == ("done", "a", {"response": "hello"})
+    sessions.delete("a")
+    assert recall(database, KEY) == ("died", "a", None)
+
+
+def test_a_pause_is_consumed_once(turns, sessions):
+    turns.commit(turns.begin("a", ignore, new=True), said("hi", pause=pause()))
+    assert sessions.find_pause("client", ["p"]) is None
+    assert sessions.find_pause("approval", ["x", "p"]) == sessions.pause_of("a") == pause()
+    hold = turns.begin("a", ignore)
+
+    assert [turns.consume(hold, "p"), turns.consume(hold, "p")] == [True, False]
+
+
+def test_sessions_are_listed_by_last_use_once_they_have_a_turn(turns, sessions):
+    for name in "abc":
+        turns.commit(turns.begin(name, ignore, new=True), said("x", "y", tokens_in=5, tool_calls=1))
+    turns.commit(turns.begin("a", ignore), said("z", is_new=False))
+    turns.release(turns.begin("unused", ignore, new=True))
+    assert sessions.delete("b")
+
+    page, total = sessions.page(0, 10)
+    assert ([(one.id, one.turns) for one in page], total) == ([("a", 1), ("c", 1)], 2)
+    stats = sessions.stats(30)
+    assert stats[:3] == (2, 5, 2)
+    assert [sum(column) for column in zip(*(one[2:] for one in stats.spent), strict=True)] == [
+        4,
+        15,
+        0,
+        3,
+    ]
+
+
+def test_old_keys_and_unused_sessions_are_swept(database, turns, sessions):
+    turns.commit(turns.begin("used", ignore, new=True, key=KEY), said("x"))
+    turns.release(turns.begin("unused", ignore, new=True))
+    with database.write() as connection:
+        connection.execute(keys.update().values(created_at=1))
+        connection.execute(session_rows.update().values(created_at=1))
+
+    Turns(database)._sweep()
+
+    assert (recall(database, KEY), sessions.get("unused")) == (None, None)
+    assert sessions.get("used")
