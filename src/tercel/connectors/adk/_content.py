@@ -1,0 +1,115 @@
+"""Between ADK's contents and tercel's messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from google.adk.events import Event
+from google.adk.events._rewind_events import get_active_events
+from google.adk.flows.llm_flows.functions import REQUEST_CONFIRMATION_FUNCTION_CALL_NAME
+from google.adk.models.llm_request import LlmRequest
+from google.genai import types
+
+from tercel.errors import ErrorInfo
+from tercel.messages import CallResult, Message, ToolCall, new_call_id
+from tercel.tools import jsonable, render_result
+
+CONFIRMATION = REQUEST_CONFIRMATION_FUNCTION_CALL_NAME
+
+Response = dict[str, Any]
+
+
+def parts_of(content: types.Content | None) -> list[types.Part]:
+    return list(content.parts or ()) if content else []
+
+
+def is_words(part: types.Part) -> bool:
+    """Whether it is text that is said, as against reasoning."""
+    return part.text is not None and not part.thought
+
+
+def reply_text(content: types.Content | None) -> str:
+    return "".join(part.text or "" for part in parts_of(content) if is_words(part))
+
+
+def user_text(content: types.Content) -> str:
+    return "\n".join(part.text for part in parts_of(content) if part.text is not None)
+
+
+def attachment(parts: Iterable[types.Part]) -> str | None:
+    """The name of the first field that holds more than text, a call or a result."""
+    plain = {"text", "thought", "thought_signature", "function_call", "function_response"}
+    for part in parts:
+        if part.function_response and part.function_response.parts:
+            return "function_response.parts"
+        for name, value in part:
+            if value is not None and name not in plain:
+                return name
+    return None
+
+
+def saying(role: str, text: str) -> types.Content:
+    return types.Content(role=role, parts=[types.Part(text=text)])
+
+
+def system_text(request: LlmRequest) -> str:
+    """The system prompt, which a callback may have set in any of the forms that genai takes."""
+
+    def texts(value: object) -> list[str]:
+        if isinstance(value, list):
+            return [text for item in value for text in texts(item)]
+        if isinstance(value, types.Content):
+            return texts(value.parts)
+        text = value.text if isinstance(value, types.Part) else value
+        return [text] if text and isinstance(text, str) else []
+
+    return "\n\n".join(texts(request.config.system_instruction))
+
+
+def read_call(call: types.FunctionCall) -> ToolCall:
+    return ToolCall(call.name or "", jsonable(call.args or {}), call.id or new_call_id())
+
+
+def call_part(call: ToolCall) -> types.Part:
+    written = types.FunctionCall(id=call.id, name=call.name, args=jsonable(call.arguments))
+    return types.Part(function_call=written)
+
+
+def read_result(call: ToolCall, response: object) -> CallResult:
+    """By ADK's custom, a lone `error` is a failure, and a lone `result` wraps a value."""
+    result = CallResult(call.name, call.arguments, call.id, response)
+    if isinstance(response, dict) and len(response) == 1:
+        if isinstance(error := response.get("error"), str):
+            return replace(result, result=None, error=ErrorInfo("E_TOOL_EXCEPTION", error))
+        return replace(result, result=response.get("result", response))
+    return result
+
+
+def write_result(result: CallResult) -> Response:
+    return {"error": result.error.message} if result.error else {"result": jsonable(result.result)}
+
+
+def to_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]:
+    """Reasoning and the exchange about approval are no part of the conversation."""
+    for content in filter(None, contents):
+        parts = parts_of(content)
+        responses = [part.function_response for part in parts if part.function_response]
+        for one in responses:
+            if one.name != CONFIRMATION:
+                text = render_result(read_result(ToolCall(one.name or ""), one.response), None)
+                yield Message("tool", text, call_id=one.id)
+        if content.role == "model":
+            made = [part.function_call for part in parts if part.function_call]
+            calls = tuple(read_call(call) for call in made if call.name != CONFIRMATION)
+            if (text := reply_text(content)) or calls:
+                yield Message("assistant", text, calls)
+        elif (text := user_text(content)) or not responses:
+            yield Message("user", text)
+
+
+def read_history(events: Sequence[Event]) -> list[Message]:
+    """All that a session has said and done, less what was rewound and the step under way."""
+    messages = list(to_messages(event.content for event in get_active_events(list(events))))
+    return messages[:-1] if messages and messages[-1].calls else messages
