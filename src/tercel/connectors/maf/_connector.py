@@ -52,7 +52,7 @@ class MAFConnector(Connector[af.Agent[Any]]):
         options = dict(self._options)
         native = af.normalize_tools(options.pop("tools", None))
         for tool in native:
-            if isinstance(tool, af.FunctionTool) and tool.name in engine.tools:
+            if isinstance(tool, af.FunctionTool) and engine.tools.find(tool.name):
                 raise TercelConfigError(
                     f'the atom and the connector both have a tool named "{tool.name}".'
                 )

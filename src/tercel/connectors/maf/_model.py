@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import agent_framework as af
 from agent_framework.observability import ChatTelemetryLayer
@@ -139,7 +139,7 @@ def _schema(response_format: Any) -> Mapping[str, Any] | None:
         case {"type": "json_object"}:
             return {"type": "object", "additionalProperties": True}
         case {"json_schema": {"schema": {**schema}}} | {"schema": {**schema}} | {**schema}:
-            return schema
+            return cast("Mapping[str, Any]", schema)
     return model_shape(response_format).schema
 
 

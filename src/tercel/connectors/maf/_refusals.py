@@ -1,4 +1,4 @@
-"""What would get past the guards. Each is refused at build, and again when a run brings it."""
+"""What would get past the guards. Each is refused at build, or in the run that brings it."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from tercel.tools import Tool, as_tool
 
 # Where the guard leaves the function that carries out the call that it has checked.
 PERFORM = "tercel_perform"
+_Perform = Callable[[Mapping[str, Any]], Awaitable[str]]
 
 
 class AtomTool(af.FunctionTool):
@@ -32,8 +33,8 @@ class AtomTool(af.FunctionTool):
 
 async def _call(_tercel_context: af.FunctionInvocationContext, **_: Any) -> str:
     """The context arrives by keyword, so its name must be no argument's."""
-    perform: Callable[[Mapping[str, Any]], Awaitable[str]] | None
-    if (perform := _tercel_context.metadata.get(PERFORM)) is None:
+    perform: _Perform | None = _tercel_context.metadata.get(PERFORM)
+    if perform is None:
         raise af.MiddlewareFailure(
             f'tool "{_tercel_context.function.name}" belongs to an atom, '
             "and runs only in the agent that the atom built."
