@@ -1,0 +1,71 @@
+"""A response as a generator, text first and then the whole, and the two ways to hand it over."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from pydantic_ai.messages import ModelResponse, ModelResponseStreamEvent, TextPart
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+
+Writing = AsyncGenerator[str | ModelResponse, None]
+
+
+async def collect(writing: Writing) -> ModelResponse:
+    (response,) = [item async for item in writing if isinstance(item, ModelResponse)]
+    return response
+
+
+@asynccontextmanager
+async def stream(
+    writing: Writing, model: Model, parameters: ModelRequestParameters
+) -> AsyncGenerator[StreamedResponse, None]:
+    async with aclosing(writing):
+        yield _Stream(parameters, writing, model)
+
+
+@dataclass
+class _Stream(StreamedResponse):
+    """What is stored is the closing response, which may differ from the text that was shown."""
+
+    _writing: Writing
+    _model: Model
+    _response: ModelResponse | None = None
+    _started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
+        parts = self._parts_manager
+        while not self.cancelled and (item := await anext(self._writing, None)) is not None:
+            if isinstance(item, str):
+                for event in parts.handle_text_delta(vendor_part_id="text", content=item):
+                    yield event
+                continue
+            self._response, self._usage = item, item.usage
+            for part in item.parts:
+                if not isinstance(part, TextPart):
+                    yield parts.handle_part(vendor_part_id=None, part=part)
+
+    def get(self) -> ModelResponse:
+        so_far = super().get()
+        return so_far if self._response is None else replace(self._response, state=so_far.state)
+
+    async def close_stream(self) -> None:
+        """Another task may be inside the generator, so `stream` closes it, on the way out."""
+
+    @property
+    def model_name(self) -> str:
+        return self._model.model_name
+
+    @property
+    def provider_name(self) -> str:
+        return self._model.system
+
+    @property
+    def provider_url(self) -> str | None:
+        return self._model.base_url
+
+    @property
+    def timestamp(self) -> datetime:
+        return self._started_at
