@@ -32,7 +32,11 @@ def test_a_named_tool_is_the_only_one_offered():
 
 @pytest.mark.parametrize(
     ("schema", "written", "text"),
-    [(COUNT, 'Here: {"n": "3"}', '{"n": 3}'), ({"type": "array"}, "[1]", "[1]")],
+    [
+        (COUNT, 'Here: {"n": "3"}', '{"n": 3}'),
+        ({"type": "array"}, "[1]", "[1]"),
+        ({"type": "object"}, '{"a": 1}', '{"a": 1}'),
+    ],
 )
 def test_a_schema_gives_valid_json(schema, written, text):
     assert reply([written], schema=schema).text == text

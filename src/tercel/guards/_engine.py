@@ -125,6 +125,7 @@ class Engine:
             if tool := self.tools.find(call.name):  # Orbitals must judge the values that it gets.
                 call = replace(call, arguments=tool.coerce(call.arguments))
         except CallError as invalid:
+            turn._call_annotations[call.id] = turn._annotations
             return CallDecision("skip", call, _not_run(call, error=invalid.info))
         ctx = self._context(turn, "call", as_json(call.arguments), history, call)
         turn._is_tainted |= provenance.is_tainted(ctx.history, (), self.tools)

@@ -10,13 +10,14 @@ from typing import Any
 from tercel._runtime import relay
 from tercel.backends import ModelLike
 from tercel.errors import TercelConfigError
-from tercel.messages import MessageLike, TextDelta, Usage
+from tercel.messages import MessageLike, TextDelta, Usage, as_messages
 from tercel.routing._decision import Decision, ModelReplied
 from tercel.routing._job import Choice
 from tercel.routing._passes import Event
 from tercel.routing._router import Router
 from tercel.routing._shapes import schema_shape
 from tercel.tools import Registry, ToolLike
+from tercel.tools._render import cut
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ def chat(router: Router, request: ChatRequest) -> Generator[TextDelta | Decision
         tools, choice = Registry([tool], limits=router.limits), "required"
     shape = None if request.schema is None else schema_shape(request.schema)
     max_tokens = None if request.max_tokens is None else max(request.max_tokens, 1)
+    size = router.limits.max_result_chars
+    messages = [
+        replace(message, content=cut(message.content, size)) if message.role == "tool" else message
+        for message in as_messages(request.messages)
+    ]
     passes: list[ModelReplied] = []
 
     def note(event: Event) -> TextDelta | None:
@@ -58,7 +64,7 @@ def chat(router: Router, request: ChatRequest) -> Generator[TextDelta | Decision
     decision = Decision("answer")
     if shape is None or (tools and choice != "none"):
         work = router._decide(
-            request.messages,
+            messages,
             tools,
             answer=shape is None,
             choice=choice,
@@ -67,7 +73,7 @@ def chat(router: Router, request: ChatRequest) -> Generator[TextDelta | Decision
         )
         decision = yield from relay(work, note)
     if shape is not None and not decision.calls:
-        value, _ = yield from relay(router._extract(request.messages, shape, max_tokens), note)
+        value, _ = yield from relay(router._extract(messages, shape, max_tokens), note)
         usage = sum((one.usage for one in passes), Usage())
         decision = Decision("answer", text=json.dumps(value, ensure_ascii=False), usage=usage)
         yield TextDelta(decision.text)

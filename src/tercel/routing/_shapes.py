@@ -37,6 +37,8 @@ def schema_shape(schema: Mapping[str, Any]) -> Shape[Any]:
     """A schema from a client. It is checked and enforced as a tool's parameters are."""
     is_object = schema.get("type") == "object" or "properties" in schema or "$ref" in schema
     parameters = dict(schema) if is_object else wrap(dict(schema))
+    if "properties" not in parameters and "$ref" not in parameters:
+        parameters.setdefault("additionalProperties", True)  # Any object, and not the empty one.
     tool = as_tool({"name": "response_format", "parameters": parameters})
 
     def read(text: str) -> Any:
