@@ -1,0 +1,254 @@
+"""tercel's router as a LangChain chat model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.runnables import Runnable
+from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import Field
+
+from tercel._runtime import acall, aiterate, drain
+from tercel._settings import require_count
+from tercel.backends import ModelLike
+from tercel.connectors.langchain._messages import (
+    AtomTool,
+    from_call,
+    last_chunk,
+    other_part,
+    to_messages,
+)
+from tercel.errors import TercelConfigError
+from tercel.messages import Message, TextDelta, ToolCall
+from tercel.routing import Decision, Router
+from tercel.routing._chat import ChatRequest, as_router, chat
+from tercel.routing._job import Choice
+from tercel.tools._render import cut
+
+_CHOICES: dict[object, Choice] = {
+    None: "auto",
+    False: "auto",
+    "auto": "auto",
+    "none": "none",
+    True: "required",
+    "any": "required",
+    "required": "required",
+}
+
+
+class TercelModel(BaseChatModel):
+    """A chat model whose tool calls are decided by tercel's router. Decoding is greedy.
+
+    Args:
+        model: a `Router`, a backend, a spec, or `None` for the default model.
+        settings: `max_tokens`, the fields of any chat model (`tags`, `callbacks` and so on), and
+            the keywords of `Router`.
+    """
+
+    router: Router = Field(exclude=True)
+    max_tokens: int | None = None
+
+    def __init__(self, model: Router | ModelLike = None, **settings: Any) -> None:
+        names = type(self).model_fields.keys() - {"router"}
+        fields = {name: settings.pop(name) for name in names & settings.keys()}
+        if fields.get("max_tokens") is not None:
+            require_count("max_tokens", fields["max_tokens"])
+        fields["router"] = as_router(model, settings)
+        super().__init__(**fields)
+
+    @property
+    def _llm_type(self) -> str:
+        return "tercel"
+
+    @property
+    def _identifying_params(self) -> Mapping[str, Any]:
+        return {"model_name": self.router.backend.name, "max_tokens": self.max_tokens}
+
+    def _resolve_model_profile(self) -> ModelProfile:
+        return {"tool_calling": True, "tool_choice": True, "structured_output": True}
+
+    def bind_tools(
+        self,
+        tools: Sequence[dict[str, Any] | type | Callable[..., Any] | BaseTool],
+        *,
+        tool_choice: str | bool | Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Also takes `parallel_tool_calls`, `max_tokens` and `response_format`."""
+        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        if hosted := [one.get("type") for one in schemas if "function" not in one]:
+            raise TercelConfigError(f"a local model has no hosted tool such as {hosted[0]!r}.")
+        # Grounding would refuse a call whose arguments are an answer, so a schema stands for it.
+        is_structured = "ls_structured_output_format" in kwargs
+        outputs = [
+            schema["function"]["name"]
+            for tool, schema in zip(tools, schemas, strict=True)
+            if is_structured or _is_output_tool(tool)
+        ]
+        # A schema has no room for a tool's examples, nor for whether it has side effects.
+        sources = {tool.name: tool.source for tool in tools if isinstance(tool, AtomTool)}
+        return self.bind(
+            tools=schemas, tool_choice=tool_choice, output_tools=outputs, sources=sources, **kwargs
+        )
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: object = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        message = drain(self._reply(messages, stop, kwargs))
+        return ChatResult(generations=[ChatGeneration(message=message)])
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: object = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        return await acall(partial(self._generate, messages, stop, **kwargs))
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: object = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        return self._reply(messages, stop, kwargs)
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: object = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        async with aclosing(aiterate(self._reply(messages, stop, kwargs))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _reply(
+        self, messages: list[BaseMessage], stop: list[str] | None, options: Mapping[str, Any]
+    ) -> Generator[ChatGenerationChunk, None, AIMessage]:
+        if stop:
+            raise TercelConfigError("TercelModel takes no stop sequences.", hint="use max_tokens.")
+        request, outputs = self._request(messages, options)
+        sent = ""
+        with closing(chat(self.router, request)) as events:
+            while isinstance(event := next(events), TextDelta):
+                if not outputs:
+                    sent += event.text
+                    yield ChatGenerationChunk(message=AIMessageChunk(content=event.text))
+        message = self._message(_as_output_call(event, outputs))
+        yield last_chunk(message, "" if sent else str(message.text))
+        return message
+
+    def _request(
+        self, messages: list[BaseMessage], options: Mapping[str, Any]
+    ) -> tuple[ChatRequest, list[str]]:
+        """The request, and the output tools that its schema stands for."""
+        tools = {one["function"]["name"]: one["function"] for one in options.get("tools", ())}
+        choice, only = _read_choice(options.get("tool_choice"))
+        schema = _read_format(options.get("response_format"))
+        offered = options.get("output_tools", ()) if choice == "required" else ()
+        outputs = {name: tools.pop(name)["parameters"] for name in offered if only in (None, name)}
+        if outputs:
+            schema, choice, only = _one_of(outputs), "none" if only else "auto", None
+        request = ChatRequest(
+            self._conversation(messages),
+            [options.get("sources", {}).get(name, tool) for name, tool in tools.items()],
+            choice,
+            only,
+            schema,
+            options.get("max_tokens", self.max_tokens),
+            options.get("parallel_tool_calls") is not False,
+        )
+        return request, list(outputs)
+
+    def _conversation(self, messages: list[BaseMessage]) -> list[Message]:
+        for message in messages:
+            if not isinstance(message, AIMessage) and (kind := other_part(message)):
+                raise TercelConfigError(
+                    f"a message has a part of type {kind!r}; TercelModel reads only text."
+                )
+        most = self.router.limits.max_result_chars
+        return [
+            replace(one, content=cut(one.content, most)) if one.role == "tool" else one
+            for one in to_messages(messages)
+        ]
+
+    def _message(self, decision: Decision) -> AIMessage:
+        usage = decision.usage
+        finish = "tool_calls" if decision.calls else "length" if decision.truncated else "stop"
+        return AIMessage(
+            decision.text,
+            tool_calls=[from_call(call) for call in decision.calls],
+            usage_metadata={
+                "input_tokens": usage.prompt_tokens,
+                "output_tokens": usage.completion_tokens,
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+                "input_token_details": {"cache_read": usage.cached_tokens},
+            },
+            response_metadata={
+                "model_name": self.router.backend.name,
+                "finish_reason": finish,
+                "confidence": decision.confidence,
+            },
+        )
+
+
+def _is_output_tool(tool: object) -> bool:
+    """`ToolStrategy` asks for its answer through a tool with nothing behind it."""
+    return isinstance(tool, StructuredTool) and tool.func is None and tool.coroutine is None
+
+
+def _read_choice(choice: object) -> tuple[Choice, str | None]:
+    name = choice.get("function", choice).get("name") if isinstance(choice, Mapping) else None
+    if isinstance(choice, str | bool | None) and choice in _CHOICES:
+        return _CHOICES[choice], None
+    if isinstance(only := name or choice, str):
+        return "required", only
+    raise TercelConfigError(
+        f"tool_choice cannot be {choice!r}.",
+        hint='use "auto", "none", "any" or the name of a tool.',
+    )
+
+
+def _read_format(wanted: Any) -> Mapping[str, Any] | None:
+    match wanted:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
+            return schema
+    raise TercelConfigError(
+        "response_format must hold a JSON Schema.", hint="use with_structured_output(schema)."
+    )
+
+
+def _one_of(outputs: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
+    """The one schema, or a choice among several, each under its name."""
+    if len(outputs) == 1:
+        return next(iter(outputs.values()))
+    closed = {"type": "object", "additionalProperties": False}
+    named = [{"properties": {name: one}, "required": [name]} for name, one in outputs.items()]
+    return {"anyOf": [closed | one for one in named]}
+
+
+def _as_output_call(decision: Decision, outputs: Sequence[str]) -> Decision:
+    if decision.calls or not outputs:
+        return decision
+    value = json.loads(decision.text)
+    name, arguments = (outputs[0], value) if len(outputs) == 1 else value.popitem()
+    return replace(decision, kind="calls", calls=(ToolCall(name, arguments),), text="")
