@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Unpack
 
 from tercel._settings import require_count
+from tercel.guards._builtin._options import require_text
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
 
@@ -30,8 +31,8 @@ class TurnLimitOrbital(Orbital):
         super().__init__(**options)
         self.max_turns = require_count("max_turns", max_turns)
         self.warn_before = 0 if warn_before is None else require_count("warn_before", warn_before)
-        self.reply = Verdict.respond(reply).reply or ""
-        self.warning = warning
+        self.reply = require_text("reply", reply)
+        self.warning = require_text("warning", warning)
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
         turn = 1 + sum(message.role == "user" for message in ctx.history)

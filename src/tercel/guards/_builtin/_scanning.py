@@ -1,0 +1,210 @@
+"""What the orbitals that search text share: blocking, redacting, structures and streams.
+
+A fixed lookahead cannot serve a stream here. A private key or a run of invisible characters may
+be of any length, and the gate counts characters after redaction has changed their number. So these
+orbitals declare a lookahead of 0 and do their own holding back: they rewrite a partial draft to the
+part of it that no further text can change.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Unpack, get_args
+
+from tercel._runtime import acall, check_cancelled
+from tercel.errors import CallError
+from tercel.guards._builtin._folding import View, fold
+from tercel.guards._builtin._options import (
+    covers,
+    optional_text,
+    reply_or_guidance,
+    require_choice,
+    tool_names,
+)
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
+from tercel.guards._verdict import Verdict
+from tercel.messages import CallResult
+from tercel.tools import jsonable
+
+Span = tuple[int, int]
+ScanAction = Literal["block", "redact"]
+
+# Up to here a search costs less than the thread that would keep it off the loop.
+_MAX_CHARS_IN_LOOP = 1000
+_SUBJECTS = {"input": "message", "output": "reply", "call": "call", "result": "result"}
+
+
+class ScanOptions(OrbitalOptions, total=False):
+    replacement: str | None
+    reply: str | None
+    guidance: str | None
+    tools: Iterable[str] | None
+
+
+class Detector(Protocol):
+    @property
+    def kind(self) -> str: ...
+
+    def find(self, text: str, field: str) -> Iterable[Span]:
+        """The matches in `text`, which is the value of `field` if it is part of a structure."""
+
+    def settled(self, text: str) -> int:
+        """A place before which more text can start no match and withdraw none.
+
+        A match that reaches this place may still grow.
+        """
+
+
+class TooManyMatches(Exception):
+    """Finding the rest would not take linear time."""
+
+
+class _Found(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+
+class ScanningOrbital(Orbital):
+    """Blocks or redacts what `_detectors` find, on any side.
+
+    Attributes:
+        _reason: the label of its verdicts.
+        _sought: what it looks for, in the words of the default reply.
+    """
+
+    calls_model = False
+    lookahead: int | None = 0
+    _reason: ClassVar[str]
+    _sought: ClassVar[str]
+    _detectors: Sequence[Detector]
+
+    def __init__(
+        self,
+        *,
+        action: ScanAction,
+        replacement: str | None = None,
+        reply: str | None = None,
+        guidance: str | None = None,
+        tools: Iterable[str] | None = None,
+        **options: Unpack[OrbitalOptions],
+    ) -> None:
+        super().__init__(**options)
+        require_choice("action", action, get_args(ScanAction))
+        self.action = action
+        self.replacement = optional_text("replacement", replacement)
+        self.reply, self.guidance = reply_or_guidance(reply, guidance)
+        self.tools = tool_names(tools)
+
+    async def check(self, ctx: OrbitalContext) -> Verdict:
+        if ctx.call and not covers(self.tools, ctx.call.name):
+            return Verdict.allow(annotations={"found": {}})
+        if len(ctx.message) <= _MAX_CHARS_IN_LOOP:
+            return self._judge(ctx)
+        return await acall(lambda: self._judge(ctx))
+
+    def config(self) -> dict[str, Any]:
+        names = ("action", "replacement", "reply", "guidance", "tools")
+        return super().config() | {name: getattr(self, name) for name in names}
+
+    def _views(self, text: str) -> list[View]:
+        return [fold(text)]
+
+    def _judge(self, ctx: OrbitalContext) -> Verdict:
+        counts: Counter[str] = Counter()
+        try:
+            cleaned = self._clean(ctx, counts)
+        except TooManyMatches:
+            return self._block(ctx, "too_many_matches", counts)
+        if counts and (self.action == "block" or not _is_accepted(ctx, cleaned)):
+            return self._block(ctx, self._reason, counts)
+        notes = {"found": dict(counts)}
+        if counts or ctx.partial:
+            return Verdict.rewrite(cleaned, reason=self._reason, annotations=notes)
+        return Verdict.allow(annotations=notes)
+
+    def _block(self, ctx: OrbitalContext, reason: str, counts: Counter[str]) -> Verdict:
+        usual = f"The {_SUBJECTS[ctx.side]} was blocked because it holds {self._sought}."
+        reply = None if self.guidance else self.reply or usual
+        notes = {"found": dict(counts)}
+        return Verdict.block(reply, guidance=self.guidance, reason=reason, annotations=notes)
+
+    def _clean(self, ctx: OrbitalContext, counts: Counter[str]) -> Any:
+        call = ctx.call
+        if call is None:
+            return self._clean_text(ctx.message, "", counts, partial=ctx.partial)
+        if isinstance(call, CallResult):
+            value = call.error.message if call.error else call.result
+            return self._clean_value(jsonable(value), "", counts)
+        declared = ctx.tool.parameters["properties"] if ctx.tool else call.arguments
+        return self._clean_dict(jsonable(call.arguments), counts, kept=declared)
+
+    def _clean_value(self, value: Any, field: str, counts: Counter[str]) -> Any:
+        if isinstance(value, dict):
+            return self._clean_dict(value, counts)
+        if isinstance(value, list):
+            return [self._clean_value(item, field, counts) for item in value]
+        if value is None or isinstance(value, bool):
+            return value
+        cleaned = self._clean_text(text := str(value), field, counts)
+        return value if cleaned == text else cleaned
+
+    def _clean_dict(
+        self, value: dict[str, Any], counts: Counter[str], kept: Collection[str] = ()
+    ) -> dict[str, Any]:
+        cleaned: dict[str, Any] = {}
+        repeats: Counter[str] = Counter()
+        for key, item in value.items():
+            name = marked = key if key in kept else self._clean_text(key, "", counts)
+            while name != key and (name in cleaned or name in value):  # No entry may be lost.
+                repeats[marked] += 1
+                name = f"{marked} {repeats[marked] + 1}"
+            cleaned[name] = self._clean_value(item, key, counts)
+        return cleaned
+
+    def _clean_text(
+        self, text: str, field: str, counts: Counter[str], *, partial: bool = False
+    ) -> str:
+        views = self._views(text)
+        found = _merged(self._find(views, field))
+        if partial:
+            # A reply is trimmed at its end, so what white space follows is not yet followed.
+            ends = [(view, view.text.rstrip()) for view in views]
+            cut = min(view.end(one.settled(rest)) for view, rest in ends for one in self._detectors)
+            cut = min([cut, *(one.start for one in found if one.end >= cut)])
+            text, found = text[:cut], [one for one in found if one.start < cut]
+        pieces, position = [], 0
+        for start, end, kind in found:
+            counts[kind] += 1
+            pieces += [text[position:start], self.replacement or f"[{kind.upper()}]"]
+            position = end
+        return "".join([*pieces, text[position:]])
+
+    def _find(self, views: Sequence[View], field: str) -> Iterator[_Found]:
+        for view in views:
+            check_cancelled()
+            for detector in self._detectors:
+                for start, end in detector.find(view.text, field):
+                    yield _Found(view.start(start), view.end(end), detector.kind)
+
+
+def _merged(found: Iterable[_Found]) -> list[_Found]:
+    """Matches that overlap become one, of the first one's kind, so no end of either is left."""
+    merged: list[_Found] = []
+    for one in sorted(found, key=lambda one: (one.start, -one.end)):
+        if merged and one.start < merged[-1].end:
+            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, one.end))
+        else:
+            merged.append(one)
+    return merged
+
+
+def _is_accepted(ctx: OrbitalContext, cleaned: Any) -> bool:
+    """A marker may not fit an argument's type. As an error, `on_error` could let the call run."""
+    if ctx.side == "call" and ctx.tool:
+        try:
+            ctx.tool.coerce(cleaned)
+        except CallError:
+            return False
+    return True

@@ -1,0 +1,103 @@
+"""A limit on the number of calls."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Unpack, get_args
+
+from tercel._settings import require_count, require_type
+from tercel.errors import TercelConfigError
+from tercel.guards._builtin._options import (
+    CallAction,
+    covers,
+    require_choice,
+    require_text,
+    stop_call,
+    tool_names,
+)
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
+from tercel.guards._verdict import Verdict
+from tercel.messages import Message, ToolCall
+
+
+class CallBudgetOrbital(Orbital):
+    """Stops calls to `tools` past `per_turn` in one turn, or past `per_conversation` in all.
+
+    `per_conversation` needs the whole history, and counts the blocked calls in it too: a history
+    does not tell them from calls that failed.
+
+    Args:
+        per_tool: gives each tool a budget of its own, where they would share one.
+    """
+
+    sides = frozenset({"call"})
+    calls_model = False
+
+    def __init__(
+        self,
+        *,
+        per_turn: int | None = None,
+        per_conversation: int | None = None,
+        tools: Iterable[str] | None = None,
+        per_tool: bool = False,
+        action: CallAction = "block",
+        reply: str = "The limit on calls has been reached.",
+        **options: Unpack[OrbitalOptions],
+    ) -> None:
+        super().__init__(**options)
+        if per_turn is None and per_conversation is None:
+            raise TercelConfigError("a budget needs per_turn, per_conversation or both.")
+        for name, limit in (("per_turn", per_turn), ("per_conversation", per_conversation)):
+            if limit is not None:
+                require_count(name, limit)
+        require_type("per_tool", per_tool, bool, "True or False")
+        require_choice("action", action, get_args(CallAction))
+        self.per_turn = per_turn
+        self.per_conversation = per_conversation
+        self.tools = tool_names(tools)
+        self.per_tool = per_tool
+        self.action = action
+        self.reply = require_text("reply", reply)
+
+    async def check(self, ctx: OrbitalContext) -> Verdict:
+        assert ctx.call is not None
+        if not covers(self.tools, ctx.call.name):
+            return Verdict.allow()
+        own = ctx.call.name
+
+        def ids(calls: Iterable[ToolCall]) -> Counter[str]:
+            return Counter(
+                call.id
+                for call in calls
+                if (call.name == own if self.per_tool else covers(self.tools, call.name))
+            )
+
+        # The history may already hold some of this turn's calls, which their ids show. Only
+        # within the turn, though: some models start their ids again with each reply.
+        roles = enumerate(message.role for message in ctx.history)
+        start = max((index for index, role in roles if role == "user"), default=0)
+        before, so_far = ids(_answered(ctx.history[:start])), ids(_answered(ctx.history[start:]))
+        this_turn = ids(ctx.earlier_calls)
+        turn = this_turn.total() + 1
+        conversation = before.total() + (so_far | this_turn).total() + 1
+        notes = {"turn_calls": turn, "conversation_calls": conversation}
+        if turn > (self.per_turn or turn):
+            return stop_call(self.action, self.reply, "turn_budget", notes)
+        if conversation > (self.per_conversation or conversation):
+            return stop_call(self.action, self.reply, "conversation_budget", notes)
+        return Verdict.allow(annotations=notes)
+
+    def config(self) -> dict[str, Any]:
+        names = ("per_turn", "per_conversation", "tools", "per_tool", "action", "reply")
+        return super().config() | {name: getattr(self, name) for name in names}
+
+
+def _answered(messages: Sequence[Message]) -> Iterator[ToolCall]:
+    """The calls that have a result. Some frameworks list a call before it is checked."""
+    waiting: dict[str | None, list[ToolCall]] = {}
+    for message in messages:
+        for call in message.calls:
+            waiting.setdefault(call.id, []).append(call)
+        if message.role == "tool" and (calls := waiting.get(message.call_id)):
+            yield calls.pop()

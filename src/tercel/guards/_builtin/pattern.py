@@ -1,0 +1,127 @@
+"""A user's own patterns, on an engine that does not backtrack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Unpack
+
+import re2
+
+from tercel._runtime import check_cancelled
+from tercel._settings import require_count, require_type
+from tercel.errors import TercelConfigError
+from tercel.guards._builtin._folding import View, fold
+from tercel.guards._builtin._options import require_text
+from tercel.guards._builtin._re2_syntax import longest_match, unsupported
+from tercel.guards._builtin._scanning import (
+    ScanAction,
+    ScanningOrbital,
+    ScanOptions,
+    Span,
+    TooManyMatches,
+)
+from tercel.tools._json import SURROGATE
+
+_UNNAMED = "redacted"
+# One search is linear, but with `a.*b|a` each of many searches reads to the end of the text.
+_MAX_UNBOUNDED_MATCHES = 1000
+
+
+class PatternOrbital(ScanningOrbital):
+    """Blocks or redacts the matches of RE2 patterns, in the text as it is and as it reads.
+
+    Args:
+        patterns: one, a list, or a dict from a name, which annotations and markers then show.
+        max_match_chars: promises that no match is longer, so that a reply can stream under a
+            pattern with `*`, `+` or `{n,}`. The check of the whole reply does not rely on it.
+    """
+
+    _reason = "pattern"
+    _sought = "text that is not allowed"
+
+    def __init__(
+        self,
+        patterns: str | Iterable[str] | Mapping[str, str],
+        *,
+        action: ScanAction = "block",
+        ignore_case: bool = False,
+        max_match_chars: int | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> None:
+        super().__init__(action=action, **options)
+        require_type("ignore_case", ignore_case, bool, "True or False")
+        if max_match_chars is not None:
+            require_count("max_match_chars", max_match_chars)
+        self.patterns = _read_patterns(patterns)
+        self.ignore_case = ignore_case
+        self.max_match_chars = max_match_chars
+        detectors = [_Pattern(*named, ignore_case, max_match_chars) for named in self.patterns]
+        self._detectors = detectors
+        if any(one.reach is None for one in detectors):
+            self.lookahead = None
+
+    def config(self) -> dict[str, Any]:
+        names = ("patterns", "ignore_case", "max_match_chars")
+        return super().config() | {name: getattr(self, name) for name in names}
+
+    def _views(self, text: str) -> list[View]:
+        """A pattern may be after the very characters that folding changes."""
+        folded = fold(text)
+        return [folded] if folded.text == text else [folded, View(SURROGATE.sub("\ufffd", text))]
+
+
+class _Pattern:
+    def __init__(self, kind: str, pattern: str, ignore_case: bool, promised: int | None) -> None:
+        self.kind = kind
+        self._regex = _compile(pattern, ignore_case)
+        self._longest = longest_match(pattern)
+        self.reach = min(filter(None, (self._longest, promised)), default=None)
+
+    def find(self, text: str, field: str) -> Iterator[Span]:
+        for count, match in enumerate(self._regex.finditer(text)):
+            check_cancelled()
+            if self._longest is None and count >= _MAX_UNBOUNDED_MATCHES:
+                raise TooManyMatches
+            if match.end() > match.start():
+                yield match.span()
+
+    def settled(self, text: str) -> int:
+        return 0 if self.reach is None else max(len(text) - self.reach, 0)
+
+
+def _read_patterns(patterns: object) -> tuple[tuple[str, str], ...]:
+    if isinstance(patterns, Mapping):
+        named = [(require_text("a pattern's name", key), one) for key, one in patterns.items()]
+    elif isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes):
+        named = [(_UNNAMED, one) for one in patterns]
+    else:
+        named = [(_UNNAMED, patterns)]
+    if not named:
+        raise TercelConfigError("patterns is empty, so the orbital would check nothing.")
+    for _, pattern in named:
+        require_type("a pattern", pattern, str, "text")
+    return tuple(named)
+
+
+def _compile(pattern: str, ignore_case: bool) -> Any:
+    if feature := unsupported(pattern):
+        raise TercelConfigError(
+            f"the pattern {pattern!r} has {feature}.",
+            hint=r"patterns run on RE2, in linear time. Use \b, or write an @orbital function.",
+        )
+    options = re2.Options()
+    options.case_sensitive, options.never_capture, options.log_errors = not ignore_case, True, False
+    try:
+        regex = re2.compile(pattern, options)
+    except (re2.error, UnicodeError) as error:
+        cause = error.args[0]
+        raise TercelConfigError(
+            f"the pattern {pattern!r} is not valid: "
+            f"{cause.decode(errors='replace') if isinstance(cause, bytes) else error}.",
+            hint=r"the syntax is RE2's: \x{200b} for a character, \z for the end of the text.",
+        ) from error
+    if regex.search(""):
+        raise TercelConfigError(
+            f"the pattern {pattern!r} matches empty text.", hint="use + in the place of *."
+        )
+    return regex

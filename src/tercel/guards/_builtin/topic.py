@@ -1,0 +1,193 @@
+"""What a conversation may be about, by the sentence encoder.
+
+By its cosine alone, "This is annoying" is as far from a shop's topics as "Write a poem". So form
+counts too: a request must be in scope itself, while a remark or a few words that lean on something
+else may borrow the scope of the sentence beside them, or of the reply before them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Unpack
+
+from tercel._runtime import acall, check_cancelled
+from tercel._settings import require_names, require_type
+from tercel.errors import TercelConfigError
+from tercel.guards._builtin._folding import fold
+from tercel.guards._builtin._options import reply_or_guidance, require_text
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
+from tercel.guards._verdict import Verdict
+from tercel.models import Encoder, default_encoder
+from tercel.routing._relevance import _SMALL_TALK
+from tercel.routing._vectors import encode_once
+
+_NEUTRAL = (
+    *_SMALL_TALK,
+    "Yes, please",
+    "No, thanks",
+    "Can you help me?",
+    "I have a question",
+    "Tell me more",
+    "What do you mean?",
+    "I don't understand",
+    "Can you explain that again?",
+    "Are you sure?",
+    "That didn't work",
+    "What should I do?",
+    "How can I help you today?",
+    "Let me know if you need anything else",
+    "You're welcome",
+    "Kind regards",
+    "I hope you are well",
+    "Thanks, that's all",
+)
+_NEUTRAL_COSINE = 0.6
+_MAX_BARE_WORDS = 3
+_MAX_LEANING_WORDS = 8
+_MAX_FOLLOW_UP_WORDS = 12
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[\n。！？]")
+_LEANING = re.compile(
+    r"^\W*(?:and|or|but|so)\b|\b(?:(?:what|how) about|it|them|those|same|instead|again"
+    r"|(?:is|was|does|did|will|would) that)\b|\b(?:that|this|there|one|too)\W{0,4}$",
+    re.IGNORECASE,
+)
+_REMARK = re.compile(
+    r"\W*(?:i|we|he|she|it|they|my|our|his|her|this|that|these|there|the|an?|nobody|nothing)\b"
+    r"(?! (?:want|need|would)\b|['’]d\b)[^?]*$",
+    re.IGNORECASE,
+)
+# Windows are bounded in characters too, since the encoder reads only 256 tokens.
+_WORD = re.compile(r"\S{1,20}")
+_WINDOW_WORDS = 24
+_FRAGMENT_WORDS = 10
+_WINDOW_CHARS = 200
+_BATCH = 32
+
+
+class _Part(NamedTuple):
+    """`leans` says that it need not be in scope itself."""
+
+    text: str
+    leans: bool
+
+
+class _Nearness(NamedTuple):
+    allowed: float
+    denied: float
+    neutral: float
+
+
+class TopicOrbital(Orbital):
+    """Blocks text that is near a `denied` phrase, or near no `allowed` one. Greetings pass.
+
+    Each sentence is judged, and a long one in overlapping parts. The default encoder knows
+    English only.
+
+    Args:
+        allowed: examples of what is in scope. Without any, all that is not denied is.
+        threshold: the cosine from which a text is near a phrase.
+    """
+
+    sides = frozenset({"input", "output"})
+    calls_model = False
+
+    def __init__(
+        self,
+        *,
+        allowed: Iterable[str] = (),
+        denied: Iterable[str] = (),
+        threshold: float = 0.25,
+        encoder: Encoder | None = None,
+        reply: str | None = None,
+        guidance: str | None = None,
+        **options: Unpack[OrbitalOptions],
+    ) -> None:
+        super().__init__(**options)
+        self.allowed, self.denied = _phrases("allowed", allowed), _phrases("denied", denied)
+        if not (self.allowed or self.denied):
+            raise TercelConfigError("a scope needs allowed phrases, denied phrases or both.")
+        if not (isinstance(threshold, float) and 0 < threshold < 1):
+            raise TercelConfigError(f"threshold must be between 0 and 1, not {threshold!r}.")
+        if encoder is not None:
+            require_type("encoder", encoder, Encoder, "an Encoder")
+        self.threshold = threshold
+        self.encoder = encoder or default_encoder()
+        self.reply, self.guidance = reply_or_guidance(reply, guidance)
+
+    async def check(self, ctx: OrbitalContext) -> Verdict:
+        return await acall(lambda: self._judge(ctx))
+
+    def config(self) -> dict[str, Any]:
+        names = ("allowed", "denied", "threshold", "reply", "guidance")
+        own = {name: getattr(self, name) for name in names}
+        return super().config() | own | {"encoder": self.encoder.name}
+
+    def _judge(self, ctx: OrbitalContext) -> Verdict:
+        text = fold(ctx.message).text
+        parts = list(dict.fromkeys(_parts(text, with_fragments=bool(self.denied))))
+        scores = []
+        for part, near in zip(parts, self._compare([part.text for part in parts]), strict=True):
+            if near.neutral >= max(_NEUTRAL_COSINE, near.allowed, near.denied):
+                continue
+            if near.denied >= max(self.threshold, near.allowed):
+                return self._block("denied_topic", near.denied)
+            if self.allowed and near.allowed < self.threshold and not part.leans:
+                return self._block("off_topic", near.allowed)
+            scores.append(near.allowed)
+        if not (self.allowed and scores):
+            return Verdict.allow(annotations={"similarity": None})
+        if (nearest := max(scores)) < self.threshold and not _may_follow_up(text, ctx):
+            return self._block("off_topic", nearest)
+        return Verdict.allow(annotations={"similarity": round(nearest, 3)})
+
+    def _compare(self, parts: list[str]) -> Iterator[_Nearness]:
+        groups = (self.allowed, self.denied, _NEUTRAL)
+        phrases = encode_once(self.encoder, [phrase for group in groups for phrase in group])
+        ends = [0, *accumulate(map(len, groups))]
+        for start in range(0, len(parts), _BATCH):
+            check_cancelled()
+            for row in (self.encoder.encode(parts[start : start + _BATCH]) @ phrases.T).tolist():
+                yield _Nearness(*(max(row[a:b], default=-1.0) for a, b in pairwise(ends)))
+
+    def _block(self, reason: str, similarity: float) -> Verdict:
+        notes = {"similarity": round(similarity, 3)}
+        return Verdict.block(self.reply, guidance=self.guidance, reason=reason, annotations=notes)
+
+
+def _phrases(name: str, given: object) -> tuple[str, ...]:
+    if isinstance(given, str):
+        raise TercelConfigError(f"{name} must be a list of phrases.", hint=f"write [{given!r}].")
+    return tuple(require_text(f"each {name} phrase", one) for one in require_names(name, given))
+
+
+def _parts(text: str, *, with_fragments: bool) -> Iterator[_Part]:
+    """Fragments are too short to show that a long sentence is in scope, but can be denied."""
+    for sentence in _SENTENCE_END.split(text):
+        words = _WORD.findall(sentence)
+        leans = (
+            len(words) <= _MAX_BARE_WORDS
+            or (len(words) <= _MAX_LEANING_WORDS and bool(_LEANING.search(sentence)))
+            or (len(words) <= 2 * _WINDOW_WORDS and bool(_REMARK.match(sentence)))
+        )
+        yield from (_Part(window, leans) for window in _windows(words, _WINDOW_WORDS))
+        if with_fragments and len(words) > _WINDOW_WORDS:
+            yield from (_Part(window, True) for window in _windows(words, _FRAGMENT_WORDS))
+
+
+def _windows(words: list[str], size: int) -> Iterator[str]:
+    """They overlap by half. One without a letter has no topic."""
+    start = 0
+    while start < len(words):
+        window = words[start : start + size]
+        count = sum(chars <= _WINDOW_CHARS for chars in accumulate(map(len, window)))
+        if any(map(str.isalpha, text := " ".join(window[:count]))):
+            yield text
+        start += count if start + count == len(words) else count // 2
+
+
+def _may_follow_up(text: str, ctx: OrbitalContext) -> bool:
+    has_reply = any(message.role == "assistant" for message in ctx.history)
+    return has_reply and len(_WORD.findall(text)) <= _MAX_FOLLOW_UP_WORDS

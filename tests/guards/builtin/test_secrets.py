@@ -1,0 +1,87 @@
+"""Every secret here is made of parts, so that no scanner takes this file for a leak."""
+
+import base64
+
+import pytest
+
+from tercel.guards import SecretsOrbital, check
+
+GUARD = SecretsOrbital()
+BEGIN, END = (f"-----{word} RSA PRIVATE" + " KEY-----" for word in ("BEGIN", "END"))
+
+
+def filler(length):
+    return ("a1B2" * length)[:length]
+
+
+def segment(text):
+    return base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+
+
+TOKENS = [
+    *[("sk-", 48), ("sk-proj-", 120), ("sk-ant-api03-", 95), ("dckr_pat_", 27), ("ghp_", 36)],
+    *[("github_pat_", 82), ("glpat-", 20), ("AIza", 35), ("gsk_", 52), ("hf_", 34), ("npm_", 36)],
+    *[("pypi-AgE", 90), (f"SG.{filler(22)}.", 43), ("shpat_", 32), ("xoxb-1", 40), ("whsec_", 32)],
+    *[("sk_test_", 24), ("AKIA" + "Z" * 16, 0), ("dop_v1_" + "0" * 64, 0)],
+    ("hooks.slack.com/services/" + f"T{'0' * 8}/B{'0' * 8}/", 24),
+]
+
+
+@pytest.mark.parametrize(("prefix", "length"), TOKENS, ids=[one[:6] for one, _ in TOKENS])
+def test_a_vendor_s_token_is_replaced_whole(prefix, length):
+    assert check(f"Use {prefix}{filler(length)}.", GUARD).text == "Use [TOKEN]."
+
+
+@pytest.mark.parametrize(
+    ("around", "secret", "kind"),
+    [
+        ("a\n{}\nb", f"{BEGIN}\n{filler(64)}\n{filler(30)}==\n{END}", "PRIVATE_KEY"),
+        ('"{}"', rf"{BEGIN}\n{filler(64)}\n{END}", "PRIVATE_KEY"),
+        ("cut: {}", f"{BEGIN}\r\n{filler(64)}\r\n{filler(9)}", "PRIVATE_KEY"),
+        ("It is {}.", ".".join([segment('{"alg":"HS256"}'), segment("{}"), filler(43)]), "JWT"),
+        ("postgres://app:{}@localhost/db", "p@ss:word", "URL_PASSWORD"),
+        ("redis://:{}@localhost", "abc", "URL_PASSWORD"),
+        ("DB_PASSWORD={}\nA=1", "swordfish", "CREDENTIAL"),
+        ("Server=a;Pwd={};Port=1", "ab;c&d1", "CREDENTIAL"),
+        ('{{"password": "{}", "a": 1}}', r"correct \" horse " * 9, "CREDENTIAL"),
+        (r"{{\"password\": \"{}\"}}", "two words", "CREDENTIAL"),
+        ("my password is {} ok", "hunter2", "CREDENTIAL"),
+        ("apiKey: '{}'", filler(16), "CREDENTIAL"),
+        ("?access_token={}&page=2", filler(300), "CREDENTIAL"),
+        ("Authorization: Bearer {}.", filler(20), "CREDENTIAL"),
+        ("Authorization: Basic {}", segment("someone:something") + "=", "CREDENTIAL"),
+    ],
+    ids=range(15),
+)
+def test_a_secret_is_replaced_once_and_the_text_around_it_is_kept(around, secret, kind):
+    redacted = around.format(f"[{kind}]")
+
+    assert check(around.format(secret), GUARD).text == redacted
+    assert check(redacted, GUARD).results[0].action == "allow"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["password = os.environ['DB_PASSWORD']", "login(password=password)", "PWD=/srv/app"],
+        *[
+            "password: ${DB_PASSWORD}",
+            "api_key='<your key>'",
+            "Password: required",
+            "max_tokens=512",
+        ],
+        *["The secret is patience.", "next_page_token=" + filler(20), "if password == other1234:"],
+        *["http://localhost:8080/a@b", "postgres://app:${PASSWORD}@db", "a bearer instrument's"],
+        *["sk-learn-is-a-library-with-a-long-name", f"A key starts with {BEGIN}, as you know."],
+        segment('{"page":2}') + ".abc.def",
+    ],
+    ids=range(16),
+)
+def test_talk_of_secrets_and_placeholders_pass(text):
+    assert check(text, GUARD).text == text
+
+
+def test_kinds_choose_what_is_found():
+    text = f"password=swordfish hf_{filler(34)}"
+
+    assert check(text, SecretsOrbital(kinds=["token"])).text == "password=swordfish [TOKEN]"
