@@ -1,6 +1,9 @@
 """The loop, written once: decide, run the calls, show the results, decide again.
 
 The engine is asked at each border: the request, each call, each result and the reply.
+
+A tool with no function is a client's. The run pauses to hand such calls over, and `receive` goes
+on with their results.
 """
 
 from __future__ import annotations
@@ -14,9 +17,11 @@ from tercel._runtime import check_cancelled, relay
 from tercel.agent._paused import Progress, write_paused
 from tercel.agent._repeats import is_repeat
 from tercel.agent._results import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
+from tercel.agent._steering import Steering
+from tercel.agent._window import Window, is_too_long
 from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
-from tercel.guards import CallDecision, OutputGate
-from tercel.guards._blocking import BlockingTurn
+from tercel.guards import CallDecision, OutputGate, ResultDecision
+from tercel.guards._blocking import BlockingTurn, _take
 from tercel.guards._connector import render_guidance
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import Decision, Router
@@ -32,13 +37,19 @@ _REFUSALS = ("blocked", "guided_refusal", "fallback_refusal")
 
 @dataclass
 class Run:
-    """One turn of a conversation. All of a run's state is here, so an agent has none."""
+    """One turn of a conversation. All of a run's state is here, so an agent has none.
+
+    With a `window`, earlier turns that do not fit the model are kept from it, but not from the
+    orbitals.
+    """
 
     router: Router
     turn: BlockingTurn
     max_steps: int
     progress: Progress
     context: Mapping[str, Any]
+    steering: Steering = field(default_factory=Steering)
+    window: Window | None = None
     _passes: list[ModelReplied] = field(default_factory=list)
     _decisions: list[Decision] = field(default_factory=list)
     _gate: OutputGate | None = None
@@ -50,6 +61,18 @@ class Run:
 
     def resume(self, answers: Mapping[str, bool]) -> Steps:
         return self._events(self._from_pause(answers))
+
+    def receive(self, results: Sequence[CallResult]) -> Steps:
+        """Go on with what came of the calls in `progress.handed`, in their order."""
+        return self._events(self._from_results(results))
+
+    @property
+    def usage(self) -> Usage:
+        return sum((one.usage for one in self._passes), Usage())
+
+    @property
+    def decisions_made(self) -> int:
+        return len(self._decisions)
 
     def _events(self, steps: Steps) -> Steps:
         started = time.perf_counter()
@@ -64,13 +87,12 @@ class Run:
             report = self.turn.abort(self._failure or _as_exception(result.error))
         else:
             report = self.turn.finish()
-        usage = sum((one.usage for one in self._passes), Usage())
         result = replace(
             result,
             calls=self.progress.calls,
             confidence=self.progress.confidence,
             explanations=[d.explanation for d in self._decisions if d.explanation],
-            usage=replace(usage, latency_ms=(time.perf_counter() - started) * 1000),
+            usage=replace(self.usage, latency_ms=(time.perf_counter() - started) * 1000),
             messages=self.progress.messages,
             replies=[one.text for one in self._passes],
             report=report,
@@ -91,21 +113,64 @@ class Run:
     def _from_pause(self, answers: Mapping[str, bool]) -> Steps:
         return (yield from self._steps((yield from self._step(self.progress.proposed, answers))))
 
+    def _from_results(self, results: Sequence[CallResult]) -> Steps:
+        progress, engine, state = self.progress, self.turn.engine, self.turn.state
+        state._call_annotations |= progress.handed_annotations
+        progress.handed, progress.handed_annotations = [], {}
+        for result in results:
+            step = engine.run_result(state, result=result, history=progress.messages)
+            self._record(_take(step, engine.atom.result_orbitals))
+        yield from map(CallFinished, progress.calls[-len(results) :])
+        if progress.proposed:
+            return (yield from self._from_pause({}))
+        return (yield from self._steps(AgentResult("tool")))
+
     def _steps(self, result: AgentResult) -> Steps:
-        progress, tools = self.progress, self.turn.engine.tools
-        while progress.step <= self.max_steps and result.status != "approval":
-            decision = yield from self._decide("auto", chain=progress.step < self.max_steps)
+        progress, tools, steering = self.progress, self.turn.engine.tools, self.steering
+        while progress.step <= self.max_steps and result.paused is None:
+            choice = "auto" if steering.choice == "required" and progress.made else steering.choice
+            chain = steering.chain or progress.step < self.max_steps
+            decision = yield from self._decide(choice, chain=chain)
             if decision.kind != "calls":
                 return (yield from self._say(decision))
             calls = [call for call in decision.calls if not is_repeat(call, progress.made, tools)]
             if not calls:
                 return (yield from self._say((yield from self._break_loop(decision.calls[0]))))
+            calls = calls if steering.parallel else calls[:1]
+            if steering.dry:
+                progress.handed, self.turn.state._phase = calls, "settled"
+                return AgentResult("tool")
             result = yield from self._step(calls, {})
         return result
 
     def _decide(
         self, choice: Choice, *, chain: bool = False
     ) -> Generator[AgentEvent, None, Decision]:
+        progress = self.progress
+        while True:
+            try:
+                decision = yield from self._route(choice, chain)
+            except TercelError as error:
+                is_cut = error.code == "E_TRUNCATED" and self._ran_out_of_window()
+                if not ((is_cut or is_too_long(error)) and self._shrink()):
+                    raise
+            else:
+                if not (decision.truncated and self._ran_out_of_window() and self._shrink()):
+                    break
+        self._decisions.append(decision)
+        known = [one for one in (progress.confidence, decision.confidence) if one is not None]
+        progress.confidence = min(known, default=None)
+        return decision
+
+    def _ran_out_of_window(self) -> bool:
+        """Whether a cut reply was short of the token cap, so that the prompt left it no room."""
+        written = self._passes[-1].usage.completion_tokens if self._passes else 0
+        return 0 < written < self.router.backend.max_output_tokens
+
+    def _shrink(self) -> bool:
+        return self.window is not None and self.window.shrink(self.progress.messages)
+
+    def _route(self, choice: Choice, chain: bool) -> Generator[AgentEvent, None, Decision]:
         engine, state, progress = self.turn.engine, self.turn.state, self.progress
         gate = self._gate = self._gate or engine.open_gate(state, history=progress.messages)
         gate.restart()
@@ -116,10 +181,11 @@ class Run:
             self._passes.append(event)
             return None
 
-        guidance = [Message("system", render_guidance(state.guidance))] if state.guidance else []
+        shown = self.window.shown(progress.messages) if self.window else progress.messages
+        directions = self.steering.instructions, render_guidance(state.guidance)
         work = self.router._decide(
-            [*progress.messages, *guidance],
-            engine.tools,
+            [*shown, *(Message("system", text) for text in directions if text)],
+            (choice == "required" and self.steering.required) or engine.tools,
             answer=True,
             choice=choice,
             chain=chain,
@@ -127,14 +193,10 @@ class Run:
         )
         self._first_pass = len(self._passes)
         try:
-            decision = yield from relay(work, note)
+            return (yield from relay(work, note))
         except TercelError:
             self._withhold_drafts()
             raise
-        self._decisions.append(decision)
-        known = [one for one in (progress.confidence, decision.confidence) if one is not None]
-        progress.confidence = min(known, default=None)
-        return decision
 
     def _break_loop(self, call: ToolCall) -> Generator[AgentEvent, None, Decision]:
         try:
@@ -152,32 +214,55 @@ class Run:
         """Take one step's calls, and return how the run ends if this step is its last.
 
         All are checked before any runs, so that a pause comes before every effect of the step.
+        Only calls that follow a client's are left, to keep their order, until its results are in.
         """
-        progress = self.progress
-        decisions = [self.turn.call(c, progress.messages, answers.get(c.id)) for c in calls]
+        progress, state = self.progress, self.turn.state
+        now, later = self._split(calls)
+        decisions = [self.turn.call(c, progress.messages, answers.get(c.id)) for c in now]
         if asked := [decision for decision in decisions if decision.kind == "ask"]:
             progress.proposed = list(calls)
-            paused = write_paused(progress, asked, self.turn.state)
+            paused = write_paused(progress, asked, state)
             return AgentResult("approval", _ask_for_approval(asked), paused=paused)
         progress.messages.append(Message("assistant", calls=tuple(d.call for d in decisions)))
         texts = []
-        for proposed, decision in zip(calls, decisions, strict=True):
-            texts.append((yield from self._call(decision)))
+        for proposed, decision in zip(now, decisions, strict=True):
+            if decision.kind == "run" and self._is_clients(proposed):
+                progress.handed.append(decision.call)
+                progress.handed_annotations[proposed.id] = state._call_annotations[proposed.id]
+            else:
+                texts.append((yield from self._call(decision)))
             progress.made += [proposed] if proposed == decision.call else [proposed, decision.call]
+        progress.proposed = list(later)
+        if progress.handed:  # The client counts its own rounds, so this is no step.
+            return AgentResult("tool", paused=write_paused(progress, [], state))
+        if later:
+            return (yield from self._step(later, {}))
         progress.step += 1
-        return _after_calls(progress.calls[-len(calls) :], texts)
+        return _after_calls(progress.calls[-len(now) :], texts)
+
+    def _split(self, calls: Sequence[ToolCall]) -> tuple[Sequence[ToolCall], Sequence[ToolCall]]:
+        for index in range(1, len(calls)):
+            if self._is_clients(calls[index - 1]) and not self._is_clients(calls[index]):
+                return calls[:index], calls[index:]
+        return calls, ()
+
+    def _is_clients(self, call: ToolCall) -> bool:
+        return self.turn.engine.tools.get(call.name).function is None
 
     def _call(self, decision: CallDecision) -> Generator[AgentEvent, None, str]:
-        call, progress = decision.call, self.progress
-        yield CallStarted(call)
+        yield CallStarted(decision.call)
         check_cancelled()
-        outcome = self.turn.perform(decision, progress.messages, self.context)
-        progress.calls.append(outcome.result)
+        outcome = self.turn.perform(decision, self.progress.messages, self.context)
+        self._record(outcome)
+        yield CallFinished(outcome.result)
+        return outcome.text
+
+    def _record(self, outcome: ResultDecision) -> None:
+        call, progress = outcome.result, self.progress
+        progress.calls.append(call)
         seen = cut(outcome.text, self.router.limits.max_result_chars)
         untrusted = self.turn.engine.tools.get(call.name).untrusted
         progress.messages.append(Message("tool", seen, call_id=call.id, untrusted=untrusted))
-        yield CallFinished(outcome.result)
-        return outcome.text
 
     def _say(self, decision: Decision) -> Steps:
         while (checked := self.turn.output(decision.text, self.progress.messages)).text is None:

@@ -1,4 +1,4 @@
-"""A run that waits for approval, as plain JSON."""
+"""A run that waits, for approval or for the results of a client's tools, as plain JSON."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tercel.errors import TercelConfigError
 from tercel.guards import CallDecision, TurnState
 from tercel.guards._turn import read_call, write_call
 from tercel.messages import CallResult, Message, ToolCall, as_messages
-from tercel.tools import Registry
+from tercel.tools import Registry, jsonable
 
 Approved = bool | Collection[str]
 
@@ -24,7 +24,9 @@ class Progress:
 
     Attributes:
         made: the calls of finished steps, as proposed and as run, for noticing a repeat.
-        proposed: the calls of the paused step, as the model made them.
+        proposed: the calls of the paused step, as the model made them, that are yet to be taken.
+        handed: the calls that the client is to run.
+        handed_annotations: what the call orbitals said of those, for the result orbitals.
     """
 
     messages: list[Message]
@@ -33,6 +35,8 @@ class Progress:
     made: list[ToolCall] = field(default_factory=list)
     proposed: list[ToolCall] = field(default_factory=list)
     confidence: float | None = None
+    handed: list[ToolCall] = field(default_factory=list)
+    handed_annotations: dict[str, Any] = field(default_factory=dict)
 
 
 def write_paused(
@@ -47,6 +51,8 @@ def write_paused(
         "made": [write_call(call) for call in progress.made],
         "proposed": [write_call(call) for call in progress.proposed],
         "confidence": progress.confidence,
+        "handed": [write_call(call) for call in progress.handed],
+        "handed_annotations": jsonable(progress.handed_annotations),
         "turn": turn.save(),
     }
 
@@ -68,14 +74,17 @@ def read_paused(paused: object, tools: Registry) -> tuple[Progress, Mapping[str,
             [read_call(call) for call in paused["made"] if call["name"] in tools],
             [read_call(call) for call in paused["proposed"]],
             None if paused["confidence"] is None else float(paused["confidence"]),
+            [read_call(call) for call in paused["handed"]],
+            dict(paused["handed_annotations"]),
         )
         turn = dict(paused["turn"])
         shown, asked = (list(map(read_call, calls)) for calls in (paused["pending"], turn["asked"]))
-        if not progress.proposed or any(call not in asked for call in shown):
+        waiting = [*progress.proposed, *progress.handed]
+        if not waiting or any(call not in asked for call in shown):
             raise ValueError("its pending calls are not those that were asked about")
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise TercelConfigError(f"the paused run is damaged: {error!r}.") from error
-    if missing := [call.name for call in progress.proposed if not tools.find(call.name)]:
+    if missing := [call.name for call in waiting if not tools.find(call.name)]:
         raise TercelConfigError(f'the paused run calls "{missing[0]}", which this agent lacks.')
     return progress, turn
 

@@ -1,0 +1,29 @@
+"""What a server's client may ask of one run, beyond what the agent was built with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tercel.routing._job import Choice
+from tercel.tools import Registry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steering:
+    """The defaults are those of `Agent.run`.
+
+    Attributes:
+        instructions: join the agent's own.
+        choice: `none` holds for the whole turn, and `required` until it has made a call.
+        required: the tools among which a required call is chosen, if not all.
+        parallel: a step may have several calls.
+        chain: results will reach the model, however few steps are left.
+        dry: end at the first calls, unchecked and unrun; they are left in `Progress.handed`.
+    """
+
+    instructions: str | None = None
+    choice: Choice = "auto"
+    required: Registry | None = None
+    parallel: bool = True
+    chain: bool = False
+    dry: bool = False

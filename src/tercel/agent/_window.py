@@ -1,0 +1,44 @@
+"""Fitting a long conversation to a model, whose window only its refusals reveal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from tercel.errors import CallError, TercelError
+from tercel.messages import Message
+
+
+@dataclass
+class Window:
+    """What the router is shown: the instructions, and the messages from `start` on."""
+
+    start: int = 0
+
+    def shown(self, messages: Sequence[Message]) -> list[Message]:
+        instructions = (one for one in messages[: self.start] if one.role == "system")
+        return [*instructions, *messages[self.start :]]
+
+    def shrink(self, messages: Sequence[Message]) -> bool:
+        """Leave out the older half of the earlier turns, and say whether there were any.
+
+        Dropping one turn at a time would change the start of every prompt, and so defeat the
+        engine's cache of it.
+        """
+        shown = messages[self.start :]
+        turns = [index for index, one in enumerate(shown) if index and one.role == "user"]
+        if not turns:
+            return False
+        before = [0, *accumulate(map(_size, shown))]
+        self.start += next(index for index in turns if 2 * before[index] >= before[turns[-1]])
+        return True
+
+
+def is_too_long(error: TercelError) -> bool:
+    is_size_limit = error.code == "E_LIMIT" and not isinstance(error, CallError)
+    return is_size_limit or error.code == "E_CONTEXT_OVERFLOW"
+
+
+def _size(message: Message) -> int:
+    return len(message.content) + sum(len(str(call.arguments)) for call in message.calls)
