@@ -127,6 +127,16 @@ def test_only_long_text_leaves_the_loop(length, is_in_loop):
     assert (threads == {threading.current_thread()}) is is_in_loop
 
 
+@pytest.mark.parametrize("offset", [-20, -1, 0, 4090])
+def test_a_match_is_found_whole_where_the_search_of_a_long_text_pauses(offset):
+    before, after = " " * (32_768 + offset), " " * 9000
+    token, longer = "hf_" + "a" * 9000, f"{CARD}0000"
+
+    assert check(before + token + after, SECRETS).text == f"{before}[TOKEN]{after}"
+    assert check(before + CARD + after, PERSONAL).text == f"{before}[CARD]{after}"
+    assert longer in check(before[:-10] + longer + after, PERSONAL).text
+
+
 def test_prose_streams_word_by_word_and_a_match_never_does():
     model = ScriptedBackend([f"You can write to {MAIL} and she will answer."])
     agent = Agent(model=model, output_orbitals=[PERSONAL])

@@ -49,15 +49,20 @@ _PEM = regex(
 
 PRIVATE_KEY = ShapeDetector("private_key", regex("-----BEGIN"), [Shape(_PEM)], reach=120)
 
-_JWT = regex(r"(?:(?<![\w-])|(?<=\\[nrt]))(?P<header>eyJ[\w-]{8,}+)(?:\.\.?[\w-]++){1,4}")
+_JWT_START = regex(r"(?:(?<![\w-])|(?<=\\[nrt]))eyJ")
+_JWT = regex(r"(?P<header>[\w-]{11,}+)(?:\.\.?[\w-]++){1,4}")
 
 
-def _names_an_algorithm(match: Match) -> bool:
+def _confirm_jwt(start: Match) -> Span | None:
+    """Any JSON starts so in Base64. A token's header names an algorithm."""
+    if not (match := _JWT.match(start.string, start.start())):
+        return None
     header = match["header"]
-    return b'"alg"' in base64.urlsafe_b64decode(header[: len(header) // 4 * 4])
+    decoded = base64.urlsafe_b64decode(header[: len(header) // 4 * 4])
+    return match.span() if b'"alg"' in decoded else None
 
 
-JWT = ShapeDetector("jwt", regex("eyJ"), [Shape(_JWT, when(_names_an_algorithm))])
+JWT = ShapeDetector("jwt", regex("eyJ"), [Shape(_JWT_START, _confirm_jwt)])
 
 _PLACEHOLDER = regex(
     r"\$[{(]|\$[A-Z_]+$|[{<]|\[[A-Z_]+\]|%[(s]|%[A-Z_]+%|\*{3}|\.{3}|•"

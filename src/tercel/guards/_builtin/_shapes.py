@@ -1,10 +1,11 @@
 """Detectors made of tercel's own patterns, each confirmed by a checksum or by its context.
 
 They use `re`, for its look-arounds and its low cost on short text. Whoever adds a pattern keeps
-two rules, on which linear time and streaming rest:
+three rules, on which linear time and streaming rest:
 
+- The pattern still matches if the text is cut `_OVERLAP_CHARS` after the start of a match.
 - An attempt that fails reads a bounded number of characters, or a run that only a bounded number
-  of attempts can reach. `confirm` may read on only after it has accepted.
+  of attempts can reach. That holds for `confirm` too.
 - A match is decided by what comes before it and by its own word; or else that word holds the
   detector's `sign`, and `reach` characters from there decide it.
 """
@@ -29,6 +30,8 @@ START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
 
 _WORD = re.compile(rf"[^{BREAK}]*", re.ASCII)
 _CUE_CHARS = 40
+_WINDOW_CHARS = 32_768
+_OVERLAP_CHARS = 4096
 
 
 def regex(pattern: str) -> re.Pattern[str]:
@@ -49,6 +52,20 @@ def follows(cue: re.Pattern[str], match: Match) -> bool:
     return bool(cue.search(match.string, max(match.start() - _CUE_CHARS, 0), match.start()))
 
 
+def _search(pattern: re.Pattern[str], text: str, position: int = 0) -> Match | None:
+    """`pattern.search`, a window at a time: even in a thread, one search holds up the loop."""
+    while (end := position + _WINDOW_CHARS) + _OVERLAP_CHARS < len(text):
+        check_cancelled()
+        near = pattern.search(text, position, end + _OVERLAP_CHARS)
+        if near is None or near.start() >= end:
+            position = end
+        elif match := pattern.match(text, near.start()):
+            return match
+        else:
+            position = near.start() + 1
+    return pattern.search(text, position)
+
+
 @dataclass(frozen=True)
 class Shape:
     pattern: re.Pattern[str]
@@ -56,7 +73,7 @@ class Shape:
 
     def find(self, text: str) -> Iterator[Span]:
         position = 0
-        while match := self.pattern.search(text, position):
+        while match := _search(self.pattern, text, position):
             check_cancelled()
             if span := self.confirm(match):
                 yield span
@@ -82,7 +99,7 @@ class ShapeDetector:
         if field and self.claims and self.claims(field[-_CUE_CHARS:], text):
             return [(0, len(text))]
         lead = f"{field[-_CUE_CHARS:]}: " if field else ""  # The name is a cue like any other.
-        if not self.sign.search(text := lead + text):
+        if not _search(self.sign, text := lead + text):
             return ()
         spans = (span for shape in self.shapes for span in shape.find(text))
         return [(max(a - len(lead), 0), b - len(lead)) for a, b in spans if b > len(lead)]
