@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tercel import __version__
-from tercel.cli import _chat, _doctor, _eval, _models, _run, _tools
+from tercel.cli import _chat, _doctor, _eval, _models, _run, _serve, _tools
 from tercel.cli._command import add_command
 
 app = typer.Typer(
@@ -35,6 +35,7 @@ def _tercel(
 
 add_command(app, "run", _run.run)
 add_command(app, "chat", _chat.chat)
+add_command(app, "serve", _serve.serve)
 add_command(app, "tools", _tools.show_tools)
 add_command(app, "doctor", _doctor.doctor)
 

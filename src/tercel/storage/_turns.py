@@ -57,7 +57,6 @@ class TurnRecord:
 
     Attributes:
         is_new: it began with a prompt, and did not go on from a pause.
-        withdraws: the session had a pause, which this turn ends.
         reply: what a repeat with the hold's key gets. With none, the request counts as died.
     """
 
@@ -68,7 +67,6 @@ class TurnRecord:
     tokens_in: int = 0
     tokens_out: int = 0
     tool_calls: int = 0
-    withdraws: bool = False
     pause: Pause | None = None
     reply: Data | None = None
 
@@ -159,13 +157,11 @@ class Turns:
         ]
         amounts = zip(_AMOUNTS, (1, turn.tokens_in, turn.tokens_out, turn.tool_calls), strict=True)
         spent = {"day": now.date().isoformat(), "model": turn.model, **dict(amounts)}
-        self._forget(hold)
+        self.abandon(hold)
         with self._database.write() as connection:
             if not connection.execute(_LET_GO, _of(hold) | changes).rowcount:
                 raise HoldLostError
             connection.execute(_ADD_MESSAGES, rows)
-            if turn.withdraws:
-                connection.execute(pauses.delete().where(pauses.c.session_id == session.id))
             if turn.pause:
                 connection.execute(pauses.insert(), turn.pause._asdict())
             if hold.key and turn.reply is not None:
@@ -175,11 +171,16 @@ class Turns:
 
     def release(self, hold: Hold) -> None:
         """Let the session go after a turn that had no effect, so that its key may be used again."""
-        self._forget(hold)
+        self.abandon(hold)
         with self._database.write() as connection:
             connection.execute(_LET_GO, _of(hold))
             if hold.key:
                 connection.execute(keys.delete().where(keys.c.digest == hold.key.digest))
+
+    def abandon(self, hold: Hold) -> None:
+        """Stop renewing `hold`. Unless it is committed or released, it lapses."""
+        with self._lock:
+            self._holds.pop(hold.token, None)
 
     def stop(self, session_id: str) -> bool:
         """Ask the session's running turn to stop, in whichever process. Say if there is one."""
@@ -197,11 +198,6 @@ class Turns:
     def held(self) -> int:
         """How many sessions this process holds."""
         return len(self._holds)
-
-    def _forget(self, hold: Hold) -> None:
-        """Stop renewing `hold`, so that it lapses if the database fails to end it."""
-        with self._lock:
-            self._holds.pop(hold.token, None)
 
     def _own(self) -> list[Hold]:
         with self._lock:

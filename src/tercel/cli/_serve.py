@@ -1,0 +1,121 @@
+"""`tercel serve`: the daemon."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from tercel.cli._options import Ask, RouterOptions, ToolFiles, load_registry
+from tercel.cli._terminal import Terminal
+from tercel.errors import TercelConfigError, TercelError
+from tercel.tools._load import _run_module
+from tercel.tools._render import describe_exception
+
+_STEPS = 4
+_FORM = "write --agent MODULE:NAME or --agent FILE.py:NAME."
+
+
+def serve(
+    *,
+    terminal: Terminal,
+    tools: ToolFiles = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="Serve this Agent, or native Atom.")
+    ] = None,
+    options: RouterOptions,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Steps of calls in a turn; 4 by default.")
+    ] = None,
+    ask: Ask = False,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")
+    ] = 4590,
+    db: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="TERCEL_DB",
+            help="A PostgreSQL URL or a SQLite file; by default one in your data folder.",
+        ),
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="By default HAWK_DAEMON_API_KEY, or else a new one."),
+    ] = None,
+    no_key: Annotated[
+        bool, typer.Option("--no-key", help="Let in every program on this machine.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A name that a proxy serves it under. May be repeated."),
+    ] = None,
+    concurrency: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Turns that run at once.")
+    ] = 4,
+    max_queue: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Turns that may wait; more get a 429.")
+    ] = 256,
+    drain: Annotated[
+        int, typer.Option(min=0, metavar="SECONDS", help="How long turns may go on after SIGTERM.")
+    ] = 30,
+) -> None:
+    """Keep the model warm, and serve an agent over HTTP."""
+    if agent and (tools or steps or ask or options != RouterOptions()):
+        raise TercelConfigError(
+            "--agent brings its own tools, model and settings.",
+            hint="set them where the agent is made, or leave --agent out.",
+        )
+    from tercel.daemon import _server, create_app
+
+    if api_key is None and not no_key:
+        api_key = os.environ.get("HAWK_DAEMON_API_KEY", "").strip() or None
+    with _server.listen(host, port, keyless=no_key) as listener:
+        app = create_app(
+            _load(agent)
+            if agent
+            else options.agent(load_registry(tools), steps or _STEPS, ask=ask),
+            database=db,
+            api_key=api_key,
+            keyless=no_key,
+            allowed_hosts=allow_host or (),
+            concurrency=concurrency,
+            max_queue=max_queue,
+        )
+
+        def announce(url: str) -> None:
+            daemon, key = app.state.daemon, app.state.api_key
+            terminal.note(f"Serving {daemon.model}, with sessions in {daemon.database.name}")
+            # A browser sends no fragment, so the key reaches no proxy's log.
+            terminal.print(f"{url}/#key={quote(key, safe='')}" if key else f"{url}/")
+
+        _server.run(app, listener, drain, announce)
+
+
+def _load(spec: str) -> Any:
+    source, _, name = spec.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")):
+        raise TercelConfigError(f'"{spec}" does not name an agent.', hint=_FORM)
+    try:
+        if source.endswith(".py"):
+            file = Path(source).expanduser()
+            module = _run_module(file, file.read_bytes())
+        else:
+            sys.path.insert(0, str(Path.cwd()))
+            module = import_module(source)
+    except TercelError:
+        raise
+    except (Exception, SystemExit) as error:
+        message = f'cannot import "{source}": {describe_exception(error)}.'
+        raise TercelConfigError(message, hint=_FORM) from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError as error:
+        raise TercelConfigError(f'"{source}" has no "{name}".', hint=_FORM) from error

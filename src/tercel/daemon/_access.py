@@ -1,0 +1,101 @@
+"""Who may use the daemon.
+
+A web page can send requests to loopback. Its browser names it in `Origin`, unless it has pointed
+its own name at this machine (DNS rebinding); then that name is in `Host`. Such a page still lacks
+the key, so only a keyless daemon looks at `Host`, and proxies need no setting.
+"""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+import re
+import secrets
+from collections.abc import Iterable
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from tercel._settings import require_names, require_type
+from tercel.daemon._http import ApiError
+from tercel.errors import TercelConfigError
+
+OPEN_PATHS = frozenset({"/v1/health", "/v1/ready", "/openapi.json"})
+"""All other paths need the key."""
+
+_PORT = re.compile(r":\d*$")
+
+
+class Access:
+    def __init__(self, api_key: str | None, *, keyless: bool, hosts: Iterable[str]) -> None:
+        require_type("api_key", api_key, str | None, "text")
+        require_type("keyless", keyless, bool, "True or False")
+        if keyless and api_key is not None:
+            raise TercelConfigError("a keyless daemon was given a key.", hint="choose one.")
+        if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+            raise TercelConfigError(
+                "the API key must be visible ASCII characters, with no spaces.",
+                hint="leave it out to have one generated.",
+            )
+        self.key = None if keyless else api_key or secrets.token_urlsafe(32)
+        self._hosts = set(map(_name, require_names("allowed_hosts", hosts)))
+
+    def check(self, scope: Scope, headers: Headers) -> None:
+        """Raise `ApiError` for a request that must go no further."""
+        self._check_origin(headers)
+        if self.key is None:
+            self._check_host(scope, headers)
+        elif scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            given = token if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+            if not hmac.compare_digest(given.strip().encode(), self.key.encode()):
+                raise ApiError(
+                    401,
+                    "unauthorized",
+                    "the API key is wrong or missing.",
+                    'send "Authorization: Bearer KEY".',
+                    headers={"WWW-Authenticate": "Bearer"},
+                )
+
+    def _check_origin(self, headers: Headers) -> None:
+        origin = headers.get("origin")
+        if origin is None or headers.get("sec-fetch-site") == "same-origin":
+            return
+        page = origin.lower().partition("://")[2]
+        # A page cannot add X-Forwarded-Host without a preflight, and none is ever granted.
+        own = {headers.get(name, "").lower() for name in ("host", "x-forwarded-host")}
+        if not page or (page not in own and _name(page) not in self._hosts):
+            raise ApiError(403, "origin_not_allowed", "pages of other sites cannot use the daemon.")
+
+    def _check_host(self, scope: Scope, headers: Headers) -> None:
+        # A real server puts its socket's address here, and a test client the name in its URL.
+        local = (scope.get("server") or ("",))[0]
+        if _is_address(local) and not is_loopback(local):
+            raise ApiError(403, "key_required", "a keyless daemon serves only loopback.")
+        name = _name(headers.get("host", local))
+        if not (name == local or name in self._hosts or is_loopback(name) or _is_address(name)):
+            raise ApiError(
+                403,
+                "host_not_allowed",
+                "a keyless daemon does not answer to this Host.",
+                "use a key, or allow the name with --allow-host.",
+            )
+
+
+def is_loopback(host: str) -> bool:
+    if not _is_address(host):
+        return host.rstrip(".") == "localhost"
+    address = ipaddress.ip_address(host)
+    return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _name(authority: str) -> str:
+    return _PORT.sub("", authority.strip().lower()).strip("[]")

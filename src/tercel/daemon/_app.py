@@ -1,0 +1,118 @@
+"""Putting the daemon together."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from tercel import __version__
+from tercel.agent import Agent
+from tercel.agent._native import NativeConnector
+from tercel.daemon import _chat_routes, _session_routes, _status_routes
+from tercel.daemon._access import OPEN_PATHS, Access
+from tercel.daemon._daemon import Daemon
+from tercel.daemon._door import Door
+from tercel.daemon._http import ERRORS, Data, as_api_error
+from tercel.daemon._jobs import Jobs
+from tercel.errors import TercelConfigError
+from tercel.guards import Atom
+from tercel.storage import Database
+from tercel.storage._database import DatabaseLike
+
+# A router that is listed here gets the key, the body's checks, the errors and the metrics.
+_ROUTERS = (_chat_routes.router, _session_routes.router, _status_routes.router)
+_LAST_WRITES_SECONDS = 10
+
+
+def create_app(
+    agent: Agent | Atom[Any],
+    *,
+    database: Database | DatabaseLike = None,
+    api_key: str | None = None,
+    keyless: bool = False,
+    allowed_hosts: Iterable[str] = (),
+    concurrency: int = 4,
+    max_queue: int = 256,
+    context: Mapping[str, Any] | None = None,
+) -> FastAPI:
+    """Serve `agent`, or an atom with the native connector. The key is `app.state.api_key`.
+
+    Args:
+        database: a SQLAlchemy URL or a path; `None` is a SQLite file in the user's data folder.
+        api_key: what clients must send; `None` generates one.
+        keyless: need no key, and serve only loopback.
+        allowed_hosts: names that a proxy serves the daemon under, for `Host` and `Origin`.
+        concurrency: how many turns run at once.
+        max_queue: how many more may wait. Further ones get a 429.
+        context: the values of the tools' `Injected` parameters, by name.
+    """
+    agent = as_agent(agent)
+    access = Access(api_key, keyless=keyless, hosts=allowed_hosts)
+    jobs, values = Jobs(concurrency, max_queue), agent._injected(context)
+    store = database if isinstance(database, Database) else Database(database)
+    daemon = Daemon(agent, store, access, jobs, values)
+
+    @asynccontextmanager
+    async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
+        daemon.warming.obstacle()
+        yield
+        await asyncio.to_thread(jobs.stop_all, _LAST_WRITES_SECONDS)
+        if store is not database:
+            store.close()
+
+    app = _App(
+        title="tercel",
+        summary="A small local model that calls functions, behind the Hawk protocol.",
+        version=__version__,
+        lifespan=lifespan,
+        docs_url=None,  # Both of these pages load their scripts from a CDN.
+        redoc_url=None,
+        responses=ERRORS,
+        exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _refuse),
+        generate_unique_id_function=lambda route: route.name,
+        # FastAPI's own records quote exceptions, which may quote prompts.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
+    app.state.daemon, app.state.api_key = daemon, access.key
+    app.add_middleware(Door, daemon=daemon)
+    for router in _ROUTERS:
+        app.include_router(router)
+    return app
+
+
+def as_agent(given: object) -> Agent:
+    if isinstance(given, Atom) and isinstance(given.connector, NativeConnector):
+        given = given.build()
+    if isinstance(given, Agent):
+        return given
+    kind = type(given.connector if isinstance(given, Atom) else given).__name__
+    raise TercelConfigError(
+        f"the daemon cannot serve {'an atom with ' * isinstance(given, Atom)}a {kind}.",
+        hint="give it an Agent, or an Atom whose connector is a NativeConnector.",
+    )
+
+
+class _App(FastAPI):
+    def openapi(self) -> Data:
+        """Adds the key, which `Door` checks where FastAPI cannot see it."""
+        document = super().openapi()
+        if self.state.api_key:
+            document["components"]["securitySchemes"] = {
+                "bearer": {"type": "http", "scheme": "bearer"},
+                "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+            }
+            document["security"] = [{"bearer": []}, {"header": []}]
+            for path in OPEN_PATHS & document["paths"].keys():
+                for operation in document["paths"][path].values():
+                    operation["security"] = []
+        return document
+
+
+async def _refuse(_request: Request, error: Exception) -> Response:
+    return as_api_error(error).response()

@@ -1,0 +1,153 @@
+"""The work behind a chat: a new prompt, a client's results, an approval, or a dry run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tercel.agent._loop import Run, Steps
+from tercel.agent._paused import Approved, Progress, answers_for, read_paused
+from tercel.daemon._http import ApiError, Data
+from tercel.daemon._playing import play
+from tercel.daemon._terms import continued, terms_for
+from tercel.daemon._transcript import as_history, from_wire, unanswered
+from tercel.daemon._visits import Visit
+from tercel.errors import ErrorInfo
+from tercel.messages import CallResult, Message
+from tercel.storage._sessions import Pause
+from tercel.storage._turns import Hold
+from tercel.wire._hawk import ChatRequest, ToolResult, is_valid_id
+
+_NO_RESULT = "error: the client sent no result for this call."
+
+
+def chat(visit: Visit, request: ChatRequest) -> Data:
+    results = request.tool_results
+    if not request.prompt.strip() and request.messages:
+        results = results or request.messages[-1].tool_results
+    if request.session_id and not is_valid_id(request.session_id):
+        message = '"session_id" must be 1 to 128 of the characters A-Z, a-z, 0-9, ".", "_" and "-".'
+        raise ApiError(400, "invalid_session_id", message)
+    if request.prompt.strip() and results:
+        message = 'a request has a "prompt" or "tool_results", not both.'
+        raise ApiError(400, "invalid_chat_request", message, "send the results with no prompt.")
+    if not request.prompt.strip() and (request.dry_run or not results):
+        raise ApiError(400, "invalid_chat_request", '"prompt" is empty.')
+    if request.dry_run:
+        return _dry_run(visit, request)
+    if results:
+        return _take_results(visit, request, results)
+    return visit.repeat() or _take_prompt(visit, request)
+
+
+def answer_approval(visit: Visit, approval_id: str, approved: Approved) -> Data:
+    # Looked up before the key, which a twin of this request takes before it ends the pause.
+    pause = visit.daemon.sessions.find_pause("approval", [approval_id])
+    if reply := visit.repeat():
+        return reply
+    gone = ApiError(404, "approval_not_found", "the approval is unknown, answered or withdrawn.")
+    if pause is None:
+        raise gone
+    answers = answers_for(pause.state["run"], approved)
+    return _go_on(visit, pause, ChatRequest(), lambda run: run.resume(answers), gone)
+
+
+def check_cwd(cwd: str | None) -> None:
+    try:
+        is_valid = not cwd or Path(cwd).is_dir()
+    except OSError:
+        is_valid = False
+    if not is_valid:
+        raise ApiError(400, "invalid_cwd", '"cwd" is not a directory on the daemon\'s machine.')
+
+
+def _dry_run(visit: Visit, request: ChatRequest) -> Data:
+    daemon, job = visit.daemon, visit.job
+    terms, progress = terms_for(daemon.agent, request), Progress(from_wire(request.messages or ()))
+    job.accept()
+    with job.at_model():
+        state = terms.engine.start_turn()
+        played = play(daemon, job, terms, state, progress, lambda run: run.begin(request.prompt))
+    if played.failure:
+        raise played.failure
+    return {"session_id": "", **played.reply}
+
+
+def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
+    check_cwd(request.cwd)
+    daemon, job = visit.daemon, visit.job
+    terms = terms_for(daemon.agent, request)
+    # No orbital has seen these, so they serve this one turn and are not stored with it.
+    preface = [] if request.session_id else from_wire(request.messages or ())
+
+    def take_turn(hold: Hold) -> Data:
+        session = hold.session
+        history = as_history(daemon.sessions.messages(session))
+        if history and (pause := daemon.sessions.pause_of(session.id)):
+            daemon.turns.consume(hold, pause.id)  # The user has moved on.
+        closing = [Message("tool", _NO_RESULT, call_id=call.id) for call in unanswered(history)]
+        progress = Progress([*preface, *history, *closing])
+        is_same_model = session.about.get("model") == daemon.model
+        trimmed = session.about.get("trimmed", 0) if is_same_model else 0
+        with job.at_model():
+            state = terms.engine.start_turn(conversation_id=session.id)
+            played = play(
+                daemon, job, terms, state, progress, lambda run: run.begin(request.prompt), trimmed
+            )
+        about = session.about | request.model_dump(include={"cwd", "agent"})
+        # A turn that failed may have given up the history for nothing.
+        about["trimmed"] = trimmed if played.failure or preface else played.reply["trimmed"]
+        return visit.finish(hold, played, terms, about, closing=closing)
+
+    return visit.in_session(request.session_id, take_turn)
+
+
+def _take_results(visit: Visit, request: ChatRequest, results: Sequence[ToolResult]) -> Data:
+    by_id = {result.tool_use_id: result for result in reversed(results)}
+    most = visit.daemon.agent.router.limits.max_calls
+    pause = visit.daemon.sessions.find_pause("client", by_id) if len(by_id) <= most else None
+    if reply := visit.repeat():
+        return reply
+    gone = ApiError(
+        404,
+        "tool_call_not_found",
+        "no turn waits for these results: they are unknown, incomplete, recorded or withdrawn.",
+        'send one result for each of the last reply\'s "tool_calls".',
+    )
+    if pause is None or request.session_id not in (None, "", pause.session_id):
+        raise gone
+    if odd := sorted(by_id.keys() ^ {call["id"] for call in pause.calls}):
+        fault = "answers no call" if odd[0] in by_id else "has no result"
+        message = f'in "tool_results", the id "{odd[0]}" {fault}.'
+        raise ApiError(400, "invalid_chat_request", message, gone.info.hint)
+    made = [_as_result(call, by_id[call["id"]]) for call in pause.calls]
+    return _go_on(visit, pause, request, lambda run: run.receive(made), gone)
+
+
+def _go_on(
+    visit: Visit,
+    pause: Pause,
+    request: ChatRequest,
+    steps_of: Callable[[Run], Steps],
+    gone: ApiError,
+) -> Data:
+    daemon, job = visit.daemon, visit.job
+    terms = terms_for(daemon.agent, continued(pause.state["request"], request))
+    progress, saved = read_paused(pause.state["run"], terms.engine.tools)
+
+    def take_turn(hold: Hold) -> Data:
+        with job.at_model():
+            if not visit.consume(hold, pause):
+                raise gone
+            state = terms.engine.resume_turn(saved)
+            played = play(daemon, job, terms, state, progress, steps_of, pause.state["trimmed"])
+        return visit.finish(hold, played, terms, hold.session.about)
+
+    return visit.in_session(pause.session_id, take_turn)
+
+
+def _as_result(call: Data, result: ToolResult) -> CallResult:
+    if not result.is_error:
+        return CallResult(call["name"], call["arguments"], call["id"], result.content)
+    error = ErrorInfo("E_TOOL_EXCEPTION", result.content.removeprefix("error: "))
+    return CallResult(call["name"], call["arguments"], call["id"], error=error)

@@ -1,0 +1,116 @@
+"""The routes that run, stop and approve turns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict
+
+from tercel.daemon import _chat
+from tercel.daemon._answering import JobResponse
+from tercel.daemon._daemon import daemon_of
+from tercel.daemon._frames import HawkFrames
+from tercel.daemon._http import ApiError, Data, JsonReply, timestamp
+from tercel.daemon._visits import Visit
+from tercel.storage._keys import Key
+from tercel.wire import _hawk as wire
+
+router = APIRouter(prefix="/v1", tags=["chat"])
+
+_HEADERS = {
+    wire.IDEMPOTENCY_HEADER: "A repeat with this key gets the first reply, and runs nothing.",
+    wire.EXTENSIONS_HEADER: "1: never send a 200 early, and add call events to a stream.",
+    "traceparent": "The W3C trace context that the turn's spans join.",
+}
+_LIKE_CHAT: dict[str, Any] = {
+    "response_model": wire.ChatResponse,
+    "responses": {
+        200: {
+            "description": "The reply; with `Accept: text/event-stream`, its events.",
+            "content": {"text/event-stream": {}},
+            "headers": {wire.SESSION_HEADER: {"schema": {"type": "string"}}},
+        }
+    },
+    "openapi_extra": {
+        "parameters": [
+            {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
+            for name, text in _HEADERS.items()
+        ]
+    },
+}
+
+
+# FastAPI makes pydantic warn about a body whose type, like the wire's, is built on first use.
+class ChatRequest(wire.ChatRequest):
+    """`prompt` is empty only when `tool_results` continue a turn."""
+
+    model_config = ConfigDict(defer_build=False)
+
+
+class CancelRequest(wire.CancelRequest):
+    model_config = ConfigDict(defer_build=False)
+
+
+class ApprovalRequest(wire.ApprovalRequest):
+    """All of the calls, none, or those with the listed ids."""
+
+    model_config = ConfigDict(defer_build=False)
+
+
+@router.post("/chat", **_LIKE_CHAT)
+async def chat(request: Request, body: ChatRequest) -> Response:
+    """Take a turn: a new `prompt`, or the `tool_results` that the last reply asked for."""
+    return _respond(request, "chat", body, lambda visit: _chat.chat(visit, body))
+
+
+@router.post("/cancel", response_model=wire.CancelResponse)
+def cancel(request: Request, body: CancelRequest) -> Response:
+    """Stop the session's running turn, on whichever daemon it runs."""
+    if not daemon_of(request).turns.stop(body.session_id):
+        raise ApiError(404, "not_found", "no turn is running in this session.")
+    return JsonReply({"cancelled": True})
+
+
+@router.get("/approvals", response_model=list[wire.Approval])
+def list_approvals(request: Request, session_id: str = "") -> Response:
+    """The turns that wait for a person, the oldest first."""
+    return JsonReply(
+        [
+            {
+                "id": pause.id,
+                "session_id": pause.session_id,
+                "created_at": timestamp(pause.created_at),
+                "calls": pause.calls,
+            }
+            for pause in daemon_of(request).sessions.approvals(session_id or None)
+        ]
+    )
+
+
+@router.post("/approvals/{approval_id}", **_LIKE_CHAT)
+async def answer_approval(request: Request, approval_id: str, body: ApprovalRequest) -> Response:
+    """Approve all, none or some of the calls, and go on with the turn. It works once."""
+
+    def work(visit: Visit) -> Data:
+        return _chat.answer_approval(visit, approval_id, body.approved)
+
+    return _respond(request, approval_id, body, work)
+
+
+def _respond(
+    request: Request, target: str, body: BaseModel, work: Callable[[Visit], Data]
+) -> Response:
+    daemon, headers, key = daemon_of(request), request.headers, None
+    if text := headers.get(wire.IDEMPOTENCY_HEADER, "").strip():
+        # What was sent, without the ids that reading it made up.
+        key = Key.of(text, [target, body.model_dump(exclude_unset=True)])
+    extended = headers.get(wire.EXTENSIONS_HEADER, "").strip() == "1"
+    streams = "text/event-stream" in headers.get("accept", "").lower()
+    return JobResponse(
+        daemon.jobs,
+        lambda job: work(Visit(daemon, job, key)),
+        frames=HawkFrames(extended=extended) if streams else None,
+        early=not extended,
+    )

@@ -1,0 +1,118 @@
+"""Replies and errors on the wire. A route raises, and `as_api_error` picks the status."""
+
+from __future__ import annotations
+
+import json
+import logging
+import traceback
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from tercel.errors import ErrorInfo, TercelConfigError, TercelError
+from tercel.messages import well_formed
+from tercel.wire._hawk import ErrorResponse
+
+Data = dict[str, Any]
+
+ERRORS: dict[int | str, Data] = {
+    "4XX": {"model": ErrorResponse, "description": "The request is refused."},
+    "5XX": {"model": ErrorResponse, "description": "The model or the database failed."},
+}
+RETRY_SOON = {"Retry-After": "1"}
+
+_MAX_TEXT_BYTES = 900  # Go's client reads 4,096 bytes of an error, escapes included.
+_STATUSES = {
+    "E_CONTEXT_OVERFLOW": 400,
+    "E_LIMIT": 413,
+    "E_BACKEND_UNREACHABLE": 503,
+    "E_MODEL_LOAD": 503,
+    "E_STORAGE": 503,
+    "E_BACKEND_TIMEOUT": 504,
+}
+
+_log = logging.getLogger("tercel.daemon")
+
+
+class ApiError(Exception):
+    """A request that ends in an error reply. `hint` goes out as `details`."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        hint: str | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(code)
+        self.status = status
+        self.info = ErrorInfo(code, _brief(message), hint and _brief(hint))
+        self.headers = dict(headers or {})
+
+    @classmethod
+    def of(cls, info: ErrorInfo, otherwise: int = 502) -> ApiError:
+        return cls(_STATUSES.get(info.code, otherwise), info.code, info.message, info.hint)
+
+    def response(self) -> Response:
+        details = {"details": self.info.hint} if self.info.hint else {}
+        body = {"error": self.info.message, "code": self.info.code, **details}
+        return JsonReply(body, self.status, self.headers)
+
+
+class JsonReply(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case TercelError():
+            if error.code == "E_STORAGE":
+                _log.warning("%s", error.message)
+            return ApiError.of(error.info, 400 if isinstance(error, TercelConfigError) else 502)
+        case RequestValidationError():
+            fault = error.errors()[0]
+            field = ".".join(map(str, fault["loc"][1:] or fault["loc"]))
+            return ApiError(400, "invalid_request", f'"{field}" is not valid: {fault["msg"]}.')
+        case HTTPException(status_code=status):
+            code = {404: "not_found", 405: "method_not_allowed"}.get(status, "invalid_request")
+            return ApiError(status, code, str(error.detail), headers=error.headers)
+    # The exception's own message is left out, since it may quote a prompt.
+    kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    _log.error("a request failed with %s:\n%s", kind, frames.rstrip())
+    return ApiError(500, "internal_error", f"the daemon failed with {kind}.", "see its log.")
+
+
+def to_json(value: object) -> str:
+    return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+def duration(seconds: float) -> str:
+    """As Go writes one, to the millisecond."""
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    if not minutes and 0 < milliseconds < 1000:
+        return f"{milliseconds}ms"
+    hours, minutes = divmod(minutes, 60)
+    larger = f"{hours}h{minutes}m" if hours else f"{minutes}m" if minutes else ""
+    return f"{larger}{milliseconds / 1000:g}s"
+
+
+def _brief(text: str) -> str:
+    data = well_formed(text).encode()
+    if len(data) <= _MAX_TEXT_BYTES:
+        return data.decode()
+    return data[:_MAX_TEXT_BYTES].decode(errors="ignore") + "…"

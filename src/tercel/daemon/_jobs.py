@@ -1,0 +1,167 @@
+"""Work that needs the model: admitted up to a bound, and run in a thread of its own.
+
+Nothing here belongs to one event loop, since a test client may bring a new one for each request.
+Async tools and orbitals run on tercel's background loop, where they cannot stall the server's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+
+from tercel import _runtime
+from tercel._settings import require_count
+from tercel.daemon._http import RETRY_SOON, ApiError, Data, as_api_error
+from tercel.daemon._lines import Line
+
+GRACE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Ended:
+    """A job's last event."""
+
+    outcome: Data | ApiError
+
+
+class Job:
+    """One request's work. Cancelling it raises `asyncio.CancelledError` inside the work.
+
+    Attributes:
+        headers: for the reply, whatever it turns out to be.
+        is_accepted: the request is valid, so a 200 may go out before its outcome is known.
+        events: for the request's own loop to read.
+    """
+
+    def __init__(self, model: Line, *, streams: bool) -> None:
+        self.headers: dict[str, str] = {}
+        self.is_accepted = False
+        self.events: asyncio.Queue[object] = asyncio.Queue()
+        self._model = model
+        self._streams = streams
+        self._loop = asyncio.get_running_loop()
+        self._cancelled: Future[None] = Future()
+        self._must_stop = self._is_shielded = False
+        self._lock = threading.RLock()
+
+    def accept(self) -> None:
+        if not self.is_accepted:
+            self.is_accepted = True
+            self.emit(None)
+
+    def emit(self, event: object) -> None:
+        """Pass `event` to the client's stream, if it asked for one."""
+        if self._streams or isinstance(event, Ended):
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self.events.put_nowait, event)
+
+    def at_model(self) -> AbstractContextManager[None]:
+        """Wait for one of the places at the model, and keep it."""
+        return self._model.turn()
+
+    def cancel(self) -> None:
+        with self._lock:
+            if self._must_stop:
+                return
+            self._must_stop = True
+            if not self._is_shielded:
+                self._stop()
+                return
+        timer = threading.Timer(GRACE_SECONDS, self._stop)
+        timer.daemon = True
+        timer.start()
+
+    def shield(self) -> None:
+        """Put off a cancellation for a little, so that a tool's result can still be recorded."""
+        with self._lock:
+            _runtime.check_cancelled()
+            self._is_shielded = True
+
+    def unshield(self) -> None:
+        with self._lock:
+            self._is_shielded = False
+            if self._must_stop:
+                self._stop()
+
+    def _stop(self) -> None:
+        with self._lock:
+            if not self._cancelled.done():
+                self._cancelled.set_result(None)
+
+
+Work = Callable[[Job], Data]
+
+
+class Jobs:
+    """Admits `concurrency` jobs to the model, and lets `max_queue` more wait."""
+
+    def __init__(self, concurrency: int, max_queue: int) -> None:
+        self._model = Line(require_count("concurrency", concurrency))
+        self._capacity = concurrency + require_count("max_queue", max_queue, 0)
+        self._jobs: set[Job] = set()
+        self._changed = threading.Condition()
+
+    @property
+    def running(self) -> int:
+        return self._model.inside
+
+    @property
+    def waiting(self) -> int:
+        return max(len(self._jobs) - self.running, 0)
+
+    def start(self, work: Work, headers: Mapping[str, str], *, streams: bool) -> Job:
+        """Start `work`, under the trace that the request's `headers` name. Raises a 429."""
+        job = Job(self._model, streams=streams)
+        with self._changed:
+            if len(self._jobs) >= self._capacity:
+                message = f"the daemon has {self._capacity} requests in hand already."
+                raise ApiError(429, "overloaded", message, "try again soon.", headers=RETRY_SOON)
+            self._jobs.add(job)
+        try:
+            _runtime.spawn(lambda: self._run(job, work, headers))
+        except BaseException:
+            self._remove(job)
+            raise
+        return job
+
+    def stop_all(self, timeout_seconds: float) -> None:
+        """Cancel what is left, and give it time to store what it has done."""
+        with self._changed:
+            for job in self._jobs:
+                job.cancel()
+            self._changed.wait_for(lambda: not self._jobs, timeout_seconds)
+
+    def _run(self, job: Job, work: Work, headers: Mapping[str, str]) -> None:
+        outcome: Data | ApiError
+        try:
+            # Both of these end with the thread, whose context is a copy.
+            _runtime._scope.set(_runtime._Scope(cancelled=job._cancelled))
+            _join_trace(headers)
+            outcome = work(job)
+        except BaseException as error:
+            outcome = as_failure(error)
+        self._remove(job)
+        job.emit(Ended(outcome))
+
+    def _remove(self, job: Job) -> None:
+        with self._changed:
+            self._jobs.remove(job)
+            self._changed.notify_all()
+
+
+def as_failure(error: BaseException) -> ApiError:
+    if isinstance(error, asyncio.CancelledError):
+        return ApiError(409, "cancelled", "the turn was cancelled.")
+    return as_api_error(error)
+
+
+def _join_trace(headers: Mapping[str, str]) -> None:
+    if "traceparent" in headers:
+        from opentelemetry import context
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        context.attach(TraceContextTextMapPropagator().extract(headers, context.get_current()))

@@ -1,0 +1,112 @@
+"""Playing one run of the agent for a job, and accounting for it however it ends."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from tercel.agent import AgentResult, CallFinished, CallStarted, RunFinished
+from tercel.agent._loop import Run, Steps
+from tercel.agent._paused import Progress
+from tercel.agent._window import Window
+from tercel.daemon._daemon import Daemon
+from tercel.daemon._http import ApiError, Data, duration
+from tercel.daemon._jobs import Job, as_failure
+from tercel.daemon._replies import call_record, guard_records
+from tercel.daemon._terms import Terms
+from tercel.daemon._transcript import unanswered
+from tercel.errors import ErrorInfo, TercelConfigError
+from tercel.guards import TurnState
+from tercel.guards._blocking import BlockingTurn
+from tercel.guards._turn import write_call
+from tercel.messages import CallResult, Message
+from tercel.tools import render_result
+
+_UNKNOWN = "the turn was stopped during this call, which may have had its effect."
+_NOT_MADE = "the turn was stopped before this call was made."
+
+_log = logging.getLogger("tercel.daemon")
+
+
+@dataclass(frozen=True)
+class Played:
+    """A run that has ended.
+
+    Attributes:
+        reply: the chat's reply, less its session. Its `calls` are those of this run alone.
+        messages: what the run added to the conversation. No call in them lacks a result, but for
+            those that a client is to run.
+        failure: why there is no reply to give. A tool's failure is none.
+        paused: the state to go on from.
+    """
+
+    reply: Data
+    messages: list[Message]
+    failure: ApiError | None
+    paused: Data | None
+
+
+def play(
+    daemon: Daemon,
+    job: Job,
+    terms: Terms,
+    state: TurnState,
+    progress: Progress,
+    steps_of: Callable[[Run], Steps],
+    trimmed: int = 0,
+) -> Played:
+    """Never raises. The caller must have its place at the model."""
+    started, old_messages, old_calls = time.monotonic(), len(progress.messages), len(progress.calls)
+    turn, window = BlockingTurn(terms.engine, state), Window(trimmed)
+    steps = max(terms.max_steps, progress.step)
+    run = Run(daemon.agent.router, turn, steps, progress, daemon.context, terms.steering, window)
+    result, failure = _follow(job, steps_of(run), progress)
+    calls, usage = progress.calls[old_calls:], run.usage
+    if result.error and not any(call.error is result.error for call in calls):
+        failure = ApiError.of(result.error)
+        _log.warning("a turn failed with %s", result.error.code)
+    handed = [] if failure else [write_call(call) for call in progress.handed]
+    reply = {
+        "response": "\n".join(filter(None, [result.text, result.error and result.error.message])),
+        "tokens_in": usage.prompt_tokens,
+        "tokens_out": usage.completion_tokens,
+        "turns_taken": run.decisions_made,
+        "duration": duration(time.monotonic() - started),
+        "tool_calls": handed,
+        "finish_reason": "tool_calls" if handed else "stop",
+        "status": result.status,
+        "calls": (records := [call_record(call) for call in calls]),
+        "confidence": progress.confidence,
+        "guards": guard_records(state.report),
+        "trimmed": window.start,
+    }
+    daemon.metrics.turn(result.status, usage, records)
+    return Played(reply, progress.messages[old_messages:], failure, result.paused)
+
+
+def _follow(job: Job, steps: Steps, progress: Progress) -> tuple[AgentResult, ApiError | None]:
+    under_way = {call.id for call in progress.handed}  # The client has made these already.
+    earlier = 0 if under_way else len(progress.messages)
+    try:
+        with closing(steps):
+            while not isinstance(event := next(steps), RunFinished):
+                if isinstance(event, CallStarted):
+                    job.shield()
+                    under_way.add(event.call.id)
+                elif isinstance(event, CallFinished):
+                    job.unshield()
+                job.emit(event)
+        return event.result, None
+    except BaseException as error:
+        for call in unanswered(progress.messages[earlier:]):
+            reason = ErrorInfo("E_INTERRUPTED", _UNKNOWN if call.id in under_way else _NOT_MADE)
+            progress.calls.append(
+                lost := CallResult(call.name, call.arguments, call.id, None, reason)
+            )
+            progress.messages.append(Message("tool", render_result(lost, None), call_id=call.id))
+        if isinstance(error, TercelConfigError):  # The request was checked, so it is not at fault.
+            return AgentResult("error"), ApiError.of(error.info, 500)
+        return AgentResult("error"), as_failure(error)

@@ -1,0 +1,129 @@
+"""What a request asks of its turn, as a run of the agent's own loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from tercel.agent import Agent
+from tercel.agent._steering import Steering
+from tercel.daemon._http import ApiError, Data
+from tercel.guards import Engine, OrbitalContext, OrbitalResult, TurnState
+from tercel.guards import _provenance as provenance
+from tercel.routing._job import Choice
+from tercel.tools import Registry, Tool, as_tool
+from tercel.wire._hawk import ChatRequest
+
+_KEPT = {"tools", "system_prompt", "autonomy", "max_turns", "tool_choice", "parallel_tool_calls"}
+_UNSUPERVISED = {"", "basic", "semi", "full", "yolo", "1", "2", "3", "4"}
+_CHOICES: dict[str, Choice] = {
+    "": "auto",
+    "auto": "auto",
+    "none": "none",
+    "required": "required",
+    "any": "required",
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """`kept` is what a pause must keep of the request, as plain JSON."""
+
+    engine: Engine
+    steering: Steering
+    max_steps: int
+    kept: Data
+
+
+def terms_for(agent: Agent, request: ChatRequest) -> Terms:
+    """Raises `ApiError` or `ToolDefinitionError` for what cannot be done."""
+    own, is_dry = agent.engine.tools, bool(request.dry_run)
+    theirs = [_untrusted(as_tool(schema.model_dump())) for schema in request.tools or ()]
+    engine, tools = agent.engine, own
+    if is_dry and request.tools is not None:
+        tools = Registry(theirs, limits=agent.router.limits)
+    elif theirs:
+        names = {tool.name for tool in theirs}
+        others = [tool for tool in own if tool.name not in names]
+        tools = Registry([*others, *theirs], limits=agent.router.limits)
+    if tools is not own or _is_supervised(request):
+        engine = _RequestEngine(engine, tools, supervised=_is_supervised(request))
+    choice, required = _read_choice(request.tool_choice or "", tools)
+    steering = Steering(
+        instructions=request.system_prompt,
+        choice=choice,
+        required=required,
+        parallel=request.parallel_tool_calls is not False,
+        chain=bool(theirs) and not is_dry,
+        dry=is_dry,
+    )
+    asked = max(request.max_turns or 0, 0)
+    steps = asked or 1 if is_dry else min(asked or agent.max_steps, agent.max_steps)
+    return Terms(engine, steering, steps, request.model_dump(include=_KEPT))
+
+
+def continued(kept: Data, request: ChatRequest) -> ChatRequest:
+    """A paused turn's request, as `request` amends it. It can drop no tool, and no supervision."""
+    first = ChatRequest.model_validate(kept)
+    tools = {tool.name: tool for tool in [*(first.tools or ()), *(request.tools or ())]}
+    amended = kept | request.model_dump(include=_KEPT) | {"tools": list(tools.values())}
+    if _is_supervised(first):
+        amended["autonomy"] = first.autonomy
+    return ChatRequest.model_validate(amended)
+
+
+class _RequestEngine(Engine):
+    """The agent's engine, with a client's tools and its wish to be asked.
+
+    These are no orbitals, because an atom may be set only to observe those.
+    """
+
+    def __init__(self, engine: Engine, tools: Registry, *, supervised: bool) -> None:
+        vars(self).update(vars(engine))
+        self.tools = tools
+        self._own_tools = engine.tools
+        self._is_supervised = supervised
+
+    def _distrust(self, turn: TurnState, ctx: OrbitalContext) -> str | None:
+        assert ctx.call and ctx.tool
+        if self._is_supervised and ctx.tool.side_effects:
+            turn._checks.append(
+                OrbitalResult(
+                    name="autonomy",
+                    side="call",
+                    kind="Engine",
+                    fingerprint="",
+                    action="ask",
+                    reason="supervised",
+                    call_id=ctx.call.id,
+                )
+            )
+            return "the turn is supervised"
+        if ctx.tool.function is None:
+            # A client trusts its own results, but cannot know what the daemon's tools have read.
+            unmarked = [replace(message, untrusted=False) for message in ctx.history]
+            if not provenance.is_tainted(unmarked, ctx.earlier_calls, self._own_tools):
+                return None
+        return super()._distrust(turn, ctx)
+
+
+@lru_cache(maxsize=1024)  # The router remembers what it knows of a tool by its identity.
+def _untrusted(tool: Tool) -> Tool:
+    return replace(tool, untrusted=True)
+
+
+def _is_supervised(request: ChatRequest) -> bool:
+    return (request.autonomy or "").strip().lower() not in _UNSUPERVISED
+
+
+def _read_choice(text: str, tools: Registry) -> tuple[Choice, Registry | None]:
+    if text in _CHOICES and (tools or _CHOICES[text] != "required"):
+        return _CHOICES[text], None
+    if tool := tools.find(text):
+        return "required", Registry([tool])
+    raise ApiError(
+        400,
+        "invalid_chat_request",
+        f'"tool_choice" is "{text}", and there is no such tool to call.',
+        "use auto, none, required, or the name of a tool.",
+    )

@@ -1,0 +1,191 @@
+"""One request's stay in a session: its key, its wait for the hold, and what it stores."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict
+
+from tercel._runtime import settle
+from tercel.daemon._daemon import Daemon
+from tercel.daemon._http import RETRY_SOON, ApiError, Data
+from tercel.daemon._jobs import Job
+from tercel.daemon._playing import Played
+from tercel.daemon._replies import outcome_of
+from tercel.daemon._terms import Terms
+from tercel.daemon._transcript import to_stored
+from tercel.messages import Message
+from tercel.storage import StorageError
+from tercel.storage._keys import Key, KeyTakenError, recall
+from tercel.storage._sessions import Pause
+from tercel.storage._turns import Hold, HoldLostError, TurnRecord
+from tercel.wire._hawk import SESSION_HEADER
+
+_POLL_SECONDS = 0.05
+_MAX_NAME_CHARS = 60
+
+
+def new_session_id() -> str:
+    return f"daemon-{secrets.token_hex(16)}"
+
+
+def _no_session() -> ApiError:
+    hint = "leave session_id out to start one."
+    return ApiError(404, "session_not_found", "there is no such session.", hint)
+
+
+class Visit:
+    def __init__(self, daemon: Daemon, job: Job, key: Key | None) -> None:
+        self.daemon = daemon
+        self.job = job
+        self._key = key
+        self._has_acted = False
+
+    def repeat(self) -> Data | None:
+        """Answer as the first request with this key was answered; `None` if this is the first."""
+        if not (earlier := self._key and recall(self.daemon.database, self._key)):
+            return None
+        if earlier.state == "other":
+            message = "this Idempotency-Key was used for a different request."
+            raise ApiError(422, "idempotency_mismatch", message, "make a new key for each request.")
+        self.job.headers[SESSION_HEADER] = earlier.session_id
+        if earlier.state == "running":
+            message = "the first request with this Idempotency-Key is still running."
+            raise ApiError(409, "idempotency_in_progress", message, headers=RETRY_SOON)
+        if earlier.reply is None:
+            raise ApiError(
+                409,
+                "idempotency_incomplete",
+                "the first request with this Idempotency-Key left no reply.",
+                "its tools may have run; check before you send it again with a new key.",
+            )
+        if "error" in earlier.reply:
+            raise ApiError(**earlier.reply["error"])
+        self.job.accept()
+        return earlier.reply
+
+    def in_session(self, session_id: str | None, take_turn: Callable[[Hold], Data]) -> Data:
+        """Run `take_turn` once the session, or with `None` a new one, is this request's alone."""
+        if session_id and self.daemon.sessions.get(session_id) is None:
+            raise _no_session()
+        name = self.job.headers[SESSION_HEADER] = session_id or new_session_id()
+        with self.daemon.session_lines.turn(name, self.job.accept):
+            hold = None
+            while hold is None:
+                try:
+                    hold = self._try_to_hold(name, new=not session_id)
+                except KeyTakenError:
+                    if reply := self.repeat():
+                        return reply
+            self.job.accept()
+            try:
+                return take_turn(hold)
+            except HoldLostError:
+                message = "the session was deleted or taken over, so the turn was not stored."
+                raise ApiError(409, "session_lost", message) from None
+            except BaseException:
+                if not self._has_acted:
+                    with suppress(StorageError):  # Then it lapses.
+                        self.daemon.turns.release(hold)
+                raise
+            finally:
+                self.daemon.turns.abandon(hold)
+
+    def consume(self, hold: Hold, pause: Pause) -> bool:
+        """End `pause` for good. What was answered is then carried out, even if the client goes."""
+        self.job.shield()
+        self._has_acted = self.daemon.turns.consume(hold, pause.id)
+        return self._has_acted
+
+    def finish(
+        self,
+        hold: Hold,
+        played: Played,
+        terms: Terms,
+        about: Data,
+        *,
+        closing: Sequence[Message] = (),
+    ) -> Data:
+        """Store the turn, and only then give its reply or raise its failure.
+
+        Args:
+            closing: results for the calls that an earlier turn left open.
+        """
+        failure, is_new = played.failure, not self._has_acted
+        if failure and is_new and len(played.messages) < 2:
+            raise failure  # It came to nothing, and must not spoil the next turn.
+        self._has_acted = True
+        reply = {"session_id": hold.session.id, **played.reply}
+        pause = _pause(hold, played, terms)
+        if pause and pause.kind == "approval":
+            reply["approval_id"] = pause.id
+        record = TurnRecord(
+            messages=_stored(closing, played, reply),
+            about=about | {"model": self.daemon.model, "name": self._name(about, played)},
+            model=self.daemon.model,
+            is_new=is_new,
+            tokens_in=reply["tokens_in"],
+            tokens_out=reply["tokens_out"],
+            tool_calls=sum(len(message.calls) for message in played.messages),
+            pause=pause,
+            reply=_for_repeats(failure) if failure else reply,
+        )
+        self.daemon.turns.commit(hold, record)
+        if failure:
+            raise failure
+        return reply
+
+    def _try_to_hold(self, session_id: str, *, new: bool) -> Hold | None:
+        hold = self.daemon.turns.begin(session_id, self.job.cancel, key=self._key, new=new)
+        if hold is None:  # Another daemon has it.
+            if self.daemon.sessions.get(session_id) is None:
+                raise _no_session()
+            self.job.accept()
+            settle(Future(), _POLL_SECONDS)
+        return hold
+
+    def _name(self, about: Data, played: Played) -> str:
+        """The start of the first prompt that the input orbitals let through, as they left it."""
+        removed = self.daemon.agent.engine.atom.blocked_placeholder
+        prompts = [m.content for m in played.messages if m.role == "user" and m.content != removed]
+        return about.get("name") or " ".join("".join(prompts).split())[:_MAX_NAME_CHARS]
+
+
+def _pause(hold: Hold, played: Played, terms: Terms) -> Pause | None:
+    if played.paused is None:
+        return None
+    session, now = hold.session.id, time.time()
+    state = {"run": played.paused, "request": terms.kept, "trimmed": played.reply["trimmed"]}
+    if calls := played.reply["tool_calls"]:
+        # Clients send the results without the session, so a call's id is what finds it.
+        return Pause(calls[0]["id"], session, "client", now, calls, state)
+    name = f"approval-{secrets.token_hex(16)}"
+    return Pause(name, session, "approval", now, played.paused["pending"], state)
+
+
+def _stored(closing: Sequence[Message], played: Played, reply: Data) -> list[Data]:
+    failed = {call["id"] for call in reply["calls"] if call["error"]}
+    failed |= {message.call_id for message in closing}
+    stored = [to_stored(message, failed) for message in [*closing, *played.messages]]
+    if reply["tool_calls"]:
+        last = next(data for data in reversed(stored) if data["role"] == "assistant")
+    elif stored and stored[-1]["role"] == "assistant":
+        last = stored[-1]
+    else:
+        # A fault's message may quote a draft that no output orbital saw.
+        text = f"The turn failed: {played.failure.info.code}." if played.failure else None
+        stored.append(
+            last := {"role": "assistant", "content": text or reply["response"], "note": True}
+        )
+    last["outcome"] = outcome_of(reply)
+    return stored
+
+
+def _for_repeats(failure: ApiError) -> Data | None:
+    if failure.info.code == "cancelled":
+        return None
+    info = {name: value for name, value in asdict(failure.info).items() if name != "cause"}
+    return {"error": {"status": failure.status, **info}}

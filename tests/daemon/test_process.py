@@ -1,0 +1,193 @@
+"""`tercel serve` as a process: started, drained and killed."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import httpx2
+import pytest
+
+from tercel.cli import main
+from tercel.daemon._server import listen
+from tercel.wire._run_file import read_run_file
+from tests.daemon.support import EXTENDED, KEY, PATIENCE, connect, messages, until
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
+
+AGENT = '''
+import pathlib, time
+from tercel import Agent
+from tercel.testing import ScriptedBackend
+
+def work() -> str:
+    """Work until told to stop."""
+    pathlib.Path("begun").touch()
+    while not pathlib.Path("enough").exists():
+        time.sleep(0.01)
+    return "worked"
+
+agent = Agent([work], model=ScriptedBackend(lambda _: "[work()]"))
+'''
+
+# Imports once, and forks a daemon for each line that it reads: a start then costs next to nothing.
+NURSERY = '''
+import os, sys
+from tercel import Agent
+from tercel.daemon import _server, create_app
+from tercel.storage._turns import Turns
+from tercel.testing import ScriptedBackend
+
+def note(word: str) -> str:
+    """Note a word."""
+    with open("notes", "a") as file:
+        file.write(word + "\\n")
+    return word
+
+def model(prompt):
+    word = prompt.rpartition("Request: ")[2].split()[0]
+    return f"Noted {word}" if f"Result of note: {word}\\n" in prompt else f"[note(word={word!r})]"
+
+agent = Agent([note], model=ScriptedBackend(model), max_steps=2)
+app = create_app(agent, database=sys.argv[1], api_key=sys.argv[2])
+daemon = app.state.daemon
+daemon.turns = Turns(daemon.database, hold_seconds=0.2)
+daemon.database.close()
+app.openapi()
+while sys.stdin.readline():
+    if os.fork() == 0:
+        listener = _server.listen("127.0.0.1", 0)
+        _server.run(app, listener, 1, lambda url: print(os.getpid(), url, flush=True))
+        os._exit(0)
+    os.wait()
+'''
+
+
+@posix
+def test_serve_announces_itself_and_drains_on_sigterm(tmp_path, pool):
+    (tmp_path / "mine.py").write_text(AGENT)
+    command = [sys.executable, "-m", "tercel", "serve", "--agent", "mine:agent", "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
+        try:
+            url, _, key = process.stdout.readline().strip().partition("/#key=")
+            run = read_run_file()
+            assert (f"http://{run.addr}", run.key, run.pid) == (url, key, process.pid)
+            assert (tmp_path / "state/run/daemon.key").stat().st_mode & 0o777 == 0o600
+            client = connect(url, {"X-API-Key": key, **EXTENDED})
+            running = pool.submit(client.post, "/v1/chat", json={"prompt": "Private words"})
+            until((tmp_path / "begun").exists)
+
+            process.terminate()
+            until(lambda: is_refused(url))
+            (tmp_path / "enough").touch()
+
+            assert running.result().json()["response"] == "worked"
+            assert process.wait(PATIENCE) == 0
+            assert "Private" not in process.stderr.read()
+            assert list((tmp_path / "state/run").iterdir()) == []
+        finally:
+            process.kill()
+
+
+def is_refused(url):
+    with connect(url) as client, suppress(httpx2.TransportError):
+        return not client.get("/v1/health").is_success
+    return True
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--no-key", "--host", "0.0.0.0"], "not loopback"),
+        (["--no-key", "--api-key", KEY], "keyless"),
+        (["--agent", "mine"], "MODULE:NAME"),
+        (["--agent", "absent:agent"], "No module named 'absent'"),
+        (["--agent", "mine.py:other"], 'has no "other"'),
+        (["--agent", "mine.py:work"], "cannot serve a function"),
+        (["--agent", "mine.py:agent", "--steps", "2"], "its own"),
+        (["--agent", "mine.py:agent", "--db", "mysql://x/y"], "mysql"),
+    ],
+)
+def test_wrong_usage_is_explained(arguments, words, tmp_path, monkeypatch, capsys):
+    (tmp_path / "mine.py").write_text(AGENT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    assert main(["serve", "--port", "0", *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_a_port_in_use_is_named(capsys):
+    with listen("127.0.0.1", 0) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "--port", str(port)]) == 1
+
+    assert f"port {port}" in capsys.readouterr().err
+
+
+@posix
+def test_twenty_sigkills_lose_no_acknowledged_turn_and_leave_no_half(database_url, tmp_path, pool):
+    words, acknowledged, lost = (f"w{number}" for number in itertools.count()), [], []
+    lock, sessions = threading.Lock(), [None] * 4
+
+    def send(client, word, session_id):
+        body = {"prompt": word, "session_id": session_id}
+        return client.post("/v1/chat", json=body, headers={"Idempotency-Key": word, **EXTENDED})
+
+    def load(client, worker):
+        while True:
+            with lock:
+                word = next(words)
+            try:
+                response = send(client, word, sessions[worker])
+            except httpx2.TransportError:
+                lost.append((word, sessions[worker]))
+                return
+            assert response.status_code == 200, response.text
+            acknowledged.append((word, response.json()["session_id"]))
+            if worker < 2:  # These go on in one session, whose hold a kill leaves behind.
+                sessions[worker] = response.json()["session_id"]
+
+    def start():
+        print(file=nursery.stdin, flush=True)
+        pid, url = nursery.stdout.readline().split()
+        return int(pid), connect(url)
+
+    command = [sys.executable, "-c", NURSERY, database_url, KEY]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as nursery:
+        for kill in range(20):
+            pid, client = start()
+            try:
+                goal = len(acknowledged) + 4 + kill % 5
+                workers = [pool.submit(load, client, worker) for worker in range(4)]
+                until(lambda: len(acknowledged) >= goal)  # noqa: B023
+            finally:
+                os.kill(pid, signal.SIGKILL)
+            for worker in workers:
+                worker.result()
+        pid, client = start()
+        try:
+            for worker in range(2):
+                assert send(client, f"last{worker}", sessions[worker]).status_code == 200
+            repeats = {send(client, *request).status_code for request in lost}
+            stored = {
+                one["id"]: messages(client, one["id"]) for one in client.get("/v1/sessions").json()
+            }
+        finally:
+            os.kill(pid, signal.SIGKILL)
+
+    turns = set()
+    for session_id, said in stored.items():
+        prompts = [message["content"] for message in said[::4]]
+        whole = [text for word in prompts for text in (word, "", word, f"Noted {word}")]
+        assert [message["content"] for message in said] == whole != []
+        turns |= {(word, session_id) for word in prompts}
+    assert set(acknowledged) <= turns
+    notes = (tmp_path / "notes").read_text().split()
+    assert len(notes) == len(set(notes))
+    assert 409 in repeats and repeats <= {200, 409}
