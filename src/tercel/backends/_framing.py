@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from tercel.errors import BackendError
 from tercel.messages import well_formed
+from tercel.wire._http import event_source
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -32,17 +33,8 @@ def ndjson(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def sse(chunks: Iterable[bytes]) -> Iterator[str]:
-    """The data of each server-sent event, even of a last one with no blank line after it."""
-    import httpx2
-
-    response = httpx2.Response(
-        200,
-        headers={"Content-Type": "text/event-stream"},
-        content=chain(chunks, [b"\r\n\r\n"]),
-        request=httpx2.Request("GET", "/"),
-        default_encoding="utf-8-sig",
-    )
-    for event in httpx2.EventSource(response, max_event_size=None):
+    """The data of each server-sent event that has any."""
+    for event in event_source(chunks):
         if data := event.data.strip():
             yield data
 

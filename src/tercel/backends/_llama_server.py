@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 
 from tercel._runtime import holding
-from tercel.backends._address import Address
 from tercel.backends._base import DEFAULT_MAX_OUTPUT_TOKENS, Capabilities, Chunk, Request
 from tercel.backends._control import pieces
 from tercel.backends._framing import Json, malformed, objects, optional, required, sse
@@ -20,11 +19,13 @@ from tercel.backends._llama import (
     sampling_fields,
 )
 from tercel.backends._refusals import Hints
-from tercel.backends._server import DEFAULT_MAX_REPLY_BYTES, Learned, ServerBackend, ServerReport
+from tercel.backends._server import Learned, ServerBackend, ServerReport
 from tercel.backends._transport import Call, Deadline
 from tercel.errors import BackendError
 from tercel.messages import Message, Usage
 from tercel.models import Profile
+from tercel.wire._address import Address
+from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES
 
 _DEFAULT_PORT = 8080
 _SMALL_CONTEXT_TOKENS = 2048

@@ -10,14 +10,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from tercel._settings import env_count, require_count
-from tercel.backends._address import Address
 from tercel.backends._base import DEFAULT_MAX_OUTPUT_TOKENS, Capabilities, Chunk, Request
 from tercel.backends._framing import Json, ndjson, objects, optional, required
 from tercel.backends._json_value import until_value_ends
 from tercel.backends._ollama_odds import split_tokens
 from tercel.backends._refusals import Hints, Refusal
 from tercel.backends._server import (
-    DEFAULT_MAX_REPLY_BYTES,
     Learned,
     ServerBackend,
     ServerReport,
@@ -28,6 +26,8 @@ from tercel.backends._transport import Call, Deadline
 from tercel.errors import BackendError
 from tercel.messages import Usage
 from tercel.models import GENERIC, Profile, find_profile
+from tercel.wire._address import Address
+from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES
 
 logger = logging.getLogger("tercel")
 

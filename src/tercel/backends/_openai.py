@@ -13,14 +13,12 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Literal, get_args
 
-from tercel.backends._address import Address
 from tercel.backends._base import DEFAULT_MAX_OUTPUT_TOKENS, Capabilities, Chunk, Request
 from tercel.backends._framing import Json, objects, required, sse
 from tercel.backends._json_value import until_value_ends
 from tercel.backends._openai_reply import read_reply
 from tercel.backends._refusals import Hints, Refusal
 from tercel.backends._server import (
-    DEFAULT_MAX_REPLY_BYTES,
     Learned,
     ServerBackend,
     ServerReport,
@@ -31,6 +29,8 @@ from tercel.backends._transport import Call, Deadline
 from tercel.errors import TercelConfigError
 from tercel.messages import Message
 from tercel.models import Profile, find_profile
+from tercel.wire._address import Address
+from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES
 
 Mode = Literal["auto", "schema", "tools", "text"]
 

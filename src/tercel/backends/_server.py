@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import threading
 from abc import abstractmethod
@@ -13,12 +12,13 @@ from typing import Generic, TypeVar
 
 from tercel._runtime import holding
 from tercel._settings import require_count
-from tercel.backends._address import Address
 from tercel.backends._base import Backend
 from tercel.backends._refusals import Hints
 from tercel.backends._transport import Transport
 from tercel.errors import TercelConfigError
 from tercel.models import Profile
+from tercel.wire._address import Address
+from tercel.wire._http import require_header, require_seconds
 
 T = TypeVar("T")
 
@@ -26,7 +26,6 @@ logger = logging.getLogger("tercel")
 
 # Loading a model, reading 4,000 tokens at 30 a second and writing 512 at 5 all fit in this.
 DEFAULT_TIMEOUT_SECONDS = 300.0
-DEFAULT_MAX_REPLY_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -126,9 +125,7 @@ def require_name(model: object) -> str:
 def _read_key(key: object) -> str | None:
     if key is None:
         key = environment("TERCEL_BACKEND_API_KEY")
-    if not isinstance(key, str) or not (key.isascii() and key.strip().isprintable()):
-        raise TercelConfigError("the API key must be one line of ASCII text.")
-    return key.strip() or None
+    return require_header("the API key", key) or None
 
 
 def _read_timeout(timeout: object) -> float:
@@ -139,6 +136,4 @@ def _read_timeout(timeout: object) -> float:
             timeout = float(environment(name) or DEFAULT_TIMEOUT_SECONDS)
         except ValueError:
             timeout = environment(name)
-    if type(timeout) is bool or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise TercelConfigError(f"{name} must be a number of seconds above 0, not {timeout!r}.")
-    return float(timeout)
+    return require_seconds(name, timeout)

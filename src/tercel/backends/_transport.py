@@ -21,20 +21,20 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from tercel._runtime import check_cancelled, settle, submit, wait
-from tercel.backends._address import Address
 from tercel.backends._framing import Framing, Json, malformed, parse
 from tercel.backends._redaction import private_texts, redact
 from tercel.backends._refusals import Hints, Refusal, holds_error, is_loading, refusal
-from tercel.errors import BackendError, TercelConfigError
+from tercel.errors import BackendError
 from tercel.messages import well_formed
 from tercel.wire import retry_delay
+from tercel.wire._address import Address
+from tercel.wire._http import CONNECT_SECONDS, open_client
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     import httpx2
 
-_CONNECT_SECONDS = 10.0
 _LOADING_POLL_SECONDS = 0.1
 # A connection can be used again only once its reply has been read to the end.
 _DRAIN_SECONDS = 0.1
@@ -147,13 +147,7 @@ class Transport:
         return [*private_texts(call.body), *call.private, *keys]
 
     def _authorization(self) -> str | None:
-        if self._api_key:
-            return f"Bearer {self._api_key}"
-        if self.address.credentials:
-            from base64 import b64encode
-
-            return f"Basic {b64encode(':'.join(self.address.credentials).encode()).decode()}"
-        return None
+        return f"Bearer {self._api_key}" if self._api_key else self.address.basic_auth
 
     def _pool(self) -> _Pool:
         with self._lock:
@@ -281,21 +275,8 @@ class _Pool:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if authorization:
             headers["Authorization"] = authorization
-        local = address.is_loopback
-        try:
-            self.client = httpx2.AsyncClient(
-                headers=headers,
-                timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-                # Given a transport, the client ignores the proxy variables.
-                transport=httpx2.AsyncHTTPTransport(verify=address.scheme == "https")
-                if local
-                else None,
-            )
-        except (ValueError, ImportError, OSError, httpx2.InvalidURL) as error:
-            raise TercelConfigError(
-                f"the proxy or certificate settings cannot be used ({type(error).__name__}).",
-                hint="check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE.",
-            ) from None
+        timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
+        self.client = open_client(httpx2.AsyncClient, address, headers=headers, timeout=timeout)
         loop = wait(_running_loop(), io=True)
         weakref.finalize(self, _close_later, self.client, loop, os.getpid()).atexit = False
 

@@ -7,7 +7,6 @@ import re
 from datetime import UTC, datetime
 
 _SECONDS = re.compile(r"[0-9]+(\.[0-9]*)?|\.[0-9]+")
-_MAX_DOUBLINGS = 32
 
 
 def parse_retry_after(header: str | None, *, now: datetime | None = None) -> float | None:
@@ -36,5 +35,12 @@ def retry_delay(
     """
     if (asked := parse_retry_after(header)) is not None:
         return min(asked, max_seconds)
-    backoff = min(first_seconds * 2.0 ** min(retries, _MAX_DOUBLINGS), max_seconds)
-    return backoff * random.uniform(0.75, 1.0)
+    return backoff(retries, first_seconds, max_seconds) * random.uniform(0.75, 1.0)
+
+
+def backoff(retries: int, first_seconds: float, max_seconds: float, factor: float = 2.0) -> float:
+    """The longest wait after `retries` earlier retries."""
+    try:
+        return min(first_seconds * float(factor) ** retries, max_seconds)
+    except OverflowError:
+        return max_seconds if first_seconds else 0.0

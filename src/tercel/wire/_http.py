@@ -1,0 +1,84 @@
+"""What every HTTP client of tercel needs: its settings checked, a pool, and server-sent events."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tercel.errors import TercelConfigError
+from tercel.wire._address import Address
+
+if TYPE_CHECKING:
+    import httpx2
+
+Client = TypeVar("Client", bound="httpx2.Client | httpx2.AsyncClient")
+
+CONNECT_SECONDS = 10.0
+DEFAULT_MAX_REPLY_BYTES = 32 << 20
+
+_END_OF_EVENT = b"\r\n\r\n"
+
+
+def require_header(name: str, value: object) -> str:
+    """Return `value`, trimmed, if it can stand in a header. The error does not quote it."""
+    if not isinstance(value, str) or not (value.isascii() and value.strip().isprintable()):
+        raise TercelConfigError(f"{name} must be one line of ASCII text.")
+    return value.strip()
+
+
+def require_seconds(name: str, value: object) -> float:
+    if type(value) is bool or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise TercelConfigError(f"{name} must be a number of seconds above 0, not {value!r}.")
+    return float(value)
+
+
+def open_client(
+    kind: type[Client],
+    address: Address,
+    *,
+    transport: Any = None,
+    limits: httpx2.Limits | None = None,
+    **options: Any,
+) -> Client:
+    """An HTTP client for `address`. It uses the environment's proxy, but never for loopback."""
+    import httpx2
+
+    pool: dict[str, Any] = {"limits": limits} if limits else {}
+    try:
+        if transport is None and address.is_loopback:
+            # Given a transport, the client ignores the proxy variables.
+            is_async = issubclass(kind, httpx2.AsyncClient)
+            direct = httpx2.AsyncHTTPTransport if is_async else httpx2.HTTPTransport
+            transport = direct(verify=address.scheme == "https", **pool)
+        client: Any = kind(transport=transport, **pool, **options)
+    except (ValueError, ImportError, OSError, httpx2.InvalidURL) as error:
+        raise TercelConfigError(
+            f"the proxy or certificate settings cannot be used ({type(error).__name__}).",
+            hint="check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE.",
+        ) from None
+    opened: Client = client
+    return opened
+
+
+def event_source(
+    chunks: Iterable[bytes] | AsyncIterable[bytes], max_event_bytes: int | None = None
+) -> httpx2.EventSource:
+    """The server-sent events in `chunks`, even a last one with no blank line after it."""
+    import httpx2
+
+    response = httpx2.Response(
+        200,
+        headers={"Content-Type": "text/event-stream"},
+        content=chain(chunks, [_END_OF_EVENT]) if isinstance(chunks, Iterable) else _ended(chunks),
+        request=httpx2.Request("GET", "/"),
+        default_encoding="utf-8-sig",
+    )
+    return httpx2.EventSource(response, max_event_size=max_event_bytes)
+
+
+async def _ended(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    async for chunk in chunks:
+        yield chunk
+    yield _END_OF_EVENT
