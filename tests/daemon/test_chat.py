@@ -163,6 +163,7 @@ def test_a_models_fault_is_a_5xx_and_leaves_no_turn(serve):
 
     assert refusal(response) == (503, "E_BACKEND_UNREACHABLE")
     assert response.json()["details"] == "start it."
+    assert "X-Hawk-Session-ID" not in response.headers
     assert client.get("/v1/sessions").json() == []
     assert refusal(serve(["", ""]).post("/v1/chat", json={"prompt": "Hi"})) == (
         502,

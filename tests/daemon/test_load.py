@@ -1,6 +1,8 @@
 """Queueing, cancelling, repeating and sharing, on real sockets where a client has to leave."""
 
 import threading
+from contextlib import ExitStack
+from functools import partial
 
 import httpx2
 import pytest
@@ -155,6 +157,32 @@ def test_a_slow_reply_gets_its_200_early_and_a_late_fault_breaks_it(serve, monke
         slowly()
     threading.Timer(0.2, may_answer.release).start()
     assert refusal(post(client, EXTENDED)) == (504, "E_BACKEND_TIMEOUT")
+
+
+def test_a_session_can_be_used_as_soon_as_its_id_is_sent(serve, pool, monkeypatch):
+    monkeypatch.setattr("tercel.daemon._answering.QUIET_SECONDS", 0.02)
+    client = serve(Talker(["...", "Second."]), live=True)
+
+    with client.stream("POST", "/v1/chat", json={"prompt": "Go"}) as first:
+        session_id = first.headers["X-Hawk-Session-ID"]
+        second = pool.submit(chat, client, session_id=session_id)
+        until(lambda: gauge(client, "chat_queue_used") == client.model.talking == 1)
+        client.model.let_go.set()
+        first.read()
+
+    assert second.result()["response"] == messages(client, session_id)[3]["content"]
+
+
+def test_two_hundred_streams_are_open_at_once(serve):
+    client = serve(Talker(lambda _: "..."), live=True)
+
+    with ExitStack() as stack:
+        opening = partial(client.stream, "POST", "/v1/chat", json={"prompt": "Go"}, headers=STREAM)
+        streams = [stack.enter_context(opening()) for _ in range(200)]
+        client.model.let_go.set()
+
+        assert {events(one.read().decode())[-1][0] for one in streams} == {"done"}
+    assert len(client.get("/v1/sessions").json()) == 200
 
 
 def test_two_daemons_take_the_turns_of_one_session_in_order(serve, database_url, pool):

@@ -10,11 +10,25 @@ from contextlib import suppress
 
 import httpx2
 import pytest
+from starlette.testclient import TestClient
 
+from tercel import Agent
 from tercel.cli import main
+from tercel.daemon import create_app
 from tercel.daemon._server import listen
+from tercel.testing import ScriptedBackend
 from tercel.wire._run_file import read_run_file
-from tests.daemon.support import EXTENDED, KEY, PATIENCE, connect, messages, until
+from tests.daemon.support import (
+    EXTENDED,
+    KEY,
+    PATIENCE,
+    Talker,
+    chat,
+    connect,
+    messages,
+    on_a_socket,
+    until,
+)
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
 
@@ -91,6 +105,35 @@ def test_serve_announces_itself_and_drains_on_sigterm(tmp_path, pool):
             assert list((tmp_path / "state/run").iterdir()) == []
         finally:
             process.kill()
+
+
+def test_serve_builds_an_agent_of_several_steps_from_a_file(tmp_path, monkeypatch, capsys):
+    (tools := tmp_path / "tools.py").write_text("def ping() -> str:\n    return 'pong'\n")
+    model, replies = ScriptedBackend(["[ping()]", "It answers."]), []
+
+    def run(app, _listener, _drain, announce):
+        announce("http://here")
+        replies.append(chat(TestClient(app, headers={"X-API-Key": "a&b"})))
+
+    monkeypatch.setattr("tercel.routing._router.open_backend", lambda _: model)
+    monkeypatch.setattr("tercel.daemon._server.run", run)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("HAWK_DAEMON_API_KEY", "a&b")
+
+    assert main(["serve", "--tools", str(tools), "--port", "0"]) == 0
+    assert capsys.readouterr().out == "http://here/#key=a%26b\n"
+    assert replies[0]["response"] == "It answers."
+
+
+def test_a_turn_that_outlasts_the_drain_still_stores_its_call(serve, mailbox, pool):
+    model = Talker(['[send(text="a")]', "..."])
+    app = create_app(Agent([mailbox.send], model=model, max_steps=2), api_key=KEY)
+
+    with on_a_socket(app) as client:
+        pool.submit(connect(client.base_url).post, "/v1/chat", json={"prompt": "Go"})
+        until(lambda: model.talking)
+
+    assert (model.talking, serve().get("/v1/stats").json()["total_tool_calls"]) == (0, 1)
 
 
 def is_refused(url):

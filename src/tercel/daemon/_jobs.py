@@ -17,6 +17,7 @@ from tercel import _runtime
 from tercel._settings import require_count
 from tercel.daemon._http import RETRY_SOON, ApiError, Data, as_api_error
 from tercel.daemon._lines import Line
+from tercel.daemon._threads import Threads
 
 GRACE_SECONDS = 2.0
 
@@ -42,7 +43,7 @@ class Job:
         self.is_accepted = False
         self.events: asyncio.Queue[object] = asyncio.Queue()
         self._model = model
-        self._streams = streams
+        self.streams = streams
         self._loop = asyncio.get_running_loop()
         self._cancelled: Future[None] = Future()
         self._must_stop = self._is_shielded = False
@@ -55,7 +56,7 @@ class Job:
 
     def emit(self, event: object) -> None:
         """Pass `event` to the client's stream, if it asked for one."""
-        if self._streams or isinstance(event, Ended):
+        if self.streams or isinstance(event, Ended):
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self.events.put_nowait, event)
 
@@ -104,6 +105,7 @@ class Jobs:
         self._capacity = concurrency + require_count("max_queue", max_queue, 0)
         self._jobs: set[Job] = set()
         self._changed = threading.Condition()
+        self._threads = Threads()
 
     @property
     def running(self) -> int:
@@ -122,7 +124,7 @@ class Jobs:
                 raise ApiError(429, "overloaded", message, "try again soon.", headers=RETRY_SOON)
             self._jobs.add(job)
         try:
-            _runtime.spawn(lambda: self._run(job, work, headers))
+            self._threads.run(lambda: self._run(job, work, headers))
         except BaseException:
             self._remove(job)
             raise
@@ -138,7 +140,7 @@ class Jobs:
     def _run(self, job: Job, work: Work, headers: Mapping[str, str]) -> None:
         outcome: Data | ApiError
         try:
-            # Both of these end with the thread, whose context is a copy.
+            # Both of these end with the job, whose context is a copy.
             _runtime._scope.set(_runtime._Scope(cancelled=job._cancelled))
             _join_trace(headers)
             outcome = work(job)

@@ -57,6 +57,9 @@ class Lines:
         self._users: Counter[str] = Counter()
         self._lock = threading.Lock()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._lines
+
     @contextmanager
     def turn(self, name: str, on_wait: Callable[[], object]) -> Iterator[None]:
         with self._lock:

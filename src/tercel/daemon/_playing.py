@@ -69,8 +69,9 @@ def play(
         failure = ApiError.of(result.error)
         _log.warning("a turn failed with %s", result.error.code)
     handed = [] if failure else [write_call(call) for call in progress.handed]
+    texts = result.text, result.error.message if result.error else ""
     reply = {
-        "response": "\n".join(filter(None, [result.text, result.error and result.error.message])),
+        "response": "\n".join(filter(None, texts)),
         "tokens_in": usage.prompt_tokens,
         "tokens_out": usage.completion_tokens,
         "turns_taken": run.decisions_made,

@@ -69,10 +69,11 @@ class Visit:
 
     def in_session(self, session_id: str | None, take_turn: Callable[[Hold], Data]) -> Data:
         """Run `take_turn` once the session, or with `None` a new one, is this request's alone."""
-        if session_id and self.daemon.sessions.get(session_id) is None:
+        lines = self.daemon.session_lines
+        if session_id and session_id not in lines and not self.daemon.sessions.get(session_id):
             raise _no_session()
         name = self.job.headers[SESSION_HEADER] = session_id or new_session_id()
-        with self.daemon.session_lines.turn(name, self.job.accept):
+        with lines.turn(name, self.job.accept):
             hold = None
             while hold is None:
                 try:
@@ -87,7 +88,9 @@ class Visit:
                 message = "the session was deleted or taken over, so the turn was not stored."
                 raise ApiError(409, "session_lost", message) from None
             except BaseException:
-                if not self._has_acted:
+                if not self._has_acted and not hold.is_stored:
+                    self.job.headers = {}  # They name a session that will never be.
+                elif not self._has_acted:
                     with suppress(StorageError):  # Then it lapses.
                         self.daemon.turns.release(hold)
                 raise
@@ -139,6 +142,8 @@ class Visit:
         return reply
 
     def _try_to_hold(self, session_id: str, *, new: bool) -> Hold | None:
+        if new and not self._key and not self.job.streams:
+            return self.daemon.turns.begin_unseen(session_id, self.job.cancel)
         hold = self.daemon.turns.begin(session_id, self.job.cancel, key=self._key, new=new)
         if hold is None:  # Another daemon has it.
             if self.daemon.sessions.get(session_id) is None:

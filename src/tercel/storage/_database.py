@@ -191,3 +191,4 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     # A commit then survives the process, without the wait for the disk that a power cut needs.
     connection.execute("PRAGMA synchronous = NORMAL")
     connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA secure_delete = ON")

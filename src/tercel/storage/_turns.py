@@ -36,6 +36,7 @@ _AMOUNTS = ("requests", "tokens_in", "tokens_out", "tool_calls")
 _IS_SESSION = sessions.c.id == bindparam("session")
 _HELD = sessions.update().where(_IS_SESSION, sessions.c.holder == bindparam("token"))
 _LET_GO = _HELD.values(holder=None, held_until=None)
+_ADD_SESSION = sessions.insert()
 _ADD_MESSAGES = messages.insert()
 
 _log = logging.getLogger("tercel.storage")
@@ -49,6 +50,7 @@ class Hold:
     token: str
     key: Key | None
     stop: Callable[[], None]
+    is_stored: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,13 +128,12 @@ class Turns:
                     connection.execute(keys.insert(), row)
                 except sa.exc.IntegrityError:
                     raise KeyTakenError from None
-        hold = Hold(session, token, key, stop)
-        with self._lock:
-            self._holds[token] = hold
-            if not self._is_keeping:
-                threading.Thread(target=self._keep, name="tercel-holds", daemon=True).start()
-                self._is_keeping = True
-        return hold
+        return self._kept(Hold(session, token, key, stop))
+
+    def begin_unseen(self, session_id: str, stop: Callable[[], None]) -> Hold:
+        """Hold a new session that no other process can know of. Only its commit writes it."""
+        session = Session(session_id, {}, time.time(), None, 0, 0, 0)
+        return self._kept(Hold(session, session_id, None, stop, is_stored=False))
 
     def consume(self, hold: Hold, pause_id: str) -> bool:
         """End a pause, before anything comes of it. Only one caller is ever told true."""
@@ -159,7 +160,9 @@ class Turns:
         spent = {"day": now.date().isoformat(), "model": turn.model, **dict(amounts)}
         self.abandon(hold)
         with self._database.write() as connection:
-            if not connection.execute(_LET_GO, _of(hold) | changes).rowcount:
+            if not hold.is_stored:
+                connection.execute(_ADD_SESSION, session._asdict() | changes)
+            elif not connection.execute(_LET_GO, _of(hold) | changes).rowcount:
                 raise HoldLostError
             connection.execute(_ADD_MESSAGES, rows)
             if turn.pause:
@@ -199,6 +202,14 @@ class Turns:
         """How many sessions this process holds."""
         return len(self._holds)
 
+    def _kept(self, hold: Hold) -> Hold:
+        with self._lock:
+            self._holds[hold.token] = hold
+            if not self._is_keeping:
+                threading.Thread(target=self._keep, name="tercel-holds", daemon=True).start()
+                self._is_keeping = True
+        return hold
+
     def _own(self) -> list[Hold]:
         with self._lock:
             return list(self._holds.values())
@@ -213,13 +224,15 @@ class Turns:
                     return
             try:
                 is_due = (now := time.monotonic()) - renewed >= self._hold_seconds / 5
-                self._tend(holds, renew=is_due)
+                self._tend([hold for hold in holds if hold.is_stored], renew=is_due)
                 renewed = now if is_due else renewed
                 self._sweep()
             except StorageError as error:
                 _log.debug("holds were not renewed: %s", error.message)
 
     def _tend(self, holds: Sequence[Hold], *, renew: bool) -> None:
+        if not holds:
+            return
         are_ours = (
             sessions.c.id.in_([hold.session.id for hold in holds]),
             sessions.c.holder.in_([hold.token for hold in holds]),
