@@ -19,6 +19,7 @@ from starlette.types import Scope
 from tercel._settings import require_names, require_type
 from tercel.daemon._http import ApiError
 from tercel.errors import TercelConfigError
+from tercel.wire._address import Address
 
 OPEN_PATHS = frozenset({"/v1/health", "/v1/ready", "/openapi.json"})
 """All other paths need the key."""
@@ -83,10 +84,7 @@ class Access:
 
 
 def is_loopback(host: str) -> bool:
-    if not _is_address(host):
-        return host.rstrip(".") == "localhost"
-    address = ipaddress.ip_address(host)
-    return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
+    return Address("http", host, 0, "").is_loopback
 
 
 def _is_address(host: str) -> bool:
