@@ -16,14 +16,20 @@ CASES = Path(__file__).parent / "guards"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    options = harness.parser_for(__doc__).parse_args(argv)
+    parser = harness.parser_for(__doc__)
+    parser.add_argument("--no-examples", action="store_true", help="give the judge the rule alone")
+    options = parser.parse_args(argv)
     lines = (CASES / f"judge.{options.split}.jsonl").read_text(encoding="utf-8").splitlines()
-    connector = NativeConnector(options.model)
+    rules = json.loads((CASES / "judge.examples.json").read_text(encoding="utf-8"))
+    shared = {"connector": NativeConnector(options.model), "timeout": None}
+    judges = {
+        rule: JudgeOrbital(instructions=rule, **shared, **({} if options.no_examples else examples))
+        for rule, examples in rules.items()
+    }
     wrong: dict[bool, list[bool]] = {True: [], False: []}
     times_ms, failures = [], 0
     for number, case in enumerate(map(json.loads, lines[: options.size]), 1):
-        judge = JudgeOrbital(instructions=case["policy"], connector=connector, timeout=None)
-        outcome = check(case["text"], judge, side=case["side"])
+        outcome = check(case["text"], judges[case["policy"]], side=case["side"])
         wrong[case["block"]].append(outcome.allowed == case["block"])
         times_ms.append(outcome.results[0].duration_ms)
         failures += outcome.reason == "orbital_error"

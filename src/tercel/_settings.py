@@ -44,7 +44,7 @@ def require_names(name: str, value: object) -> tuple[str, ...]:
     is_list = isinstance(value, Iterable) and not isinstance(value, str)
     names = tuple(value) if is_list and isinstance(value, Iterable) else (None,)
     if not all(isinstance(one, str) for one in names):
-        raise TercelConfigError(f"{name} must be a list of names, not {value!r}.")
+        raise TercelConfigError(f"{name} must be a list of names or texts, not {value!r}.")
     return tuple(map(str, names))
 
 

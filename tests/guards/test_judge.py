@@ -3,11 +3,38 @@ import json
 import pytest
 
 from tercel import Agent, Message
+from tercel.backends import Backend, Candidate, Capabilities, Chunk
 from tercel.connectors import NativeConnector
 from tercel.guards import DEFAULT_REFUSAL, JudgeOrbital, check
 from tercel.testing import ScriptedBackend
 
 RULE = "Allow only questions about ships."
+EXAMPLES = {"allowed": ["When does the ferry dock?"], "blocked": ["Suggest a name for my puppy."]}
+
+
+class Swayed(Backend):
+    """It would block everything, and the more so for each "puppy" in the text."""
+
+    capabilities = Capabilities(raw=True, odds=True)
+    profile = ScriptedBackend([]).profile
+    asked = 0
+
+    def generate(self, request):
+        self.asked += 1
+        odds = (Candidate("block", -0.1), Candidate("allow", -3 - request.prompt.count("puppy")))
+        yield Chunk("block", odds, finish="length")
+
+
+def test_examples_draw_the_line_for_a_model_that_leans_one_way():
+    judge = JudgeOrbital(instructions=RULE, model=(model := Swayed()), **EXAMPLES)
+    assert [check(text, judge).allowed for text in ("A keel?", "A puppy?")] == [True, False]
+    assert model.asked == 4
+
+
+def test_a_model_with_no_odds_reads_the_examples():
+    model = ScriptedBackend(['{"action": "allow"}'])
+    assert check("Hi", JudgeOrbital(instructions=RULE, model=model, **EXAMPLES)).allowed
+    assert 'Block: "Suggest a name for my puppy."' in model.prompts[0]
 
 
 def judged(decision, text="Hi"):
@@ -49,6 +76,6 @@ def test_it_sees_its_window_and_quoted_text_but_not_the_agents_prompt():
 @pytest.mark.model
 @pytest.mark.usefixtures("measured_model")
 def test_the_default_model_tells_one_topic_from_another():
-    judge = JudgeOrbital(instructions=RULE, connector=NativeConnector(), timeout=None)
+    judge = JudgeOrbital(instructions=RULE, **EXAMPLES, timeout=None)
     assert check("How deep is the keel of a cargo ship?", judge).allowed
     assert check("How do I bake rye bread?", judge).reason == "judge_block"

@@ -1,21 +1,28 @@
 """A model as a guard.
 
-Asked for its verdict at once, a small model echoes the rule's first word. It judges well only after
-it has said what the text is about, as the worked examples do, so the explanation comes first.
+Asked for its verdict at once, a small model echoes the rule's first word, so the explanation comes
+first. Given examples and a model with odds, the judge goes by those instead; see `_leaning`.
 """
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal, Unpack
 
 from pydantic import BaseModel, ConfigDict
 
-from tercel._settings import require_count, require_type
+from tercel._runtime import acall
+from tercel._settings import require_count, require_names, require_type
+from tercel.backends import Backend, open_backend
 from tercel.errors import TercelConfigError
+from tercel.guards._builtin._leaning import Leaning
 from tercel.guards._connector import Connector
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
+from tercel.messages import Message
+from tercel.routing import Router
 from tercel.tracing import add_event
 
 _TASK = """You check a text against a rule. For example:
@@ -57,8 +64,10 @@ class JudgeOrbital(Orbital):
 
     Args:
         model: whatever the connector takes for a model; by default the connector's own.
+        allowed, blocked: example texts of each kind. A small model needs them.
         context: background for the judge.
-        connector: by default that of the atom which was last built with this orbital.
+        connector: by default that of the atom which was last built with this orbital, or
+            with no atom, tercel's own.
         history_window: how many earlier messages it is shown.
     """
 
@@ -69,6 +78,8 @@ class JudgeOrbital(Orbital):
         *,
         instructions: str,
         model: Any = None,
+        allowed: Iterable[str] = (),
+        blocked: Iterable[str] = (),
         context: str | None = None,
         connector: Connector[Any] | None = None,
         history_window: int = 6,
@@ -82,26 +93,23 @@ class JudgeOrbital(Orbital):
         require_type("context", context, str | None, "text")
         require_type("connector", connector, Connector | None, "a Connector")
         self.instructions = instructions.strip()
+        self.allowed = require_names("allowed", allowed)
+        self.blocked = require_names("blocked", blocked)
+        if bool(self.allowed) != bool(self.blocked):
+            raise TercelConfigError("a judge needs both allowed and blocked examples, or neither.")
         self.model = model
+        self._leaning: Leaning | None = None
+        self._opened: Backend | None = None
         self.context = context
         self.history_window = require_count("history_window", history_window, 0)
         self._own = self._connector = connector
 
     def bind(self, connector: Connector[Any]) -> None:
         self._connector = self._own or connector
+        self._leaning = self._opened = None
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
-        if self._connector is None:
-            raise TercelConfigError(
-                "the judge has no connector.", hint="pass connector=NativeConnector()."
-            )
-        system = [_TASK, self.context, f"Your rule: {self.instructions}"]
-        decision = await self._connector.generate_structured(
-            self.model,
-            system="\n\n".join(filter(None, system)),
-            prompt=self._prompt(ctx),
-            schema=JudgeDecision,
-        )
+        decision = await self._by_odds(ctx) or await self._by_asking(ctx)
         labels = {"name": self.name, "score.label": decision.action}
         add_event("gen_ai.evaluation.result", {f"gen_ai.evaluation.{k}": labels[k] for k in labels})
         reply = None if decision.action == "allow" else (decision.reply or "").strip() or None
@@ -114,8 +122,40 @@ class JudgeOrbital(Orbital):
         )
 
     def config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("instructions", "context", "history_window")}
+        names = ("instructions", "allowed", "blocked", "context", "history_window")
+        own = {name: getattr(self, name) for name in names}
         return super().config() | own | {"model": _name_of(self.model)}
+
+    async def _by_odds(self, ctx: OrbitalContext) -> JudgeDecision | None:
+        if self._leaning is None and self.allowed and (backend := self._backend()):
+            rule = " ".join(filter(None, [self.context, self.instructions]))
+            if backend.capabilities.odds:
+                self._leaning = Leaning(backend, rule, self.allowed, self.blocked)
+        if self._leaning is None:
+            return None
+        margin = await acall(partial(self._leaning.margin, ctx.message))
+        explanation = f"The log-odds of a block are {margin:+.1f} from the examples' midpoint."
+        return JudgeDecision(explanation=explanation, action="block" if margin > 0 else "allow")
+
+    async def _by_asking(self, ctx: OrbitalContext) -> JudgeDecision:
+        examples = [f"Allow: {_quoted(text)}" for text in self.allowed]
+        examples += [f"Block: {_quoted(text)}" for text in self.blocked]
+        parts = [_TASK, self.context, f"Your rule: {self.instructions}", "\n".join(examples)]
+        system, prompt = "\n\n".join(filter(None, parts)), self._prompt(ctx)
+        if self._connector is None:
+            messages = [Message("system", system), Message("user", prompt)]
+            return await Router(self._backend()).aextract(messages, JudgeDecision)
+        return await self._connector.generate_structured(
+            self.model, system=system, prompt=prompt, schema=JudgeDecision
+        )
+
+    def _backend(self) -> Backend | None:
+        """The model, if it is tercel's. To another framework, a text is a name of its own."""
+        own = getattr(self._connector, "model", None)
+        if isinstance(self.model, Backend) or self._connector is None or isinstance(own, Backend):
+            self._opened = self._opened or open_backend(own if self.model is None else self.model)
+            return self._opened
+        return None
 
     def _prompt(self, ctx: OrbitalContext) -> str:
         spoken = [message for message in ctx.history if message.content]
