@@ -68,12 +68,12 @@ class Baseline:
     def decide(self, conversation: Sequence[Message], tools: Sequence[Tool]) -> Decision:
         started = time.perf_counter()
         reply, usage = self._generate(self.messages(conversation, tools))
-        calls = tuple(_coerced(call, tools) for call in _read(reply, tools))
+        calls = tuple(coerced(call, tools) for call in _read(reply, tools))
         usage = replace(usage, latency_ms=(time.perf_counter() - started) * 1000)
         return Decision("calls" if calls else "answer", calls, usage=usage, replies=(reply,))
 
     def messages(self, conversation: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-        system = [self._template.render(tools=json.dumps([_wrapped(tool) for tool in tools]))]
+        system = [self._template.render(tools=json.dumps([wrapped(tool) for tool in tools]))]
         system += [message.content for message in conversation if message.role == "system"]
         turns = [_as_text(message) for message in conversation if message.role != "system"]
         return [Message("system", "\n\n".join(system)), *turns]
@@ -118,7 +118,7 @@ def baseline_for(spec: str, backend: Backend, *, save_prefix: bool = False) -> B
     return Baseline(backend, publishers_prompt(), save_prefix=save_prefix)
 
 
-def _wrapped(tool: Tool) -> dict[str, Any]:
+def wrapped(tool: Tool) -> dict[str, Any]:
     schema = tool.to_dict()
     definitions = schema["parameters"].pop("$defs", {})
     schema["parameters"] = _plain(schema["parameters"], definitions)
@@ -164,7 +164,7 @@ def _read(reply: str, tools: Sequence[Tool]) -> list[ToolCall]:
     return []
 
 
-def _coerced(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
+def coerced(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
     for tool in tools:
         if tool.name == call.name:
             with suppress(CallError):

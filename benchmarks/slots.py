@@ -18,7 +18,8 @@ _SLOT_TOKENS = 4096
 
 
 @contextmanager
-def with_slots(spec: str, slots: int) -> Iterator[Backend]:
+def serving(spec: str, slots: int) -> Iterator[tuple[str, str]]:
+    """The engine's loopback address, and its key."""
     import xllamacpp
 
     key = secrets.token_urlsafe(32)
@@ -27,5 +28,13 @@ def with_slots(spec: str, slots: int) -> Iterator[Backend]:
     parameters.n_parallel = slots
     parameters.n_threads_http = slots + 2
     server = xllamacpp.Server(parameters)
-    with LlamaCppBackend(server.listening_address, api_key=key, timeout=3600) as backend:
+    yield server.listening_address, key
+
+
+@contextmanager
+def with_slots(spec: str, slots: int) -> Iterator[Backend]:
+    with (
+        serving(spec, slots) as (address, key),
+        LlamaCppBackend(address, api_key=key, timeout=3600) as backend,
+    ):
         yield backend
