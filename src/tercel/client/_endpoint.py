@@ -1,0 +1,58 @@
+"""Which daemon to talk to, and with which key, as far as that can be told without the network."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Literal
+
+from tercel.errors import TercelConfigError
+from tercel.wire._address import Address
+from tercel.wire._http import require_header
+from tercel.wire._run_file import read_run_file
+
+Source = Literal["argument", "environment", "run_file", "port"]
+
+DEFAULT_PORT = 4590
+
+
+def find_address(base_url: str | None) -> tuple[Address, Source] | None:
+    if base_url is not None:
+        return _parse("base_url", base_url), "argument"
+    if text := os.environ.get("HAWK_BASE_URL", "").strip():
+        return _parse("HAWK_BASE_URL", text), "environment"
+    announced = _announced()
+    return (announced[0], "run_file") if announced else None
+
+
+def loopback(port: int = DEFAULT_PORT) -> Address:
+    return Address("http", "127.0.0.1", port)
+
+
+def given_key(api_key: str | None) -> str | None:
+    """The key that the user chose. `""` means that they chose to send none."""
+    if api_key is not None:
+        return require_header("api_key", api_key)
+    return require_header("HAWK_API_KEY", os.environ.get("HAWK_API_KEY", "")) or None
+
+
+def announced_key(address: Address) -> str | None:
+    """The run file's key, which belongs to the run file's address and to no other."""
+    announced = _announced()
+    return announced[1] if announced and announced[0] == address else None
+
+
+def _announced() -> tuple[Address, str | None] | None:
+    with suppress(TercelConfigError):  # A damaged file is no file.
+        if run := read_run_file():
+            return _parse("addr", run.addr), require_header("key", run.key or "") or None
+    return None
+
+
+def _parse(name: str, text: str) -> Address:
+    try:
+        if isinstance(text, str) and not text.strip().rpartition("://")[2].partition("/")[0]:
+            raise TercelConfigError("the address has no host.", hint="write http://HOST:PORT.")
+        return Address.parse(text, default_port=DEFAULT_PORT, drop=("/v1",))
+    except TercelConfigError as error:
+        raise TercelConfigError(f"{name}: {error.message}", hint=error.hint) from None

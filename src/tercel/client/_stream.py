@@ -1,0 +1,229 @@
+"""The events of a streamed turn, and the reply that they add up to."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx2
+
+from tercel.client._flow import Flow, either
+from tercel.client._replies import Reply, malformed, parse_json, read
+from tercel.client._tool_loop import ToolLoop
+from tercel.client.errors import HawkAPIError, StreamError
+from tercel.errors import TercelConfigError
+from tercel.messages import new_call_id
+from tercel.wire._hawk import CallRecord, ChatResponse, ToolCall
+from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES, event_source
+
+_USUAL_NAMES = {"message": "content", "delta": "content", "complete": "done"}
+_CALL_TYPES = {"call_started": ToolCall, "call_finished": CallRecord}
+_CODED = re.compile(r"error\[(\w+)\]: (.*?)(?:\nhint: (.*))?", re.DOTALL)
+_LOG_HINT = "read the daemon's log. Tools may have run."
+
+
+@dataclass(frozen=True)
+class StreamEvent:
+    """One event of a stream.
+
+    Attributes:
+        event: `content` for text, whichever name the daemon gave it; `call_started`,
+            `call_finished`, `tool_call`, `tool_call_delta`, `done`, or a name of the daemon's own.
+        data: the text of a `content` event, and JSON for the others.
+        call: the `ToolCall` of `call_started`, or the `CallRecord` of `call_finished`.
+    """
+
+    event: str
+    data: str = ""
+    call: ToolCall | None = None
+
+    @property
+    def text(self) -> str:
+        """What the event adds to the answer."""
+        return self.data if self.event == "content" else ""
+
+
+class Stream:
+    """Reads a turn. With a `loop`, that takes in the replies of all its rounds.
+
+    Attributes:
+        response: the whole reply, once it is done.
+        on_done: told of each round's reply.
+    """
+
+    def __init__(
+        self,
+        reply: Reply,
+        max_event_bytes: int = DEFAULT_MAX_REPLY_BYTES,
+        loop: ToolLoop | None = None,
+    ) -> None:
+        self.session_id = reply.session_id
+        self.response: ChatResponse | None = None
+        self.on_done: Callable[[ChatResponse], None] = lambda _: None
+        self._max_event_bytes = max_event_bytes
+        self._loop = loop
+        self._round = _Round(reply, max_event_bytes)
+        self._texts: list[str] = []
+        self._ready: deque[StreamEvent] = deque()
+        self._failure: Exception | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    def next_event(self) -> Flow[StreamEvent | None]:
+        """The next event, or `None` after `done`. A stream that has failed fails again."""
+        while not self._ready and self.response is None:
+            if self._failure:
+                raise self._failure
+            try:
+                yield from self._advance()
+            except HawkAPIError as error:
+                if isinstance(error, StreamError):
+                    error.text = self.text
+                self._failure = error
+                raise
+        return self._ready.popleft() if self._ready else None
+
+    def finish(self) -> Flow[ChatResponse]:
+        while (yield from self.next_event()) or self.response is None:
+            pass
+        return self.response
+
+    def close(self) -> Flow[None]:
+        self._failure = self._failure or TercelConfigError(
+            "the stream was closed before its end.",
+            hint="leaving a loop over its events closes it, and so does leaving its with block.",
+        )
+        return self._round.close()
+
+    def _advance(self) -> Flow[None]:
+        event = yield from self._round.next_event()
+        if event.event != "done":
+            self._emit(event)
+            return
+        yield from self._round.close()
+        reply = self._round.outcome(event)
+        self.session_id = reply.session_id = reply.session_id or self.session_id
+        self.on_done(reply)
+        if not self._round.texts:  # A stored reply, say, comes whole.
+            self._emit(StreamEvent("content", reply.response))
+        if self._loop and (following := (yield from self._loop.answer(reply, stream=True))):
+            self._round = _Round(following, self._max_event_bytes)
+        else:
+            self.response = reply
+            self._emit(event)
+
+    def _emit(self, event: StreamEvent) -> None:
+        if event.text or event.event != "content":
+            self._texts.append(event.text)
+            self._ready.append(event)
+
+
+@dataclass
+class _PartialCall:
+    name: str = ""
+    fragments: list[str] = field(default_factory=list)
+
+
+class _Round:
+    """One HTTP reply."""
+
+    def __init__(self, reply: Reply, max_event_bytes: int) -> None:
+        self.texts: list[str] = []
+        self._reply = reply
+        self._max_event_bytes = max_event_bytes
+        self._calls: dict[str, _PartialCall] = {}
+        self._call_id = ""
+        self._frames: Iterator[httpx2.ServerSentEvent] | None = None
+        self._aframes: AsyncIterator[httpx2.ServerSentEvent] | None = None
+        self._achunks: AsyncGenerator[bytes, None] | None = None
+
+    def next_event(self) -> Flow[StreamEvent]:
+        if self._reply.body is not None:  # Asked for a stream, the daemon answered with JSON.
+            return StreamEvent("done", json.dumps(self._reply.chat().model_dump()))
+        try:
+            frame = yield from either(self._next_frame, self._anext_frame)
+        except httpx2.RequestError as error:
+            raise _broken(error) from error
+        if frame is None:
+            raise StreamError("the stream ended before its reply did.", hint=_LOG_HINT)
+        name = _USUAL_NAMES.get(frame.event, frame.event)
+        if name == "error":
+            raise _reported(frame.data.strip())
+        if name == "content" and frame.data:
+            self.texts.append(frame.data)
+        elif name in ("tool_call", "tool_call_delta"):
+            self._add_to_call(parse_json(frame.data))
+        elif name in _CALL_TYPES:
+            return StreamEvent(name, frame.data, read(_CALL_TYPES[name], parse_json(frame.data)))
+        return StreamEvent(name, frame.data)
+
+    def outcome(self, done: StreamEvent) -> ChatResponse:
+        """The reply in `done`, with what an older daemon leaves out taken from the events."""
+        is_object = done.data.lstrip().startswith("{")
+        reply = read(ChatResponse, parse_json(done.data) if is_object else {})
+        reply.response = reply.response or "".join(self.texts)
+        reply.tool_calls = reply.tool_calls or [
+            read(ToolCall, {"id": id_, "name": call.name, "arguments": "".join(call.fragments)})
+            for id_, call in self._calls.items()
+        ]
+        return reply
+
+    def close(self) -> Flow[None]:
+        if not self._reply.response.is_closed:
+            yield from either(self._reply.response.close, self._aclose)
+
+    def _add_to_call(self, part: Any) -> None:
+        if not isinstance(part, dict):
+            raise malformed("has a tool call that is not a JSON object")
+        name, arguments = part.get("name"), part.get("arguments")
+        # With no id, a name starts a call, and anything else continues the last one.
+        self._call_id = str(part.get("id") or (not name and self._call_id) or new_call_id())
+        call = self._calls.setdefault(self._call_id, _PartialCall())
+        call.name = name or call.name
+        if arguments:
+            call.fragments.append(
+                arguments if isinstance(arguments, str) else json.dumps(arguments)
+            )
+
+    def _next_frame(self) -> httpx2.ServerSentEvent | None:
+        if self._frames is None:
+            chunks = self._reply.response.iter_bytes()
+            self._frames = iter(event_source(chunks, self._max_event_bytes))
+        return next(self._frames, None)
+
+    async def _anext_frame(self) -> httpx2.ServerSentEvent | None:
+        if self._aframes is None:
+            self._achunks = self._reply.response.aiter_bytes()
+            self._aframes = aiter(event_source(self._achunks, self._max_event_bytes))
+        return await anext(self._aframes, None)
+
+    async def _aclose(self) -> None:
+        # Left to the collector, the generator would be closed later, perhaps with no loop.
+        if self._achunks is not None and not getattr(self._achunks, "ag_running", False):
+            await self._achunks.aclose()
+        await self._reply.response.aclose()
+
+
+def _reported(text: str) -> StreamError:
+    """The data of an `error` event is plain text, in which tercel's daemon puts a code."""
+    if coded := _CODED.fullmatch(text):
+        return StreamError(coded[2], code=coded[1], hint=coded[3])
+    return StreamError(text or "the daemon reported an error.")
+
+
+def _broken(error: httpx2.RequestError) -> StreamError:
+    if isinstance(error, httpx2.SSEError):
+        hint = "raise the client's max_reply_bytes."
+        return StreamError("an event of the stream is too large.", code="E_LIMIT", hint=hint)
+    if isinstance(error, httpx2.TimeoutException):
+        hint = "raise the client's timeout."
+        return StreamError(
+            "the stream was silent for too long.", code="E_DAEMON_TIMEOUT", hint=hint
+        )
+    return StreamError(f"the stream broke off ({type(error).__name__}).", hint=_LOG_HINT)
