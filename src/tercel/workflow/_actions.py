@@ -1,0 +1,66 @@
+"""Functions, approvals and whole workflows, as what a step does."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tercel._runtime import call_either
+from tercel.errors import TercelConfigError
+from tercel.workflow._errors import WorkflowPaused
+from tercel.workflow._flow import run_here
+from tercel.workflow._plan import Action, Plan
+from tercel.workflow._progress import Progress, read_state
+from tercel.workflow._tasks import Asked, Done, Failed, Outcome, Task, question
+
+
+def calling(function: Callable[..., Any], what: str, *, as_truth: bool = False) -> Action:
+    takes_input = _takes_input(function, what)
+
+    async def call(task: Task) -> Outcome:
+        value = await call_either(function, *[task.value] * takes_input)
+        return Done(bool(value) if as_truth else value)
+
+    return call
+
+
+def _takes_input(function: Callable[..., Any], what: str) -> bool:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Some built-ins have none.
+        return True
+    for arguments in ([None], []):
+        with suppress(TypeError):
+            signature.bind(*arguments)
+            return bool(arguments)
+    raise TercelConfigError(
+        f"{what} must take one argument, not {signature}.",
+        hint="a step after several others gets one dict; functools.partial can fix the rest.",
+    )
+
+
+def asking(reason: str | None) -> Action:
+    async def ask(task: Task) -> Outcome:
+        if task.answers is None:
+            return Asked([question("", reason, value=task.value)])
+        if all(task.answers.values()):
+            return Done(task.value)
+        return Failed("was not approved.", "E_STEP_DENIED")
+
+    return ask
+
+
+def nesting(plan: Plan) -> Action:
+    async def run(task: Task) -> Outcome:
+        if task.answers is None:
+            progress = Progress(plan, task.value)
+        else:
+            progress = read_state(plan, task.saved, task.answers)
+        try:
+            return Done(await run_here(progress))
+        except WorkflowPaused as pause:
+            return Asked(pause.pending, pause.state)
+
+    return run

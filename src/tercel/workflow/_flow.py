@@ -1,0 +1,188 @@
+"""Which tasks to start next, written once for both runners.
+
+No step or condition is called here: both are tasks. So the tasks that are started follow from the
+order in which earlier ones ended, and from nothing else. DBOS records that order, and can
+therefore replay this code after a crash.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Protocol
+
+from tercel._runtime import call_either
+from tercel.tracing import start_span
+from tercel.workflow._errors import WorkflowError, WorkflowPaused
+from tercel.workflow._perform import perform
+from tercel.workflow._plan import Plan, Step
+from tercel.workflow._progress import Progress, write_state
+from tercel.workflow._tasks import Asked, Failed, Outcome, Task, failure_from
+
+
+class Pool(Protocol):
+    """Where tasks are performed."""
+
+    async def start(self, task: Task) -> None: ...
+
+    async def next_ended(self) -> tuple[Task, Outcome]: ...
+
+
+class Flow:
+    """Takes a run as far as it can go. `concurrency` is the most tasks at once, by step."""
+
+    def __init__(self, progress: Progress, pool: Pool, concurrency: Mapping[str, int]) -> None:
+        self._progress = progress
+        self._pool = pool
+        self._concurrency = concurrency
+        self._unstarted: dict[str, deque[Task]] = {}
+        self._running: Counter[str] = Counter()
+        self._sizes: dict[str, int] = {}
+        self._failures: list[WorkflowError] = []
+
+    async def run(self, run_id: str | None = None) -> Any:
+        """Return the workflow's output, or raise `WorkflowError` or `WorkflowPaused`."""
+        plan = self._progress.plan
+        attributes = {"tercel.workflow.name": plan.name, "tercel.workflow.run_id": run_id}
+        span = start_span(f"tercel.workflow {plan.name}", attributes, plan.tracer_provider)
+        with span, span.current():
+            await self._start_ready()
+            while self._running.total():
+                self._record(*await self._pool.next_ended())
+                await self._start_ready()
+            stop = self._stop()
+            if isinstance(stop, WorkflowError):
+                span.fail(stop.code)
+            span.set({"tercel.workflow.paused": isinstance(stop, WorkflowPaused) or None})
+        if stop:
+            raise stop
+        return self._progress.output
+
+    async def _start_ready(self) -> None:
+        progress = self._progress
+        for step in progress.left:
+            name = step.name
+            if self._failures or not progress.finished.issuperset(step.needs):
+                continue
+            if name not in self._unstarted:
+                self._unstarted[name] = deque(await self._tasks(step))
+            while self._unstarted[name] and self._running[name] < self._concurrency[name]:
+                task = self._unstarted[name].popleft()
+                progress.asked.pop(task.place, None)
+                self._running[name] += 1
+                await self._pool.start(task)
+
+    async def _tasks(self, step: Step) -> list[Task]:
+        progress = self._progress
+        whole = Task(step.name, progress.input_of(step))
+        if step.condition and step.name not in progress.admitted:
+            return [replace(whole, is_condition=True)]
+        tasks = []
+        for task in await self._split(whole) if step.is_map else [whole]:
+            if (asked := progress.asked.get(task.place)) is None:
+                tasks.append(task)
+            elif answers := progress.answers.get(task.place):
+                tasks.append(replace(task, answers=answers, saved=asked.saved))
+        return tasks
+
+    async def _split(self, whole: Task) -> list[Task]:
+        values = whole.value
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            self._fail(whole, Failed(f"maps over a list, but was given {type(values).__name__}."))
+            return []
+        if not isinstance(values, list):  # Only in process, where it may be a generator.
+            try:
+                values = await call_either(list, values)
+            except Exception as error:
+                self._fail(whole, failure_from(error))
+                return []
+        self._sizes[whole.step] = len(values)
+        done = self._progress.items.setdefault(whole.step, {})
+        self._gather(whole.step)
+        return [Task(whole.step, v, index) for index, v in enumerate(values) if index not in done]
+
+    def _gather(self, name: str) -> None:
+        items = self._progress.items[name]
+        if len(items) == self._sizes[name]:
+            self._progress.finish(name, [items[index] for index in sorted(items)])
+
+    def _record(self, task: Task, outcome: Outcome) -> None:
+        progress = self._progress
+        self._running[task.step] -= 1
+        if isinstance(outcome, Failed):
+            self._fail(task, outcome)
+        elif isinstance(outcome, Asked):
+            progress.asked[task.place] = outcome
+        elif task.is_condition and outcome.value:
+            progress.admitted.add(task.step)
+            del self._unstarted[task.step]
+        elif task.is_condition:
+            progress.skipped.add(task.step)
+            progress.finish(task.step, task.value)
+        elif task.item is None:
+            progress.finish(task.step, outcome.value)
+        else:
+            progress.items[task.step][task.item] = outcome.value
+            self._gather(task.step)
+
+    def _fail(self, task: Task, failed: Failed) -> None:
+        where = "" if task.item is None else f"item {task.item} of "
+        error = WorkflowError(
+            f'{where}step "{task.step}" {failed.problem}',
+            code=failed.code,
+            hint=failed.hint,
+            step=task.step,
+            item=task.item,
+        )
+        error.__cause__ = failed.raised
+        self._failures.append(error)
+
+    def _stop(self) -> WorkflowError | WorkflowPaused | None:
+        progress = self._progress
+        if not self._failures:
+            if not progress.left:
+                return None
+            try:
+                return WorkflowPaused(write_state(progress, "paused"), progress.results)
+            except WorkflowError as unsaved:
+                self._failures.append(unsaved)
+        error, *others = self._failures
+        for other in others:
+            error.add_note(f"Also, {other.message}")
+        error.results, error.partial = progress.results, progress.items
+        with suppress(WorkflowError):
+            error.state = write_state(progress, "failed")
+        return error
+
+
+class _LocalPool:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._running: dict[asyncio.Task[Outcome], Task] = {}
+        self._ended: asyncio.Queue[asyncio.Task[Outcome]] = asyncio.Queue()
+
+    async def start(self, task: Task) -> None:
+        running = asyncio.create_task(perform(self._plan, task))
+        running.add_done_callback(self._ended.put_nowait)
+        self._running[running] = task
+
+    async def next_ended(self) -> tuple[Task, Outcome]:
+        ended = await self._ended.get()
+        return self._running.pop(ended), ended.result()
+
+    async def cancel(self) -> None:
+        for running in self._running:
+            running.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+
+async def run_here(progress: Progress) -> Any:
+    """Run in this process, on the current loop."""
+    pool = _LocalPool(progress.plan)
+    try:
+        return await Flow(progress, pool, progress.plan.concurrency).run()
+    finally:
+        await pool.cancel()

@@ -1,0 +1,86 @@
+"""A workflow's steps, checked and put in order."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from graphlib import CycleError, TopologicalSorter
+from typing import TYPE_CHECKING, Literal
+
+from tercel.errors import TercelConfigError
+from tercel.workflow._retry import Retry
+from tercel.workflow._tasks import Outcome, Task
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+Action = Callable[[Task], Awaitable[Outcome]]
+Kind = Literal["function", "agent", "remote", "workflow", "approval"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that `joins` is given a dict of the outputs that it `needs`, not the only one."""
+
+    name: str
+    kind: Kind
+    action: Action
+    needs: tuple[str, ...]
+    joins: bool
+    condition: Action | None
+    is_map: bool
+    concurrency: int
+    retry: Retry = field(default_factory=Retry)
+    timeout_seconds: float | None = None
+
+
+class Plan:
+    """A workflow that can run.
+
+    Attributes:
+        steps: by name, each after those that it needs.
+        last: the steps that no other needs, whose outputs are the workflow's.
+        fingerprint: the same for two plans if one can go on with a run that the other began.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        version: str | None,
+        steps: Sequence[Step],
+        tracer_provider: TracerProvider | None,
+    ) -> None:
+        self.name = name
+        self.tracer_provider = tracer_provider
+        self.steps = _in_order({step.name: step for step in steps})
+        self.concurrency = {step.name: step.concurrency for step in steps}
+        needed = {name for step in steps for name in step.needs}
+        self.last = [step.name for step in steps if step.name not in needed]
+        shape = [(s.name, s.kind, s.needs, s.joins, s.is_map, bool(s.condition)) for s in steps]
+        described = json.dumps([name, version, shape])
+        self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def _in_order(steps: dict[str, Step]) -> dict[str, Step]:
+    if not steps:
+        raise TercelConfigError("the workflow has no steps.", hint="add one with step(name, fn).")
+    for step in steps.values():
+        for name in step.needs:
+            if name not in steps:
+                near = get_close_matches(name, steps.keys() - {step.name}, 1)
+                raise TercelConfigError(
+                    f'step "{step.name}" comes after "{name}", which is not a step.',
+                    hint=f'did you mean "{near[0]}"?' if near else None,
+                )
+    graph = TopologicalSorter({step.name: step.needs for step in steps.values()})
+    try:
+        return {name: steps[name] for name in graph.static_order()}
+    except CycleError as error:
+        cycle = " -> ".join(f'"{name}"' for name in error.args[1])
+        raise TercelConfigError(
+            f"the steps form a cycle: {cycle}.",
+            hint="a step without after= follows the one before it; after=[] follows none.",
+        ) from None

@@ -1,0 +1,214 @@
+"""How far a run has come, and the same as plain JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tercel.errors import TercelConfigError
+from tercel.workflow._errors import WorkflowError
+from tercel.workflow._plan import Plan, Step
+from tercel.workflow._tasks import Asked, Place
+from tercel.workflow._values import JSON_HINT, NotJSONError, saveable
+
+Approved = bool | Collection[str] | Mapping[str, bool]
+
+_FORMAT_VERSION = 1
+
+
+@dataclass
+class Progress:
+    """All that is known of a run.
+
+    Attributes:
+        finished: the steps that are over, skipped ones included.
+        outputs: theirs, where a skipped step's is its input. Saving drops those that are neither
+            JSON nor needed any more.
+        admitted: the steps whose condition held, which is never asked twice.
+        items: the finished items of unfinished maps.
+        asked: the tasks that wait for answers.
+        answers: for each of those that has them, by the ids that it gave its questions.
+    """
+
+    plan: Plan
+    input: Any
+    finished: set[str] = field(default_factory=set)
+    skipped: set[str] = field(default_factory=set)
+    outputs: dict[str, Any] = field(default_factory=dict)
+    admitted: set[str] = field(default_factory=set)
+    items: dict[str, dict[int, Any]] = field(default_factory=dict)
+    asked: dict[Place, Asked] = field(default_factory=dict)
+    answers: dict[Place, dict[str, bool]] = field(default_factory=dict)
+
+    @property
+    def results(self) -> dict[str, Any]:
+        return self._joined(name for name in self.plan.steps if name in self.outputs)
+
+    @property
+    def output(self) -> Any:
+        last = self.plan.last
+        return self.outputs[last[0]] if len(last) == 1 else self._joined(last)
+
+    @property
+    def left(self) -> list[Step]:
+        return [step for step in self.plan.steps.values() if step.name not in self.finished]
+
+    @property
+    def needed(self) -> set[str]:
+        """The finished steps whose outputs are yet to be used."""
+        return self.finished & {*self.plan.last, *(name for s in self.left for name in s.needs)}
+
+    def input_of(self, step: Step) -> Any:
+        if not step.needs:
+            return self.input
+        return self._joined(step.needs) if step.joins else self.outputs[step.needs[0]]
+
+    def finish(self, name: str, output: Any) -> None:
+        self.finished.add(name)
+        self.outputs[name] = output
+        self.items.pop(name, None)
+
+    def _joined(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self.outputs[name] for name in names if name not in self.skipped}
+
+
+def write_state(progress: Progress, status: str) -> dict[str, Any]:
+    """Raises `WorkflowError` if a value that the rest of the run needs is not JSON."""
+    plan, left, needed = progress.plan, progress.left, progress.needed
+    outputs = {}
+    for name, output in progress.outputs.items():
+        try:
+            outputs[name] = _saved(output, name)
+        except WorkflowError:
+            if name in needed:
+                raise
+    return {
+        "version": _FORMAT_VERSION,
+        "workflow": plan.name,
+        "fingerprint": plan.fingerprint,
+        "status": status,
+        "input": None if all(step.needs for step in left) else _saved(progress.input, None),
+        "finished": sorted(progress.finished),
+        "skipped": sorted(progress.skipped),
+        "outputs": outputs,
+        "admitted": sorted(progress.admitted),
+        "items": {
+            name: [[index, _saved(output, name)] for index, output in sorted(items.items())]
+            for name, items in progress.items.items()
+        },
+        "asked": [[*place, asked.saved] for place, asked in progress.asked.items()],
+        "pending": _pending(progress),
+    }
+
+
+def _saved(value: Any, step: str | None) -> Any:
+    try:
+        return saveable(value)
+    except NotJSONError as error:
+        what = "the workflow's input" if step is None else f'the output of step "{step}"'
+        raise WorkflowError(
+            f"{what} cannot be saved: {error}.", code="E_NOT_JSON", hint=JSON_HINT, step=step
+        ) from None
+
+
+def _pending(progress: Progress) -> list[dict[str, Any]]:
+    order = list(progress.plan.steps)
+    places = sorted(progress.asked, key=lambda place: (order.index(place[0]), place[1]))
+    return [
+        _saved(one, step) | {"id": _full_id((step, item), one["id"]), "step": step, "item": item}
+        for step, item in places
+        for one in progress.asked[step, item].questions
+    ]
+
+
+def _full_id(place: Place, key: str) -> str:
+    """Two agents may give their calls the same id, and an answer must reach only one."""
+    step, item = place
+    label = step if item is None else f"{step}[{item}]"
+    return f"{label}:{key}" if key else label
+
+
+def read_state(plan: Plan, state: object, approved: Approved | None) -> Progress:
+    if not isinstance(state, Mapping):
+        raise TercelConfigError(
+            f"the state must be a dict, not {type(state).__name__}.",
+            hint="pass the `state` of a WorkflowPaused or a WorkflowError.",
+        )
+    if (version := state.get("version", _FORMAT_VERSION)) != _FORMAT_VERSION:
+        raise TercelConfigError(f"the state is in format {version!r}.", hint="upgrade tercel.")
+    if state.get("fingerprint", plan.fingerprint) != plan.fingerprint:
+        raise TercelConfigError(
+            f'the state was saved by another definition of "{state.get("workflow")}".',
+            hint="resume it with a workflow of the same name, version and steps.",
+        )
+    try:
+        progress = _read(plan, state)
+        needs_answer = state["status"] == "paused"
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise TercelConfigError(f"the state is damaged: {error!r}.") from error
+    if approved is not None:
+        progress.answers = _answers(progress, approved)
+    elif needs_answer:
+        raise TercelConfigError("the run waits for approval.", hint="pass approved=True or False.")
+    return progress
+
+
+def _read(plan: Plan, state: Mapping[str, Any]) -> Progress:
+    progress = Progress(
+        plan,
+        saveable(state["input"]),  # Copies, since a step may change what it is given.
+        set(state["finished"]),
+        set(state["skipped"]),
+        {name: saveable(output) for name, output in state["outputs"].items()},
+        set(state["admitted"]),
+        {
+            name: {int(index): saveable(output) for index, output in items}
+            for name, items in state["items"].items()
+        },
+        {(step, item): Asked([], saved) for step, item, saved in state["asked"]},
+    )
+    for one in state["pending"]:
+        place = one["step"], one["item"]
+        key = one["id"].removeprefix(_full_id(place, "")).removeprefix(":")
+        progress.asked[place].questions.append(one | {"id": key})
+    named = {*progress.finished, *progress.items, *(step for step, _ in progress.asked)}
+    is_whole = named <= plan.steps.keys() and progress.needed <= progress.outputs.keys()
+    is_shown = all(asked.questions for asked in progress.asked.values())
+    if not (is_whole and is_shown and "fingerprint" in state):
+        raise ValueError("its parts do not agree")
+    return progress
+
+
+def _answers(progress: Progress, approved: Approved) -> dict[Place, dict[str, bool]]:
+    ids = {
+        place: {_full_id(place, one["id"]): one["id"] for one in asked.questions}
+        for place, asked in progress.asked.items()
+    }
+    given = _by_id(approved, [full for keys in ids.values() for full in keys])
+    answers = {}
+    for place, keys in ids.items():
+        missing = [full for full in keys if full not in given]
+        if not missing:
+            answers[place] = {key: given[full] for full, key in keys.items()}
+        elif len(missing) < len(keys):
+            raise TercelConfigError(
+                f'"{missing[0]}" has no answer.', hint="answer all of a step's questions together."
+            )
+    return answers
+
+
+def _by_id(approved: Approved, pending: list[str]) -> dict[str, bool]:
+    if isinstance(approved, bool):
+        return dict.fromkeys(pending, approved)
+    if isinstance(approved, Mapping) and all(isinstance(one, bool) for one in approved.values()):
+        given = dict(approved)
+    elif isinstance(approved, list | tuple | set | frozenset):
+        given = {key: key in approved for key in pending}
+    else:
+        raise TercelConfigError(
+            f"approved must be True, False, a list of ids or a dict of booleans, not {approved!r}."
+        )
+    if unknown := [key for key in approved if key not in pending]:
+        raise TercelConfigError(f"nothing with the id {unknown[0]!r} waits for approval.")
+    return given
