@@ -1,0 +1,142 @@
+"""The tools of MCP servers, for the length of a `with` block."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from concurrent import futures
+from typing import Self, overload
+
+from tercel._runtime import submit, wait
+from tercel._settings import require_names
+from tercel.errors import ErrorInfo, TercelConfigError, TercelError
+from tercel.mcp._catalogue import make_tools
+from tercel.mcp._config import Source, read_servers
+from tercel.mcp._connection import Connection, Listing
+from tercel.mcp._entry import is_seconds
+from tercel.tools import Tool
+
+_log = logging.getLogger("tercel.mcp")
+
+
+class MCPTools(Sequence[Tool]):
+    """Starts the servers in `config` on entry, is the list of their tools, and ends them on exit.
+
+    Use `with` or `async with`; either way the tools work in any thread and on any loop. Their
+    results are untrusted, and they have side effects unless the server says otherwise. A mistake
+    in `config` raises `TercelConfigError` at once. Entry raises `TercelError` if every server
+    fails.
+
+    Args:
+        config: the path of an `mcpServers` file, its contents as a dict, or a list of these.
+        timeout: the seconds that a call may take, where the server's entry does not say.
+        start_timeout: the seconds that a server may take to start and list its tools.
+        reserved: the names of your other tools, which no server's tool may take.
+
+    Attributes:
+        problems: each server and tool that was left out, and why. They are logged as well.
+    """
+
+    def __init__(
+        self,
+        config: Source | Sequence[Source],
+        *,
+        timeout: float = 60.0,
+        start_timeout: float = 60.0,
+        reserved: Collection[str] = (),
+    ) -> None:
+        for name, value in (("timeout", timeout), ("start_timeout", start_timeout)):
+            if not is_seconds(value):
+                message = f"{name} must be a positive number of seconds, not {value!r}."
+                raise TercelConfigError(message)
+        self.problems: tuple[ErrorInfo, ...] = ()
+        self._specs = read_servers(config)
+        self._seconds = timeout, start_timeout
+        self._reserved = require_names("reserved", reserved)
+        self._connections: list[Connection] | None = None
+        self._tools: list[Tool] | None = None
+
+    def __enter__(self) -> Self:
+        connections = self._begin()
+        try:
+            self._adopt(connections, wait(_start(connections), io=True))
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end().result()
+
+    async def __aenter__(self) -> Self:
+        connections = self._begin()
+        try:
+            outcomes = await asyncio.wrap_future(submit(_start(connections), io=True))
+            self._adopt(connections, outcomes)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._end()))
+
+    @overload
+    def __getitem__(self, index: int) -> Tool: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Tool]: ...
+    def __getitem__(self, index: int | slice) -> Tool | Sequence[Tool]:
+        return self._listed()[index]
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._listed())
+
+    def __len__(self) -> int:
+        return len(self._listed())
+
+    def _listed(self) -> list[Tool]:
+        if self._tools is None:
+            raise TercelConfigError(
+                "the MCP servers have not been started.",
+                hint="write `with MCPTools(...) as tools:`, and use them inside that block.",
+            )
+        return self._tools
+
+    def _begin(self) -> list[Connection]:
+        if self._connections is not None:
+            raise TercelConfigError("these MCP servers have already been started.")
+        self._connections = [Connection(spec, *self._seconds) for spec in self._specs]
+        return self._connections
+
+    def _adopt(self, connections: list[Connection], outcomes: list[Listing | ErrorInfo]) -> None:
+        pairs = zip(connections, outcomes, strict=True)
+        listings = {one: outcome for one, outcome in pairs if isinstance(outcome, Listing)}
+        problems = [outcome for outcome in outcomes if isinstance(outcome, ErrorInfo)]
+        if problems and not listings:
+            message = "\n".join(problem.message for problem in problems)
+            raise TercelError(message, code=problems[0].code, hint=problems[0].hint)
+        if not connections:
+            _log.warning("the MCP configuration has no server that is enabled.")
+        self._tools = make_tools(listings, self._reserved, problems)
+        self.problems = tuple(problems)
+        for problem in problems:
+            _log.warning("%s", problem.message)
+
+    def _end(self) -> futures.Future[None]:
+        connections, self._connections = self._connections or [], None
+        return submit(_close(connections), io=True)
+
+
+async def _start(connections: list[Connection]) -> list[Listing | ErrorInfo]:
+    async def start(connection: Connection) -> Listing | ErrorInfo:
+        try:
+            return await connection.start()
+        except TercelError as error:
+            return error.info
+
+    return await asyncio.gather(*map(start, connections))
+
+
+async def _close(connections: list[Connection]) -> None:
+    await asyncio.gather(*(connection.close() for connection in connections))
