@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tercel import __version__
-from tercel.cli import _chat, _doctor, _eval, _models, _run, _serve, _tools
+from tercel.cli import _chat, _doctor, _eval, _mcp, _models, _run, _serve, _tools
 from tercel.cli._command import add_command
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ add_command(app, "run", _run.run)
 add_command(app, "chat", _chat.chat)
 add_command(app, "serve", _serve.serve)
 add_command(app, "tools", _tools.show_tools)
+add_command(app, "mcp", _mcp.serve_mcp)
 add_command(app, "doctor", _doctor.doctor)
 
 models = typer.Typer(help="Download, list and delete models.", rich_markup_mode=None)

@@ -11,7 +11,16 @@ import typer
 from tercel.agent import AgentResult
 from tercel.cli._command import JsonFlag
 from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
-from tercel.cli._options import Ask, Explain, RouterOptions, Steps, ToolFiles, Trace, load_registry
+from tercel.cli._options import (
+    Ask,
+    Explain,
+    McpFiles,
+    RouterOptions,
+    Steps,
+    ToolFiles,
+    Trace,
+    open_registry,
+)
 from tercel.cli._streams import read_stdin_lines
 from tercel.cli._terminal import Terminal
 
@@ -23,6 +32,7 @@ def chat(
     *,
     terminal: Terminal,
     tools: ToolFiles = None,
+    mcp: McpFiles = None,
     options: RouterOptions,
     steps: Steps = 1,
     ask: Ask = False,
@@ -34,8 +44,12 @@ def chat(
 
     /clear forgets the conversation, Ctrl-C stops a turn, and Ctrl-D or /exit leaves.
     """
-    agent = options.agent(load_registry(tools), steps, ask=ask)
-    conversation = Conversation(terminal, agent, explain, trace)
+    with open_registry(tools, mcp) as registry:
+        _converse(Conversation(terminal, options.agent(registry, steps, ask=ask), explain, trace))
+
+
+def _converse(conversation: Conversation) -> None:
+    terminal = conversation.terminal
     typed, has_failed = sys.stdin.isatty(), False
     if typed:
         terminal.note(_HELP)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +24,14 @@ ToolFiles = Annotated[
         "-t",
         metavar="FILE",
         help="A .py file of functions or a .json file of schemas. May be repeated.",
+    ),
+]
+McpFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--mcp",
+        metavar="CONFIG.json",
+        help="An mcpServers file, whose servers' tools are offered too. May be repeated.",
     ),
 ]
 ModelSpec = Annotated[
@@ -94,6 +104,22 @@ def load_registry(files: Iterable[Path] | None) -> Registry:
     """The tools in all of `files`. One that two files offer counts once."""
     unique = {file.resolve(): file for file in files or ()}.values()
     return Registry(list(dict.fromkeys(tool for file in unique for tool in load_tools(file))))
+
+
+@contextmanager
+def open_registry(files: Iterable[Path] | None, configs: list[Path] | None) -> Iterator[Registry]:
+    """The tools in `files`, and those of the MCP servers in `configs`, which run meanwhile."""
+    own = load_registry(files)
+    if not configs:
+        yield own
+        return
+    from tercel.mcp import MCPTools
+
+    if not logging.getLogger("tercel").isEnabledFor(logging.DEBUG):
+        # The SDK logs tracebacks, addresses included, for failures that tercel reports itself.
+        logging.getLogger("mcp").setLevel(logging.CRITICAL)
+    with MCPTools(configs, reserved=own.names) as remote:
+        yield Registry([*own, *remote])
 
 
 def why_not_runnable(tool: Tool) -> str | None:

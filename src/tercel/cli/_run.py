@@ -11,7 +11,16 @@ import typer
 
 from tercel.cli._command import JsonFlag
 from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
-from tercel.cli._options import Ask, Explain, RouterOptions, Steps, ToolFiles, Trace, load_registry
+from tercel.cli._options import (
+    Ask,
+    Explain,
+    McpFiles,
+    RouterOptions,
+    Steps,
+    ToolFiles,
+    Trace,
+    open_registry,
+)
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
 from tercel.cli._trace import showing_trace
@@ -38,6 +47,7 @@ def run(
         ),
     ] = None,
     tools: ToolFiles = None,
+    mcp: McpFiles = None,
     options: RouterOptions,
     steps: Steps = 1,
     dry_run: Annotated[
@@ -50,16 +60,16 @@ def run(
 ) -> None:
     """Turn one request into calls, and run them."""
     request = _read_request(text)
-    registry = load_registry(tools)
-    if dry_run:
-        with showing_trace(terminal, trace):
-            decision = options.router().decide(request, registry, chain=steps > 1)
-        if explain and not terminal.json:
-            show_explanations(terminal, [decision.explanation], decision.confidence)
-        error = _show_decision(terminal, decision)
-    else:
-        agent = options.agent(registry, steps, ask=ask)
-        error = _take_turn(Conversation(terminal, agent, explain, trace), request)
+    with open_registry(tools, mcp) as registry:
+        if dry_run:
+            with showing_trace(terminal, trace):
+                decision = options.router().decide(request, registry, chain=steps > 1)
+            if explain and not terminal.json:
+                show_explanations(terminal, [decision.explanation], decision.confidence)
+            error = _show_decision(terminal, decision)
+        else:
+            agent = options.agent(registry, steps, ask=ask)
+            error = _take_turn(Conversation(terminal, agent, explain, trace), request)
     if error:
         raise typer.Exit(1)
 

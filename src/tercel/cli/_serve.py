@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import typer
 
-from tercel.cli._options import Ask, RouterOptions, ToolFiles, load_registry
+from tercel.cli._options import Ask, McpFiles, RouterOptions, ToolFiles, open_registry
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError, TercelError
 from tercel.tools._load import _run_module
@@ -26,6 +26,7 @@ def serve(
     *,
     terminal: Terminal,
     tools: ToolFiles = None,
+    mcp: McpFiles = None,
     agent: Annotated[
         str | None, typer.Option(metavar="MODULE:NAME", help="Serve this Agent, or native Atom.")
     ] = None,
@@ -68,7 +69,7 @@ def serve(
     ] = 30,
 ) -> None:
     """Keep the model warm, and serve an agent over HTTP."""
-    if agent and (tools or steps or ask or options != RouterOptions()):
+    if agent and (tools or mcp or steps or ask or options != RouterOptions()):
         raise TercelConfigError(
             "--agent brings its own tools, model and settings.",
             hint="set them where the agent is made, or leave --agent out.",
@@ -77,11 +78,12 @@ def serve(
 
     if api_key is None and not no_key:
         api_key = os.environ.get("HAWK_DAEMON_API_KEY", "").strip() or None
-    with _server.listen(host, port, keyless=no_key) as listener:
+    with (
+        _server.listen(host, port, keyless=no_key) as listener,
+        open_registry(tools, mcp) as registry,
+    ):
         app = create_app(
-            _load(agent)
-            if agent
-            else options.agent(load_registry(tools), steps or _STEPS, ask=ask),
+            _load(agent) if agent else options.agent(registry, steps or _STEPS, ask=ask),
             database=db,
             api_key=api_key,
             keyless=no_key,

@@ -12,7 +12,7 @@ import typer
 from tercel.backends import Backend, EmbeddedBackend
 from tercel.cli._advice import check_cost, check_each, check_likeness
 from tercel.cli._command import JsonFlag
-from tercel.cli._options import ModelSpec, RouterOptions, ToolFiles, load_registry
+from tercel.cli._options import McpFiles, ModelSpec, RouterOptions, ToolFiles, open_registry
 from tercel.cli._terminal import Terminal
 from tercel.errors import BackendError, ModelLoadError, TercelConfigError
 from tercel.models import default_encoder
@@ -27,13 +27,15 @@ def show_tools(
         list[Path] | None, typer.Argument(metavar="FILE...", help="The same as --tools.")
     ] = None,
     tools: ToolFiles = None,
+    mcp: McpFiles = None,
     model: ModelSpec = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show tools as the model sees them, with their cost and warnings."""
-    registry = load_registry([*(files or ()), *(tools or ())])
-    if not registry:
-        raise TercelConfigError("no tools were given.", hint="write tercel tools --tools FILE.py.")
+    with open_registry([*(files or ()), *(tools or ())], mcp) as registry:
+        if not registry:
+            hint = "write tercel tools --tools FILE.py."
+            raise TercelConfigError("no tools were given.", hint=hint)
     router = RouterOptions(model=model).router()
     texts = {tool.name: router.describe(tool) for tool in registry}
     warnings = list(check_each(registry))
