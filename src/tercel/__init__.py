@@ -69,7 +69,9 @@ _HOMES = {
     "_settings": ("Limits",),
     "agent": ("Agent", "AgentEvent", "AgentResult", "CallFinished", "CallStarted", "RunFinished"),
     "backends": (),
+    "client": (),
     "connectors": (),
+    "daemon": (),
     "errors": (
         "BackendError",
         "CallError",
@@ -82,11 +84,13 @@ _HOMES = {
         "ToolDefinitionError",
     ),
     "guards": ("Atom", "Engine", "Knowledge", "Orbital", "OrbitalContext", "Verdict", "orbital"),
+    "memory": (),
     "messages": ("CallResult", "Message", "TextDelta", "ToolCall", "Usage"),
     "models": (),
     "routing": ("Decision", "Explanation", "Router"),
     "testing": (),
     "tools": ("Injected", "Tool", "tiny_tool", "tool"),
+    "workflow": (),
 }
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

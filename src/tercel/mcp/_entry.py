@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, TypeGuard
 from urllib.parse import parse_qsl, urlsplit
 
-from tercel.backends._address import Address
 from tercel.errors import TercelConfigError
 from tercel.tools._json import show
+from tercel.wire._address import Address
 
 _SPELLINGS = {
     "type": ("transport", "transportType"),

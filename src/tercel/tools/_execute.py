@@ -68,7 +68,7 @@ def _run(
         return None, ErrorInfo(
             "E_TOOL_TIMEOUT",
             f'tool "{tool.name}" did not finish within {tool.timeout:g} s.',
-            "it may still have had its effect. To allow longer, use @tool(timeout=...).",
+            "it may still have had its effect. To allow longer, raise the tool's timeout.",
         )
     if outcome.raised is None:
         return outcome.value, None
