@@ -1,0 +1,74 @@
+"""The routes of the web page. Its files hold no data, so they need no key."""
+
+from __future__ import annotations
+
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+
+from tercel.daemon._http import ApiError
+
+router = APIRouter(include_in_schema=False)
+
+# Not `mimetypes`: on Windows it reads the registry, where scripts are often plain text.
+_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # With no policy to make trusted values, the browser refuses to parse any string as markup.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Frame-Options": "DENY",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",  # An upgrade must not mix old modules with new ones.
+}
+
+WEB_FILES = {
+    "/" if file.name == "index.html" else f"/web/{file.name}": file
+    for file in sorted(Path(__file__).with_name("web").iterdir())
+    if file.suffix in _TYPES
+}
+"""By path. A request picks among these, and never names a file itself."""
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def web_page(request: Request) -> Response:
+    return _respond(request, WEB_FILES["/"])
+
+
+@router.api_route("/web/{name}", methods=["GET", "HEAD"])
+async def web_file(request: Request, name: str) -> Response:
+    if file := WEB_FILES.get(f"/web/{name}"):
+        return _respond(request, file)
+    raise ApiError(404, "not_found", "the web page has no such file.")
+
+
+def _respond(request: Request, file: Path) -> Response:
+    content, tag = _read(file)
+    headers = _HEADERS | {"ETag": tag}
+    if tag in request.headers.get("if-none-match", ""):
+        return Response(status_code=304, headers=headers)
+    return Response(content, headers=headers, media_type=_TYPES[file.suffix])
+
+
+@cache
+def _read(file: Path) -> tuple[bytes, str]:
+    content = file.read_bytes()
+    return content, f'"{sha256(content).hexdigest()[:32]}"'

@@ -1,0 +1,29 @@
+// The question whether a turn's calls may run.
+
+import { callCard } from "./call.js";
+import { button, html } from "./dom.js";
+
+/** `answer` gets true, false, or the ids of the calls that may run. `about` is for the cards. */
+export function approvalForm(calls, about, answer) {
+  const isSingle = calls.length === 1;
+  const boxes = calls.map((call, index) => {
+    const label = `Include call ${index + 1}, ${call.name}`;
+    return html("input", { type: "checkbox", checked: true, "aria-label": label });
+  });
+  const cards = calls.map((call, index) => {
+    return callCard({ ...call, state: "waiting" }, { ...about, control: !isSingle && boxes[index] });
+  });
+  const chosen = () => calls.filter((_, index) => boxes[index].checked).map((call) => call.id);
+  return html(
+    "fieldset",
+    { class: "approval", "aria-label": "Approval" },
+    cards,
+    html(
+      "div",
+      { class: "actions" },
+      html("p", null, isSingle ? "Run this call?" : "Run these calls?"),
+      button(isSingle ? "Deny" : "Deny all", () => answer(false)),
+      button(isSingle ? "Approve" : "Approve selected", () => answer(chosen()), "primary"),
+    ),
+  );
+}

@@ -1,0 +1,159 @@
+// One message and all that came of it. An approval splits a turn into several replies.
+
+import { approvalForm } from "./approval.js";
+import { callCard, confidenceNote } from "./call.js";
+import { fill, html, icon } from "./dom.js";
+import { count } from "./format.js";
+import { explain, notice } from "./notice.js";
+import { verdictList } from "./verdicts.js";
+
+const LABELS = { blocked: "Blocked by a guard", error: "Ended in an error" };
+
+export class Turn {
+  #calls = new Map();
+  #verdicts = new Map();
+  #reply = {};
+  #isWorking = false;
+  #cards = html("div", { class: "calls" });
+  #text = html("p", { class: "answer", dir: "auto" });
+  #approval = html("div");
+  #foot = html("div", { class: "turn-foot" });
+  #failure = html("div");
+
+  constructor(prompt) {
+    this.element = html(
+      "li",
+      { class: "turn" },
+      html("h2", { class: "unseen" }, "You"),
+      html("p", { class: "prompt", dir: "auto" }, prompt),
+      html("h2", { class: "unseen" }, "Agent"),
+      [this.#cards, this.#text, this.#approval, this.#foot, this.#failure],
+    );
+  }
+
+  /** The turns that stored `messages` make. */
+  static from(messages) {
+    const turns = [];
+    for (const message of messages) {
+      const isPrompt = message.role === "user";
+      if (isPrompt || !turns.length) turns.push(new Turn(isPrompt ? message.content : ""));
+      if (!message.status) continue;
+      turns.at(-1).settle({ ...message, response: message.content, tool_calls: message.tool_use });
+    }
+    return turns;
+  }
+
+  get hasCalls() {
+    return this.#calls.size > 0;
+  }
+
+  get hasFailed() {
+    return this.#failure.hasChildNodes();
+  }
+
+  /** A request is on its way. */
+  begin() {
+    this.#isWorking = true;
+    this.#approval.firstChild?.setAttribute("disabled", "");
+    fill(this.#failure);
+    fill(this.#text);
+    this.#drawFoot();
+  }
+
+  /** The daemon has taken the request. */
+  accepted() {
+    fill(this.#approval);
+  }
+
+  text(piece) {
+    this.#text.append(piece);
+  }
+
+  callStarted(call) {
+    this.callFinished({ ...call, state: "running" });
+  }
+
+  callFinished(call) {
+    this.#calls.set(call.id, call);
+    this.#drawCalls();
+  }
+
+  settle(reply) {
+    this.#isWorking = false;
+    this.#reply = reply;
+    for (const call of reply.tool_calls ?? []) this.#calls.set(call.id, { ...call, state: "handed" });
+    for (const call of reply.calls) this.#calls.set(call.id, call);
+    // Guards check a call again after its approval, and mostly say the same.
+    for (const verdict of reply.guards) this.#verdicts.set(JSON.stringify(verdict), verdict);
+    this.#drawCalls();
+    this.#drawEnd();
+  }
+
+  /** Offer the approval that the turn waits for. */
+  ask(approval, answer) {
+    fill(this.#approval, approvalForm(approval.calls, this.#about(), answer));
+    this.#drawEnd();
+  }
+
+  dropRetry() {
+    this.#failure.querySelector("button")?.remove();
+  }
+
+  /** The daemon has taken a later message, which ends the wait for approval. */
+  withdraw() {
+    if (!this.#approval.hasChildNodes()) return;
+    fill(this.#approval);
+    this.#drawEnd();
+  }
+
+  fail(error, retry) {
+    this.#isWorking = false;
+    for (const call of this.#calls.values()) {
+      if (call.state === "running") call.state = "interrupted";
+    }
+    this.#approval.firstChild?.removeAttribute("disabled");
+    this.#drawCalls();
+    this.#drawFoot();
+    fill(this.#failure, notice(explain(error), retry));
+  }
+
+  #about() {
+    return { verdicts: [...this.#verdicts.values()], confidence: this.#reply.confidence };
+  }
+
+  #drawCalls() {
+    const about = this.#about();
+    fill(this.#cards, [...this.#calls.values()].map((call) => callCard(call, about)));
+  }
+
+  #drawEnd() {
+    const { status, response, calls } = this.#reply;
+    const isOnCards =
+      status === "tool" ||
+      this.#approval.hasChildNodes() ||
+      calls?.some((call) => call.error?.message === response);
+    fill(this.#text, isOnCards ? null : response);
+    this.#drawFoot();
+  }
+
+  #drawFoot() {
+    if (this.#isWorking) {
+      fill(this.#foot, html("span", { class: "working" }, icon("busy"), "Working"));
+      return;
+    }
+    const { status, confidence, trimmed } = this.#reply;
+    const isAsking = this.#approval.hasChildNodes();
+    const isWithdrawn = status === "approval" && !isAsking;
+    const facts = [
+      isWithdrawn ? "No longer waiting for approval" : LABELS[status],
+      !this.hasCalls && !isAsking && confidenceNote(confidence),
+      trimmed && `${count(trimmed, "earlier message")} did not fit the model's window`,
+    ].filter(Boolean);
+    const verdicts = this.#about().verdicts.filter((verdict) => !verdict.call_id);
+    fill(
+      this.#foot,
+      facts.length > 0 && html("span", { class: "facts" }, facts.map((f) => html("span", null, f))),
+      verdicts.length > 0 && verdictList(verdicts),
+    );
+  }
+}
