@@ -9,6 +9,7 @@ from tercel.guards._atom import (
     DEFAULT_REFUSAL,
     Atom,
 )
+from tercel.guards._blocking import BlockingTurn
 from tercel.guards._check import CheckResult, acheck, check
 from tercel.guards._decisions import CallDecision, InputDecision, OutputDecision, ResultDecision
 from tercel.guards._engine import Engine
@@ -38,6 +39,7 @@ __all__ = [
     "DEFAULT_REFUSAL",
     "ArgumentOrbital",
     "Atom",
+    "BlockingTurn",
     "CallBudgetOrbital",
     "CallDecision",
     "CheckResult",

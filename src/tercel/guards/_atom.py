@@ -29,6 +29,7 @@ DEFAULT_BLOCKED_GUIDANCE = (
 Approver = Callable[[ToolCall, str], bool | Awaitable[bool]]
 Listener = Callable[[TurnReport], object]
 
+_MARKS = ("untrusted", "read_only", "preapproved")
 _READABLE: dict[Side, tuple[Side, ...]] = {
     "input": (),
     "output": ("input",),
@@ -45,6 +46,8 @@ class Atom(Generic[AgentT]):
         max_retries: how often a blocked draft is written again before the refusal is given.
         approve: answers requests for approval, given the call and the reason; only `True`
             approves. Without it the run pauses.
+        untrusted: the tools, its own or the connector's, whose results are text from outside.
+        read_only: the tools that have no side effects.
         preapproved: the tools that may have side effects after an untrusted result.
         observe: every orbital's verdicts are reported and not acted on.
         on_turn: gets each turn's report. It may be async, and its errors are only logged.
@@ -66,6 +69,8 @@ class Atom(Generic[AgentT]):
     blocked_guidance: str = DEFAULT_BLOCKED_GUIDANCE
     max_retries: int = 2
     approve: Approver | None = None
+    untrusted: Collection[str] = ()
+    read_only: Collection[str] = ()
     preapproved: Collection[str] = ()
     observe: bool = False
     on_turn: Listener | None = None
@@ -90,7 +95,8 @@ class Atom(Generic[AgentT]):
                 raise TercelConfigError(f"{name} must be a function, not {function!r}.")
         if not isinstance(self.tools, Registry):
             object.__setattr__(self, "tools", Registry(self.tools))
-        object.__setattr__(self, "preapproved", require_names("preapproved", self.preapproved))
+        for name in _MARKS:
+            object.__setattr__(self, name, require_names(name, getattr(self, name)))
         for side in SIDES:
             name = f"{side}_orbitals"
             object.__setattr__(self, name, as_orbitals(name, getattr(self, name)))
@@ -106,9 +112,17 @@ class Atom(Generic[AgentT]):
         for side in SIDES:
             readable = [one.name for other in _READABLE[side] for one in self._chain(other)]
             validate_chain(self._chain(side), side, readable)
-        names = {as_tool(tool).name for tool in self.tools}
-        if unknown := [name for name in self.preapproved if name not in names]:
-            raise TercelConfigError(f'preapproved names "{unknown[0]}", which is not a tool.')
+        own, theirs = {as_tool(tool).name for tool in self.tools}, self.connector.tool_names
+        if shared := own.intersection(theirs):
+            raise TercelConfigError(
+                f'the atom and the connector both have a tool named "{min(shared)}".'
+            )
+        for mark in () if self.connector.finds_more_tools else _MARKS:
+            if unknown := set(getattr(self, mark)).difference(own, theirs):
+                raise TercelConfigError(
+                    f'{mark} names "{min(unknown)}", which is not a tool.',
+                    hint="name a tool that the atom or its connector is given.",
+                )
 
     def create_engine(self) -> Engine:
         return Engine(self)

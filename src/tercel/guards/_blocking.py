@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tercel._runtime import submit, wait
-from tercel.guards._chain import as_json
+from tercel.guards._calls import Ask, tool_span
 from tercel.guards._decisions import CallDecision, InputDecision, OutputDecision, ResultDecision
-from tercel.guards._engine import Engine
+from tercel.guards._engine import Ending, Engine
 from tercel.guards._gate import OutputGate
 from tercel.guards._reports import TurnReport
 from tercel.guards._turn import TurnState
-from tercel.messages import Message, ToolCall
-from tercel.tools import execute, render_result
+from tercel.messages import CallResult, Message, ToolCall
+from tercel.tools import ToolLike, execute, render_result
 
 T = TypeVar("T")
 
@@ -24,7 +24,10 @@ _LISTENER_SECONDS_ON_ABORT = 5
 
 @dataclass(frozen=True)
 class BlockingTurn:
-    """One turn's steps. A step with no orbitals needs no event loop, and gets none."""
+    """One turn's steps, as those of `Engine` but blocking.
+
+    A step with no orbitals needs no event loop, and gets none.
+    """
 
     engine: Engine
     state: TurnState
@@ -41,10 +44,25 @@ class BlockingTurn:
         return _take(gate.feed(text), gate.checks)
 
     def call(
-        self, call: ToolCall, history: Sequence[Message], approved: bool | None = None
+        self,
+        call: ToolCall,
+        history: Sequence[Message],
+        approved: bool | None = None,
+        *,
+        tool: ToolLike | None = None,
+        ask: Ask = None,
     ) -> CallDecision:
-        step = self.engine.run_call(self.state, call=call, history=history, approved=approved)
-        return _take(step, self.engine.atom.call_orbitals or self.engine.atom.approve)
+        atom = self.engine.atom
+        step = self.engine.run_call(
+            self.state, call=call, history=history, approved=approved, tool=tool, ask=ask
+        )
+        return _take(step, atom.call_orbitals or atom.approve or callable(ask))
+
+    def result(
+        self, result: CallResult, history: Sequence[Message], *, tool: ToolLike | None = None
+    ) -> ResultDecision:
+        step = self.engine.run_result(self.state, result=result, history=history, tool=tool)
+        return _take(step, self.engine.atom.result_orbitals)
 
     def perform(
         self, decision: CallDecision, history: Sequence[Message], context: Mapping[str, Any]
@@ -55,23 +73,15 @@ class BlockingTurn:
         if decision.kind != "run":
             raise RuntimeError("a call that waits for approval cannot be carried out.")
         call = decision.call
-        labels = {
-            "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": call.name,
-            "gen_ai.tool.call.id": call.id,
-        }
-        with self.state._span.child(f"execute_tool {call.name}", labels) as span:
+        with tool_span(self.state, call) as span:
             with span.current():
                 result = execute(self.engine.tools.get(call.name), call, context=context)
             if result.error:
                 span.fail(result.error.code)
-            if span.wants_content:
-                span.set({"gen_ai.tool.call.arguments": as_json(call.arguments)})
-        step = self.engine.run_result(self.state, result=result, history=history)
-        return _take(step, self.engine.atom.result_orbitals)
+        return self.result(result, history)
 
-    def finish(self) -> TurnReport:
-        report = self.engine._finish(self.state)
+    def finish(self, *, ending: Ending | None = None) -> TurnReport:
+        report = self.engine._finish(self.state, ending)
         if rest := self.engine._tell(report):
             wait(self.engine._await_listener(rest))
         return report

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -17,7 +17,15 @@ ModelT = TypeVar("ModelT", bound="BaseModel")
 
 
 class Connector(ABC, Generic[AgentT]):
-    """Holds a framework's model, and builds atoms into that framework's agents."""
+    """Holds a framework's model, and builds atoms into that framework's agents.
+
+    Attributes:
+        tool_names: those of the framework's own tools that it adds to an agent.
+        finds_more_tools: it adds others, whose names only a run learns, as from an MCP server.
+    """
+
+    tool_names: Collection[str] = ()
+    finds_more_tools: bool = False
 
     @abstractmethod
     def build(self, atom: Atom[Any], engine: Engine) -> AgentT:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from tercel.guards._reports import OutputKind
 from tercel.messages import CallResult, ToolCall
+from tercel.tools import Tool
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,14 @@ class OutputDecision:
 class CallDecision:
     """`run` and `ask` are about `call`, rewrites included. `skip` puts `result` in its place.
 
-    `reason` says why a person is asked.
+    `reason` says why a person is asked. `tool` has the atom's marks, and is for `run_result`.
     """
 
     kind: Literal["run", "skip", "ask"]
     call: ToolCall
     result: CallResult | None = None
     reason: str | None = None
+    tool: Tool | None = None
 
 
 @dataclass(frozen=True)

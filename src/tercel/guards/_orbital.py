@@ -40,7 +40,7 @@ class OrbitalContext:
         annotations: those of earlier orbitals, by their names.
         attempt: which draft this is, from 1.
         call: the call; on the result side a `CallResult`.
-        tool: the call's tool, if the atom has it.
+        tool: the call's tool, if the atom has it or the connector describes it.
         earlier_calls: this turn's other calls that were not blocked.
         partial: `message` is the start of a draft that is still being written.
     """

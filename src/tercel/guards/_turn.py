@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tercel.errors import TercelConfigError
 from tercel.guards._reports import FinalAction, OrbitalResult, OutputKind, TurnReport
 from tercel.guards._verdict import Annotations
 from tercel.messages import ToolCall
 from tercel.tools import jsonable
+from tercel.tools._repeats import is_same_call
 from tercel.tracing import Span
 
+T = TypeVar("T")
 Phase = Literal["started", "checking", "open", "settled", "closed"]
 
 _FORMAT_VERSION = 1
@@ -30,6 +32,23 @@ class Attempt:
     draft: str
     results: list[OrbitalResult] = field(default_factory=list)
     decision: OutputKind | None = None
+
+
+@dataclass
+class Question:
+    """A request for approval. Models reuse ids, so it holds the call that it is about.
+
+    Attributes:
+        proposed: the call as the model made it.
+        shown: the same after rewrites, which is what an approval lets run.
+        is_taken: a check has acted on `answer`. Only a resumed turn checks a call twice, so until
+            then another of this id, even an equal one, is a new call.
+    """
+
+    proposed: ToolCall
+    shown: ToolCall
+    answer: bool | None = None
+    is_taken: bool = False
 
 
 @dataclass(eq=False)
@@ -60,59 +79,112 @@ class TurnState:
     _attempts: list[Attempt] = field(default_factory=list)
     _checks: list[OrbitalResult] = field(default_factory=list)
     _done: list[ToolCall] = field(default_factory=list)
+    _untrusted: set[str] = field(default_factory=set)
     # All of these are keyed by a call's id.
     _calls: dict[str, ToolCall] = field(default_factory=dict)
     _call_annotations: dict[str, dict[str, Annotations]] = field(default_factory=dict)
-    _asked: dict[str, ToolCall] = field(default_factory=dict)
-    _answers: dict[str, bool] = field(default_factory=dict)
+    _questions: dict[str, Question] = field(default_factory=dict)
     _vetoed: set[str] = field(default_factory=set)
 
     @property
     def pending(self) -> tuple[ToolCall, ...]:
         """The calls that wait for a person's answer."""
-        return tuple(call for key, call in self._asked.items() if key not in self._answers)
+        return tuple(one.shown for one in self._questions.values() if one.answer is None)
+
+    @property
+    def is_refusing(self) -> bool:
+        """Whether the model is to write a refusal. Offer it no tools: every call is vetoed."""
+        return self._is_refusing
+
+    @property
+    def is_tainted(self) -> bool:
+        """Whether the conversation has held an untrusted result. See `Engine.start_turn`."""
+        return self._is_tainted
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the turn has its reply, from an input orbital or past the output orbitals."""
+        return self._phase == "settled"
+
+    @property
+    def can_finish(self) -> bool:
+        """Whether it has a reply or calls to end on, so that `finish_turn` needs no `ending`."""
+        return self.is_settled or (self._phase == "open" and bool(self._call_annotations))
 
     def save(self) -> dict[str, Any]:
         """What `Engine.resume_turn` needs after a pause, as plain JSON."""
+        questions = self._questions.values()
         return {
             "version": _FORMAT_VERSION,
             "turn_id": self.turn_id,
             "conversation_id": self.conversation_id,
             "guidance": list(self.guidance),
             "annotations": jsonable(self._annotations),
+            "refusing": self._is_refusing,
             "tainted": self._is_tainted,
             "done": [write_call(call) for call in self._done],
             "calls": [write_call(call) for call in self._calls.values()],
-            "asked": [write_call(call) for call in self._asked.values()],
-            "answers": dict(self._answers),
+            "proposed": [write_call(one.proposed) for one in questions],
+            "asked": [write_call(one.shown) for one in questions],
+            "answers": [one.answer for one in questions],
         }
 
     def _expect(self, step: str, *phases: Phase) -> None:
         if self._phase not in phases:
             raise RuntimeError(f"{step} was called out of order: the turn is {self._phase}.")
 
+    def _take_answer(self, call: ToolCall, approved: bool | None) -> Question | None:
+        """The answered question about this very call. Any other under its id is dropped."""
+        if (question := self._questions.get(call.id)) is None:
+            return None
+        if question.is_taken or not is_same_call(question.proposed, call):
+            self._forget(call.id)
+            return None
+        if approved is not None:
+            question.answer = approved is True and question.answer is not False
+        if question.answer is None:
+            del self._questions[call.id]
+            return None
+        question.is_taken = True
+        return question
+
+    def _forget(self, *call_ids: str) -> None:
+        for call_id in call_ids:
+            self._calls.pop(call_id, None)
+            self._questions.pop(call_id, None)
+
 
 def load_turn(saved: Mapping[str, Any]) -> TurnState:
+    return read_saved("the paused turn", saved, _FORMAT_VERSION, _read_turn)
+
+
+def _read_turn(saved: Mapping[str, Any]) -> TurnState:
+    rows = zip(saved["proposed"], saved["asked"], saved["answers"], strict=True)
+    questions = [
+        Question(read_call(proposed), read_call(shown), None if answer is None else answer is True)
+        for proposed, shown, answer in rows
+    ]
+    return TurnState(
+        str(saved["turn_id"]),
+        str(saved["conversation_id"]),
+        tuple(map(str, saved["guidance"])),
+        _annotations=dict(saved["annotations"]),
+        _is_refusing=bool(saved["refusing"]),
+        _is_tainted=bool(saved["tainted"]),
+        _done=list(map(read_call, saved["done"])),
+        _calls={call.id: call for call in map(read_call, saved["calls"])},
+        _questions={one.shown.id: one for one in questions},
+    )
+
+
+def read_saved(what: str, saved: Any, version: int, read: Callable[[Any], T]) -> T:
+    """`read(saved)`, or an error that says whether `what` is damaged or in another format."""
     try:
-        if saved["version"] != _FORMAT_VERSION:
-            raise TercelConfigError(
-                f"the paused turn is in format {saved['version']!r}.", hint="upgrade tercel."
-            )
-        return TurnState(
-            str(saved["turn_id"]),
-            str(saved["conversation_id"]),
-            tuple(map(str, saved["guidance"])),
-            _annotations=dict(saved["annotations"]),
-            _is_tainted=bool(saved["tainted"]),
-            _done=list(map(read_call, saved["done"])),
-            _calls={call.id: call for call in map(read_call, saved["calls"])},
-            _asked={call.id: call for call in map(read_call, saved["asked"])},
-            _answers={key: answer is True for key, answer in dict(saved["answers"]).items()},
-        )
-    except TercelConfigError:
-        raise
-    except (LookupError, TypeError, ValueError) as error:
-        raise TercelConfigError(f"the paused turn is damaged: {error!r}.") from error
+        if (found := saved["version"]) == version:
+            return read(saved)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise TercelConfigError(f"{what} is damaged: {error!r}.") from error
+    raise TercelConfigError(f"{what} is in format {found!r}.", hint="upgrade tercel.")
 
 
 def write_call(call: ToolCall) -> dict[str, Any]:
