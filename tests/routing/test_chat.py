@@ -1,6 +1,6 @@
 import pytest
 
-from tercel import CallError, Router, TercelConfigError, TextDelta
+from tercel import CallError, Message, Router, TercelConfigError, TextDelta, ToolCall
 from tercel.routing._chat import ChatRequest, chat
 from tercel.testing import ScriptedBackend
 
@@ -9,9 +9,9 @@ TOOLS = [{"name": "ping"}, {"name": "pong"}]
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
 
-def reply(replies, **fields):
+def reply(replies, messages=HI, **fields):
     router = Router(ScriptedBackend(replies), max_repairs=0)
-    *deltas, decision = chat(router, ChatRequest(HI, **fields))
+    *deltas, decision = chat(router, ChatRequest(messages, **fields))
     assert all(isinstance(delta, TextDelta) for delta in deltas)
     assert "".join(delta.text for delta in deltas) == decision.text
     return decision
@@ -60,3 +60,47 @@ def test_max_tokens_is_clamped(asked, used):
 
     list(chat(Router(backend := Counting(["Hello."])), ChatRequest(HI, max_tokens=asked)))
     assert backend.cap == used
+
+
+PINGED = [*HI, Message("assistant", calls=[ToolCall("ping")]), Message("tool", "ok")]
+
+
+def names(decision):
+    return [call.name for call in decision.calls]
+
+
+def test_a_model_that_only_repeats_a_call_is_made_to_answer():
+    decision = reply(["[ping()]", "Done."], PINGED, tools=TOOLS)
+    assert (decision.text, decision.calls, decision.usage.model_calls) == ("Done.", (), 2)
+    assert reply(["[ping()]", '{"n": 1}'], PINGED, tools=TOOLS, schema=COUNT).text == '{"n": 1}'
+
+
+@pytest.mark.parametrize(
+    ("written", "messages", "fields", "expected"),
+    [
+        ("[ping(), pong()]", PINGED, {"parallel": False}, ["pong"]),
+        ("[ping()]", [*PINGED, *HI], {}, ["ping"]),
+        ("[ping()]", PINGED, {"choice": "required"}, ["ping"]),
+    ],
+)
+def test_a_repeat_is_dropped_unless_it_is_asked_for(written, messages, fields, expected):
+    assert names(reply([written], messages, tools=TOOLS, **fields)) == expected
+
+
+def test_only_the_allowed_tools_are_offered():
+    with pytest.raises(CallError, match="E_UNKNOWN_TOOL"):
+        reply(["[ping()]"], tools=TOOLS, allowed=["pong", "gone"])
+    with pytest.raises(TercelConfigError, match="not among"):
+        reply([], tools=TOOLS, allowed=["gone"])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "written"),
+    [
+        ({"count": COUNT}, '{"n": "3"}'),
+        ({"any": {"type": "object"}, "count": COUNT}, '{"output": {"count": {"n": "3"}}}'),
+    ],
+)
+def test_an_answer_may_come_as_a_call_to_an_output_tool(outputs, written):
+    (call,) = reply([written], outputs=outputs).calls
+    assert (call.name, call.arguments) == ("count", {"n": 3})
