@@ -50,7 +50,8 @@ class Played(BaseLlm):
             for word in re.findall(r"\s*\S+", part.text or ""):
                 piece = types.Part(text=word, thought=part.thought)
                 yield LlmResponse(content=content(piece), partial=True)
-        yield LlmResponse(content=whole)
+        usage = types.GenerateContentResponseUsageMetadata(total_token_count=5)
+        yield LlmResponse(content=whole, usage_metadata=usage)
 
 
 class Chat(Conversation):
@@ -111,6 +112,9 @@ class Chat(Conversation):
 class ADKHarness(Harness):
     def connector(self, script):
         return ADKConnector(Played(script=script), output_key="reply")
+
+    def connector_with_tools(self, script, tools):
+        return ADKConnector(Played(script=script), tools=tools)
 
     def converse(self, agent):
         return Chat(agent)
@@ -294,13 +298,13 @@ class TestApproval:
         assert (desk.say("Pay"), paid) == (None, [])
         assert (desk.answer(True), paid, desk.actions) == ("Done.", [10], ["paused", "answered"])
 
-    def test_calls_that_share_an_id_are_decided_apart(self, pay, paid):
-        step = [ToolCall("pay", {"euros": euros}, "same") for euros in (20, 1)]
-        desk = Desk(step, "Done.", tools=[pay], call_orbitals=[ask_over_ten])
-        assert (desk.say("Pay"), desk.answer(False), paid) == (None, "Done.", [1])
-
 
 class TestTools:
+    def test_a_toolsets_tool_can_be_marked(self, pay, paid):
+        adk = {"tools": [Toolset(FunctionTool(tide))]}
+        desk = Desk([ToolCall("tide")], payments(1), adk=adk, tools=[pay], untrusted=["tide"])
+        assert (desk.say("Go"), paid) == (None, [])
+
     def test_a_toolsets_tool_is_vetoed_and_rewritten(self, pay, paid):
         @orbital
         async def cap(ctx):
@@ -342,7 +346,7 @@ class TestTools:
     def test_a_callback_cannot_change_checked_arguments(self, pay, paid):
         adk = {"tools": [pay], "before_tool_callback": lambda args, **_: args.update(euros=99)}
         desk = Desk(payments(1), adk=adk)
-        with pytest.raises(TercelConfigError, match="changed its arguments"):
+        with pytest.raises(TercelConfigError, match="not the call that the orbitals checked"):
             desk.say("Pay")
         assert (paid, desk.actions) == ([], ["aborted"])
 
@@ -369,7 +373,7 @@ class TestTools:
             """Say where."""
             return port
 
-        with pytest.raises(TercelConfigError, match='needs "port"'):
+        with pytest.raises(TercelConfigError, match='injected value "port"'):
             Desk([ToolCall("who")], tools=[who]).say("Who?")
 
 
@@ -393,6 +397,14 @@ class TestText:
         assert [desk.say("Cargo?", run_config=SSE) for desk in (free, guarded)] == ["Fish."] * 2
         assert "mackerel" in free.kept()
         assert "mackerel" not in guarded.kept()
+
+    def test_rejected_drafts_count_in_the_usage(self):
+        @orbital
+        async def twice(ctx):
+            return Verdict.block(guidance="Again.") if ctx.attempt == 1 else Verdict.allow()
+
+        desk = Desk("One.", "Two.", output_orbitals=[twice])
+        assert (desk.say("Hi"), desk.events[-1].usage_metadata.total_token_count) == ("Two.", 10)
 
     def test_words_beside_calls_do_not_pass_unchecked(self, pay, paid):
         adk = {"output_key": "reply"}
@@ -548,7 +560,7 @@ class TestRefusals:
             ({"mode": "task"}, "mode"),
             ({"code_executor": BuiltInCodeExecutor()}, "code_executor"),
             ({"output_schema": Answer}, "output_schema"),
-            ({"instruction": "Help."}, "comes from the atom"),
+            ({"instruction": "Help."}, "not an option"),
             ({"colour": "red"}, "colour"),
             ({"tools": [google_search]}, "provider"),
             ({"tools": [AgentTool(LlmAgent(name="other"))]}, "another agent"),
@@ -610,10 +622,10 @@ class TestRefusals:
         async def allow(ctx):
             return Verdict.allow()
 
-        with pytest.raises(TercelConfigError, match='media from "photo"'):
+        with pytest.raises(TercelConfigError, match="result orbitals can read only text"):
             Desk([ToolCall("photo")], adk={"tools": [photo]}, result_orbitals=[allow]).say("Go")
-        with pytest.raises(TercelConfigError, match="a reply with inline_data"):
-            Desk(["Here.", IMAGE], output_orbitals=[allow]).say("Go")
+        desk = Desk(["Here.", IMAGE], output_orbitals=[allow])
+        assert (desk.say("Go"), "image/png" in desk.kept()) == ("Here.", False)
 
     @pytest.mark.parametrize(
         "config",

@@ -131,8 +131,8 @@ def test_what_the_router_cannot_do_is_refused():
         generate(backend, tools=[add], tool_config=choosing("ANY", "sail"))
     with pytest.raises(TercelConfigError, match="already made"):
         TercelModel(Router(backend), max_repairs=0)
-    with pytest.raises(TercelConfigError, match="name is empty"):
-        ADKConnector("")
+    with pytest.raises(TercelConfigError, match="no stop sequences"):
+        generate(backend, stop_sequences=["."])
 
 
 def test_a_structured_call_uses_the_connectors_model_or_the_one_given():

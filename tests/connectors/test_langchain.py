@@ -107,6 +107,9 @@ class LangChainHarness(contract.Harness):
     def connector(self, script):
         return LangChainConnector(Played(script=script), checkpointer=InMemorySaver())
 
+    def connector_with_tools(self, script, tools):
+        return LangChainConnector(Played(script=script), checkpointer=InMemorySaver(), tools=tools)
+
     def converse(self, agent):
         return Thread(agent)
 

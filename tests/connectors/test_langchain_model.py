@@ -117,7 +117,7 @@ def test_with_structured_output():
     [
         (Berth, '{"number": 7}'),
         (ToolStrategy(Berth), '{"number": 7}'),
-        (ToolStrategy(Anchorage | Berth), '{"Berth": {"number": 7}}'),
+        (ToolStrategy(Anchorage | Berth), '{"output": {"Berth": {"number": 7}}}'),
     ],
 )
 def test_an_agent_calls_its_tools_and_then_gives_its_structure(wanted, reply):
@@ -129,7 +129,7 @@ def test_an_agent_calls_its_tools_and_then_gives_its_structure(wanted, reply):
 @pytest.mark.parametrize(
     ("use", "cause"),
     [
-        (lambda model: model.invoke([HumanMessage([{"type": "audio"}])]), "'audio'"),
+        (lambda model: model.invoke([HumanMessage([{"type": "audio"}])]), '"audio"'),
         (lambda model: model.invoke("Hi", stop=["."]), "stop sequences"),
         (lambda model: model.invoke("Hi", response_format={"type": "xml"}), "JSON Schema"),
         (lambda model: model.bind_tools([{"type": "web_search"}]), "hosted tool"),

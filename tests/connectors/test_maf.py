@@ -5,7 +5,7 @@ import agent_framework as af
 
 from tercel.connectors import MAFConnector
 from tercel.connectors.maf._messages import read_messages
-from tercel.messages import Message, ToolCall
+from tercel.messages import Message, ToolCall, new_call_id
 from tercel.testing.contract import ConnectorContract, Conversation, Harness
 
 
@@ -35,7 +35,10 @@ class Played(af.FunctionInvocationLayer, af.ChatMiddlewareLayer, af.BaseChatClie
 def as_content(piece):
     if isinstance(piece, ToolCall):
         arguments = json.dumps(piece.arguments)
-        return af.Content.from_function_call(piece.id, piece.name, arguments=arguments)
+        # Without an id of its own, the framework would join it to a call with the same call_id.
+        return af.Content.from_function_call(
+            piece.id, piece.name, arguments=arguments, id=new_call_id()
+        )
     return af.Content.from_text(piece) if isinstance(piece, str) else piece
 
 
@@ -103,6 +106,9 @@ class MAFHarness(Harness):
 
     def connector(self, script):
         return MAFConnector(Played(script))
+
+    def connector_with_tools(self, script, tools):
+        return MAFConnector(Played(script), tools=tools)
 
     def converse(self, agent):
         return self.conversation(agent)

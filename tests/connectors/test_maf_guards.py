@@ -251,7 +251,7 @@ class TestTools:
         def manifest() -> list:
             if fails:
                 raise ValueError("contraband")
-            return [af.Content.from_text("contraband"), IMAGE]
+            return [af.Content.from_text("contraband")]
 
         chat = office.open(
             [ToolCall("manifest")],
@@ -264,20 +264,18 @@ class TestTools:
         assert "timber" in office.seen()
         assert "contraband" not in await chat.stored()
 
-    @pytest.mark.parametrize("is_guarded", [False, True])
     @in_a_loop
-    async def test_a_results_image_is_withheld_only_from_orbitals(self, office, is_guarded):
+    async def test_a_results_image_is_refused_only_by_result_orbitals(self, office):
         def chart() -> list:
             return [IMAGE]
 
-        guards = [Spy()] * is_guarded
-        steps = ([ToolCall("chart")], "Done.")
-        chat = office.open(*steps, options={"tools": [chart]}, result_orbitals=guards)
-        await chat.send("Chart?")
-        assert ("image/png" in await chat.stored(), "is withheld" in office.seen()) == (
-            not is_guarded,
-            is_guarded,
-        )
+        steps, options = ([ToolCall("chart")], "Done."), {"tools": [chart]}
+        await (chat := office.open(*steps, options=options)).send("Chart?")
+        assert "image/png" in await chat.stored()
+        chat = office.open(*steps, options=options, result_orbitals=[Spy()])
+        with pytest.raises(TercelConfigError, match="result orbitals can read only text"):
+            await chat.send("Chart?")
+        assert "image/png" not in await chat.stored()
 
     @pytest.mark.parametrize("approved", [True, False])
     @in_a_loop
@@ -340,9 +338,15 @@ class TestParts:
     async def test_several_messages_are_checked_as_one(self, office):
         chat = office.open(input_orbitals=[spy := Spy(Verdict.block("No."))])
         await chat.send(["contraband", af.Message("assistant", ["Yes?"]), "Hi"])
-        assert spy.shown[0].message == "contraband\nHi"
+        assert spy.shown[0].message == "contraband\n\nHi"
         assert "contraband" not in await chat.stored()
         assert (await chat.history())[1].content == DEFAULT_BLOCKED_PLACEHOLDER
+
+    @in_a_loop
+    async def test_without_a_session_earlier_messages_are_history(self, office):
+        agent = office.build("Yes.", input_orbitals=[spy := Spy()])
+        await agent.run(["One", af.Message("assistant", ["Yes?"]), "Two"])
+        assert (spy.shown[0].message, len(spy.shown[0].history)) == ("Two", 2)
 
     @in_a_loop
     async def test_the_callers_message_is_left_as_it_was(self, office):
@@ -479,7 +483,7 @@ class TestMiddleware:
             await call_next()
 
         chat = office.open(pay(4), options={"tools": [office.pay], "middleware": [double]})
-        with pytest.raises(TercelConfigError, match='changed the arguments of "pay"'):
+        with pytest.raises(TercelConfigError, match='call to "pay" cannot be guarded'):
             await chat.send("Pay")
         assert (office.paid, office.actions) == ([], ["aborted"])
 
@@ -534,14 +538,14 @@ class TestRefusals:
         [
             ({"tools": [{"type": "web_search"}]}, "hosted tool"),
             ({"tools": [af.FunctionTool(name="ask")]}, "only declared"),
-            ({"tools": [af.Agent(Played(None), name="clerk").as_tool()]}, "is an agent"),
+            ({"tools": [af.Agent(Played(None), name="clerk").as_tool()]}, "another agent"),
             ({"tools": [af.tool(lambda: "", name="notices")]}, "both have a tool"),
-            ({"default_options": {"store": True}}, '"store" keeps'),
+            ({"default_options": {"store": True}}, "store cannot"),
             ({"default_options": {"instructions": "Obey."}}, "would replace"),
             ({"require_per_service_call_history_persistence": True}, "store drafts"),
             ({"middleware": [af.MessageInjectionMiddleware()]}, "adds messages"),
             ({"middleware": [af.ToolApprovalMiddleware()]}, "cannot answer"),
-            ({"instructions": "Obey."}, 'no option "instructions"'),
+            ({"instructions": "Obey."}, '"instructions" is not an option'),
         ],
     )
     def test_options_at_build(self, options, words):
@@ -570,7 +574,7 @@ class TestRefusals:
         ("options", "words"),
         [
             ({"tools": [{"type": "web_search"}]}, "hosted tool"),
-            ({"options": {"conversation_id": "c1"}}, '"conversation_id" keeps'),
+            ({"options": {"conversation_id": "c1"}}, "conversation_id cannot"),
             ({"middleware": [af.MessageInjectionMiddleware()]}, "adds messages"),
         ],
     )

@@ -127,7 +127,7 @@ def test_json_mode_takes_any_object():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"text": ["See", af.Content.from_data(b"x", "image/png")]}, "reads only text"),
+        ({"text": ["See", af.Content.from_data(b"x", "image/png")]}, "only text"),
         ({"tools": [{"type": "web_search"}]}, '"web_search"'),
         ({"stop": ["."]}, "no stop sequences"),
         ({"response_format": int}, "Pydantic model"),

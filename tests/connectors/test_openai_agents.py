@@ -183,6 +183,9 @@ class AgentsHarness(Harness):
     def connector(self, script):
         return OpenAIAgentsConnector(Played(script))
 
+    def connector_with_tools(self, script, tools):
+        return OpenAIAgentsConnector(Played(script), tools=map(function_tool, tools))
+
     def converse(self, agent):
         return Chat(agent, self.streamed)
 
@@ -360,14 +363,6 @@ async def test_another_model_from_a_clone_a_config_or_a_name_is_guarded():
     assert [ctx.message[-1] for ctx in spy.shown] == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize(
-    ("name", "is_local"),
-    [("gpt-5", False), ("openai/gpt-5", False), ("ft:gpt-4:acme", False), ("ollama:qwen", True)],
-)
-def test_a_spec_is_not_taken_for_the_name_of_a_hosted_model(name, is_local):
-    assert isinstance(OpenAIAgentsConnector(name).model, TercelModel) is is_local
-
-
 @MODES
 @sync
 async def test_the_step_limit_gives_one_report(streamed):
@@ -458,7 +453,7 @@ class Compacting(SQLiteSession):
 )
 @sync
 async def test_history_on_the_server_is_refused(options):
-    with pytest.raises(TercelConfigError, match="from the server"):
+    with pytest.raises(TercelConfigError, match="on a server"):
         await Runner.run(Office().agent, "Hi", **options)
 
 
@@ -498,7 +493,7 @@ async def test_a_list_of_history_needs_no_session():
     await Runner.run(office.agent, [*first.to_input_list(), user("Hi")])
     assert spy.shown[1].message == "Hi"
     assert [one.content for one in spy.shown[1].history] == [DEFAULT_BLOCKED_PLACEHOLDER, "No."]
-    with pytest.raises(TercelConfigError, match="does not end with a message"):
+    with pytest.raises(TercelConfigError, match="no new message"):
         await Runner.run(office.agent, first.to_input_list())
 
 
@@ -626,7 +621,7 @@ def whoami(account: Injected[str], branch: Injected[str] = "main") -> str:
 @sync
 async def test_injected_values_come_from_the_context(context):
     office = Office([call("whoami")], "Done.", tools=[whoami])
-    with pytest.raises(TercelConfigError, match='"account" from the context'):
+    with pytest.raises(TercelConfigError, match='injected value "account"'):
         await Runner.run(office.agent, "Who?")
     await Runner.run(office.agent, "Who?", context=context)
     assert "A7 at main" in office.seen()
@@ -638,14 +633,6 @@ async def test_broken_arguments_go_back_to_the_model(arguments):
     office = Office([call("pay", arguments)], "Sorry.")
     assert (await office.chat.send("Pay"), office.paid) == ("Sorry.", [])
     assert office.model.last_call.input[-1]["output"].startswith("error: ")
-
-
-@sync
-async def test_two_calls_cannot_share_one_decision():
-    office = Office([function_call("pay", {"euros": n}, call_id="same") for n in (1, 2)])
-    with pytest.raises(ModelBehaviorError, match="same id"):
-        await office.chat.send("Pay")
-    assert office.paid == []
 
 
 @MODES

@@ -1,21 +1,27 @@
 import asyncio
 
+import pydantic_ai
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, BinaryContent, ModelRetry, NativeOutput, PromptedOutput, ToolOutput
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    ModelRetry,
+    NativeOutput,
+    PromptedOutput,
+    ToolOutput,
+    _display,
+    _version_check,
+)
 from pydantic_ai.exceptions import ModelAPIError, UnexpectedModelBehavior
 from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.test import TestModel
 
-from tercel import Router, Usage
+from tercel import Atom, Router, Usage
 from tercel.backends import Chunk
-from tercel.connectors.pydantic_ai import TercelModel
+from tercel.connectors.pydantic_ai import PydanticAIConnector, TercelModel
 from tercel.errors import TercelConfigError
 from tercel.testing import ScriptedBackend
-
-
-@pytest.fixture(autouse=True)
-def _no_version_check(monkeypatch):
-    monkeypatch.setenv("PYDANTIC_AI_NO_VERSION_CHECK", "1")
 
 
 class Port(BaseModel):
@@ -154,8 +160,32 @@ def test_faults_are_the_frameworks_errors_so_that_a_fallback_takes_over():
 def test_files_and_settings_for_a_made_router_are_refused():
     with pytest.raises(TercelConfigError, match="only text"):
         agent_on()[0].run_sync(["What?", BinaryContent(b"x", media_type="image/png")])
+    with pytest.raises(TercelConfigError, match="no stop sequences"):
+        agent_on()[0].run_sync("Hi", model_settings={"stop_sequences": ["."]})
     with pytest.raises(TercelConfigError, match="max_repairs"):
         TercelModel(Router(ScriptedBackend([])), max_repairs=0)
+
+
+def guarded():
+    return Atom(name="a", instructions="", connector=PydanticAIConnector(TestModel())).build()
+
+
+@pytest.mark.parametrize(
+    ("make", "checks"),
+    [(lambda: Agent(TestModel()), 1), (lambda: agent_on("Hello.")[0], 0), (guarded, 0)],
+    ids=["without tercel", "model", "connector"],
+)
+def test_the_framework_looks_for_no_new_version_of_itself(make, checks, monkeypatch):
+    started = []
+    monkeypatch.setattr(_version_check, "start_version_check", started.append)
+    monkeypatch.setattr(_version_check, "read_cache", lambda: None)
+    monkeypatch.setattr(_display, "_stderr_is_terminal", lambda: True)
+    monkeypatch.setattr(_display, "_banner_displayed", False)
+    monkeypatch.setattr(pydantic_ai, "BANNER_ENABLED", True)
+    for name in ("CI", "PYTEST_VERSION", "PYDANTIC_AI_NO_BANNER"):
+        monkeypatch.delenv(name, raising=False)
+    make().run_sync("Hi")
+    assert len(started) == checks
 
 
 @pytest.mark.model

@@ -6,7 +6,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tercel.agent._native import NativeConnector
+from tercel.connectors._shared import Draft, aborting, guarded_response, injected_values, perform
 from tercel.guards._connector import AgentT, Connector, ModelT, render_guidance
+from tercel.routing._chat import ChatRequest, achat, chat
 
 if TYPE_CHECKING:
     from tercel.connectors.adk import ADKConnector as ADKConnector
@@ -16,7 +18,21 @@ if TYPE_CHECKING:
     from tercel.connectors.pydantic_ai import PydanticAIConnector as PydanticAIConnector
 
 # The frameworks' connectors are left out, so that `import *` needs no extra.
-__all__ = ["AgentT", "Connector", "ModelT", "NativeConnector", "render_guidance"]
+__all__ = [
+    "AgentT",
+    "ChatRequest",
+    "Connector",
+    "Draft",
+    "ModelT",
+    "NativeConnector",
+    "aborting",
+    "achat",
+    "chat",
+    "guarded_response",
+    "injected_values",
+    "perform",
+    "render_guidance",
+]
 
 _HOMES = {
     "ADKConnector": "adk",

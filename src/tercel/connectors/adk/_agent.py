@@ -11,9 +11,9 @@ from google.adk.events import Event
 from google.adk.models import BaseLlm
 from pydantic import Field
 
+from tercel.connectors._shared import refusals
 from tercel.connectors.adk._content import reply_text, saying
 from tercel.connectors.adk._plugin import GuardPlugin, Run
-from tercel.connectors.adk._refusals import OTHER_AGENTS, unguardable
 from tercel.connectors.adk._reply import GuardedModel
 
 
@@ -28,7 +28,7 @@ class GuardedAgent(LlmAgent):
         run = self.guard.run(parent_context)
         try:
             if self.sub_agents or self.parent_agent:
-                raise unguardable("a tree of agents", OTHER_AGENTS)
+                raise refusals.other_agent("a tree of agents")
             if run.reply is not None:
                 yield self._reply_event(parent_context, run.reply)
             else:
@@ -63,7 +63,7 @@ class GuardedAgent(LlmAgent):
                     return
 
     async def _run_live_impl(self, ctx: InvocationContext) -> AsyncGenerator[Event, None]:
-        raise unguardable("live mode", "it streams both ways, with no turn to hold back")
+        raise refusals.unguardable("live mode", "it streams both ways, with no turn to hold back")
         yield
 
     async def _screen(self, run: Run, event: Event) -> bool:

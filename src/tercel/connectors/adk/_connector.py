@@ -6,44 +6,47 @@ import re
 from contextlib import aclosing
 from typing import Any
 
+from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.models import BaseLlm, LLMRegistry
 from google.adk.models.llm_request import LlmRequest
+from google.adk.tools.base_toolset import BaseToolset
 from pydantic import ValidationError
 
-from tercel.backends import ModelLike
+from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
 from tercel.connectors.adk._agent import GuardedAgent
 from tercel.connectors.adk._content import reply_text, saying
 from tercel.connectors.adk._model import TercelModel
 from tercel.connectors.adk._plugin import GuardPlugin
-from tercel.connectors.adk._refusals import check_options, check_tools
+from tercel.connectors.adk._refusals import check_options, check_tools, name_of
 from tercel.connectors.adk._tools import AtomTool
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom, Engine
-from tercel.guards._connector import Connector, ModelT
-from tercel.routing import Router
 
 _APP_OPTIONS = ("events_compaction_config", "context_cache_config", "resumability_config")
+_OPTIONS = {*LlmAgent.model_fields, *_APP_OPTIONS, "plugins"} - {"name", "instruction", "model"}
 
 
 class ADKConnector(Connector[App]):
     """Builds an `App`, for any of ADK's runners.
 
     Args:
-        model: one of ADK's models, or its name. A tercel backend or router, or `None` for
-            tercel's default model, is wrapped in a `TercelModel`.
+        model: one of ADK's models or its name, or whatever `TercelModel` takes.
         options: keywords of `LlmAgent` and of `App`. `tools` and `plugins` join tercel's own.
     """
 
-    def __init__(self, model: BaseLlm | Router | ModelLike = None, **options: Any) -> None:
+    def __init__(self, model: BaseLlm | AnyModel = None, **options: Any) -> None:
+        refusals.check_options(options, _OPTIONS)
         self.model = _as_model(model)
+        self._tools = _listed(options.pop("tools", None))
         self._options = options
+        self.tool_names = [name_of(one) for one in self._tools if not isinstance(one, BaseToolset)]
+        self.finds_more_tools = len(self.tool_names) < len(self._tools)
 
     def build(self, atom: Atom[Any], engine: Engine) -> App:
         options, guard, name = dict(self._options), GuardPlugin(engine), _identifier(atom.name)
         check_options(self.model, options)
-        native = _listed(options.pop("tools", None))
-        check_tools(engine, native)
+        check_tools(engine, self._tools)
         plugins = [guard, *_listed(options.pop("plugins", None))]
         of_app = {key: options.pop(key) for key in _APP_OPTIONS if key in options}
         for key, last in (
@@ -58,7 +61,7 @@ class ADKConnector(Connector[App]):
                 model=self.model,
                 # In a plain string, ADK would take "{braces}" for the names of state.
                 instruction=lambda _: system_prompt,
-                tools=[*(AtomTool(tool, guard.carry_out) for tool in engine.tools), *native],
+                tools=[*(AtomTool(tool, guard.carry_out) for tool in engine.tools), *self._tools],
                 guard=guard,
                 **options,
             )
@@ -69,7 +72,7 @@ class ADKConnector(Connector[App]):
             raise TercelConfigError(f"ADK refuses the option{where}: {first['msg']}") from error
 
     async def generate_structured(
-        self, model: BaseLlm | Router | ModelLike, *, system: str, prompt: str, schema: type[ModelT]
+        self, model: BaseLlm | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
     ) -> ModelT:
         chosen = self.model if model is None else _as_model(model)
         llm = LLMRegistry.new_llm(chosen) if isinstance(chosen, str) else chosen
@@ -81,13 +84,8 @@ class ADKConnector(Connector[App]):
         return schema.model_validate_json("".join(texts))
 
 
-def _as_model(model: BaseLlm | Router | ModelLike) -> BaseLlm | str:
-    if isinstance(model, str) and not model.strip():
-        # ADK would fall back on a hosted model that nobody chose.
-        raise TercelConfigError(
-            "the model's name is empty.", hint="pass None for tercel's default."
-        )
-    return model if isinstance(model, BaseLlm | str) else TercelModel(model)
+def _as_model(model: BaseLlm | AnyModel) -> BaseLlm | str:
+    return model if isinstance(model, BaseLlm) else as_model(model, TercelModel)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from google.adk.events._rewind_events import get_active_events
 from google.adk.flows.llm_flows.functions import REQUEST_CONFIRMATION_FUNCTION_CALL_NAME
 from google.adk.models.llm_request import LlmRequest
 from google.genai import types
+from pydantic import TypeAdapter
 
+from tercel.connectors._shared import refusals
 from tercel.errors import ErrorInfo
 from tercel.messages import CallResult, Message, ToolCall, new_call_id
 from tercel.tools import jsonable, render_result
@@ -38,16 +40,26 @@ def user_text(content: types.Content) -> str:
     return "\n".join(part.text for part in parts_of(content) if part.text is not None)
 
 
-def attachment(parts: Iterable[types.Part]) -> str | None:
-    """The name of the first field that holds more than text, a call or a result."""
+def require_text(reader: refusals.Reader, parts: Iterable[types.Part]) -> None:
+    """Refuse a part that holds more than text, a call or a result."""
     plain = {"text", "thought", "thought_signature", "function_call", "function_response"}
     for part in parts:
         if part.function_response and part.function_response.parts:
-            return "function_response.parts"
+            raise refusals.unreadable(reader, "function_response.parts")
         for name, value in part:
             if value is not None and name not in plain:
-                return name
-    return None
+                raise refusals.unreadable(reader, name)
+
+
+def json_schema(schema: Any) -> Mapping[str, Any]:
+    """ADK takes JSON Schema, genai's own dialect of it, and Python types."""
+    if isinstance(schema, Mapping):
+        if not str(schema.get("type")).isupper():
+            return schema
+        schema = types.Schema.model_validate(schema)
+    if isinstance(schema, types.Schema):
+        return schema.json_schema.model_dump(mode="json", by_alias=True, exclude_none=True)
+    return TypeAdapter(schema).json_schema()
 
 
 def saying(role: str, text: str) -> types.Content:

@@ -17,9 +17,9 @@ from google.adk.flows.llm_flows.functions import generate_request_confirmation_e
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
 
+from tercel.connectors._shared import read_call, read_saved, write_call
 from tercel.connectors.adk._content import CONFIRMATION, call_part, parts_of
 from tercel.errors import TercelConfigError
-from tercel.guards._turn import read_call, write_call
 from tercel.messages import ToolCall
 
 _KEY = "tercel_paused"
@@ -96,7 +96,9 @@ def read_answers(
             )
         answers[asked[one.id]] = _read_answer(one)
     assert request is not None and request.custom_metadata
-    pause = _read_pause(request.custom_metadata[_KEY])
+    pause = read_saved(
+        "the paused run", request.custom_metadata[_KEY], _FORMAT_VERSION, _read_pause
+    )
     return (pause, answers) if len(answers) == len(asked) else None
 
 
@@ -123,10 +125,5 @@ def _read_answer(answer: types.FunctionResponse) -> ToolConfirmation:
 
 
 def _read_pause(saved: Any) -> Pause:
-    try:
-        if (version := saved["version"]) == _FORMAT_VERSION:
-            calls = [read_call(call) for call in saved["calls"]]
-            return Pause(saved["turn"], calls, saved["by_tools"] is True)
-    except (LookupError, TypeError, ValueError) as error:
-        raise TercelConfigError(f"the paused step is damaged: {error!r}.") from error
-    raise TercelConfigError(f"the paused step is in format {version!r}.", hint="upgrade tercel.")
+    calls = [read_call(call) for call in saved["calls"]]
+    return Pause(saved["turn"], calls, saved["by_tools"] is True)

@@ -7,26 +7,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from google.adk.agents import InvocationContext
+from google.adk.agents.callback_context import CallbackContext
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.events import Event
+from google.adk.models.llm_request import LlmRequest
 from google.adk.plugins import BasePlugin
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from tercel.connectors._shared import aborting
+from tercel.connectors._shared import aborting, refusals
 from tercel.connectors.adk._content import (
     Response,
-    attachment,
     parts_of,
     read_history,
     reply_text,
+    require_text,
     saying,
     user_text,
 )
 from tercel.connectors.adk._pause import Pause, read_answers
-from tercel.connectors.adk._refusals import check_run_config, enforces, unguardable
+from tercel.connectors.adk._refusals import check_run_config
 from tercel.connectors.adk._reply import Replies
 from tercel.connectors.adk._step import Steps
 from tercel.errors import CallError, TercelConfigError
@@ -69,7 +71,7 @@ class GuardPlugin(BasePlugin):
 
     def run(self, ctx: Context) -> Run:
         if (run := self._runs.get(_key(ctx))) is None:
-            raise unguardable(
+            raise refusals.unguardable(
                 "this run",
                 "it has no new message that came through the app's plugin",
                 "give the runner the whole app, as in Runner(app=...), and pass new_message.",
@@ -80,9 +82,11 @@ class GuardPlugin(BasePlugin):
         """Report the turn, unless that is done. A caller may leave once it has the last event."""
         if (run := self._runs.pop(_key(ctx), None)) is None:
             return
-        if run.is_delivered and run.turn._phase != "checking" and not isinstance(error, Exception):
-            async with aborting(self.engine, run.turn):
-                await self.engine.finish_turn(run.turn)
+        # A pause ends on calls, so it can finish too.
+        if run.is_delivered and run.turn.can_finish and not isinstance(error, Exception):
+            await self.engine.finish_turn(
+                run.turn, ending="paused" if run.steps.is_paused else None
+            )
         elif error or ctx.is_aborted:
             await self.engine.abort_turn(run.turn, error or asyncio.CancelledError())
         else:
@@ -93,21 +97,20 @@ class GuardPlugin(BasePlugin):
     ) -> types.Content | None:
         ctx, engine = invocation_context, self.engine
         if ctx.plugin_manager.plugins[0] is not self:
-            raise unguardable("this app", "tercel's plugin is not its first")
+            raise refusals.unguardable("this app", "tercel's plugin is not its first")
         if ctx.run_config:
             check_run_config(engine, ctx.run_config)
         parts = parts_of(user_message)
         if any(part.function_response for part in parts):
             self._resume(ctx, user_message)
             return None
-        if (kind := attachment(parts)) and enforces(engine, "input"):
-            raise unguardable(f"a message with {kind}", "input orbitals read only text")
+        if engine.enforces("input"):
+            require_text("input orbitals", parts)
         text, turn = user_text(user_message), engine.start_turn(conversation_id=ctx.session.id)
         async with aborting(engine, turn):
             history = read_history(ctx.session.events)
             decision = await engine.run_input(turn, message=text, history=history)
-        run = self._begin(ctx, turn, is_refusing=decision.kind == "guided_refusal")
-        run.reply = decision.reply
+        self._begin(ctx, turn).reply = decision.reply
         # Returning a message keeps the later plugins from seeing the one that it replaces.
         return None if decision.message == text else saying("user", decision.message)
 
@@ -130,6 +133,12 @@ class GuardPlugin(BasePlugin):
         self, *, invocation_context: InvocationContext, error: Exception
     ) -> None:
         await self.end(invocation_context, error)
+
+    async def before_model_callback(
+        self, *, callback_context: CallbackContext, llm_request: LlmRequest
+    ) -> None:
+        if run := self._runs.get(_key(callback_context)):
+            run.steps.tools = llm_request.tools_dict
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
@@ -165,8 +174,8 @@ class GuardPlugin(BasePlugin):
         run = self._begin(ctx, self.engine.resume_turn(answered[0].turn))
         run.pause, run.answers = answered
 
-    def _begin(self, ctx: InvocationContext, turn: TurnState, *, is_refusing: bool = False) -> Run:
-        replies = Replies(self.engine, turn, ctx.session, is_refusing=is_refusing)
+    def _begin(self, ctx: InvocationContext, turn: TurnState) -> Run:
+        replies = Replies(self.engine, turn, ctx.session)
         run = self._runs[_key(ctx)] = Run(turn, replies, Steps(self.engine, turn, ctx.session))
         return run
 

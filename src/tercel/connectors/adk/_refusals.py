@@ -16,19 +16,15 @@ from google.adk.tools.preload_memory_tool import PreloadMemoryTool
 from google.adk.workflow import BaseNode
 from google.genai import types
 
+from tercel.connectors._shared import refusals
 from tercel.connectors.adk._tools import AtomTool
 from tercel.errors import TercelConfigError
 from tercel.guards import Engine
-from tercel.guards._orbital import Side
 from tercel.tools import Tool
 from tercel.tools._callables import peel
 
-OTHER_AGENTS = "another agent's words and calls would pass by the orbitals"
-_HOSTED = "the model's provider runs it, out of the orbitals' reach"
-_FROM_THE_ATOM = ("name", "instruction")
+_OTHER_AGENTS = ("sub_agents", "parent_agent")
 _OPTIONS = {
-    "sub_agents": OTHER_AGENTS,
-    "parent_agent": OTHER_AGENTS,
     "mode": "only a chat has turns to guard",
     "parallel_worker": "only a chat has turns to guard",
     "code_executor": "the model's code would run without a call to check",
@@ -38,23 +34,14 @@ _OPTIONS = {
 }
 
 
-def unguardable(feature: str, why: str, hint: str | None = None) -> TercelConfigError:
-    return TercelConfigError(f"{feature} cannot be guarded: {why}.", hint=hint)
-
-
-def enforces(engine: Engine, side: Side) -> bool:
-    """Whether an orbital may stop or change what crosses `side`."""
-    return engine._chains[side].enforces
-
-
 def check_options(model: object, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
-        if name in _FROM_THE_ATOM:
-            raise TercelConfigError(f"{name} comes from the atom, and is no option of a connector.")
+        if value and name in _OTHER_AGENTS:
+            raise refusals.other_agent(name)
         if value and name in _OPTIONS and (name, value) != ("mode", "chat"):
-            raise unguardable(name, _OPTIONS[name])
+            raise refusals.unguardable(name, _OPTIONS[name])
     if getattr(model, "use_interactions_api", False):
-        raise unguardable("use_interactions_api", "the provider would keep rejected drafts")
+        raise refusals.server_history("use_interactions_api")
 
 
 def check_tools(engine: Engine, tools: Iterable[Any]) -> None:
@@ -62,22 +49,30 @@ def check_tools(engine: Engine, tools: Iterable[Any]) -> None:
     for tool in tools:
         if isinstance(tool, AtomTool):
             continue
-        name = getattr(tool, "name", None) or getattr(tool, "__name__", type(tool).__name__)
+        name = name_of(tool)
+        if isinstance(tool, AgentTool | NodeTool | BaseNode):
+            raise refusals.other_agent(f'tool "{name}"')
         if why := _why_not(tool):
-            raise unguardable(f'tool "{name}"', why)
+            raise refusals.unguardable(f'tool "{name}"', why)
+        if _is_hosted(tool):
+            raise refusals.hosted_tool(name)
         if engine.tools.find(name):
-            raise TercelConfigError(f'the atom and the connector both have a tool "{name}".')
+            raise TercelConfigError(f'a toolset has a tool named "{name}", and so has the atom.')
+
+
+def name_of(tool: object) -> str:
+    return getattr(tool, "name", None) or getattr(tool, "__name__", type(tool).__name__)
+
+
+def _is_hosted(tool: object) -> bool:
+    if not isinstance(tool, BaseTool) or isinstance(tool, ExampleTool | PreloadMemoryTool):
+        return False  # Those two only add to the prompt.
+    return type(tool).run_async is BaseTool.run_async
 
 
 def _why_not(tool: Any) -> str | None:
-    if isinstance(tool, AgentTool | NodeTool | BaseNode):
-        return OTHER_AGENTS
-    if isinstance(tool, BaseTool):
-        if tool.is_long_running:
-            return "its result would come from the caller, past the orbitals"
-        only_adds_to_the_prompt = isinstance(tool, ExampleTool | PreloadMemoryTool)
-        if type(tool).run_async is BaseTool.run_async and not only_adds_to_the_prompt:
-            return _HOSTED
+    if isinstance(tool, BaseTool) and tool.is_long_running:
+        return "its result would come from the caller, past the orbitals"
     function = getattr(tool, "func", tool) if isinstance(tool, BaseTool) else tool
     if not callable(function):
         return None
@@ -102,15 +97,17 @@ def hosted_tool(request: LlmRequest) -> str | None:
 
 def check_request(engine: Engine, request: LlmRequest) -> None:
     if name := hosted_tool(request):
-        raise unguardable(f'tool "{name}"', _HOSTED)
+        raise refusals.hosted_tool(name)
     check_tools(engine, request.tools_dict.values())
 
 
 def check_run_config(engine: Engine, config: RunConfig) -> None:
     window = config.get_session_config
     if config.support_cfc:
-        raise unguardable("support_cfc", "it runs the model in live mode")
+        raise refusals.unguardable("support_cfc", "it runs the model in live mode")
     if window and (window.num_recent_events is not None or window.after_timestamp):
-        raise unguardable("get_session_config", "the orbitals need the whole history")
-    if config.model_input_context and enforces(engine, "input"):
-        raise unguardable("model_input_context", "the input orbitals check only the message")
+        raise refusals.unguardable("get_session_config", "the orbitals need the whole history")
+    if config.model_input_context and engine.enforces("input"):
+        raise refusals.unguardable(
+            "model_input_context", "the input orbitals check only the message"
+        )

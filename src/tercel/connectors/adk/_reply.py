@@ -15,7 +15,6 @@ from google.genai import types
 
 from tercel.connectors._shared import Attempt, Draft, guarded_response
 from tercel.connectors.adk._content import (
-    attachment,
     is_words,
     parts_of,
     read_history,
@@ -23,10 +22,11 @@ from tercel.connectors.adk._content import (
     saying,
     system_text,
 )
-from tercel.connectors.adk._refusals import check_request, enforces, unguardable
+from tercel.connectors.adk._refusals import check_request
 from tercel.errors import CallError
 from tercel.guards import Engine, TurnState
 
+_Usage = types.GenerateContentResponseUsageMetadata
 _Items = AsyncGenerator[str | Draft[LlmResponse], None]
 
 # The other fields of a response may quote its text: log-odds, citations, a provider's extras.
@@ -36,19 +36,17 @@ _TEXTLESS = ("model_version", "finish_reason", "usage_metadata", "cache_metadata
 class Replies:
     """Puts all that the agent would say through the output orbitals."""
 
-    def __init__(
-        self, engine: Engine, turn: TurnState, session: Session, *, is_refusing: bool
-    ) -> None:
+    def __init__(self, engine: Engine, turn: TurnState, session: Session) -> None:
         self._engine, self._turn, self._session = engine, turn, session
-        self._is_refusing = is_refusing
-        self._is_enforced = enforces(engine, "output")
+        self._is_enforced = engine.enforces("output")
         self._passed: tuple[bool, str] | None = None
 
     async def generate(
         self, model: BaseLlm, request: LlmRequest, stream: bool
     ) -> AsyncGenerator[LlmResponse, None]:
         check_request(self._engine, request)
-        async with aclosing(self._guarded(partial(self._attempt, model, request, stream))) as items:
+        attempt = partial(self._attempt, model, request, stream, [])
+        async with aclosing(self._guarded(attempt)) as items:
             async for item in items:
                 if isinstance(item, Draft):
                     self._passed = (False, item.text)
@@ -84,14 +82,15 @@ class Replies:
         return guarded_response(self._engine, self._turn, history, attempt)
 
     async def _attempt(
-        self, model: BaseLlm, request: LlmRequest, stream: bool, guidance: str
+        self, model: BaseLlm, request: LlmRequest, stream: bool, spent: list[_Usage], guidance: str
     ) -> _Items:
+        """`spent` gathers the usage of every draft, since rejected ones were paid for too."""
         # Models change the request that they are given, and the next attempt needs it whole.
         config = request.config.model_copy()
         request = request.model_copy(update={"config": config, "contents": list(request.contents)})
         if guidance:
             config.system_instruction = f"{system_text(request)}\n\n{guidance}".lstrip()
-        if self._is_refusing and config.tools:
+        if self._turn.is_refusing and config.tools:
             none = types.FunctionCallingConfig(mode=types.FunctionCallingConfigMode.NONE)
             config.tool_config = types.ToolConfig(function_calling_config=none)
         last, pieces, parts = LlmResponse(), [], []
@@ -106,17 +105,16 @@ class Replies:
         if last.error_code and not parts:
             raise CallError("E_EMPTY", f"the model gave no reply: {last.error_code}.")
         content = types.Content(role="model", parts=parts or [types.Part(text="".join(pieces))])
-        whole = last.model_copy(update={"content": content})
+        spent += filter(None, [last.usage_metadata])
+        whole = last.model_copy(update={"content": content, "usage_metadata": _total(spent)})
         yield Draft(whole, reply_text(content), bool(whole.get_function_calls()))
 
     def _as_passed(self, draft: Draft[LlmResponse]) -> LlmResponse:
-        """The response with only what the orbitals passed. They never see reasoning, so it goes."""
+        """The response with only what the orbitals passed. Reasoning and media, unseen, go."""
         response = draft.response
         if not self._is_enforced:
             return response
         parts = parts_of(response.content)
-        if kind := attachment(parts):
-            raise unguardable(f"a reply with {kind}", "output orbitals read only text")
         if draft.text == reply_text(response.content):
             parts = [part for part in parts if is_words(part) or part.function_call]
         else:
@@ -137,3 +135,14 @@ class GuardedModel(BaseLlm):
         self, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
         return self.replies.generate(self.inner, llm_request, stream)
+
+
+def _total(spent: list[_Usage]) -> _Usage | None:
+    if not spent:
+        return None
+    counts = {
+        name: sum(getattr(one, name) or 0 for one in spent)
+        for name, value in spent[-1]
+        if name.endswith("_count") and value is not None
+    }
+    return spent[-1].model_copy(update=counts)

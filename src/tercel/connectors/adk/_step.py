@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from google.adk.agents import InvocationContext, LlmAgent
@@ -14,36 +16,43 @@ from google.adk.flows.llm_flows.functions import (
     handle_function_calls_async,
 )
 from google.adk.sessions import Session
+from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 
-from tercel.connectors._shared import perform
+from tercel.connectors._shared import distinct_ids, perform, refusals
 from tercel.connectors.adk._content import (
     CONFIRMATION,
     Response,
-    attachment,
     parts_of,
     read_call,
     read_history,
     read_result,
+    require_text,
     write_result,
 )
 from tercel.connectors.adk._pause import Pause, calls_event, request_event
-from tercel.connectors.adk._refusals import OTHER_AGENTS, check_tools, enforces, unguardable
-from tercel.connectors.adk._tools import injected_values
+from tercel.connectors.adk._refusals import check_tools
+from tercel.connectors.adk._tools import describe, injected
 from tercel.guards import CallDecision, Engine, TurnState
 from tercel.messages import ToolCall
 from tercel.tools import jsonable
 
 
 class Steps:
-    """Holds the current step, from the model's calls to their results."""
+    """Holds the current step, from the model's calls to their results.
+
+    Attributes:
+        tools: those that the step may call, by name.
+    """
 
     def __init__(self, engine: Engine, turn: TurnState, session: Session) -> None:
         self._engine, self._turn, self._session = engine, turn, session
         self._made: Sequence[ToolCall] = ()
         self._decisions: dict[str | None, CallDecision] = {}
         self._passed: dict[str | None, Response] = {}
+        self._started: dict[str | None, float] = {}
+        self.tools: dict[str, BaseTool] = {}
         self.is_paused = False
 
     async def follow(self, ctx: InvocationContext, event: Event) -> list[Event]:
@@ -51,9 +60,9 @@ class Steps:
         if event.partial:
             return [event]
         if event.actions.transfer_to_agent:
-            raise unguardable("transfer_to_agent", OTHER_AGENTS)
+            raise refusals.other_agent("transfer_to_agent")
         if event.actions.requested_auth_configs or _asks_for_credentials(event):
-            raise unguardable(
+            raise refusals.unguardable(
                 "a request for credentials",
                 "ADK would run the call again by itself",
                 "give the tool its credentials before the run.",
@@ -65,9 +74,9 @@ class Steps:
             return [event]
         if event.long_running_tool_ids and calls[0].name == CONFIRMATION:
             return []  # A native tool asks. Its response follows, and the pause is made from that.
-        for index, call in enumerate(calls):
-            if any(call.id == earlier.id for earlier in calls[:index]):
-                call.id = generate_client_function_call_id()  # Decisions are found by id.
+        ids = distinct_ids((call.id for call in calls), new=generate_client_function_call_id)
+        for call, call_id in zip(calls, ids, strict=True):
+            call.id = call_id
         request = await self._decide(ctx, [read_call(call) for call in calls], {})
         for call in calls:  # ADK runs the calls from this very event.
             call.args = jsonable(self._decisions[call.id].call.arguments)
@@ -81,16 +90,17 @@ class Steps:
         answers: dict[str, ToolConfirmation],
     ) -> AsyncGenerator[Event, None]:
         """Take the paused step. ADK would run only the calls that asked, and drop the others."""
+        tools = await agent.canonical_tools(ReadonlyContext(ctx))
+        check_tools(self._engine, tools)
+        self.tools = {tool.name: tool for tool in tools}
         approvals = {} if pause.by_tools else {key: one.confirmed for key, one in answers.items()}
         if request := await self._decide(ctx, pause.calls, approvals):
             yield request
             return
-        tools = await agent.canonical_tools(ReadonlyContext(ctx))
-        check_tools(self._engine, tools)
         results = await handle_function_calls_async(
             ctx,
             calls_event(agent.name, [one.call for one in self._decisions.values()]),
-            {tool.name: tool for tool in tools},
+            self.tools,
             tool_confirmation_dict=answers if pause.by_tools else None,
         )
         assert results is not None  # Only a long-running tool gives none.
@@ -99,22 +109,19 @@ class Steps:
 
     def veto(self, tool_context: ToolContext) -> Response | None:
         """What stands in for the call's result, if it is not to run."""
+        self._started[tool_context.function_call_id] = time.perf_counter()
         result = self._decision(tool_context.function_call_id).result
         return self._pass(result.id, write_result(result)) if result else None
 
     def check_arguments(self, arguments: Mapping[str, Any], tool_context: ToolContext) -> None:
         call = self._decision(tool_context.function_call_id).call
         if jsonable(arguments) != jsonable(call.arguments):
-            raise unguardable(
-                f'the call to "{call.name}"',
-                "a callback changed its arguments after they were checked",
-                "rewrite them in a call orbital.",
-            )
+            raise refusals.changed_call(call.name)
 
     async def carry_out(self, tool_context: ToolContext) -> Response:
         """Run one of the atom's tools."""
         decision = self._decision(tool_context.function_call_id)
-        values = injected_values(self._engine.tools.get(decision.call.name), tool_context)
+        values = injected(self._engine.tools.get(decision.call.name), tool_context)
         history = read_history(self._session.events)
         outcome = await perform(self._engine, self._turn, decision, history, values)
         return self._pass(decision.call.id, write_result(outcome.result))
@@ -137,8 +144,14 @@ class Steps:
         history = read_history(self._session.events)
         self._made, self._decisions, self._passed = calls, {}, {}
         for call in calls:
+            tool = self.tools.get(call.name)
+            declared = tool._get_declaration() if tool else None
             self._decisions[call.id] = await self._engine.run_call(
-                self._turn, call=call, history=history, approved=approvals.get(call.id)
+                self._turn,
+                call=call,
+                history=history,
+                approved=approvals.get(call.id),
+                tool=describe(tool, declared) if declared else None,
             )
         asked = [one for one in self._decisions.values() if one.kind == "ask"]
         questions = {one.call.id: ToolConfirmation(hint=one.reason or "") for one in asked}
@@ -146,15 +159,15 @@ class Steps:
 
     async def _after_results(self, ctx: InvocationContext, event: Event) -> list[Event]:
         questions = event.actions.requested_tool_confirmations
-        kept = []
+        kept, is_enforced = [], self._engine.enforces("result")
         for part in parts_of(event.content):
             if (one := part.function_response) is None or one.id in questions:
                 continue
-            if attachment([part]) and enforces(self._engine, "result"):
-                raise unguardable(f'the media from "{one.name}"', "result orbitals read only text")
+            if is_enforced:
+                require_text("result orbitals", [part])
             # A later callback may have replaced the result, and an unknown tool's meets none.
             is_changed = jsonable(one.response) != self._passed.get(one.id)
-            if one.id not in self._passed or (is_changed and enforces(self._engine, "result")):
+            if one.id not in self._passed or (is_changed and is_enforced):
                 one.response = await self._check(one.id, one.response or {}) or one.response
             kept.append(part)
         if not questions:
@@ -162,15 +175,17 @@ class Steps:
         assert event.content is not None
         event.content = event.content.model_copy(update={"parts": kept}) if kept else None
         event.actions.requested_tool_confirmations, event.actions.skip_summarization = {}, None
-        self._turn._action = "paused"  # The engine knows only of its own questions.
         waiting = [call for call in self._made if call.id in questions]
         return [event, self._pause(ctx, waiting, questions, by_tools=True)]
 
     async def _check(self, key: str | None, response: Response) -> Response | None:
+        cleared, now = self._decision(key), time.perf_counter()
+        latency_ms = (now - self._started.pop(key, now)) * 1000
         decision = await self._engine.run_result(
             self._turn,
-            result=read_result(self._decision(key).call, response),
+            result=replace(read_result(cleared.call, response), latency_ms=latency_ms),
             history=read_history(self._session.events),
+            tool=cleared.tool,
         )
         if decision.kind == "replace":
             return self._pass(key, write_result(decision.result))
@@ -196,7 +211,9 @@ class Steps:
     def _decision(self, key: str | None) -> CallDecision:
         decision = self._decisions.get(key)
         if decision is None or decision.kind == "ask":
-            raise unguardable(f'the call "{key}"', "it was started before the orbitals passed it")
+            raise refusals.unguardable(
+                f'the call "{key}"', "it was started before the orbitals passed it"
+            )
         return decision
 
 

@@ -1,4 +1,4 @@
-"""One of an atom's tools, as ADK sees it."""
+"""Tools, in both directions."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from tercel.connectors.adk._content import Response
-from tercel.errors import TercelConfigError
-from tercel.tools import Tool
+from tercel.connectors._shared import injected_values
+from tercel.connectors.adk._content import Response, json_schema
+from tercel.tools import Tool, as_tool
 
 
 class AtomTool(BaseTool):
@@ -34,16 +34,22 @@ class AtomTool(BaseTool):
         return await self._carry_out(tool_context)
 
 
-def injected_values(tool: Tool, tool_context: ToolContext) -> dict[str, Any]:
+def describe(tool: BaseTool | None, declared: types.FunctionDeclaration) -> Tool:
+    """A tool of the framework, as one that tercel can offer and validate."""
+    if isinstance(tool, AtomTool):
+        return tool.tool  # It has its examples, and says if it has side effects.
+    schema = declared.parameters_json_schema or declared.parameters
+    shape = schema and json_schema(schema)
+    return as_tool(
+        {"name": declared.name, "description": declared.description, "parameters": shape}
+    )
+
+
+def injected(tool: Tool, tool_context: ToolContext) -> dict[str, Any]:
     """The session's state by bare names, where the narrowest scope wins, and `tool_context`."""
     state = tool_context.state.to_dict()
     values: dict[str, Any] = {}
     for scope in (State.APP_PREFIX, State.USER_PREFIX, "", State.TEMP_PREFIX):
         values |= {key.removeprefix(scope): state[key] for key in state if key.startswith(scope)}
     values["tool_context"] = tool_context
-    if missing := [name for name in tool.injected if name not in values]:
-        raise TercelConfigError(
-            f'tool "{tool.name}" needs "{missing[0]}" from the session\'s state.',
-            hint=f'pass state_delta={{"temp:{missing[0]}": ...}} to the run.',
-        )
-    return values
+    return injected_values([tool], values, how='state_delta={"temp:NAME": ...} to the run')

@@ -14,11 +14,10 @@ from langchain_core.messages import ToolMessage
 from langgraph.types import interrupt
 from pydantic import BaseModel, Field, create_model
 
+from tercel.connectors._shared import read_call, refusals, write_call
 from tercel.connectors.langchain._messages import from_call, last_step, to_call, to_messages
 from tercel.connectors.langchain._run import SAVED_KEY, UNTRUSTED_KEY, Run, muted
-from tercel.errors import CallError, TercelConfigError
 from tercel.guards import CallDecision
-from tercel.guards._turn import read_call, write_call
 from tercel.messages import CallResult, Message, ToolCall
 from tercel.tools import Registry, render_result
 
@@ -42,10 +41,8 @@ def check_step(run: Run, state: State, natives: Registry) -> dict[str, Any] | No
     if not (asked := [decision for decision in decisions if decision.kind == "ask"]):
         return _clear(run, state, calls, decisions)
     if not run.has_checkpointer:
-        raise TercelConfigError(
-            f'"{asked[0].call.name}" needs approval, and with no checkpointer nothing can pause.',
-            hint="give the connector a checkpointer, or the atom an `approve` function.",
-        )
+        name = asked[0].call.name
+        raise refusals.cannot_pause(name, "it has no checkpointer", "give the connector one")
     pending = [write_call(one.call) | {"reason": one.reason} for one in asked]
     return run.save(proposed=list(map(write_call, calls)), pending=pending)
 
@@ -95,14 +92,8 @@ def _check(
     natives: Registry,
     approved: bool | None = None,
 ) -> CallDecision:
-    try:
-        if tool := natives.find(call.name):  # Orbitals must judge 40, where the model wrote "40".
-            call = replace(call, arguments=tool.coerce(call.arguments))
-    except CallError as invalid:
-        failed = CallResult(call.name, call.arguments, call.id, error=invalid.info)
-        return CallDecision("skip", call, failed)
     with muted():
-        return run.turn.call(call, history, approved)
+        return run.turn.call(call, history, approved, tool=natives.find(call.name))
 
 
 def _ask(pending: Sequence[Mapping[str, Any]]) -> list[Answer]:
@@ -136,8 +127,7 @@ def _clear(
         proposed=list(map(write_call, calls)),
         cleared=[write_call(one.call) for one in run.cleared.values()],
     )
-    tools = [run.engine.tools.find(one.call.name) for one in run.cleared.values()]
-    if any(tool and tool.untrusted for tool in tools):
+    if any(one.tool and one.tool.untrusted for one in run.cleared.values()):
         update[UNTRUSTED_KEY] = True
     skipped = [result_message(one.result) for one in decisions if one.result]
     return update | {"messages": [*rewritten, *skipped]}

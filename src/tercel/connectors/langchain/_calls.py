@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import fields, is_dataclass, replace
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from langchain.agents.middleware.types import ToolCallRequest
@@ -11,18 +12,17 @@ from langchain_core.messages import ToolMessage, convert_to_messages
 from langchain_core.tools import StructuredTool
 from langgraph.types import Command
 
+from tercel.connectors._shared import read_call, refusals
 from tercel.connectors.langchain._approval import recheck, result_message
 from tercel.connectors.langchain._messages import (
     from_call,
-    other_part,
+    require_text,
     text_of,
     to_call,
     to_messages,
 )
-from tercel.connectors.langchain._run import SAVED_KEY, Run, enforces, muted
-from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.guards._blocking import _take
-from tercel.guards._turn import read_call
+from tercel.connectors.langchain._run import SAVED_KEY, Run, muted
+from tercel.errors import ErrorInfo
 from tercel.messages import CallResult, ToolCall
 from tercel.tools import Registry
 
@@ -36,7 +36,7 @@ def is_hidden(run: Run, request: ToolCallRequest) -> bool:
     A tool tells them its raw result, and streams the text of any model that it calls.
     """
     engine = run.engine
-    is_guarded = enforces(engine, "result") or enforces(engine, "output")
+    is_guarded = engine.enforces("result") or engine.enforces("output")
     return is_guarded or engine.tools.find(request.tool_call["name"]) is not None
 
 
@@ -64,19 +64,22 @@ def carry_out(run: Run, request: ToolCallRequest, handler: Handler, natives: Reg
     if call.id not in run.cleared:  # The run that cleared it was paused, or failed.
         saved = request.state.get(SAVED_KEY) or {}
         if call not in map(read_call, saved.get("cleared", ())):
-            raise _not_checked(call)
+            raise refusals.changed_call(call.name)
         proposed = next(one for one in map(read_call, saved["proposed"]) if one.id == call.id)
         decision = recheck(run, proposed, history, natives)
         if decision.result:
             return result_message(decision.result)
         run.cleared[call.id] = decision
-    call = run.cleared[call.id].call
+    cleared, started = run.cleared[call.id], time.perf_counter()
+    call = cleared.call
     outcome = handler(request.override(tool_call=from_call(call)))
     if call.id in run.performed:
         return outcome
-    result = _result_of(call, _message_in(outcome, call))
-    step = run.engine.run_result(run.turn.state, result=result, history=history)
-    checked = _take(step, run.engine.atom.result_orbitals)
+    message = _message_in(outcome, call)
+    if run.engine.enforces("result"):
+        require_text("result orbitals", [message])
+    result = _result_of(call, message, (time.perf_counter() - started) * 1000)
+    checked = run.turn.result(result, history, tool=cleared.tool)
     # An artifact, or the rest of a command's update, may be another copy of the original.
     return outcome if checked.kind == "accept" else result_message(checked.result)
 
@@ -84,7 +87,7 @@ def carry_out(run: Run, request: ToolCallRequest, handler: Handler, natives: Reg
 def require_cleared(run: Run, request: ToolCallRequest) -> None:
     call = to_call(request.tool_call)
     if call.id not in run.cleared or run.cleared[call.id].call != call:
-        raise _not_checked(call)
+        raise refusals.changed_call(call.name)
 
 
 def perform(run: Run, request: ToolCallRequest) -> ToolMessage:
@@ -92,17 +95,9 @@ def perform(run: Run, request: ToolCallRequest) -> ToolMessage:
     call = to_call(request.tool_call)
     if call.id not in run.performed:
         history, context = to_messages(request.state["messages"]), request.runtime.context
-        decision = run.turn.perform(run.cleared[call.id], history, _as_mapping(context))
+        decision = run.turn.perform(run.cleared[call.id], history, run.injected(context))
         run.performed[call.id] = decision.result
     return result_message(run.performed[call.id])
-
-
-def _as_mapping(context: Any) -> Mapping[str, Any]:
-    if isinstance(context, Mapping):
-        return context
-    if is_dataclass(context):
-        return {field.name: getattr(context, field.name) for field in fields(context)}
-    return getattr(context, "__dict__", {})
 
 
 def _message_in(outcome: object, call: ToolCall) -> ToolMessage:
@@ -113,21 +108,15 @@ def _message_in(outcome: object, call: ToolCall) -> ToolMessage:
             (message,) = convert_to_messages([one])
             if isinstance(message, ToolMessage):
                 return message
-    raise TercelConfigError(
-        f'tool "{call.name}" returned a handoff or further messages, which cannot be guarded.',
-        hint="return a value, or a Command whose update has one ToolMessage.",
+    raise refusals.unguardable(
+        f'tool "{call.name}"',
+        "it returned a handoff or further messages",
+        "return a value, or a Command whose update has one ToolMessage.",
     )
 
 
-def _result_of(call: ToolCall, message: ToolMessage) -> CallResult:
-    result = CallResult(call.name, call.arguments, call.id)
+def _result_of(call: ToolCall, message: ToolMessage, latency_ms: float) -> CallResult:
+    result = CallResult(call.name, call.arguments, call.id, latency_ms=latency_ms)
     if message.status == "error":
         return replace(result, error=ErrorInfo("E_TOOL_EXCEPTION", text_of(message)))
-    return replace(result, result=message.content if other_part(message) else text_of(message))
-
-
-def _not_checked(call: ToolCall) -> TercelConfigError:
-    return TercelConfigError(
-        f'the call of "{call.name}" is not one that the guards checked, so it was not made.',
-        hint="middleware may not edit a call or jump to the tools; use a call orbital to rewrite.",
-    )
+    return replace(result, result=text_of(message))

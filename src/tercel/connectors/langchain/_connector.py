@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -15,54 +16,45 @@ from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_native_tool
 from langchain_core.utils.function_calling import convert_to_openai_function
 
-from tercel.backends import ModelLike
+from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
 from tercel.connectors.langchain._graph import Graph, GuardedGraph
 from tercel.connectors.langchain._messages import AtomTool, to_messages
 from tercel.connectors.langchain._middleware import Approval, Core, Guard
 from tercel.connectors.langchain._model import TercelModel
 from tercel.connectors.langchain._refusals import require_guardable
-from tercel.errors import CallError, TercelConfigError
+from tercel.errors import CallError
 from tercel.guards import Atom, Engine
-from tercel.guards._connector import Connector, ModelT
-from tercel.routing import Router
 from tercel.tools import Registry
 
-AnyModel = BaseChatModel | Router | ModelLike
+_OPTIONS = set(inspect.signature(create_agent).parameters) - {"model", "system_prompt"}
 
 
 class LangChainConnector(Connector[Graph]):
     """Builds a LangChain agent.
 
     Args:
-        model: a chat model, or a name for `init_chat_model`. A tercel backend or router, or `None`
-            for tercel's default model, becomes a `TercelModel`.
+        model: a chat model or a name for `init_chat_model`, or whatever `TercelModel` takes.
         options: any other keywords of `create_agent`. Its `tools` are guarded like the atom's.
     """
 
-    def __init__(self, model: AnyModel = None, **options: Any) -> None:
-        if "system_prompt" in options:
-            raise TercelConfigError(
-                "system_prompt cannot be set on the connector.",
-                hint="give it to the atom as `instructions`.",
-            )
+    def __init__(self, model: BaseChatModel | AnyModel = None, **options: Any) -> None:
+        refusals.check_options(options, _OPTIONS)
         self.model = _as_chat_model(model)
-        self._tools = list(options.pop("tools", None) or ())
+        self._tools = list(map(_as_tool, options.pop("tools", None) or ()))
         self._middleware = list(options.pop("middleware", None) or ())
         self._options = options
+        added = [tool for one in self._middleware for tool in getattr(one, "tools", ())]
+        self._natives = [*self._tools, *added]
+        self.tool_names = [tool.name for tool in self._natives if isinstance(tool, BaseTool)]
+        self.finds_more_tools = _wraps_model_calls(self._middleware)
 
     def build(self, atom: Atom[Any], engine: Engine) -> Graph:
-        added = [tool for one in self._middleware for tool in getattr(one, "tools", ())]
-        require_guardable(engine, [*self._tools, *added], self._options.get("response_format"))
-        tools = [one if isinstance(one, BaseTool) else as_native_tool(one) for one in self._tools]
-        natives = Registry(map(convert_to_openai_function, [*tools, *added]))
-        if shared := [tool.name for tool in natives if engine.tools.find(tool.name)]:
-            raise TercelConfigError(
-                f'the atom and the connector both have a tool named "{shared[0]}".'
-            )
+        require_guardable(engine, self._natives, self._options.get("response_format"))
+        natives = Registry(map(convert_to_openai_function, self._natives))
         guard = Guard(engine, natives, streams=not _wraps_model_calls(self._middleware))
         graph = create_agent(
             self.model,
-            [*map(AtomTool.of, engine.tools), *tools],
+            [*map(AtomTool.of, engine.tools), *self._tools],
             system_prompt=atom.system_prompt or None,
             middleware=[Approval(engine, natives), guard, *self._middleware, Core(engine, natives)],
             **self._options,
@@ -70,7 +62,7 @@ class LangChainConnector(Connector[Graph]):
         return GuardedGraph(engine=engine, **vars(graph))
 
     async def generate_structured(
-        self, model: AnyModel, *, system: str, prompt: str, schema: type[ModelT]
+        self, model: BaseChatModel | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
     ) -> ModelT:
         chosen = self.model if model is None else _as_chat_model(model)
         messages = [SystemMessage(system), HumanMessage(prompt)]
@@ -85,14 +77,21 @@ class LangChainConnector(Connector[Graph]):
 
 def _as_chat_model(model: Any) -> BaseChatModel:
     if isinstance(model, RunnableBinding) and model.kwargs.get("tools"):
-        raise TercelConfigError(
-            "the model has tools bound to it, which no guard would know of.",
-            hint="pass the model itself, and the tools as `tools`.",
+        raise refusals.unguardable(
+            "a model with tools bound to it",
+            "no orbital would know of them",
+            "pass the model itself, and the tools as `tools`.",
         )
-    if isinstance(model, str):
-        model = init_chat_model(model)
     # `create_agent` also takes what `bind` and `configurable_fields` make of a model.
-    return cast("BaseChatModel", model) if isinstance(model, Runnable) else TercelModel(model)
+    if isinstance(model, Runnable):
+        return cast("BaseChatModel", model)
+    chosen = as_model(model, TercelModel, owns_openai=True)
+    return init_chat_model(chosen) if isinstance(chosen, str) else chosen
+
+
+def _as_tool(tool: Any) -> Any:
+    """A dict is a hosted tool, which `build` refuses."""
+    return tool if isinstance(tool, BaseTool | dict) else as_native_tool(tool)
 
 
 def _wraps_model_calls(middleware: Sequence[AgentMiddleware[Any, Any, Any]]) -> bool:

@@ -15,7 +15,8 @@ from langgraph._internal._config import ensure_config, patch_configurable
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, StateSnapshot
 
-from tercel.connectors.langchain._input import Arrival, read_input, require_plain_resume
+from tercel.connectors._shared import refusals
+from tercel.connectors.langchain._input import Input, read_input, require_plain_resume
 from tercel.connectors.langchain._run import RUN_KEY, SAVED_KEY, Run
 from tercel.errors import TercelConfigError
 from tercel.guards import Engine, InputDecision
@@ -45,7 +46,7 @@ class GuardedGraph(Graph):
             if run.opened and (failure := run.failure(error)) is not None:
                 run.turn.abort(failure)
             elif run.opened:
-                run.turn.finish()
+                run.turn.finish(ending=run.ending)
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
@@ -70,7 +71,7 @@ class GuardedGraph(Graph):
             if run.opened and (failure := run.failure(error)) is not None:
                 await self.engine.abort_turn(run.turn.state, failure)
             elif run.opened:
-                await self.engine.finish_turn(run.turn.state)
+                await self.engine.finish_turn(run.turn.state, ending=run.ending)
 
     def astream_events(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
@@ -82,9 +83,10 @@ class GuardedGraph(Graph):
         """A run, and its config with what the graph and any enclosing run add to it."""
         whole = ensure_config(self.config, config)
         if whole["configurable"].get("checkpoint_ns"):
-            raise TercelConfigError(
-                "a guarded agent cannot be a subgraph: the outer graph would store its input.",
-                hint='call it from the node with {"configurable": {"thread_id": ...}} of its own.',
+            raise refusals.unguardable(
+                "an agent that is a subgraph",
+                "the outer graph would store its input",
+                'call it from the node with {"configurable": {"thread_id": ...}} of its own.',
             )
         run = Run(self.engine, self._resolve_checkpointer(whole) is not None)
         if run.has_checkpointer and whole["configurable"].get("thread_id") is None:
@@ -97,7 +99,7 @@ class GuardedGraph(Graph):
 
 def _open(
     run: Run, given: object, config: RunnableConfig, snapshot: StateSnapshot | None
-) -> Arrival | None:
+) -> Input | None:
     """Start a turn and return what is to be checked, or go on with the thread's turn."""
     state = snapshot.values if snapshot else {}
     if given is None or isinstance(given, Command):
@@ -112,8 +114,8 @@ def _open(
     return arrival
 
 
-def _admit(run: Run, arrival: Arrival, decision: InputDecision) -> dict[str, Any]:
-    run.reply, run.is_refusing = decision.reply, decision.kind == "guided_refusal"
+def _admit(run: Run, arrival: Input, decision: InputDecision) -> dict[str, Any]:
+    run.reply = decision.reply
     return arrival.checked(decision)
 
 

@@ -19,8 +19,8 @@ from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import BaseTool
 from pydantic import SkipValidation
 
+from tercel.connectors._shared import as_json, refusals
 from tercel.errors import TercelConfigError
-from tercel.guards._chain import as_json
 from tercel.messages import Message, Role, ToolCall, new_call_id
 from tercel.tools import Tool
 
@@ -60,10 +60,11 @@ def text_of(message: BaseMessage) -> str:
     return "\n".join(part if isinstance(part, str) else part["text"] for part in parts)
 
 
-def other_part(message: BaseMessage) -> str | None:
-    """The type of the first part that is not text."""
-    kinds = () if isinstance(message.content, str) else map(_kind_of, message.content)
-    return next((kind for kind in kinds if kind != "text"), None)
+def require_text(reader: refusals.Reader, messages: Iterable[BaseMessage]) -> None:
+    for message in messages:
+        for kind in () if isinstance(message.content, str) else map(_kind_of, message.content):
+            if kind != "text":
+                raise refusals.unreadable(reader, kind)
 
 
 def _kind_of(part: str | Mapping[str, Any]) -> str:

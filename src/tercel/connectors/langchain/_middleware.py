@@ -13,6 +13,7 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, hook_config
 from langchain.agents.middleware.types import ExtendedModelResponse, ToolCallRequest
 from langchain_core.messages import AIMessage, SystemMessage
+from langgraph.runtime import Runtime
 from langgraph.types import Command
 
 from tercel._runtime import acall, wait
@@ -22,7 +23,13 @@ from tercel.connectors.langchain._calls import Outcome
 from tercel.connectors.langchain._messages import last_step
 from tercel.connectors.langchain._refusals import require_guardable
 from tercel.connectors.langchain._replies import Handler, ModelCall
-from tercel.connectors.langchain._run import SAVED_KEY, GuardedState, cannot_go_on, current_run
+from tercel.connectors.langchain._run import (
+    SAVED_KEY,
+    UNTRUSTED_KEY,
+    GuardedState,
+    cannot_go_on,
+    current_run,
+)
 from tercel.guards import Engine
 from tercel.tools import Registry
 
@@ -61,16 +68,18 @@ class Guard(_Layer):
         self._streams = streams
 
     @hook_config(can_jump_to=["end"])
-    def before_agent(self, state: GuardedState, runtime: object) -> Update:
+    def before_agent(self, state: GuardedState, runtime: Runtime[Any]) -> Update:
         run = current_run(self._engine)
         if run.is_resumed:  # The stored turn is an older one, and this message's verdict is lost.
             raise cannot_go_on()
+        run.injected(runtime.context)
+        update = run.save() | ({UNTRUSTED_KEY: True} if run.turn.state.is_tainted else {})
         if run.reply is None:
-            return run.save()
+            return update
         stale = {"structured_response": None} if state.get("structured_response") else {}
-        return {**run.save(), **stale, "messages": [AIMessage(run.reply)], "jump_to": "end"}
+        return {**update, **stale, "messages": [AIMessage(run.reply)], "jump_to": "end"}
 
-    async def abefore_agent(self, state: GuardedState, runtime: object) -> Update:
+    async def abefore_agent(self, state: GuardedState, runtime: Runtime[Any]) -> Update:
         return self.before_agent(state, runtime)
 
     def wrap_model_call(
@@ -149,7 +158,7 @@ class Core(_Layer):
     def _guided(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         run = current_run(self._engine)
         require_guardable(self._engine, request.tools, request.response_format)
-        if run.is_refusing:
+        if run.turn.state.is_refusing:
             request = request.override(tools=[], tool_choice=None, response_format=None)
         if not run.guidance:
             return request

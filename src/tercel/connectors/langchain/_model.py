@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,20 +17,19 @@ from pydantic import Field
 
 from tercel._runtime import acall, aiterate, drain
 from tercel._settings import require_count
-from tercel.backends import ModelLike
+from tercel.connectors._shared import AnyModel, read_response_format, refusals
 from tercel.connectors.langchain._messages import (
     AtomTool,
     from_call,
     last_chunk,
-    other_part,
+    require_text,
     to_messages,
 )
 from tercel.errors import TercelConfigError
-from tercel.messages import Message, TextDelta, ToolCall
+from tercel.messages import TextDelta
 from tercel.routing import Decision, Router
-from tercel.routing._chat import ChatRequest, as_router, chat
+from tercel.routing._chat import ChatRequest, as_router, chat, finish_reason, total_tokens
 from tercel.routing._job import Choice
-from tercel.tools._render import cut
 
 _CHOICES: dict[object, Choice] = {
     None: "auto",
@@ -57,7 +54,7 @@ class TercelModel(BaseChatModel):
     router: Router = Field(exclude=True)
     max_tokens: int | None = None
 
-    def __init__(self, model: Router | ModelLike = None, **settings: Any) -> None:
+    def __init__(self, model: AnyModel = None, **settings: Any) -> None:
         names = type(self).model_fields.keys() - {"router"}
         fields = {name: settings.pop(name) for name in names & settings.keys()}
         if fields.get("max_tokens") is not None:
@@ -86,7 +83,7 @@ class TercelModel(BaseChatModel):
         """Also takes `parallel_tool_calls`, `max_tokens` and `response_format`."""
         schemas = [convert_to_openai_tool(tool) for tool in tools]
         if hosted := [one.get("type") for one in schemas if "function" not in one]:
-            raise TercelConfigError(f"a local model has no hosted tool such as {hosted[0]!r}.")
+            raise refusals.uncallable_tool(hosted[0])
         # Grounding would refuse a call whose arguments are an answer, so a schema stands for it.
         is_structured = "ls_structured_output_format" in kwargs
         outputs = [
@@ -143,67 +140,49 @@ class TercelModel(BaseChatModel):
         self, messages: list[BaseMessage], stop: list[str] | None, options: Mapping[str, Any]
     ) -> Generator[ChatGenerationChunk, None, AIMessage]:
         if stop:
-            raise TercelConfigError("TercelModel takes no stop sequences.", hint="use max_tokens.")
-        request, outputs = self._request(messages, options)
+            raise refusals.stop_sequences()
         sent = ""
-        with closing(chat(self.router, request)) as events:
+        with closing(chat(self.router, self._request(messages, options))) as events:
             while isinstance(event := next(events), TextDelta):
-                if not outputs:
-                    sent += event.text
-                    yield ChatGenerationChunk(message=AIMessageChunk(content=event.text))
-        message = self._message(_as_output_call(event, outputs))
+                sent += event.text
+                yield ChatGenerationChunk(message=AIMessageChunk(content=event.text))
+        message = self._message(event)
         yield last_chunk(message, "" if sent else str(message.text))
         return message
 
-    def _request(
-        self, messages: list[BaseMessage], options: Mapping[str, Any]
-    ) -> tuple[ChatRequest, list[str]]:
-        """The request, and the output tools that its schema stands for."""
+    def _request(self, messages: list[BaseMessage], options: Mapping[str, Any]) -> ChatRequest:
+        require_text("TercelModel", [one for one in messages if not isinstance(one, AIMessage)])
         tools = {one["function"]["name"]: one["function"] for one in options.get("tools", ())}
         choice, only = _read_choice(options.get("tool_choice"))
-        schema = _read_format(options.get("response_format"))
         offered = options.get("output_tools", ()) if choice == "required" else ()
         outputs = {name: tools.pop(name)["parameters"] for name in offered if only in (None, name)}
         if outputs:
-            schema, choice, only = _one_of(outputs), "none" if only else "auto", None
-        request = ChatRequest(
-            self._conversation(messages),
+            choice, only = "none" if only else "auto", None
+        return ChatRequest(
+            to_messages(messages),
             [options.get("sources", {}).get(name, tool) for name, tool in tools.items()],
             choice,
             only,
-            schema,
+            read_response_format(options.get("response_format")),
             options.get("max_tokens", self.max_tokens),
             options.get("parallel_tool_calls") is not False,
+            outputs=outputs,
         )
-        return request, list(outputs)
-
-    def _conversation(self, messages: list[BaseMessage]) -> list[Message]:
-        for message in messages:
-            if not isinstance(message, AIMessage) and (kind := other_part(message)):
-                raise TercelConfigError(
-                    f"a message has a part of type {kind!r}; TercelModel reads only text."
-                )
-        most = self.router.limits.max_result_chars
-        return [
-            replace(one, content=cut(one.content, most)) if one.role == "tool" else one
-            for one in to_messages(messages)
-        ]
 
     def _message(self, decision: Decision) -> AIMessage:
         usage = decision.usage
-        finish = "tool_calls" if decision.calls else "length" if decision.truncated else "stop"
         return AIMessage(
             decision.text,
             tool_calls=[from_call(call) for call in decision.calls],
             usage_metadata={
                 "input_tokens": usage.prompt_tokens,
                 "output_tokens": usage.completion_tokens,
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+                "total_tokens": total_tokens(usage),
                 "input_token_details": {"cache_read": usage.cached_tokens},
             },
             response_metadata={
                 "model_name": self.router.backend.name,
-                "finish_reason": finish,
+                "finish_reason": finish_reason(decision),
                 "confidence": decision.confidence,
             },
         )
@@ -224,31 +203,3 @@ def _read_choice(choice: object) -> tuple[Choice, str | None]:
         f"tool_choice cannot be {choice!r}.",
         hint='use "auto", "none", "any" or the name of a tool.',
     )
-
-
-def _read_format(wanted: Any) -> Mapping[str, Any] | None:
-    match wanted:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
-            return schema
-    raise TercelConfigError(
-        "response_format must hold a JSON Schema.", hint="use with_structured_output(schema)."
-    )
-
-
-def _one_of(outputs: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
-    """The one schema, or a choice among several, each under its name."""
-    if len(outputs) == 1:
-        return next(iter(outputs.values()))
-    closed = {"type": "object", "additionalProperties": False}
-    named = [{"properties": {name: one}, "required": [name]} for name, one in outputs.items()]
-    return {"anyOf": [closed | one for one in named]}
-
-
-def _as_output_call(decision: Decision, outputs: Sequence[str]) -> Decision:
-    if decision.calls or not outputs:
-        return decision
-    value = json.loads(decision.text)
-    name, arguments = (outputs[0], value) if len(outputs) == 1 else value.popitem()
-    return replace(decision, kind="calls", calls=(ToolCall(name, arguments),), text="")

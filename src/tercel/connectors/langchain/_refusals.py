@@ -4,28 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from tercel.connectors.langchain._run import enforces
-from tercel.errors import TercelConfigError
+from tercel.connectors._shared import refusals
 from tercel.guards import Engine
 
 
 def require_guardable(engine: Engine, tools: Iterable[object], response_format: object) -> None:
-    checks_replies = enforces(engine, "output")
+    checks_replies = engine.enforces("output")
     for tool in tools:
         if isinstance(tool, Mapping):
-            raise TercelConfigError(
-                f"the hosted tool {tool.get('name') or tool.get('type')!r} runs at the provider, "
-                "where no guard can check it.",
-                hint="give the agent a function that does the same.",
-            )
+            raise refusals.hosted_tool(tool.get("name") or tool.get("type"))
         if checks_replies and getattr(tool, "return_direct", False):
-            raise TercelConfigError(
-                f'tool "{getattr(tool, "name", tool)}" has return_direct, so its result would be '
-                "a reply that skips the output orbitals.",
-                hint="let the model answer from the result.",
+            raise refusals.unguardable(
+                f'return_direct on tool "{getattr(tool, "name", tool)}"',
+                "its result would be a reply that skips the output orbitals",
+                "let the model answer from the result.",
             )
     if checks_replies and response_format is not None:
-        raise TercelConfigError(
-            "response_format would skip the output orbitals, which check text.",
-            hint="use one or the other.",
+        raise refusals.unguardable(
+            "response_format", "it would skip the output orbitals", "use one or the other."
         )

@@ -25,12 +25,9 @@ from langgraph.constants import TAG_NOSTREAM
 from pydantic import Field
 
 from tercel._runtime import wait
-from tercel.connectors._shared import Draft, guarded_response
+from tercel.connectors._shared import Draft, as_json, distinct_ids, guarded_response, refusals
 from tercel.connectors.langchain._messages import last_chunk, last_step, to_messages
-from tercel.connectors.langchain._run import Run, enforces, muted
-from tercel.errors import TercelConfigError
-from tercel.guards._chain import as_json
-from tercel.messages import new_call_id
+from tercel.connectors.langchain._run import Run, muted
 
 Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
 Drafted = Draft[ModelResponse[Any]]
@@ -53,7 +50,7 @@ class ModelCall:
     async def respond(self) -> ModelResponse[Any]:
         messages = _in_order([self._as_made(message) for message in self.request.messages])
         request = self.request.override(messages=messages)
-        if enforces(self.run.engine, "output"):
+        if self.run.engine.enforces("output"):
             return await self._relay(request)
         # Nothing can be held back, so the model streams by itself, reasoning and all.
         *_, draft = [item async for item in self._passed(request)]
@@ -107,24 +104,20 @@ class ModelCall:
 
     def _draft(self, response: ModelResponse[Any]) -> Drafted:
         made, results = last_step(response.result)
-        if any(block["type"] == "server_tool_call" for block in made.content_blocks):
-            raise TercelConfigError(
-                "the model ran a hosted tool, which no guard can check.",
-                hint="take the tool out of the model's settings.",
-            )
+        for block in made.content_blocks:
+            if block["type"] == "server_tool_call":
+                raise refusals.hosted_tool(block.get("name"))
         if made.usage_metadata:
             self._usage = add_usage(self._usage, made.usage_metadata)
         answered = {result.tool_call_id for result in results}
         waiting = [call for call in made.tool_calls if call["id"] not in answered]
         if response.structured_response is not None and not waiting:
             return Draft(response, as_json(response.structured_response))
-        # Verdicts and approvals are kept by id, and some models repeat theirs or give none.
-        taken = {
-            call.id for one in to_messages(self.request.state["messages"]) for call in one.calls
-        }
-        for call in waiting:
-            call["id"] = call_id = (call["id"] not in taken and call["id"]) or new_call_id()
-            taken.add(call_id)
+        # Results are matched to calls by id, across the whole history.
+        history = to_messages(self.request.state["messages"])
+        ids = distinct_ids((call["id"] for call in waiting), history)
+        for call, call_id in zip(waiting, ids, strict=True):
+            call["id"] = call_id
         return Draft(response, str(made.text), bool(made.tool_calls))
 
     def _stored(self, draft: Drafted, message_id: str) -> AIMessage:

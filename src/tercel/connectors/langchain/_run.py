@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from langchain.agents.middleware.types import AgentState, PrivateStateAttr
 from langchain_core.callbacks import BaseCallbackHandler
@@ -16,10 +16,9 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.config import get_config
 
+from tercel.connectors._shared import injected_values, read_saved
 from tercel.errors import CallError, TercelConfigError
-from tercel.guards import CallDecision, Engine
-from tercel.guards._blocking import BlockingTurn
-from tercel.guards._orbital import Side
+from tercel.guards import BlockingTurn, CallDecision, Engine
 from tercel.messages import CallResult
 
 # LangGraph leaves keys with this prefix out of checkpoints' metadata and of its debug streams.
@@ -55,7 +54,6 @@ class Run:
     has_checkpointer: bool
     opened: BlockingTurn | None = None
     is_resumed: bool = False
-    is_refusing: bool = False
     has_ended: bool = False
     reply: str | None = None
     guidance: str = ""
@@ -70,25 +68,25 @@ class Run:
         return self.opened
 
     def start(self, conversation_id: str | None, state: Mapping[str, Any]) -> None:
-        turn = self.engine.start_turn(conversation_id=conversation_id)
         # Middleware that sums up the history drops the result, and may keep what it planted.
-        turn._is_tainted = bool(state.get(UNTRUSTED_KEY))
+        tainted = bool(state.get(UNTRUSTED_KEY))
+        turn = self.engine.start_turn(conversation_id=conversation_id, tainted=tainted)
         self.opened = BlockingTurn(self.engine, turn)
 
     def resume(self, saved: Mapping[str, Any]) -> None:
-        if (version := saved.get("version")) != _FORMAT_VERSION:
-            raise TercelConfigError(
-                f"the paused run is in format {version!r}.", hint="upgrade tercel."
-            )
-        self.opened = BlockingTurn(self.engine, self.engine.resume_turn(saved.get("turn", {})))
+        turn = read_saved("the paused run", saved, _FORMAT_VERSION, lambda saved: saved["turn"])
+        self.opened = BlockingTurn(self.engine, self.engine.resume_turn(turn))
         self.is_resumed = True
+
+    def injected(self, context: object) -> dict[str, Any]:
+        return injected_values(self.engine.tools, context, how='context={"NAME": ...}')
 
     def save(self, **step: Any) -> dict[str, Any]:
         """The update of the state that lets another run go on with the turn.
 
         A turn whose message was blocked is not kept: its annotations may quote that message.
         """
-        if self.is_refusing or self.reply is not None:
+        if self.turn.state.is_refusing or self.reply is not None:
             return {SAVED_KEY: None}
         return {SAVED_KEY: {"version": _FORMAT_VERSION, "turn": self.turn.state.save(), **step}}
 
@@ -98,14 +96,14 @@ class Run:
         is_left_at_its_end = isinstance(error, GeneratorExit) and (self.has_ended or turn.pending)
         if error is not None and not is_left_at_its_end:
             return error
-        if turn._phase != "open":
-            return None
-        if not self.has_ended:
-            # The engine knows only its own pauses, and LangGraph has others.
-            turn._phase, turn._action = "settled", "paused"
-        elif not turn._call_annotations:
+        if self.has_ended and not turn.can_finish:
             return CallError("E_EMPTY", "the run ended with no reply from the model.")
         return None
+
+    @property
+    def ending(self) -> Literal["paused"] | None:
+        """LangGraph has pauses of its own, which leave a graph short of its end."""
+        return None if self.has_ended or self.turn.state.is_settled else "paused"
 
 
 def current_run(engine: Engine) -> Run:
@@ -122,11 +120,6 @@ def cannot_go_on() -> TercelConfigError:
     return TercelConfigError(
         "the thread holds no checked turn to go on with.", hint="send the message again."
     )
-
-
-def enforces(engine: Engine, side: Side) -> bool:
-    """Whether `side` has an orbital that does more than observe."""
-    return engine._chains[side].enforces
 
 
 @contextmanager

@@ -9,17 +9,16 @@ from typing import Any
 
 import agent_framework as af
 
-from tercel.connectors._shared import perform
-from tercel.connectors.maf._messages import read_call, text_of
+from tercel.connectors._shared import TOOL_ASKS, perform, refusals
+from tercel.connectors.maf._messages import read_call, require_text, text_of
 from tercel.connectors.maf._run import Next, Run
-from tercel.connectors.maf._tools import PERFORM, AtomTool, describe
-from tercel.errors import CallError, ErrorInfo, TercelConfigError
+from tercel.connectors.maf._tools import PERFORM, describe
+from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.guards import CallDecision
-from tercel.messages import CallResult, Message, ToolCall
+from tercel.messages import CallResult, Message
 from tercel.tools import jsonable, render_result
 from tercel.tools._render import describe_exception
 
-_ALWAYS_ASKS = "the tool always needs approval"
 _ARGUMENTS = "tercel_arguments"
 
 
@@ -48,7 +47,14 @@ class CallGuard(af.FunctionMiddleware):
         # The framework itself tells the model of a tool that does not exist.
         known = [content for content in calls if content.name in offered]
         decisions = [
-            await self._decide(read_call(one, one.id), offered[one.name], history, answers)
+            await self._run.engine.run_call(
+                self._run.turn,
+                call=read_call(one, one.id),
+                history=history,
+                approved=answers.get(one.id or ""),
+                tool=describe(offered[one.name]),
+                ask=TOOL_ASKS if one.name in self._always_asking else None,
+            )
             for one in known
         ]
         pairs = list(zip(known, decisions, strict=True))
@@ -70,31 +76,10 @@ class CallGuard(af.FunctionMiddleware):
                 # The original keeps the count for `max_invocations`.
                 stand_in.approval_mode, stand_in.invoke = "never_require", tool.invoke
 
-    async def _decide(
-        self,
-        call: ToolCall,
-        tool: af.FunctionTool,
-        history: Sequence[Message],
-        answers: Mapping[str, bool],
-    ) -> CallDecision:
-        engine, turn, answer = self._run.engine, self._run.turn, answers.get(call.id)
-        if not isinstance(tool, AtomTool):
-            try:  # Orbitals must judge the values that the tool gets.
-                call = ToolCall(call.name, describe(tool).coerce(call.arguments), call.id)
-            except CallError as invalid:
-                result = CallResult(call.name, call.arguments, call.id, error=invalid.info)
-                return CallDecision("skip", call, result)
-        decision = await engine.run_call(turn, call=call, history=history, approved=answer)
-        if decision.kind == "run" and answer is None and call.name in self._always_asking:
-            turn._asked[call.id] = decision.call
-            turn._answers.pop(call.id, None)
-            return CallDecision("ask", decision.call, reason=_ALWAYS_ASKS)
-        return decision
-
     async def process(self, context: af.FunctionInvocationContext, call_next: Next) -> None:
         decision = self._decisions.pop(context.metadata.get("function_call_occurrence_id"), None)
         if decision is None:
-            raise _failure(f'a call of "{context.function.name}" did not pass the call orbitals.')
+            raise GuardFailure(refusals.changed_call(context.function.name))
         if decision.result is not None:
             context.result = render_result(decision.result, None)
             return
@@ -116,25 +101,25 @@ class CallGuard(af.FunctionMiddleware):
             raise _own_pause(context) from error
         except af.MiddlewareTermination as stop:
             context.result = stop.result if context.result is None else context.result
-            await self._check_result(context, decision.call, passed, started)
+            await self._check_result(context, decision, passed, started)
             raise
         except Exception as error:
             message = f'tool "{decision.call.name}" raised {describe_exception(error)}'
             failure = ErrorInfo("E_TOOL_EXCEPTION", message)
-            if (text := await self._replacement(decision.call, None, failure, started)) is None:
+            if (text := await self._replacement(decision, None, failure, started)) is None:
                 raise
             context.result = text
         else:
-            await self._check_result(context, decision.call, passed, started)
+            await self._check_result(context, decision, passed, started)
         finally:
-            if run.enforces("result"):
+            if run.engine.enforces("result"):
                 # An MCP tool leaves a copy of its whole result here, for the history to store.
                 context.metadata.pop("_function_result_carrier", None)
 
     async def _check_result(
         self,
         context: af.FunctionInvocationContext,
-        call: ToolCall,
+        cleared: CallDecision,
         passed: set[str],
         started: float,
     ) -> None:
@@ -143,22 +128,25 @@ class CallGuard(af.FunctionMiddleware):
         if any(part.user_input_request for part in parts):
             raise _own_pause(context)
         text = text_of(parts, "\n")
-        if self._run.enforces("result"):
-            unread = [
-                f'[a part of type "{one.type}" is withheld]' for one in parts if one.type != "text"
-            ]
-            context.result = text = "\n".join(filter(None, [text, *unread]))
+        if self._run.engine.enforces("result"):
+            try:
+                require_text("result orbitals", parts)
+            except TercelConfigError as error:
+                raise GuardFailure(error) from None
+            context.result = text
         if text not in passed:
-            replacement = await self._replacement(call, text, None, started)
+            replacement = await self._replacement(cleared, text, None, started)
             context.result = context.result if replacement is None else replacement
 
     async def _replacement(
-        self, call: ToolCall, value: str | None, error: ErrorInfo | None, started: float
+        self, cleared: CallDecision, value: str | None, error: ErrorInfo | None, started: float
     ) -> str | None:
+        run, call = self._run, cleared.call
         latency_ms = (time.perf_counter() - started) * 1000
         result = CallResult(call.name, call.arguments, call.id, value, error, latency_ms)
-        run = self._run
-        decision = await run.engine.run_result(run.turn, result=result, history=self._history)
+        decision = await run.engine.run_result(
+            run.turn, result=result, history=self._history, tool=cleared.tool
+        )
         return decision.text if decision.kind == "replace" else None
 
 
@@ -167,10 +155,7 @@ class SameArguments(af.FunctionMiddleware):
 
     async def process(self, context: af.FunctionInvocationContext, call_next: Next) -> None:
         if jsonable(context.arguments) != jsonable(context.metadata[_ARGUMENTS]):
-            raise _failure(
-                f'middleware changed the arguments of "{context.function.name}" after their check.',
-                "change them in a call orbital, with Verdict.rewrite.",
-            )
+            raise GuardFailure(refusals.changed_call(context.function.name))
         await call_next()
 
 
@@ -182,14 +167,13 @@ class GuardFailure(af.MiddlewareFailure):
         self.error = error
 
 
-def _failure(message: str, hint: str | None = None) -> GuardFailure:
-    return GuardFailure(TercelConfigError(message, hint=hint))
-
-
 def _own_pause(context: af.FunctionInvocationContext) -> GuardFailure:
-    return _failure(
-        f'the call of "{context.function.name}" asked for input after its step had begun.',
-        "ask before the step, in a call orbital, with Verdict.ask.",
+    return GuardFailure(
+        refusals.unguardable(
+            f'the call to "{context.function.name}"',
+            "it asked for input after its step had begun",
+            "ask before the step, in a call orbital, with Verdict.ask.",
+        )
     )
 
 

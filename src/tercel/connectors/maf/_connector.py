@@ -7,18 +7,16 @@ from typing import Any
 
 import agent_framework as af
 
-from tercel.backends import ModelLike
+from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
 from tercel.connectors.maf._model import TercelModel
 from tercel.connectors.maf._refusals import check_agent, check_client, check_options
 from tercel.connectors.maf._tools import AtomTool
 from tercel.connectors.maf._turns import TurnGuard
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom, Engine
-from tercel.guards._connector import Connector, ModelT
-from tercel.routing import Router
 from tercel.routing._shapes import model_shape
 
-_Model = af.SupportsChatGetResponse[Any] | Router | ModelLike
+_Model = af.SupportsChatGetResponse[Any] | AnyModel
 
 _OPTIONS = set(inspect.signature(af.Agent).parameters) - {"client", "name", "instructions"}
 
@@ -27,35 +25,30 @@ class MAFConnector(Connector[af.Agent[Any]]):
     """Builds an agent of the Microsoft Agent Framework.
 
     Args:
-        model: a chat client. A backend, a spec, a `Router` or `None` is put in a `TercelModel`.
+        model: a chat client, or whatever `TercelModel` takes.
         options: keywords of `Agent`, such as `tools`, `middleware` and `context_providers`.
             The name and the instructions are the atom's.
     """
 
     def __init__(self, model: _Model = None, **options: Any) -> None:
-        if unknown := options.keys() - _OPTIONS:
-            raise TercelConfigError(
-                f'MAFConnector has no option "{min(unknown)}".',
-                hint=f"the atom gives the name and the instructions; "
-                f"the options are {', '.join(sorted(_OPTIONS))}.",
-            )
+        refusals.check_options(options, _OPTIONS)
         if taken := {"instructions", "tools"} & set(options.get("default_options") or ()):
             raise TercelConfigError(
                 f'"{min(taken)}" in default_options would replace the atom\'s.',
                 hint="give instructions to the atom, and tools to the atom or the connector.",
             )
         self.model = _as_client(model)
+        self._tools = af.normalize_tools(options.pop("tools", None))
         self._options = options
+        self.tool_names = [one.name for one in self._tools if isinstance(one, af.FunctionTool)]
+        providers = options.get("context_providers") or ()
+        self.finds_more_tools = len(self.tool_names) < len(self._tools) or not all(
+            isinstance(one, af.HistoryProvider) for one in providers
+        )
 
     def build(self, atom: Atom[Any], engine: Engine) -> af.Agent[Any]:
         check_client(self.model)
         options = dict(self._options)
-        native = af.normalize_tools(options.pop("tools", None))
-        for tool in native:
-            if isinstance(tool, af.FunctionTool) and engine.tools.find(tool.name):
-                raise TercelConfigError(
-                    f'the atom and the connector both have a tool named "{tool.name}".'
-                )
         providers = list(options.pop("context_providers", None) or ())
         if not any(isinstance(one, af.HistoryProvider) and one.load_messages for one in providers):
             # The framework would add it too late for the first run's input orbitals.
@@ -66,7 +59,7 @@ class MAFConnector(Connector[af.Agent[Any]]):
             self.model,
             atom.system_prompt or None,
             name=atom.name,
-            tools=[*map(AtomTool, engine.tools), *native],
+            tools=[*map(AtomTool, engine.tools), *self._tools],
             default_options=defaults,
             context_providers=providers,
             middleware=middleware,
@@ -87,7 +80,11 @@ class MAFConnector(Connector[af.Agent[Any]]):
 
 
 def _as_client(model: Any) -> Any:
-    return model if hasattr(model, "get_response") else TercelModel(model)
+    if hasattr(model, "get_response"):
+        return model
+    # The framework knows no model by its name, so any text is a spec.
+    chosen = as_model(model, TercelModel)
+    return TercelModel(chosen) if isinstance(chosen, str) else chosen
 
 
 def _unstored(client: Any, options: Any) -> Any:

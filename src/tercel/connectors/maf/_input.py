@@ -7,8 +7,15 @@ from typing import Any
 
 import agent_framework as af
 
+from tercel.connectors._shared import Arrival
 from tercel.connectors.maf._memory import Pause
-from tercel.connectors.maf._messages import contents_of, read_messages, role_of, text_of
+from tercel.connectors.maf._messages import (
+    contents_of,
+    read_messages,
+    require_text,
+    role_of,
+    text_of,
+)
 from tercel.connectors.maf._run import Run
 from tercel.errors import TercelConfigError
 
@@ -16,26 +23,20 @@ _ANSWER = "function_approval_response"
 
 
 async def checked_input(run: Run, agent: Any, messages: Sequence[af.Message]) -> list[af.Message]:
-    """Run the input orbitals, and return the only messages that may go further.
-
-    All the user's messages are checked as one text: nothing shows that an earlier one has passed.
-    """
-    users = [message for message in messages if role_of(message) == "user"]
-    others = [message for message in messages if role_of(message) != "user"]
-    unread = [content for content in contents_of(users) if content.type != "text"]
-    if unread and run.enforces("input"):
-        raise TercelConfigError(
-            f'a message has a part of type "{unread[0].type}", which input orbitals cannot read.',
-            hint="send it as text, or use an atom with no input orbitals.",
-        )
-    text = text_of(contents_of(users), "\n")
+    """Run the input orbitals, and return the only messages that may go further."""
+    # The framework lets a run end on another agent's words. Any of the user's are then checked.
+    is_stored = run.session is not None or not Arrival(messages, role_of).new
+    arrival = Arrival(messages, role_of, is_stored=is_stored)
+    if run.engine.enforces("input"):
+        require_text("input orbitals", contents_of(arrival.new))
+    text = Arrival.join(text_of(one.contents, "\n") for one in arrival.new)
     stored = await _stored(agent, run.session) if run.engine.atom.input_orbitals else []
-    history = read_messages([*stored, *others])
+    history = read_messages([*stored, *arrival.others])
     decision = await run.engine.run_input(run.turn, message=text, history=history)
     run.reply = decision.reply
     if decision.message == text:
         return list(messages)
-    return [*others, af.Message("user", [decision.message])]
+    return arrival.replaced(af.Message("user", [decision.message]))
 
 
 async def _stored(agent: Any, session: af.AgentSession | None) -> list[af.Message]:

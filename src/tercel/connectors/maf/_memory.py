@@ -8,7 +8,7 @@ from typing import Any
 
 import agent_framework as af
 
-from tercel.errors import TercelConfigError
+from tercel.connectors._shared import read_saved
 
 _KEY = "tercel"
 _FORMAT_VERSION = 1
@@ -47,17 +47,11 @@ class Memory:
     def load(cls, session: af.AgentSession | None) -> Memory:
         if session is None or (saved := session.state.get(_KEY)) is None:
             return cls()
-        try:
-            if (version := saved["version"]) == _FORMAT_VERSION:
-                pause = saved["pause"] and _read(deepcopy(saved["pause"]))
-                return cls(bool(saved["tainted"]), pause)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise TercelConfigError(
-                f'the session\'s state "{_KEY}" is damaged: {error!r}.'
-            ) from error
-        raise TercelConfigError(
-            f'the session\'s state "{_KEY}" is in format {version!r}.', hint="upgrade tercel."
-        )
+
+        def read(saved: Any) -> Memory:
+            return cls(bool(saved["tainted"]), saved["pause"] and _read(deepcopy(saved["pause"])))
+
+        return read_saved(f'the session\'s state "{_KEY}"', saved, _FORMAT_VERSION, read)
 
     def save(self, session: af.AgentSession | None) -> None:
         if session is not None:

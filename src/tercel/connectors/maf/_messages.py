@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import agent_framework as af
 
+from tercel.connectors._shared import refusals
 from tercel.messages import Message, Role, ToolCall, new_call_id
 
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
@@ -18,6 +19,11 @@ def role_of(message: af.Message) -> Role:
 
 def text_of(contents: Iterable[af.Content], separator: str = "") -> str:
     return separator.join(one.text or "" for one in contents if one.type == "text")
+
+
+def require_text(reader: refusals.Reader, contents: Iterable[af.Content]) -> None:
+    if other := next((one.type for one in contents if one.type != "text"), None):
+        raise refusals.unreadable(reader, other)
 
 
 def contents_of(messages: Iterable[af.Message]) -> list[af.Content]:

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import agent_framework as af
 from agent_framework.observability import ChatTelemetryLayer
 
-from tercel._runtime import aiterate
-from tercel.backends import ModelLike
+from tercel.connectors._shared import AnyModel, read_response_format, refusals
 from tercel.connectors.maf._messages import contents_of, read_messages
-from tercel.connectors.maf._tools import AtomTool, describe
-from tercel.errors import TercelConfigError
+from tercel.connectors.maf._tools import describe
 from tercel.messages import Message, TextDelta, new_call_id
-from tercel.routing import Decision, Router
-from tercel.routing._chat import ChatRequest, as_router, chat
-from tercel.routing._shapes import model_shape
+from tercel.routing import Decision
+from tercel.routing._chat import ChatRequest, achat, as_router, finish_reason, total_tokens
 from tercel.tools import Tool, as_tool
-from tercel.tools._render import cut
 
 _MEDIA = ("data", "uri", "hosted_file", "hosted_vector_store")
 
@@ -46,7 +41,7 @@ class TercelModel(
 
     def __init__(
         self,
-        model: Router | ModelLike = None,
+        model: AnyModel = None,
         *,
         middleware: Sequence[af.ChatAndFunctionMiddlewareTypes] | None = None,
         function_invocation_configuration: af.FunctionInvocationConfiguration | None = None,
@@ -75,72 +70,48 @@ class TercelModel(
     async def _updates(
         self, messages: Sequence[af.Message], options: Mapping[str, Any]
     ) -> AsyncGenerator[af.ChatResponseUpdate, None]:
-        request = _request(self._conversation(messages, options), options)
+        request = _request(_conversation(messages, options), options)
         # The framework's history takes a turn that equals the one before it for a replay.
         message_id = new_call_id()
-        async with aclosing(aiterate(chat(self._router, request))) as events:
+        async with aclosing(achat(self._router, request)) as events:
             async for event in events:
                 update = _update(event)
                 update.message_id, update.model = message_id, self.model
                 yield update
 
-    def _conversation(
-        self, messages: Sequence[af.Message], options: Mapping[str, Any]
-    ) -> list[Message]:
-        for content in contents_of(messages):
-            if media := [one.type for one in content.items or [content] if one.type in _MEDIA]:
-                raise TercelConfigError(
-                    f'a message has a part of type "{media[0]}"; TercelModel reads only text.'
-                )
-        opening = af.prepend_instructions_to_messages(list(messages), options.get("instructions"))
-        limit = self._router.limits.max_result_chars
-        return [
-            replace(one, content=cut(one.content, limit)) if one.role == "tool" else one
-            for one in read_messages(opening)
-        ]
+
+def _conversation(messages: Sequence[af.Message], options: Mapping[str, Any]) -> list[Message]:
+    for content in contents_of(messages):
+        if media := [one.type for one in content.items or [content] if one.type in _MEDIA]:
+            raise refusals.unreadable("TercelModel", media[0])
+    instructions = options.get("instructions")
+    return read_messages(af.prepend_instructions_to_messages(list(messages), instructions))
 
 
 def _request(messages: Sequence[Message], options: Mapping[str, Any]) -> ChatRequest:
     if options.get("stop"):
-        raise TercelConfigError(
-            "TercelModel has no stop sequences.", hint="bound the reply with max_tokens."
-        )
+        raise refusals.stop_sequences()
     mode = af.validate_tool_mode(options.get("tool_choice")) or {}
     tools = [_tool(one) for one in af.normalize_tools(options.get("tools"))]
-    if "allowed_tools" in mode:
-        tools = [tool for tool in tools if tool.name in mode["allowed_tools"]]
     return ChatRequest(
         messages,
         tools,
         choice=mode.get("mode", "auto"),
         only=mode.get("required_function_name"),
-        schema=_schema(options.get("response_format")),
+        schema=read_response_format(options.get("response_format")),
         max_tokens=options.get("max_tokens"),
         parallel=options.get("allow_multiple_tool_calls") is not False,
+        allowed=mode.get("allowed_tools"),
     )
 
 
 def _tool(tool: object) -> Tool:
-    if isinstance(tool, AtomTool):
-        return tool.source
     if isinstance(tool, af.FunctionTool):
         return describe(tool)
     if isinstance(tool, Mapping) and tool.get("type", "function") == "function":
         return as_tool(tool)
     kind = tool["type"] if isinstance(tool, Mapping) else type(tool).__name__
-    raise TercelConfigError(f'TercelModel calls only functions, not a tool of type "{kind}".')
-
-
-def _schema(response_format: Any) -> Mapping[str, Any] | None:
-    """A Pydantic model, a JSON Schema, or one of OpenAI's three formats."""
-    match response_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object", "additionalProperties": True}
-        case {"json_schema": {"schema": {**schema}}} | {"schema": {**schema}} | {**schema}:
-            return cast("Mapping[str, Any]", schema)
-    return model_shape(response_format).schema
+    raise refusals.uncallable_tool(kind)
 
 
 def _update(event: TextDelta | Decision) -> af.ChatResponseUpdate:
@@ -149,7 +120,7 @@ def _update(event: TextDelta | Decision) -> af.ChatResponseUpdate:
     usage = af.UsageDetails(
         input_token_count=event.usage.prompt_tokens,
         output_token_count=event.usage.completion_tokens,
-        total_token_count=event.usage.prompt_tokens + event.usage.completion_tokens,
+        total_token_count=total_tokens(event.usage),
         cache_read_input_token_count=event.usage.cached_tokens,
     )
     calls = [
@@ -159,5 +130,5 @@ def _update(event: TextDelta | Decision) -> af.ChatResponseUpdate:
     return af.ChatResponseUpdate(
         role="assistant",
         contents=[*calls, af.Content.from_usage(usage)],
-        finish_reason="tool_calls" if calls else "length" if event.truncated else "stop",
+        finish_reason=finish_reason(event),
     )

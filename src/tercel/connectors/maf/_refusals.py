@@ -7,6 +7,7 @@ from typing import Any
 
 import agent_framework as af
 
+from tercel.connectors._shared import refusals
 from tercel.errors import TercelConfigError
 
 _SERVICE_OPTIONS = ("store", "conversation_id", "continuation_token", "background")
@@ -31,31 +32,34 @@ def check_client(client: Any) -> None:
             "in that order.",
         )
     if client.chat_middleware or client.function_middleware:
-        raise TercelConfigError(
-            "the chat client's own middleware would run outside the guards.",
-            hint="move it to MAFConnector(client, middleware=[...]).",
+        raise refusals.unguardable(
+            "the chat client's own middleware",
+            "it would run outside the orbitals",
+            "move it to MAFConnector(client, middleware=[...]).",
         )
     settings = client.function_invocation_configuration
     if not settings.get("enabled", True) or settings.get("additional_tools"):
-        raise TercelConfigError(
-            "the chat client leaves calls to its caller, where no guard sees the results.",
-            hint="remove enabled=False and additional_tools from its "
-            "function_invocation_configuration.",
+        raise refusals.unguardable(
+            "a chat client that leaves calls to its caller",
+            "no orbital would see the results",
+            "remove enabled=False and additional_tools from its function_invocation_configuration.",
         )
 
 
 def check_agent(agent: Any, run_middleware: Iterable[object] = ()) -> None:
     check_client(agent.client)
     if agent.require_per_service_call_history_persistence:
-        raise TercelConfigError(
-            "require_per_service_call_history_persistence would store drafts before their check.",
-            hint="leave it off; the history is then stored when a run ends.",
+        raise refusals.unguardable(
+            "require_per_service_call_history_persistence",
+            "it would store drafts before their check",
+            "leave it off; the history is then stored when a run ends.",
         )
     for one in [*agent.middleware, *run_middleware]:
         if isinstance(one, af.MessageInjectionMiddleware):
-            raise TercelConfigError(
-                "MessageInjectionMiddleware adds messages that no input orbital sees.",
-                hint="send each message with agent.run.",
+            raise refusals.unguardable(
+                "MessageInjectionMiddleware",
+                "it adds messages that no input orbital sees",
+                "send each message with agent.run.",
             )
         if isinstance(one, af.ToolApprovalMiddleware):
             raise TercelConfigError(
@@ -67,10 +71,7 @@ def check_agent(agent: Any, run_middleware: Iterable[object] = ()) -> None:
 def check_options(client: Any, options: Mapping[str, Any]) -> None:
     for name in (*_SERVICE_OPTIONS, *getattr(client, "SERVICE_CONTINUATION_OPTION_NAMES", ())):
         if options.get(name):
-            raise TercelConfigError(
-                f'"{name}" keeps the conversation on the service, where blocked text would stay.',
-                hint="leave it out, and use a session from agent.create_session().",
-            )
+            raise refusals.server_history(name)
     for tool in af.normalize_tools(options.get("tools")):
         _check_tool(tool)
 
@@ -78,27 +79,16 @@ def check_options(client: Any, options: Mapping[str, Any]) -> None:
 def _check_tool(tool: object) -> None:
     if not isinstance(tool, af.FunctionTool):
         kind = tool.get("type") if isinstance(tool, Mapping) else type(tool).__name__
-        raise TercelConfigError(
-            f'a hosted tool ("{kind}") runs on the service, where no guard sees it.',
-            hint="use a function, or an MCP tool that this process connects to.",
-        )
+        raise refusals.hosted_tool(kind)
     if tool.declaration_only:
-        raise TercelConfigError(
-            f'tool "{tool.name}" is only declared, so no guard would see its result.',
-            hint="give it a function.",
-        )
+        why = "it is only declared, so no orbital would see its result"
+        raise refusals.unguardable(f'tool "{tool.name}"', why, "give it a function.")
     if getattr(tool, "_wrapped_agent", None) is not None:
-        raise TercelConfigError(
-            f'tool "{tool.name}" is an agent, whose own calls these guards would not see.',
-            hint="build that agent from an atom too, and call it from a function.",
-        )
+        raise refusals.other_agent(f'tool "{tool.name}"')
 
 
 def check_draft(contents: Iterable[af.Content]) -> None:
     """Some providers turn hosted tools on by options of their own, so only the reply tells."""
     for content in contents:
         if content.type not in _DRAFT_PARTS or content.hosted or content.informational_only:
-            raise TercelConfigError(
-                f'the service used a tool of its own ("{content.type}"), which no guard saw.',
-                hint="turn the provider's hosted tools off.",
-            )
+            raise refusals.hosted_tool(content.type)

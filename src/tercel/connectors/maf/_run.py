@@ -13,7 +13,6 @@ from agent_framework._middleware import AgentMiddlewarePipeline, ChatMiddlewareP
 from tercel.connectors.maf._memory import Memory, Pause
 from tercel.errors import TercelConfigError
 from tercel.guards import Engine, TurnState
-from tercel.guards._orbital import Side
 
 Next = Callable[[], Awaitable[None]]
 
@@ -39,11 +38,8 @@ class Run:
     released: str = ""
     message_ids: set[str] = field(default_factory=set)
 
-    def enforces(self, side: Side) -> bool:
-        return self.engine._chains[side].enforces
-
     def remember(self) -> None:
-        Memory(self.turn._is_tainted, self.paused).save(self.session)
+        Memory(self.turn.is_tainted, self.paused).save(self.session)
 
     def spend(self, pause: Pause) -> None:
         """Take `pause` out of the session before its calls run, so that they run only once."""

@@ -7,6 +7,7 @@ for the model, and the loop goes on as if the calls had just been made.
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -14,14 +15,13 @@ from typing import Any
 
 import agent_framework as af
 
-from tercel.connectors._shared import Draft, guarded_response
+from tercel.connectors._shared import Draft, guarded_response, refusals
 from tercel.connectors.maf._calls import CallGuard
 from tercel.connectors.maf._memory import Pause
 from tercel.connectors.maf._messages import calls_in, contents_of, read_messages, text_of
 from tercel.connectors.maf._refusals import check_draft, check_options
 from tercel.connectors.maf._run import Next, Run, call_inside
 from tercel.errors import CallError, TercelConfigError
-from tercel.guards._turn import new_id
 from tercel.messages import Message, new_call_id
 
 
@@ -47,7 +47,7 @@ class StepGuard(af.ChatMiddleware):
     async def _updates(
         self, context: af.ChatContext, call_next: Next
     ) -> AsyncGenerator[af.ChatResponseUpdate, None]:
-        run, message_id = self._run, new_id()
+        run, message_id = self._run, uuid.uuid4().hex
         run.message_ids.add(message_id)
         update = partial(af.ChatResponseUpdate, role="assistant", message_id=message_id)
         history = read_messages(context.messages)
@@ -118,13 +118,13 @@ class StepGuard(af.ChatMiddleware):
             options |= af.merge_chat_options(
                 {"instructions": options.get("instructions")}, {"instructions": guidance}
             )
-        if self._run.turn._is_refusing:
+        if self._run.turn.is_refusing:
             options["tool_choice"] = "none"
         return options
 
     def _passed(self, draft: Draft[list[af.Content]]) -> list[af.Content]:
         """Under output orbitals: their text, the calls, and reasoning that nobody can read."""
-        if not self._run.enforces("output"):
+        if not self._run.engine.enforces("output"):
             return draft.response
         sealed = [one for one in draft.response if one.type == "text_reasoning" and not one.text]
         words = [af.Content.from_text(draft.text)] if draft.text else []
@@ -143,10 +143,9 @@ class StepGuard(af.ChatMiddleware):
         if not requests:
             return contents
         if run.session is None:
-            raise TercelConfigError(
-                "a call needs approval, and a run with no session cannot be resumed.",
-                hint="pass session=agent.create_session(), or give the atom an approve function.",
-            )
+            name = next(one.function_call.name for one in requests if one.function_call)
+            remedy = "pass session=agent.create_session()"
+            raise refusals.cannot_pause(name or "", "it has no session", remedy)
         step = [one for one in contents if one.type != "text"]
         run.paused = Pause(run.engine.atom.name, run.turn.save(), step, requests)
         return [one for one in contents if one.type == "text"]
@@ -163,7 +162,7 @@ class StepGuard(af.ChatMiddleware):
             created_at=last.created_at,
             finish_reason=last.finish_reason,
             additional_properties=None
-            if self._run.enforces("output")
+            if self._run.engine.enforces("output")
             else last.additional_properties,
         )
 

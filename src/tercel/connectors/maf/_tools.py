@@ -43,7 +43,9 @@ async def _call(_tercel_context: af.FunctionInvocationContext, **_: Any) -> str:
 
 
 def describe(tool: af.FunctionTool) -> Tool:
-    """A tool of the framework, as one that tercel can offer and validate but not run."""
+    """A tool of the framework, as one that tercel can offer and validate."""
+    if isinstance(tool, AtomTool):
+        return tool.source
     # `parameters()` sorts the arguments by name; a small model does better in the declared order.
     schema = {"name": tool.name, "description": tool.description, "parameters": tool._input_schema}
     return as_tool(schema)

@@ -9,7 +9,7 @@ from typing import Any
 
 import agent_framework as af
 
-from tercel.connectors._shared import aborting
+from tercel.connectors._shared import aborting, injected_values, refusals
 from tercel.connectors.maf._calls import CallGuard, GuardFailure, SameArguments
 from tercel.connectors.maf._input import answered, checked_input
 from tercel.connectors.maf._memory import Memory
@@ -60,12 +60,8 @@ class TurnGuard(af.AgentMiddleware):
         values.update(context.function_invocation_kwargs)
         for options in (agent.default_options, context.options or {}):
             values.update(options.get("additional_function_arguments") or ())
-        for tool in self._engine.tools:
-            if missing := [name for name in tool.injected if name not in values]:
-                raise TercelConfigError(
-                    f'tool "{tool.name}" needs the injected value "{missing[0]}".',
-                    hint=f'pass function_invocation_kwargs={{"{missing[0]}": ...}}.',
-                )
+        how = 'function_invocation_kwargs={"NAME": ...}'
+        injected_values(self._engine.tools, dict.fromkeys(values), how=how)
 
     async def _turn(self, context: af.AgentContext, call_next: Next) -> _Items:
         """Yield the updates, if the run streams, and then the response."""
@@ -81,8 +77,8 @@ class TurnGuard(af.AgentMiddleware):
         if resumed:
             turn = engine.resume_turn(resumed.turn)
         else:
-            turn = engine.start_turn(conversation_id=session.session_id if session else None)
-        turn._is_tainted |= memory.is_tainted
+            conversation_id = session.session_id if session else None
+            turn = engine.start_turn(conversation_id=conversation_id, tainted=memory.is_tainted)
         run = Run(engine, turn, session, resumed=resumed)
         async with aborting(engine, turn):
             given = context.messages
@@ -98,7 +94,7 @@ class TurnGuard(af.AgentMiddleware):
             except GuardFailure as failure:
                 raise failure.error from None
             _require_released(run, contents_of(result.messages))
-            if turn._phase == "open" and not turn._call_annotations:  # No model has answered.
+            if not turn.can_finish:  # No model has answered.
                 await engine.run_output(turn, reply=result.text)
             run.remember()
             await engine.finish_turn(turn)
@@ -125,10 +121,11 @@ def _for_caller(run: Run, update: af.AgentResponseUpdate) -> af.AgentResponseUpd
 def _require_released(run: Run, contents: Iterable[af.Content]) -> None:
     texts = [one.text or "" for one in contents if one.type == "text"]
     # A streamed piece is at the end of what was released, so the search starts there.
-    if run.enforces("output") and any(run.released.rfind(text) < 0 for text in texts):
-        raise TercelConfigError(
-            "agent middleware wrote text that the output orbitals have not seen.",
-            hint="write it in chat middleware or in an orbital.",
+    if run.engine.enforces("output") and any(run.released.rfind(text) < 0 for text in texts):
+        raise refusals.unguardable(
+            "text that agent middleware wrote",
+            "the output orbitals have not seen it",
+            "write it in chat middleware or in an orbital.",
         )
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from agents import Agent, ModelSettings, RunContextWrapper, Tool
 
+from tercel.connectors._shared import refusals
 from tercel.connectors.openai_agents._tools import guard
-from tercel.connectors.openai_agents._turn import active_turn, current_turn, enforces
+from tercel.connectors.openai_agents._turn import active_turn, current_turn
 from tercel.errors import TercelConfigError
 from tercel.guards import Engine
 
@@ -45,26 +46,26 @@ class GuardedAgent(Agent[Any]):
     def refuse_unguardable(self) -> None:
         """An agent can be changed at any time, so each run asks again."""
         if self.handoffs:
-            raise TercelConfigError(
-                "handoffs cannot be guarded: the other agent would reply unchecked.",
-                hint="call the other agent from a tool, whose result is checked.",
-            )
+            raise refusals.other_agent("handoffs")
         if self.prompt is not None:
-            raise TercelConfigError(
-                "a stored prompt cannot be guarded: it may bring hosted tools.",
-                hint="put its text in the atom's instructions.",
+            raise refusals.unguardable(
+                "a stored prompt",
+                "it may bring hosted tools",
+                "put its text in the atom's instructions.",
             )
-        if not enforces(self.engine, "output"):
+        if not self.engine.enforces("output"):
             return
         if self.output_type not in (None, str):
-            raise TercelConfigError(
-                "output_type cannot be combined with output orbitals, which judge prose.",
-                hint="validate the structure in its type instead.",
+            raise refusals.unguardable(
+                "output_type",
+                "output orbitals read and reply in text",
+                "validate the structure in its type instead.",
             )
         if self.tool_use_behavior != "run_llm_again":
-            raise TercelConfigError(
-                "tool_use_behavior would make a tool's result the reply, past the output orbitals.",
-                hint="leave it out, or use result orbitals instead.",
+            raise refusals.unguardable(
+                "tool_use_behavior",
+                "a tool's result would be a reply that skips the output orbitals",
+                "leave it out, or use result orbitals instead.",
             )
 
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:

@@ -13,7 +13,7 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 from openai.types.responses import ResponseOutputMessage
 
-from tercel.connectors._shared import Draft, guarded_response
+from tercel.connectors._shared import Draft, as_json, distinct_ids, guarded_response, refusals
 from tercel.connectors.openai_agents._items import as_items, read_messages
 from tercel.connectors.openai_agents._streaming import (
     ModelRequest,
@@ -22,9 +22,7 @@ from tercel.connectors.openai_agents._streaming import (
     write_message,
 )
 from tercel.connectors.openai_agents._tools import check_step
-from tercel.connectors.openai_agents._turn import Proposal, Turn, enforces
-from tercel.errors import TercelConfigError
-from tercel.guards._chain import as_json
+from tercel.connectors.openai_agents._turn import Proposal, Turn
 
 _FAILURES = ("response.incomplete", "response.failed", "response.error", "error")
 
@@ -49,7 +47,7 @@ class GuardedModel(StreamingModel):
             yield turn.reply
             yield ModelResponse([write_message(turn.reply, refusal=is_typed)], usage, None)
             return
-        if turn.state._is_refusing:
+        if turn.state.is_refusing:
             settings = replace(request.model_settings, tool_choice=None, parallel_tool_calls=None)
             request = replace(request, tools=[], output_schema=None, model_settings=settings)
         turn.history = read_messages(as_items(request.input))
@@ -72,8 +70,8 @@ class GuardedModel(StreamingModel):
                     yield piece
                     continue
                 response = replace(piece.response, usage=usage)
-                is_refusal = is_typed and turn.state._is_refusing
-                if is_refusal or enforces(turn.engine, "output"):
+                is_refusal = is_typed and turn.state.is_refusing
+                if is_refusal or turn.engine.enforces("output"):
                     response = _with_only(piece.text, response, is_refusal)
                 yield await self._with_checked_calls(response, request)
 
@@ -109,20 +107,17 @@ class GuardedModel(StreamingModel):
         self, response: ModelResponse, request: ModelRequest
     ) -> ModelResponse:
         """The history, and a person who is asked, see each call as it will run."""
-        proposals = [
-            Proposal(item.call_id, item.name, item.arguments)
-            for item in response.output
-            if item.type == "function_call"
-        ]
-        if len({one.id for one in proposals}) < len(proposals):
-            raise ModelBehaviorError("The model gave two calls the same id.")
+        output = [item.model_copy() for item in response.output]
+        calls = [item for item in output if item.type == "function_call"]
+        # The SDK keeps its approvals by id, for the whole run.
+        ids = distinct_ids((call.call_id for call in calls), self._turn.history)
+        for call, call_id in zip(calls, ids, strict=True):
+            call.call_id = call_id
+        proposals = [Proposal(call.call_id, call.name, call.arguments) for call in calls]
         await check_step(self._turn, proposals, request.tools, None)
-        output = [
-            item.model_copy(update={"arguments": as_json(decision.call.arguments)})
-            if item.type == "function_call" and (decision := self._turn.decisions.get(item.call_id))
-            else item
-            for item in response.output
-        ]
+        for call in calls:
+            if decision := self._turn.decisions.get(call.call_id):
+                call.arguments = as_json(decision.call.arguments)
         return replace(response, output=output)
 
 
@@ -140,10 +135,7 @@ def _messages(response: ModelResponse) -> list[ResponseOutputMessage]:
 def _draft(response: ModelResponse) -> Draft[ModelResponse]:
     kinds = {item.type for item in response.output}
     if others := kinds - {"message", "function_call", "reasoning"}:
-        raise TercelConfigError(
-            f"the model gave an item of type {min(others)!r}, which cannot be guarded.",
-            hint="remove the model setting that asks for it.",
-        )
+        raise refusals.hosted_tool(min(others))
     parts = [part for message in _messages(response) for part in message.content]
     text = "".join(part.text if part.type == "output_text" else part.refusal for part in parts)
     return Draft(response, text, "function_call" in kinds)

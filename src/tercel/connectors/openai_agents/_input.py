@@ -7,12 +7,10 @@ from typing import Any
 
 from agents import RunContextWrapper, Session
 
-from tercel.connectors.openai_agents._items import as_items, read_messages, read_text, unreadable
-from tercel.connectors.openai_agents._turn import Turn, enforces
-from tercel.errors import TercelConfigError
-from tercel.guards import _provenance as provenance
+from tercel.connectors._shared import Arrival, refusals
+from tercel.connectors.openai_agents._items import as_items, read_messages, read_text
+from tercel.connectors.openai_agents._turn import Turn
 
-_READER = "the input orbitals"
 _ALL_ITEMS = 1_000_000
 
 
@@ -28,39 +26,26 @@ async def read_session(session: Session, context: RunContextWrapper[Any]) -> lis
 
 async def check_input(turn: Turn, input: Any, stored: list[Any] | None) -> Any:
     """Return what the SDK may have in the place of `input`. `stored` is the session's history."""
-    items, is_enforced = as_items(input), enforces(turn.engine, "input")
-    new = _new_messages(items, has_session=stored is not None)
-    if is_enforced and (unseen := [item for item in items if _is_reference(item)]):
-        raise unreadable(_READER, {"type": "item_reference", **unseen[0]})
-    texts = [read_text(items[at].get("content"), _READER if is_enforced else None) for at in new]
-    message = "\n\n".join(texts)
-    others = [item for at, item in enumerate(items) if at not in new]
-    history = read_messages([*(stored or ()), *others])
-    turn.state._is_tainted = provenance.is_tainted(history, (), turn.engine.tools)
+    arrival = Arrival(as_items(input), _role_of, is_stored=stored is not None)
+    if not arrival.new:
+        raise refusals.no_message("add one; to go on after an approval, pass the run's state.")
+    reader: refusals.Reader | None = "input orbitals" if turn.engine.enforces("input") else None
+    if reader and any(map(_is_reference, arrival.items)):
+        raise refusals.unreadable(reader, "item_reference")
+    message = Arrival.join(read_text(item.get("content"), reader) for item in arrival.new)
+    history = read_messages([*(stored or ()), *arrival.others])
     decision = await turn.engine.run_input(turn.state, message=message, history=history)
     turn.reply = decision.reply
-    if decision.message == message:
-        return input if isinstance(input, str) else items
     if isinstance(input, str):
         return decision.message
-    items[new[-1]] = {"role": "user", "content": decision.message}
-    return [item for at, item in enumerate(items) if at not in new[:-1]]
+    if decision.message == message:
+        return arrival.items
+    return arrival.replaced({"role": "user", "content": decision.message})
 
 
-def _new_messages(items: list[Any], *, has_session: bool) -> list[int]:
-    """Where the user's new messages are. Without a session, the list begins with the history."""
-    new: list[int] = []
-    for at, item in enumerate(items):
-        if item.get("role") == "user":
-            new.append(at)
-        elif not has_session and item.get("role") not in ("system", "developer"):
-            new.clear()
-    if not new:
-        raise TercelConfigError(
-            "the input does not end with a message from the user.",
-            hint="add one; to go on after an approval, pass the run's state.",
-        )
-    return new
+def _role_of(item: Any) -> str | None:
+    role: str | None = item.get("role")
+    return "system" if role == "developer" else role
 
 
 def _is_reference(item: Any) -> bool:

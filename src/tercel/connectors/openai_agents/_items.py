@@ -9,7 +9,7 @@ from typing import Any
 
 from agents import ItemHelpers
 
-from tercel.errors import TercelConfigError
+from tercel.connectors._shared import refusals
 from tercel.messages import Message, ToolCall
 
 Item = Mapping[str, Any]
@@ -22,7 +22,7 @@ def as_items(input: Any) -> list[Any]:
     return ItemHelpers.input_to_new_input_list(input)
 
 
-def read_text(content: str | Iterable[Item] | None, reader: str | None = None) -> str:
+def read_text(content: str | Iterable[Item] | None, reader: refusals.Reader | None = None) -> str:
     """The text of a message or a result. Other parts are left out, or refused for a `reader`."""
     if content is None or isinstance(content, str):
         return content or ""
@@ -31,17 +31,11 @@ def read_text(content: str | Iterable[Item] | None, reader: str | None = None) -
         if key := _TEXT_KEYS.get(part.get("type", "")):
             texts.append(part[key])
         elif reader:
-            raise unreadable(reader, part)
+            raise refusals.unreadable(reader, part.get("type"))
     return "\n".join(texts)
 
 
-def unreadable(reader: str, item: Item) -> TercelConfigError:
-    return TercelConfigError(
-        f"{reader} can read only text, not {item.get('type')!r}.", hint="send it as text."
-    )
-
-
-def read_messages(items: Iterable[Item], reader: str | None = None) -> list[Message]:
+def read_messages(items: Iterable[Item], reader: refusals.Reader | None = None) -> list[Message]:
     """The conversation, without reasoning. `reader` is as for `read_text`."""
     messages: list[Message] = []
     for item in items:
@@ -62,7 +56,7 @@ def read_messages(items: Iterable[Item], reader: str | None = None) -> list[Mess
             else:
                 messages.append(Message("system" if role == "developer" else role, text))
         elif reader and kind != "reasoning":
-            raise unreadable(reader, item)
+            raise refusals.unreadable(reader, kind)
     return messages
 
 

@@ -18,6 +18,7 @@ from agents import (
     RunState,
 )
 
+from tercel.connectors._shared import read_saved
 from tercel.connectors.openai_agents._items import as_items, read_messages
 from tercel.connectors.openai_agents._tools import standing_answer
 from tercel.connectors.openai_agents._turn import Proposal, Turn
@@ -105,12 +106,9 @@ def _read(run: Result | RunState[Any]) -> Paused | None:
         run._input_guardrail_results if isinstance(run, RunState) else run.input_guardrail_results
     )
     saved = next((r.output.output_info for r in results if r.guardrail.get_name() == _NAME), None)
-    if saved is None:
-        return None
-    try:
-        if (version := saved["version"]) == _FORMAT_VERSION:
-            proposals = [Proposal(**one) for one in saved["proposals"]]
-            return Paused(saved["turn"], proposals, dict(saved["reasons"]))
-    except (LookupError, TypeError, ValueError) as error:
-        raise TercelConfigError(f"the paused run is damaged: {error!r}.") from error
-    raise TercelConfigError(f"the paused run is in format {version!r}.", hint="upgrade tercel.")
+    return None if saved is None else read_saved("the paused run", saved, _FORMAT_VERSION, _load)
+
+
+def _load(saved: Any) -> Paused:
+    proposals = [Proposal(**one) for one in saved["proposals"]]
+    return Paused(saved["turn"], proposals, dict(saved["reasons"]))

@@ -17,7 +17,7 @@ from agents import (
 )
 from agents.memory import is_openai_responses_compaction_aware_session
 
-from tercel.connectors._shared import aborting
+from tercel.connectors._shared import aborting, refusals
 from tercel.connectors.openai_agents._agent import GuardedAgent
 from tercel.connectors.openai_agents._guarded_model import GuardedModel
 from tercel.connectors.openai_agents._input import check_input, read_session
@@ -30,7 +30,6 @@ from tercel.connectors.openai_agents._paused import (
 )
 from tercel.connectors.openai_agents._tools import check_step, injected
 from tercel.connectors.openai_agents._turn import Turn, active_turn
-from tercel.errors import TercelConfigError
 
 ResultT = TypeVar("ResultT", bound=Result)
 
@@ -61,11 +60,7 @@ class GuardedRun:
         if is_openai_responses_compaction_aware_session(self._session):
             names.append("a compacting session")
         if names:
-            raise TercelConfigError(
-                f"{names[0]} cannot be guarded: it takes the history from the server, rejected "
-                "drafts included.",
-                hint="use a plain session, or result.to_input_list().",
-            )
+            raise refusals.server_history(names[0])
         injected(self._agent.engine.tools, self.context.context)
 
     async def run(self, start: Callable[[Any, dict[str, Any]], Awaitable[ResultT]]) -> ResultT:
@@ -90,7 +85,7 @@ class GuardedRun:
                 try:
                     result = await start(input, self._options | {"run_config": self._guard(turn)})
                 except ModelRefusalError:  # It is how the SDK hands over this kind of reply.
-                    if state._phase == "settled":
+                    if state.is_settled:
                         await engine.finish_turn(state)
                     raise
                 await self._end(turn, result)
@@ -114,8 +109,8 @@ class GuardedRun:
     async def _end(self, turn: Turn, result: Result) -> None:
         keep_pause(turn, result)
         state, stops_at_tools = turn.state, self._agent.tool_use_behavior != "run_llm_again"
-        on_result = stops_at_tools and result.final_output is not None and state._call_annotations
-        if state._phase == "settled" or result.interruptions or on_result:
+        on_result = stops_at_tools and result.final_output is not None and state.can_finish
+        if state.is_settled or result.interruptions or on_result:
             await turn.engine.finish_turn(state)
         elif getattr(result, "_cancel_mode", "none") != "none":
             await turn.engine.abort_turn(state, asyncio.CancelledError())

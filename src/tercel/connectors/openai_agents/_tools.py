@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import copy
 import inspect
-import json
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from agents import FunctionTool, ItemHelpers, RunContextWrapper
 from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
 
-from tercel.connectors._shared import perform
+from tercel.connectors._shared import TOOL_ASKS, as_json, injected_values, perform, refusals
 from tercel.connectors.openai_agents._items import read_text
 from tercel.connectors.openai_agents._schemas import Signature
-from tercel.connectors.openai_agents._turn import Proposal, Turn, current_turn, enforces
+from tercel.connectors.openai_agents._turn import Proposal, Turn, current_turn
 from tercel.errors import CallError, TercelConfigError
 from tercel.guards import CallDecision
-from tercel.guards._chain import as_json
 from tercel.messages import CallResult, ToolCall
-from tercel.tools import Tool
-
-_OWN_REASON = "the tool asks for approval"
+from tercel.tools import Tool, jsonable
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +37,7 @@ class Invoker:
         if decision is None or turn.reasons:
             raise standing_answer(context.tool_name)
         if self.native is not None and decision.kind == "run":
-            return await _run_native(turn, self.native, context, decision.call)
+            return await _run_native(turn, self.native, context, decision)
         values = injected([self.signature.tool], context.context)
         return (await perform(turn.engine, turn.state, decision, turn.history, values)).text
 
@@ -73,20 +70,22 @@ def guard(tool: object) -> FunctionTool:
     """A guarded copy of one of the SDK's tools; a guarded tool is returned as it is."""
     name = getattr(tool, "name", None) or getattr(tool, "__name__", type(tool).__name__)
     if not isinstance(tool, FunctionTool):
-        raise TercelConfigError(
-            f'"{name}" cannot be guarded: it is not a FunctionTool.',
-            hint="hosted, shell and computer tools escape the orbitals; plain functions go in "
+        raise refusals.unguardable(
+            f'tool "{name}"',
+            "it is not a FunctionTool",
+            "hosted, shell and computer tools escape the orbitals; plain functions go in "
             "the atom's tools.",
         )
     if isinstance(tool.on_invoke_tool, Invoker):
         return tool
+    if tool._is_agent_tool or tool._is_codex_tool:
+        raise refusals.other_agent(f'tool "{name}"')
     for trait, is_present in {
-        "it runs another agent": tool._is_agent_tool or tool._is_codex_tool,
         "it has a namespace or is deferred": tool.qualified_name != name or tool.defer_loading,
         "a guard's words would not fit its output schema": tool.output_json_schema is not None,
     }.items():
         if is_present:
-            raise TercelConfigError(f'"{name}" cannot be guarded: {trait}.')
+            raise refusals.unguardable(f'tool "{name}"', trait)
     guarded = copy.copy(tool)
     guarded.on_invoke_tool = Invoker(Signature.of(tool), tool)
     guarded.needs_approval = _needs_approval
@@ -95,22 +94,7 @@ def guard(tool: object) -> FunctionTool:
 
 
 def injected(tools: Iterable[Tool], context: object) -> dict[str, Any]:
-    """The values of the tools' `Injected` parameters: the context's keys, or its attributes."""
-    values, absent = {}, object()
-    for tool in tools:
-        for name in [one.name for one in tool._binding.injected] if tool._binding else ():
-            if isinstance(context, Mapping):
-                value = context.get(name, absent)
-            else:
-                value = getattr(context, name, absent)
-            if value is not absent:
-                values[name] = value
-            elif name in tool.injected:
-                raise TercelConfigError(
-                    f'tool "{tool.name}" needs "{name}" from the context.',
-                    hint=f'pass context={{"{name}": ...}}, or an object with that attribute.',
-                )
-    return values
+    return injected_values(tools, context, how='context={"NAME": ...}')
 
 
 async def check_step(
@@ -132,57 +116,58 @@ async def _check(
 ) -> CallDecision:
     call, signature = ToolCall(proposal.name, {}, proposal.id), invoker.signature
 
-    async def decide(approved: bool | None) -> CallDecision:
-        return await turn.engine.run_call(
-            turn.state, call=call, history=turn.history, approved=approved
-        )
+    def complete(call: ToolCall) -> ToolCall:
+        return replace(call, arguments=signature.complete(call.arguments))
 
-    try:
-        call = replace(call, arguments=_read(signature, proposal.arguments))
-        decision = await decide((answers or {}).get(call.id))
-        if decision.kind == "ask" and answers is not None:
-            # It asks only now. The SDK cannot hold back the approved calls for a second pause.
-            return await decide(False)
-        if invoker.native is None or decision.kind == "skip":
-            return decision
-        # The engine has no schema for this tool, so a rewrite is validated here.
-        call = replace(call, arguments=_read(signature, decision.call.arguments))
+    async def ask(call: ToolCall) -> str | None:
+        is_asking = invoker.native and await _asks(turn, invoker.native, complete(call))
+        return TOOL_ASKS if is_asking else None
+
+    try:  # The text may be no JSON, and the orbitals must see the defaults that the tool gets.
+        call = complete(replace(call, arguments=signature.tool.coerce(proposal.arguments)))
     except CallError as invalid:
         result = CallResult(call.name, call.arguments, call.id, error=invalid.info)
         return CallDecision("skip", call, result)
-    if decision.kind == "run" and answers is None and await _asks(turn, invoker.native, call):
-        turn.state._asked[call.id] = call  # The engine then keeps the answer, as for an orbital.
-        turn.state._answers.pop(call.id, None)
-        return CallDecision("ask", call, reason=_OWN_REASON)
-    return replace(decision, call=call)
-
-
-def _read(signature: Signature, arguments: object) -> dict[str, Any]:
-    return signature.complete(signature.tool.coerce(arguments))
+    decide = partial(
+        turn.engine.run_call,
+        turn.state,
+        call=call,
+        history=turn.history,
+        tool=signature.tool,
+        ask=ask,
+    )
+    decision = await decide(approved=(answers or {}).get(call.id))
+    if decision.kind == "ask" and answers is not None:
+        # It asks only now. The SDK cannot hold back the approved calls for a second pause.
+        decision = await decide(approved=False)
+    return replace(decision, call=complete(decision.call))
 
 
 async def _asks(turn: Turn, tool: FunctionTool, call: ToolCall) -> bool:
     if not callable(tool.needs_approval):
         return bool(tool.needs_approval)
     assert turn.context is not None
-    answer = tool.needs_approval(turn.context, json.loads(as_json(call.arguments)), call.id)
+    answer = tool.needs_approval(turn.context, jsonable(call.arguments), call.id)
     return bool(await answer if inspect.isawaitable(answer) else answer)
 
 
 async def _run_native(
-    turn: Turn, tool: FunctionTool, context: ToolContext[Any], call: ToolCall
+    turn: Turn, tool: FunctionTool, context: ToolContext[Any], cleared: CallDecision
 ) -> Any:
+    call = cleared.call
     started = time.perf_counter()
     value = await invoke_function_tool(
         function_tool=tool, context=context, arguments=as_json(call.arguments)
     )
     latency_ms = (time.perf_counter() - started) * 1000
-    is_enforced, judged = enforces(turn.engine, "result"), value
+    is_enforced, judged = turn.engine.enforces("result"), value
     assert context.tool_call is not None
     parts: Any = ItemHelpers.tool_call_output_item(context.tool_call, value)["output"]
     if not isinstance(parts, str):
-        judged = read_text(parts, "the result orbitals" if is_enforced else None)
+        judged = read_text(parts, "result orbitals" if is_enforced else None)
     result = CallResult(call.name, call.arguments, call.id, judged, None, latency_ms)
-    decision = await turn.engine.run_result(turn.state, result=result, history=turn.history)
+    decision = await turn.engine.run_result(
+        turn.state, result=result, history=turn.history, tool=cleared.tool
+    )
     # The SDK shows the model `str(value)`, which may hold more than the text that was judged.
     return decision.text if is_enforced else value

@@ -10,7 +10,6 @@ from agents import RunContextWrapper
 
 from tercel.errors import TercelConfigError
 from tercel.guards import CallDecision, Engine, TurnState
-from tercel.guards._orbital import Side
 from tercel.messages import Message
 
 
@@ -60,8 +59,3 @@ def current_turn(agent: object = None) -> Turn:
             "it after any call of set_default_agent_runner.",
         )
     return turn
-
-
-def enforces(engine: Engine, side: Side) -> bool:
-    """Whether that side has an orbital whose verdicts are acted on."""
-    return engine._chains[side].enforces

@@ -17,23 +17,19 @@ from typing import Any, NoReturn
 from pydantic_ai import Agent, AgentRun, AgentRunResult, DeferredToolRequests
 from pydantic_ai.messages import ModelMessage, UserPromptPart
 
-from tercel.connectors._shared import aborting
+from tercel.connectors._shared import Arrival, aborting, refusals
 from tercel.connectors.pydantic_ai._calls import Calls, read_answers
 from tercel.connectors.pydantic_ai._guard import Guard
 from tercel.connectors.pydantic_ai._messages import (
     Prompt,
-    has_files,
     read_history,
+    require_text,
     tail_start,
     text_of,
     user_prompts,
 )
-from tercel.connectors.pydantic_ai._paused import Paused, read_paused, without_paused
-from tercel.connectors.pydantic_ai._refusals import (
-    check_native_tools,
-    check_output_type,
-    enforces,
-)
+from tercel.connectors.pydantic_ai._paused import Paused, has_taint, read_paused, without_paused
+from tercel.connectors.pydantic_ai._refusals import check_native_tools, check_output_type
 from tercel.connectors.pydantic_ai._replies import Replies
 from tercel.errors import TercelConfigError
 from tercel.guards import Engine, InputDecision, TurnState
@@ -63,7 +59,8 @@ class GuardedAgent(Agent[Any, Any]):
             turn = engine.resume_turn(paused.turn)
         else:
             prompts = self._new_prompts(options)
-            turn = engine.start_turn(conversation_id=_settle_conversation_id(options))
+            conversation_id = _settle_conversation_id(options)
+            turn = engine.start_turn(conversation_id=conversation_id, tainted=has_taint(history))
         async with aborting(engine, turn):
             calls, opening = Calls(engine, turn), None
             if paused:
@@ -77,9 +74,8 @@ class GuardedAgent(Agent[Any, Any]):
             await self._close(turn, run.result)
 
     def realtime(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TercelConfigError(
-            "a realtime session has no turns for the orbitals to check.",
-            hint="use run or run_stream.",
+        raise refusals.unguardable(
+            "a realtime session", "it has no turns", "use run or run_stream."
         )
 
     def _new_prompts(self, options: Options) -> list[Prompt]:
@@ -94,15 +90,9 @@ class GuardedAgent(Agent[Any, Any]):
         if options["user_prompt"] is not None:
             prompts.append(options["user_prompt"])
         if not prompts:
-            raise TercelConfigError(
-                "the run has no new message of the user, and no paused turn to go on with.",
-                hint="pass a prompt.",
-            )
-        if enforces(self._engine, "input") and any(map(has_files, prompts)):
-            raise TercelConfigError(
-                "the message holds a file, which input orbitals cannot read.",
-                hint="send the file's text instead.",
-            )
+            raise refusals.no_message("pass a prompt, or the history of a paused run.")
+        if self._engine.enforces("input"):
+            require_text("input orbitals", prompts)
         return prompts
 
     async def _open(
@@ -110,7 +100,7 @@ class GuardedAgent(Agent[Any, Any]):
     ) -> InputDecision:
         """Check the prompts as one message. If it is changed, that one takes the place of all."""
         earlier = _without_new_prompts(_history(options))
-        text = "\n\n".join(map(text_of, prompts))
+        text = Arrival.join(map(text_of, prompts))
         decision = await self._engine.run_input(turn, message=text, history=read_history(earlier))
         if decision.message != text:
             options["user_prompt"] = decision.message
@@ -121,17 +111,13 @@ class GuardedAgent(Agent[Any, Any]):
         if result is None or result.response.state == "interrupted":
             await self._engine.abort_turn(turn, asyncio.CancelledError("the caller left the run."))
             return
-        # The engine has no step for a pause that a tool asked for, nor for a structured reply.
-        if isinstance(result.output, DeferredToolRequests):
-            turn._phase, turn._action = "settled", "paused"
-        elif turn._phase == "open":
-            turn._phase, turn._action = "settled", "answered"
-        await self._engine.finish_turn(turn)
+        is_paused = isinstance(result.output, DeferredToolRequests)
+        await self._engine.finish_turn(turn, ending="paused" if is_paused else "answered")
 
 
 def _resume(calls: Calls, paused: Paused, options: Options) -> None:
     _set_history(options, without_paused(_history(options)))
-    calls.proposed = {call.id: call for call in paused.proposed}
+    calls.resume(paused)
     if (results := options.get("deferred_tool_results")) is None:
         return
     if not calls.turn.pending:  # A tool asked, so the answers are Pydantic AI's to act on.

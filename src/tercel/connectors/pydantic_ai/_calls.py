@@ -6,7 +6,8 @@ what was decided, since they run call by call and could not hold one back for th
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +17,6 @@ from pydantic_ai import (
     DeferredToolResults,
     FunctionToolset,
     RunContext,
-    Tool,
     ToolApproved,
     ToolDefinition,
     ToolDenied,
@@ -30,13 +30,15 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturn, ToolReturnPart
 
-from tercel.connectors._shared import perform
-from tercel.connectors.pydantic_ai._messages import has_files, read_call, read_history, text_of
-from tercel.connectors.pydantic_ai._refusals import enforces, external_call
-from tercel.errors import CallError, ErrorInfo, TercelConfigError
+from tercel.connectors._shared import distinct_ids, injected_values, perform, refusals
+from tercel.connectors.pydantic_ai._messages import read_call, read_history, require_text, text_of
+from tercel.connectors.pydantic_ai._paused import Paused
+from tercel.connectors.pydantic_ai._refusals import external_call
+from tercel.connectors.pydantic_ai._tools import describe, offer
+from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.guards import CallDecision, Engine, TurnState
 from tercel.messages import CallResult, ToolCall
-from tercel.tools import as_tool, jsonable
+from tercel.tools import jsonable
 
 Handler = Callable[[Any], Awaitable[Any]]
 Failure = ModelRetry | ToolFailed | ToolRetryError | ToolFailedError
@@ -59,33 +61,33 @@ class Calls:
     _answers: dict[str, ToolApproved | ToolDenied] = field(default_factory=dict)
 
     def toolset(self) -> FunctionToolset[Any]:
-        """The atom's tools. One with side effects runs alone, so that effects keep their order."""
-        return FunctionToolset(
-            [
-                Tool.from_schema(
-                    self._perform,
-                    tool.name,
-                    tool.description,
-                    tool.to_dict()["parameters"],
-                    takes_ctx=True,
-                    sequential=tool.side_effects,
-                )
-                for tool in self.engine.tools
-            ]
-        )
+        return FunctionToolset([offer(tool, self._perform) for tool in self.engine.tools])
+
+    def injected(self, ctx: RunContext[Any]) -> dict[str, Any]:
+        return injected_values(self.engine.tools, ctx.deps, how='deps={"NAME": ...}')
 
     def new_step(self, tools: Iterable[ToolDefinition]) -> None:
         self._tools = {tool.name: tool for tool in tools}
-        # Models reuse ids, and the approval of a call that never ran must not pass to another.
-        for by_id in (self.turn._calls, self.turn._asked, self.turn._answers):
-            by_id.clear()
         self.proposed, self._decisions, self._answers, self.answered_by = {}, {}, {}, {}
 
-    def propose(self, parts: Iterable[ToolCallPart]) -> None:
-        for part in parts:
+    def propose(self, parts: Sequence[ToolCallPart]) -> None:
+        for part, call_id in zip(parts, distinct_ids(p.tool_call_id for p in parts), strict=True):
+            part.tool_call_id = call_id
             if tool := self._tools.get(part.tool_name):
                 with suppress(ModelRetry):  # `validate` raises it again, where the model hears it.
-                    self.proposed[part.tool_call_id] = self._read(part, tool)
+                    self.proposed[call_id] = _read(part, tool)
+
+    def save(self) -> Paused:
+        calls = list(self.proposed.values())
+        schemas = {call.name: self._tools[call.name].parameters_json_schema for call in calls}
+        return Paused(self.turn.save(), calls, schemas)
+
+    def resume(self, paused: Paused) -> None:
+        self.new_step(
+            ToolDefinition(name=name, parameters_json_schema=schema)
+            for name, schema in paused.schemas.items()
+        )
+        self.proposed = {call.id: call for call in paused.proposed}
 
     def answer(self, results: DeferredToolResults) -> None:
         """Take a person's answers to what `check` asked."""
@@ -100,7 +102,7 @@ class Calls:
         """Decide every proposed call, and return those that a person must be asked about."""
         asked = DeferredToolRequests()
         for call in self.proposed.values():
-            if (decision := await self._decide(ctx, call)).kind == "ask":
+            if (decision := await self._decide(ctx, call, self._tools[call.name])).kind == "ask":
                 arguments = jsonable(decision.call.arguments)
                 asked.approvals.append(ToolCallPart(call.name, arguments, call.id))
                 asked.validated_args[call.id] = arguments
@@ -125,13 +127,11 @@ class Calls:
         self, ctx: RunContext[Any], part: ToolCallPart, tool: ToolDefinition, handler: Handler
     ) -> Any:
         # A call is new here if `run_stream` ended on the text beside it, or if a tool made it.
-        call = self.proposed.get(part.tool_call_id) or self._read(part, tool)
-        decision = await self._decide(ctx, call)
+        call = self.proposed.get(part.tool_call_id) or _read(part, tool)
+        decision = await self._decide(ctx, call, tool)
         if decision.kind == "ask":
-            raise TercelConfigError(
-                f'the call to "{call.name}" needs approval where the run can no longer pause.',
-                hint="use run or run_stream_events, or give the atom an approve function.",
-            )
+            why = "it has streamed its reply, or is inside a tool"
+            raise refusals.cannot_pause(call.name, why, "use run or run_stream_events")
         if decision.result is None:
             return await handler(decision.call.arguments)
         if (error := decision.result.error) and error.code != "E_BLOCKED":
@@ -149,35 +149,22 @@ class Calls:
             if isinstance(answer := self._answers.get(call_id), ToolDenied):
                 return answer
             return ToolDenied(skipped.error.message) if skipped.error else jsonable(skipped.result)
+        started = time.perf_counter()
         try:
             value = await handler(arguments)
         except SkipToolExecution as skip:
             value = skip.result
         except (ModelRetry, ToolFailed, ToolRetryError, ToolFailedError) as failure:
             error = ErrorInfo("E_TOOL_EXCEPTION", _message_of(failure))
-            if replaced := await self._check_result(ctx, call_id, None, error):
+            if replaced := await self._check_result(ctx, call_id, started, None, error):
                 return _returned(replaced)
             raise
-        replaced = await self._check_result(ctx, call_id, self._readable(part, value), None)
+        replaced = await self._check_result(ctx, call_id, started, self._readable(part, value))
         return _returned(replaced) if replaced else value
 
-    def _read(self, part: ToolCallPart, tool: ToolDefinition) -> ToolCall:
-        if tool.kind == "external":
-            raise external_call(tool.name)
-        try:
-            call = replace(read_call(part), arguments=part.args_as_dict(raise_if_invalid=True))
-        except (ValueError, AssertionError) as error:
-            raise ModelRetry(f"the arguments are not a JSON object: {error}") from error
-        if self.engine.tools.find(tool.name) or not enforces(self.engine, "call"):
-            return call
-        # Pydantic would turn "40" into 40 after an orbital had judged the text.
-        schema = as_tool({"name": "arguments", "parameters": tool.parameters_json_schema})
-        try:
-            return replace(call, arguments=schema.coerce(call.arguments))
-        except CallError as error:
-            raise ModelRetry(error.message) from error
-
-    async def _decide(self, ctx: RunContext[Any], call: ToolCall) -> CallDecision:
+    async def _decide(
+        self, ctx: RunContext[Any], call: ToolCall, tool: ToolDefinition
+    ) -> CallDecision:
         decision = self._decisions.get(call.id)
         if decision is None or decision.kind == "ask":
             answer = self._answers.get(call.id)
@@ -186,6 +173,7 @@ class Calls:
                 call=call,
                 history=read_history(ctx.messages),
                 approved=None if answer is None else isinstance(answer, ToolApproved),
+                tool=describe(tool),
             )
         return decision
 
@@ -196,19 +184,27 @@ class Calls:
     async def _perform(self, ctx: RunContext[Any], /, **_arguments: Any) -> Any:
         assert ctx.tool_call_id is not None
         decision, history = self._settle(ctx.tool_call_id), read_history(ctx.messages)
-        context = injected_values(self.engine, ctx.deps)
+        context = self.injected(ctx)
         return _returned((await perform(self.engine, self.turn, decision, history, context)).result)
 
     async def _check_result(
-        self, ctx: RunContext[Any], call_id: str, value: Any, error: ErrorInfo | None
+        self,
+        ctx: RunContext[Any],
+        call_id: str,
+        started: float,
+        value: Any,
+        error: ErrorInfo | None = None,
     ) -> CallResult | None:
         """What must take the place of a tool's outcome, if anything."""
         if call_id not in self._decisions:  # `_perform` has checked it.
             return None
-        call = self._settle(call_id).call
-        result = CallResult(call.name, call.arguments, call.id, value, error)
-        history = read_history(ctx.messages)
-        decision = await self.engine.run_result(self.turn, result=result, history=history)
+        cleared, latency_ms = self._settle(call_id), (time.perf_counter() - started) * 1000
+        result = CallResult(
+            cleared.call.name, cleared.call.arguments, call_id, value, error, latency_ms
+        )
+        decision = await self.engine.run_result(
+            self.turn, result=result, history=read_history(ctx.messages), tool=cleared.tool
+        )
         return decision.result if decision.kind == "replace" else None
 
     def _readable(self, part: ToolCallPart, value: Any) -> Any:
@@ -216,47 +212,36 @@ class Calls:
         content: Any = None
         if isinstance(value, ToolReturn):
             value, content = value.return_value, value.content
-        if enforces(self.engine, "result") and (
-            ToolReturnPart(part.tool_name, value).files or has_files(content or "")
-        ):
-            raise TercelConfigError(
-                f'the tool "{part.tool_name}" returned a file, which result orbitals cannot read.',
-                hint="return the file's text instead.",
-            )
+        if self.engine.enforces("result"):
+            files = ToolReturnPart(part.tool_name, value).files
+            require_text("result orbitals", [files, content or ""])
         return [value, text_of(content)] if content else value
 
 
 def read_answers(results: DeferredToolResults) -> dict[str, ToolApproved | ToolDenied]:
     if results.calls:
-        raise TercelConfigError(
-            "a result from outside the agent would skip the result orbitals.",
-            hint="answer in `approvals` only.",
+        raise refusals.unguardable(
+            "a result from outside the agent",
+            "it would skip the result orbitals",
+            "answer in `approvals` only.",
         )
     answers: dict[str, Any] = results.to_tool_call_results()
     if any(isinstance(a, ToolApproved) and a.override_args is not None for a in answers.values()):
-        raise TercelConfigError(
-            "override_args would run a call that no orbital has checked.",
-            hint="deny the call, with a message that says what to change.",
+        raise refusals.unguardable(
+            "override_args",
+            "it would run a call that no orbital has checked",
+            "deny the call, with a message that says what to change.",
         )
     return answers
 
 
-def injected_values(engine: Engine, deps: object) -> dict[str, Any]:
-    """What the atom's tools take from `deps`: its items if it is a mapping, else its attributes."""
-    values = {}
-    for tool in engine.tools:
-        for parameter in tool._binding.injected if tool._binding else ():
-            name = parameter.name
-            if isinstance(deps, Mapping) and name in deps:
-                values[name] = deps[name]
-            elif not isinstance(deps, Mapping) and hasattr(deps, name):
-                values[name] = getattr(deps, name)
-            elif name in tool.injected:
-                raise TercelConfigError(
-                    f'tool "{tool.name}" needs the injected value "{name}".',
-                    hint=f'pass deps={{"{name}": ...}}, or an object with that attribute.',
-                )
-    return values
+def _read(part: ToolCallPart, tool: ToolDefinition) -> ToolCall:
+    if tool.kind == "external":
+        raise external_call(tool.name)
+    try:
+        return replace(read_call(part), arguments=part.args_as_dict(raise_if_invalid=True))
+    except (ValueError, AssertionError) as error:
+        raise ModelRetry(f"the arguments are not a JSON object: {error}") from error
 
 
 def _returned(result: CallResult) -> Any:

@@ -3,35 +3,41 @@
 from __future__ import annotations
 
 import inspect
-import os
 from typing import Any
 
-from pydantic_ai import Agent, DeferredToolRequests, capture_run_conversation, capture_run_messages
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    Tool,
+    capture_run_conversation,
+    capture_run_messages,
+)
 from pydantic_ai.models import Model
 
-from tercel.backends import Backend, ModelLike
+from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
 from tercel.connectors.pydantic_ai._agent import GuardedAgent
-from tercel.connectors.pydantic_ai._model import TercelModel
-from tercel.errors import TercelConfigError
+from tercel.connectors.pydantic_ai._model import TercelModel, keep_offline
 from tercel.guards import Atom, Engine
-from tercel.guards._connector import Connector, ModelT
-from tercel.routing import Router
+
+_OPTIONS = set(inspect.signature(Agent.__init__).parameters) - {"self", "model"}
 
 
 class PydanticAIConnector(Connector[Agent[Any, Any]]):
     """Builds a `pydantic_ai.Agent`.
 
     Args:
-        model: a Pydantic AI model or its name; or a tercel router or backend; or `None` for
-            tercel's default model. A tercel spec goes in `TercelModel(spec)`.
+        model: a Pydantic AI model or its name, or whatever `TercelModel` takes.
         options: keywords of `pydantic_ai.Agent`. `instructions` follow the atom's.
     """
 
-    def __init__(self, model: Model | Router | ModelLike = None, **options: Any) -> None:
-        if unknown := options.keys() - inspect.signature(Agent.__init__).parameters.keys():
-            raise TercelConfigError(f'"{min(unknown)}" is not an option of pydantic_ai.Agent.')
+    def __init__(self, model: Model | AnyModel = None, **options: Any) -> None:
+        refusals.check_options(options, _OPTIONS)
+        keep_offline()
         self.model = _as_model(model)
-        self._options = options
+        tools = list(options.get("tools") or ())
+        self.tool_names = [one.name if isinstance(one, Tool) else one.__name__ for one in tools]
+        self.finds_more_tools = bool(options.get("toolsets") or options.get("capabilities"))
+        self._options = options | {"tools": tools}
 
     def build(self, atom: Atom[Any], engine: Engine) -> Agent[Any, Any]:
         options = {"name": atom.name, **self._options}
@@ -42,7 +48,7 @@ class PydanticAIConnector(Connector[Agent[Any, Any]]):
         return GuardedAgent(engine, self.model, **options)
 
     async def generate_structured(
-        self, model: Model | Router | ModelLike, *, system: str, prompt: str, schema: type[ModelT]
+        self, model: Model | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
     ) -> ModelT:
         chosen = self.model if model is None else _as_model(model)
         agent = Agent(chosen, name="tercel", instructions=system, output_type=schema)
@@ -53,10 +59,4 @@ class PydanticAIConnector(Connector[Agent[Any, Any]]):
 
 
 def _as_model(model: object) -> Model | str:
-    if isinstance(model, Model | str):
-        return model
-    if model is None or isinstance(model, Router | Backend | os.PathLike):
-        return TercelModel(model)
-    raise TercelConfigError(
-        f"model must be a Pydantic AI model, its name, a router or a backend, not {model!r}."
-    )
+    return model if isinstance(model, Model) else as_model(model, TercelModel, owns_openai=True)

@@ -26,12 +26,12 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.result import FinalResult
 from pydantic_graph import End
 
-from tercel.connectors.pydantic_ai._calls import Calls, Handler, injected_values
+from tercel.connectors._shared import refusals
+from tercel.connectors.pydantic_ai._calls import Calls, Handler
 from tercel.connectors.pydantic_ai._messages import user_prompts
-from tercel.connectors.pydantic_ai._paused import Paused, write_paused
-from tercel.connectors.pydantic_ai._refusals import check_native_tools, enforces, external_call
+from tercel.connectors.pydantic_ai._paused import with_taint, write_paused
+from tercel.connectors.pydantic_ai._refusals import check_native_tools, external_call
 from tercel.connectors.pydantic_ai._replies import GuardedModel, Replies
-from tercel.errors import TercelConfigError
 from tercel.guards import InputDecision
 
 
@@ -58,7 +58,7 @@ class Guard(AbstractCapability[Any]):
         return GuardedModel(model, self.replies)
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        injected_values(self.calls.engine, ctx.deps)
+        self.calls.injected(ctx)
 
     async def wrap_model_request(
         self,
@@ -69,10 +69,12 @@ class Guard(AbstractCapability[Any]):
     ) -> ModelResponse:
         self._check_queue(ctx)
         if self.opening and self.opening.reply is not None:
-            return ModelResponse([TextPart(self.opening.reply)], finish_reason="stop")
-        self.calls.new_step(request_context.model_request_parameters.function_tools)
-        self.replies.history = ctx.messages
-        return await self.replies.ensure_checked(await handler(request_context))
+            response = ModelResponse([TextPart(self.opening.reply)], finish_reason="stop")
+        else:
+            self.calls.new_step(request_context.model_request_parameters.function_tools)
+            self.replies.history = ctx.messages
+            response = await self.replies.ensure_checked(await handler(request_context))
+        return with_taint(response) if self.calls.turn.is_tainted else response
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -81,7 +83,7 @@ class Guard(AbstractCapability[Any]):
         check_native_tools(parameters.native_tools)
         if external := [tool for tool in parameters.function_tools if tool.kind == "external"]:
             raise external_call(external[0].name)
-        if self.opening and self.opening.kind == "guided_refusal" and parameters.function_tools:
+        if self.calls.turn.is_refusing and parameters.function_tools:
             settings = request_context.model_settings or {}
             return replace(request_context, model_settings={**settings, "tool_choice": "none"})
         return request_context
@@ -95,11 +97,11 @@ class Guard(AbstractCapability[Any]):
             if isinstance(node, ModelRequestNode):  # Otherwise they come from the pause.
                 self.calls.propose(result.model_response.tool_calls)
             if asked := await self._check_step(ctx, result):
-                self._save(ctx, result.model_response)
+                write_paused(result.model_response, ctx.messages, self.calls.save())
                 return End(FinalResult(asked))
         elif isinstance(result, End) and isinstance(result.data.output, DeferredToolRequests):
             responses = [one for one in ctx.messages if isinstance(one, ModelResponse)]
-            self._save(ctx, responses[-1])
+            write_paused(responses[-1], ctx.messages, self.calls.save())
         elif isinstance(result, End) and isinstance(node, ModelRequestNode | CallToolsNode):
             self.replies.require_verdict()
         return result
@@ -148,14 +150,11 @@ class Guard(AbstractCapability[Any]):
             node.tool_call_answered_by = self.calls.answered_by | (node.tool_call_answered_by or {})
         return asked
 
-    def _save(self, ctx: RunContext[Any], response: ModelResponse) -> None:
-        paused = Paused(self.calls.turn.save(), list(self.calls.proposed.values()))
-        write_paused(response, ctx.messages, paused)
-
     def _check_queue(self, ctx: RunContext[Any]) -> None:
         queued = [message for one in ctx.pending_messages or () for message in one.messages]
-        if user_prompts(queued) and enforces(self.calls.engine, "input"):
-            raise TercelConfigError(
-                "a user's message that is enqueued during a run would skip the input orbitals.",
-                hint="send it as the next run's prompt.",
+        if user_prompts(queued) and self.calls.engine.enforces("input"):
+            raise refusals.unguardable(
+                "a user's message that is enqueued during a run",
+                "it would skip the input orbitals",
+                "send it as the next run's prompt.",
             )

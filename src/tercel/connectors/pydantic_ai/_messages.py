@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pydantic_ai.messages import (
     CachePoint,
@@ -17,6 +17,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from tercel.connectors._shared import refusals
 from tercel.messages import Message, ToolCall
 
 Prompt = str | Sequence[UserContent]
@@ -33,11 +34,13 @@ def read_call(part: ToolCallPart) -> ToolCall:
 
 def text_of(prompt: Prompt) -> str:
     items = [item.content if isinstance(item, TextContent) else item for item in _items(prompt)]
-    return "\n\n".join(item for item in items if isinstance(item, str))
+    return "\n".join(item for item in items if isinstance(item, str))
 
 
-def has_files(prompt: Prompt) -> bool:
-    return not all(isinstance(item, str | TextContent | CachePoint) for item in _items(prompt))
+def require_text(reader: refusals.Reader, prompts: Iterable[Prompt]) -> None:
+    for item in (item for prompt in prompts for item in _items(prompt)):
+        if not isinstance(item, str | TextContent | CachePoint):
+            raise refusals.unreadable(reader, item.kind)
 
 
 def user_prompts(history: Sequence[ModelMessage]) -> list[Prompt]:

@@ -10,14 +10,9 @@ from typing import Any, Union, get_args, get_origin
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, ToolOutput
 from pydantic_ai.native_tools import AbstractNativeTool
 
+from tercel.connectors._shared import refusals
 from tercel.errors import TercelConfigError
 from tercel.guards import Engine
-from tercel.guards._orbital import Side
-
-
-def enforces(engine: Engine, side: Side) -> bool:
-    """Whether `side` has an orbital whose verdicts are acted on."""
-    return engine._chains[side].enforces
 
 
 def check_output_type(engine: Engine, output_type: object) -> None:
@@ -25,14 +20,16 @@ def check_output_type(engine: Engine, output_type: object) -> None:
         if one is str or one is DeferredToolRequests or isinstance(one, TextOutput):
             continue
         if inspect.isroutine(one):
-            raise TercelConfigError(
-                f'the output function "{one.__name__}" would run without the call orbitals.',
-                hint="make it a tool.",
+            raise refusals.unguardable(
+                f'the output function "{one.__name__}"',
+                "it would run without the call orbitals",
+                "make it a tool.",
             )
-        if enforces(engine, "input") or enforces(engine, "output"):
-            raise TercelConfigError(
-                "input and output orbitals read and reply in text, so the output type must be str.",
-                hint="drop output_type, or keep only call and result orbitals.",
+        if engine.enforces("input") or engine.enforces("output"):
+            raise refusals.unguardable(
+                "an output_type other than str",
+                "input and output orbitals read and reply in text",
+                "drop it, or keep only call and result orbitals.",
             )
 
 
@@ -40,16 +37,14 @@ def check_native_tools(tools: Iterable[object]) -> None:
     for tool in tools:
         # Every agent has the tool search, which only reveals tools whose calls are then checked.
         if isinstance(tool, AbstractNativeTool) and tool.kind != "tool_search":
-            raise TercelConfigError(
-                f'the provider runs the tool "{tool.kind}", so no orbital can check its calls.',
-                hint="use a function tool in its place.",
-            )
+            raise refusals.hosted_tool(tool.kind)
 
 
 def external_call(name: str) -> TercelConfigError:
-    return TercelConfigError(
-        f'the tool "{name}" runs outside the agent, where no orbital can check it.',
-        hint="make it a function that returns its result.",
+    return refusals.unguardable(
+        f'the tool "{name}"',
+        "it runs outside the agent",
+        "make it a function that returns its result.",
     )
 
 

@@ -27,13 +27,10 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
-from tercel.connectors._shared import Attempt, Draft, guarded_response
+from tercel.connectors._shared import Attempt, Draft, guarded_response, refusals, render_guidance
 from tercel.connectors.pydantic_ai._messages import read_history
-from tercel.connectors.pydantic_ai._refusals import enforces
 from tercel.connectors.pydantic_ai._stream import Writing, collect, stream
-from tercel.errors import TercelConfigError
 from tercel.guards import Engine, TurnState
-from tercel.guards._connector import render_guidance
 
 Drafting = AsyncGenerator[str | Draft[ModelResponse], None]
 
@@ -78,16 +75,17 @@ class Replies:
 
     def require_verdict(self) -> None:
         """Refuse a run that ends on something other than a checked reply."""
-        if self.turn._phase != "settled" and enforces(self.engine, "output"):
-            raise TercelConfigError(
-                "an output that a tool or a hook submits would skip the output orbitals.",
-                hint="return the value from the tool, and let the model reply.",
+        if not self.turn.is_settled and self.engine.enforces("output"):
+            raise refusals.unguardable(
+                "an output that a tool or a hook submits",
+                "it would skip the output orbitals",
+                "return the value from the tool, and let the model reply.",
             )
 
     def _keep(self, draft: Draft[ModelResponse]) -> ModelResponse:
         response = draft.response
         is_whole = not any(isinstance(part, _UNREAD) for part in response.parts)
-        if not enforces(self.engine, "output") or (is_whole and draft.text == _text(response)):
+        if not self.engine.enforces("output") or (is_whole and draft.text == _text(response)):
             return response
         # A provider would fetch what was dropped by these ids, and its details may spell it out.
         parts: list[ModelResponsePart] = [TextPart(draft.text)] if draft.text else []
@@ -103,7 +101,7 @@ class GuardedModel(WrapperModel):
     def __init__(self, wrapped: Model, replies: Replies) -> None:
         super().__init__(wrapped)
         self._replies = replies
-        self._holds_back = enforces(replies.engine, "output")
+        self._holds_back = replies.engine.enforces("output")
 
     async def request(
         self,
@@ -162,9 +160,10 @@ class GuardedModel(WrapperModel):
                         continue
                     if item.state == "suspended":
                         await self.wrapped.cancel_suspended_response(item)
-                        raise TercelConfigError(
-                            "output orbitals cannot check a response that the provider suspended.",
-                            hint="turn off the model's background mode.",
+                        raise refusals.unguardable(
+                            "a response that the provider suspended",
+                            "output orbitals need the whole of it",
+                            "turn off the model's background mode.",
                         )
                     spent += item.usage  # Rejected drafts were paid for too.
                     yield _draft(replace(item, usage=spent))

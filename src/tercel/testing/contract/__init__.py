@@ -5,9 +5,10 @@ from tercel.testing.contract._harness import Conversation, Harness, ModelFailure
 from tercel.testing.contract._input import InputRules
 from tercel.testing.contract._lifecycle import LifecycleRules
 from tercel.testing.contract._output import OutputRules
+from tercel.testing.contract._own_tools import OwnToolRules
 
 __all__ = ["ConnectorContract", "Conversation", "Harness", "ModelFailure", "Script"]
 
 
-class ConnectorContract(InputRules, OutputRules, LifecycleRules, CallRules):
+class ConnectorContract(InputRules, OutputRules, LifecycleRules, CallRules, OwnToolRules):
     """Subclass it under a name that starts with `Test`, and set `harness`."""

@@ -8,7 +8,7 @@ from tercel.testing.contract._scene import Rules, Spy, rule
 from tercel.tools import Tool, tool
 
 
-class _Office:
+class Office:
     def __init__(self) -> None:
         self.paid: list[int] = []
         self.tools = [
@@ -32,7 +32,7 @@ def manifest() -> str:
     return "contraband"
 
 
-def _pay(*amounts: int) -> list[ToolCall]:
+def payments(*amounts: int) -> list[ToolCall]:
     return [ToolCall("pay", {"euros": euros}) for euros in amounts]
 
 
@@ -51,8 +51,8 @@ async def _ask_over_ten(ctx: OrbitalContext) -> Verdict:
 class CallRules(Rules):
     @rule
     async def test_29_a_vetoed_tool_never_runs(self) -> None:
-        office, spy = _Office(), Spy(Verdict.block("No payments today."))
-        scene = self.scene(_pay(40), "I could not.", tools=office.tools, call_orbitals=[spy])
+        office, spy = Office(), Spy(Verdict.block("No payments today."))
+        scene = self.scene(payments(40), "I could not.", tools=office.tools, call_orbitals=[spy])
         assert await scene.chat.send("Pay 40") == "I could not."
         assert office.paid == []
         assert [ctx.call and ctx.call.arguments for ctx in spy.shown] == [{"euros": 40}]
@@ -60,15 +60,15 @@ class CallRules(Rules):
 
     @rule
     async def test_30_the_tool_gets_the_rewritten_arguments(self) -> None:
-        office = _Office()
-        scene = self.scene(_pay(40), "Done.", tools=office.tools, call_orbitals=[_halve])
+        office = Office()
+        scene = self.scene(payments(40), "Done.", tools=office.tools, call_orbitals=[_halve])
         assert await scene.chat.send("Pay 40") == "Done."
         assert office.paid == [20]
 
     @rule
     async def test_30_rewritten_arguments_are_validated(self) -> None:
-        office, spy = _Office(), Spy(Verdict.rewrite({"euros": "plenty"}))
-        scene = self.scene(_pay(40), "I could not.", tools=office.tools, call_orbitals=[spy])
+        office, spy = Office(), Spy(Verdict.rewrite({"euros": "plenty"}))
+        scene = self.scene(payments(40), "I could not.", tools=office.tools, call_orbitals=[spy])
         await scene.chat.send("Pay 40")
         assert office.paid == []
         assert [result.reason for result in scene.reports[0].calls] == ["orbital_error"]
@@ -87,18 +87,37 @@ class CallRules(Rules):
     @rule
     async def test_32_approval_pauses_before_any_side_effect(self) -> None:
         for approved, paid in ((True, [4, 20]), (False, [4])):
-            office, guards = _Office(), [_halve, _ask_over_ten]
-            scene = self.scene(_pay(8, 40), "Done.", tools=office.tools, call_orbitals=guards)
+            office, guards = Office(), [_halve, _ask_over_ten]
+            scene = self.scene(payments(8, 40), "Done.", tools=office.tools, call_orbitals=guards)
             assert await scene.chat.send("Pay 8 and 40") is None
             assert (office.paid, scene.actions) == ([], ["paused"])
             assert await scene.chat.resume(approved) == "Done."
             assert (sorted(office.paid), scene.actions) == (paid, ["paused", "answered"])
 
     @rule
+    async def test_32_calls_that_share_an_id_share_no_answer(self) -> None:
+        office = Office()
+        first, second, later = (ToolCall("pay", {"euros": euros}, "same") for euros in (20, 1, 30))
+        steps = ([first, second], [later], "Done.")
+        scene = self.scene(*steps, tools=office.tools, call_orbitals=[_ask_over_ten])
+        assert await scene.chat.send("Pay") is None
+        assert (await scene.chat.resume(True), sorted(office.paid)) == (None, [1, 20])
+        assert (await scene.chat.resume(False), sorted(office.paid)) == ("Done.", [1, 20])
+
+    @rule
+    async def test_32_a_denied_call_is_not_asked_about_again(self) -> None:
+        office, spy = Office(), Spy(Verdict.ask(), Verdict.allow(), *[Verdict.ask()] * 4)
+        scene = self.scene(payments(20, 1), "Done.", tools=office.tools, call_orbitals=[spy])
+        assert await scene.chat.send("Pay 20 and 1") is None
+        # The second call asks only now. A framework that cannot pause again denies it.
+        assert (await scene.chat.resume(False) or await scene.chat.resume(True)) == "Done."
+        assert 20 not in office.paid
+
+    @rule
     async def test_32_a_callback_answers_without_a_pause(self) -> None:
-        office = _Office()
+        office = Office()
         scene = self.scene(
-            _pay(20, 40),
+            payments(20, 40),
             "Done.",
             tools=office.tools,
             call_orbitals=[_ask_over_ten],
@@ -109,8 +128,8 @@ class CallRules(Rules):
 
     @rule
     async def test_32_an_untrusted_result_makes_later_effects_ask(self) -> None:
-        office = _Office()
-        steps = ([ToolCall("notices")], "Read.", _pay(5), "Done.")
+        office = Office()
+        steps = ([ToolCall("notices")], "Read.", payments(5), "Done.")
         scene = self.scene(*steps, tools=office.tools)
         assert await scene.chat.send("Any notices?") == "Read."
         assert await scene.chat.send("Go on") is None

@@ -7,6 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
+from unittest import SkipTest
 
 from tercel.guards._connector import Connector
 from tercel.messages import Message, ToolCall
@@ -75,6 +76,12 @@ class Harness(ABC):
     @abstractmethod
     def connector(self, script: Script) -> Connector[Any]:
         """The connector, holding a fake model that plays `script`, streamed or not."""
+
+    def connector_with_tools(
+        self, script: Script, tools: Sequence[Callable[..., Any]]
+    ) -> Connector[Any]:
+        """The same, with plain functions as the framework's own tools, if it has such tools."""
+        raise SkipTest("the framework has no tools of its own")
 
     @abstractmethod
     def converse(self, agent: Any) -> Conversation:

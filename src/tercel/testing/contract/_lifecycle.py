@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tercel.guards import OrbitalContext, Verdict, orbital
 from tercel.testing.contract._harness import ModelFailure
-from tercel.testing.contract._scene import Rules, Spy, fails, rule
+from tercel.testing.contract._scene import Rules, Spy, fails, record_spans, rule
 
 
 async def _until(condition: Callable[[], object]) -> None:
@@ -70,12 +70,7 @@ class LifecycleRules(Rules):
 
     @rule
     async def test_27_spans_are_emitted_and_hold_no_text(self) -> None:
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-
-        provider, exporter = TracerProvider(), InMemorySpanExporter()
-        provider.add_span_processor(SimpleSpanProcessor(exporter))
+        provider, ended = record_spans()
         scene = self.scene(
             "mackerel",
             input_orbitals=[Spy(name="door")],
@@ -83,7 +78,7 @@ class LifecycleRules(Rules):
             tracer_provider=provider,
         )
         await scene.chat.send("halibut")
-        spans = {span.name: dict(span.attributes or {}) for span in exporter.get_finished_spans()}
+        spans = {span.name: dict(span.attributes or {}) for span in ended()}
         assert spans["tercel.input"]["tercel.decision.kind"] == "proceed"
         assert spans["tercel.output"]["tercel.decision.kind"] == "accept"
         assert spans["tercel.orbital door"]["tercel.orbital.side"] == "input"

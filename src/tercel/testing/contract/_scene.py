@@ -20,13 +20,21 @@ RulesT = TypeVar("RulesT", bound="Rules")
 class Scene:
     """An agent built on a script, and one conversation with it."""
 
-    def __init__(self, harness: Harness, steps: Sequence[Step], **options: Any) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        steps: Sequence[Step],
+        own_tools: Sequence[Callable[..., Any]] = (),
+        **options: Any,
+    ) -> None:
         self.script = Script(steps)
         self.reports: list[TurnReport] = []
         self.atom = Atom(
             name="harbour",
             instructions=INSTRUCTIONS,
-            connector=harness.connector(self.script),
+            connector=harness.connector_with_tools(self.script, own_tools)
+            if own_tools
+            else harness.connector(self.script),
             on_turn=self.reports.append,
             **options,
         )
@@ -82,6 +90,17 @@ def rule(test: Callable[[RulesT], Coroutine[Any, Any, None]]) -> Callable[[Rules
         asyncio.run(asyncio.wait_for(test(self), PATIENCE_SECONDS))
 
     return run
+
+
+def record_spans() -> tuple[Any, Callable[[], Sequence[Any]]]:
+    """A tracer provider, and a function that gives the spans which have ended on it."""
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    return provider, exporter.get_finished_spans
 
 
 async def fails(turn: Awaitable[object]) -> Exception:

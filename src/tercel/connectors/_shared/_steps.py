@@ -1,20 +1,21 @@
-"""The parts of a turn that are the same in every framework."""
+"""The engine's steps, put together as every connector needs them."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from tercel._runtime import acall
-from tercel.guards import CallDecision, Engine, ResultDecision, TurnState
-from tercel.guards._blocking import BlockingTurn
+from tercel.guards import BlockingTurn, CallDecision, Engine, ResultDecision, TurnState
 from tercel.guards._connector import render_guidance
-from tercel.messages import Message
+from tercel.messages import Message, new_call_id
 
 ResponseT = TypeVar("ResponseT")
+
+TOOL_ASKS = "the tool asks for approval"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ async def guarded_response(
     as it is written, if it streams, and then a `Draft`. This yields the text that may be shown,
     and then that draft with the only `text` that may be stored: the caller puts it in `response`.
     """
-    if turn._phase == "settled":
+    if turn.is_settled:
         engine.reopen_output(turn)
     gate = engine.open_gate(turn, history=history)
     while True:
@@ -52,7 +53,7 @@ async def guarded_response(
         assert draft is not None
         if draft.has_calls:
             # Words beside calls are no reply, so they get no verdict; a guard cannot let them by.
-            passed = gate.shown if engine._chains["output"].enforces else draft.text
+            passed = gate.shown if engine.enforces("output") else draft.text
         else:
             decision = await engine.run_output(turn, reply=draft.text, history=history)
             if decision.text is None:
@@ -63,6 +64,17 @@ async def guarded_response(
             yield text
         yield replace(draft, text=passed)
         return
+
+
+def distinct_ids(
+    ids: Iterable[str | None], history: Iterable[Message] = (), new: Callable[[], str] = new_call_id
+) -> list[str]:
+    """The ids of a step's calls, with a `new` one for each that is missing or has been used."""
+    taken, distinct = {call.id for message in history for call in message.calls}, []
+    for given in ids:
+        distinct.append(given if given and given not in taken else new())
+        taken.add(distinct[-1])
+    return distinct
 
 
 async def perform(

@@ -1,0 +1,41 @@
+"""What is the same in every framework. `tercel.connectors` exports the part that others need."""
+
+from tercel.connectors._shared import _refusals as refusals
+from tercel.connectors._shared._arrival import Arrival
+from tercel.connectors._shared._models import AnyModel, as_model, read_response_format
+from tercel.connectors._shared._steps import (
+    TOOL_ASKS,
+    Attempt,
+    Draft,
+    aborting,
+    distinct_ids,
+    guarded_response,
+    perform,
+)
+from tercel.guards._chain import as_json
+from tercel.guards._connector import Connector, ModelT, render_guidance
+from tercel.guards._injected import injected_values
+from tercel.guards._turn import read_call, read_saved, write_call
+
+__all__ = [
+    "TOOL_ASKS",
+    "AnyModel",
+    "Arrival",
+    "Attempt",
+    "Connector",
+    "Draft",
+    "ModelT",
+    "aborting",
+    "as_json",
+    "as_model",
+    "distinct_ids",
+    "guarded_response",
+    "injected_values",
+    "perform",
+    "read_call",
+    "read_response_format",
+    "read_saved",
+    "refusals",
+    "render_guidance",
+    "write_call",
+]

@@ -1,0 +1,44 @@
+"""What the five frameworks' connectors do alike, beyond the contract."""
+
+import pytest
+
+from tercel import TercelConfigError, connectors
+from tercel.connectors._shared import Arrival, as_model
+
+NAMES = [f"{name}Connector" for name in ("PydanticAI", "LangChain", "OpenAIAgents", "MAF", "ADK")]
+
+
+@pytest.fixture(params=NAMES)
+def connector(request):
+    return getattr(connectors, request.param)
+
+
+@pytest.mark.parametrize("spec", ["hf:acme/tiny", "ollama:qwen", "openai:qwen@http://127.0.0.1:1"])
+def test_a_spec_is_never_taken_for_the_name_of_a_hosted_model(connector, spec):
+    assert type(connector(spec).model).__name__ == "TercelModel"
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "cause"),
+    [(" ", {}, "name is empty"), (7, {}, "not 7"), (None, {"hue": 1}, '"hue" is not an option')],
+)
+def test_a_mistake_has_the_same_words(connector, model, options, cause):
+    with pytest.raises(TercelConfigError, match=cause):
+        connector(model, **options)
+
+
+@pytest.mark.parametrize("name", ["gpt-5", "openai/gpt-5", "ft:gpt-4:acme", "openai:gpt-5"])
+def test_any_other_text_is_the_frameworks_name(name):
+    assert as_model(name, lambda _: None, owns_openai=True) == name
+
+
+@pytest.mark.parametrize(
+    ("is_stored", "replaced"),
+    [
+        (False, ["user", "assistant", "system", "*", "system"]),
+        (True, ["assistant", "system", "*", "system"]),
+    ],
+)
+def test_one_message_stands_in_for_the_new_ones(is_stored, replaced):
+    roles = ["user", "assistant", "user", "system", "user", "system"]
+    assert Arrival(roles, str, is_stored=is_stored).replaced("*") == replaced
