@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tercel import Atom, Knowledge, Orbital, TercelConfigError, ToolCall, Verdict, orbital
+from tercel import Atom, Knowledge, Orbital, TercelConfigError, ToolCall, Verdict, guards, orbital
 from tercel.connectors import Connector, NativeConnector, render_guidance
 from tercel.guards import acheck, check
 from tercel.testing import ScriptedBackend
@@ -175,3 +175,20 @@ def test_one_string_is_checked_with_no_agent():
     assert check("hi", [shout, ALLOW]).text == "HI"
     outcome = asyncio.run(acheck("hi", saying(Verdict.block("No.", reason="rude"))))
     assert (bool(outcome), outcome.text, outcome.reason) == (False, "No.", "rude")
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        guards.deny("delet"),
+        guards.ArgumentOrbital("path", tools=["delet"], choices=["a"]),
+        guards.PathOrbital(".", arguments=["path"], tools=["delet"]),
+    ],
+)
+def test_a_rule_for_a_misspelt_tool_is_pointed_out(rule, caplog):
+    def delete(path: str) -> None: ...
+
+    atom(tools=[delete], call_orbitals=[guards.deny("delete", "send_*")]).build()
+    assert not caplog.text
+    atom(tools=[delete], call_orbitals=[rule]).build()
+    assert '"delet", which is not a tool' in caplog.text

@@ -104,3 +104,15 @@ def test_leaving_a_stream_aborts_its_turn():
     next(events)
     events.close()
     assert [report.final_action for report in reports] == ["aborted"]
+
+
+def test_a_later_orbital_that_lengthens_the_text_lets_no_unsettled_part_out():
+    longer = orbital(lambda ctx: Verdict.rewrite(ctx.message.replace("p", "p" * 30)), lookahead=0)
+    assert "".join(deltas("It is the top secret of all", redact, longer)) == "It is the […] of all"
+
+
+def test_a_plain_run_checks_the_reply_once():
+    seen = []
+    spy = orbital(lambda ctx: seen.append(ctx.message) or Verdict.allow(), lookahead=0)
+    Agent(model=ScriptedBackend(["one two three"]), output_orbitals=[spy]).run("Hi")
+    assert seen == ["one two three"]

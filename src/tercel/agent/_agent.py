@@ -22,6 +22,7 @@ from tercel.messages import MessageLike, as_messages
 from tercel.models import Encoder
 from tercel.routing import Router
 from tercel.tools import Registry, ToolLike
+from tercel.tools._injected import injected_values
 
 History = Iterable[MessageLike] | None
 Context = Mapping[str, Any] | None
@@ -113,7 +114,7 @@ class Agent:
             context: the values of the tools' `Injected` parameters, by name.
             conversation_id: what orbitals, reports and spans call this conversation.
         """
-        return drain(self._start(request, history, context, conversation_id))
+        return drain(self._start(request, history, context, conversation_id, is_watched=False))
 
     async def arun(
         self,
@@ -123,7 +124,8 @@ class Agent:
         context: Context = None,
         conversation_id: str | None = None,
     ) -> AgentResult:
-        return await acall(partial(drain, self._start(request, history, context, conversation_id)))
+        steps = self._start(request, history, context, conversation_id, is_watched=False)
+        return await acall(partial(drain, steps))
 
     def stream(
         self,
@@ -163,7 +165,13 @@ class Agent:
         return await acall(partial(drain, self._resume(paused, approved, context)))
 
     def _start(
-        self, request: str, history: History, context: Context, conversation_id: str | None
+        self,
+        request: str,
+        history: History,
+        context: Context,
+        conversation_id: str | None,
+        *,
+        is_watched: bool = True,
     ) -> Steps:
         if not isinstance(request, str):
             raise TercelConfigError(
@@ -177,7 +185,9 @@ class Agent:
 
         def steps() -> Steps:  # A stream that nobody reads must start no turn.
             state = self.engine.start_turn(conversation_id=conversation_id)
-            return (yield from self._run(state, progress, values).begin(request))
+            run = self._run(state, progress, values)
+            run.is_watched = is_watched
+            return (yield from run.begin(request))
 
         return steps()
 
@@ -196,12 +206,5 @@ class Agent:
 
     def _injected(self, context: Context) -> dict[str, Any]:
         require_type("context", context, Mapping | None, "a dict")
-        context = dict(context or {})
-        for tool in self.tools:
-            for name in tool.injected:
-                if name not in context:
-                    raise TercelConfigError(
-                        f'tool "{tool.name}" needs the injected value "{name}".',
-                        hint=f'pass context={{"{name}": ...}}.',
-                    )
-        return context
+        injected_values(self.tools, context or {}, how='context={"NAME": ...}')
+        return dict(context or {})

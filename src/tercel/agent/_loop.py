@@ -15,13 +15,12 @@ from typing import Any
 
 from tercel._runtime import check_cancelled, relay
 from tercel.agent._paused import Progress, write_paused
-from tercel.agent._repeats import is_repeat
 from tercel.agent._results import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.agent._steering import Steering
 from tercel.agent._window import Window, is_too_long
 from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
 from tercel.guards import CallDecision, OutputGate, ResultDecision
-from tercel.guards._blocking import BlockingTurn, _take
+from tercel.guards._blocking import BlockingTurn
 from tercel.guards._connector import render_guidance
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import Decision, Router
@@ -29,6 +28,7 @@ from tercel.routing._decision import CUT_ANSWER, ModelReplied
 from tercel.routing._job import Choice
 from tercel.routing._syntax import format_call
 from tercel.tools._render import cut
+from tercel.tools._repeats import is_repeat
 
 Steps = Generator[AgentEvent, None, AgentResult]
 
@@ -40,7 +40,7 @@ class Run:
     """One turn of a conversation. All of a run's state is here, so an agent has none.
 
     With a `window`, earlier turns that do not fit the model are kept from it, but not from the
-    orbitals.
+    orbitals. Unless it `is_watched`, text is not checked piece by piece for an early release.
     """
 
     router: Router
@@ -50,6 +50,7 @@ class Run:
     context: Mapping[str, Any]
     steering: Steering = field(default_factory=Steering)
     window: Window | None = None
+    is_watched: bool = True
     _passes: list[ModelReplied] = field(default_factory=list)
     _decisions: list[Decision] = field(default_factory=list)
     _gate: OutputGate | None = None
@@ -114,12 +115,11 @@ class Run:
         return (yield from self._steps((yield from self._step(self.progress.proposed, answers))))
 
     def _from_results(self, results: Sequence[CallResult]) -> Steps:
-        progress, engine, state = self.progress, self.turn.engine, self.turn.state
+        progress, state = self.progress, self.turn.state
         state._call_annotations |= progress.handed_annotations
         progress.handed, progress.handed_annotations = [], {}
         for result in results:
-            step = engine.run_result(state, result=result, history=progress.messages)
-            self._record(_take(step, engine.atom.result_orbitals))
+            self._record(self.turn.result(result, progress.messages))
         yield from map(CallFinished, progress.calls[-len(results) :])
         if progress.proposed:
             return (yield from self._from_pause({}))
@@ -177,7 +177,8 @@ class Run:
 
         def note(event: TextDelta | ModelReplied) -> TextDelta | None:
             if isinstance(event, TextDelta):
-                return TextDelta(text) if (text := self.turn.feed(gate, event.text)) else None
+                text = self.turn.feed(gate, event.text) if self.is_watched else ""
+                return TextDelta(text) if text else None
             self._passes.append(event)
             return None
 

@@ -14,8 +14,9 @@ from tercel.client._flow import Flow, either
 from tercel.client._replies import Reply
 from tercel.client._requests import chat_call, chat_request
 from tercel.client.errors import HawkAPIError, ToolLoopError
-from tercel.errors import CallError, TercelConfigError
+from tercel.errors import CallError
 from tercel.tools import Registry, ToolLike, execute, render_result
+from tercel.tools._injected import injected_values
 from tercel.tools._tool import no_function
 from tercel.wire._hawk import ChatRequest, ChatResponse, Message, ToolCall, ToolResult
 
@@ -97,11 +98,7 @@ def runnable(tools: Iterable[ToolLike], context: Mapping[str, Any] | None) -> Re
     for tool in registry:
         if tool.function is None:
             raise no_function(tool)
-        if missing := [name for name in tool.injected if name not in (context or {})]:
-            raise TercelConfigError(
-                f'tool "{tool.name}" needs "{missing[0]}" from the context.',
-                hint=f'pass context={{"{missing[0]}": ...}}.',
-            )
+    injected_values(registry, context or {}, how='context={"NAME": ...}')
     return registry
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, get_args
@@ -30,6 +31,8 @@ Approver = Callable[[ToolCall, str], bool | Awaitable[bool]]
 Listener = Callable[[TurnReport], object]
 
 _MARKS = ("untrusted", "read_only", "preapproved")
+_log = logging.getLogger("tercel.guards")
+
 _READABLE: dict[Side, tuple[Side, ...]] = {
     "input": (),
     "output": ("input",),
@@ -123,12 +126,21 @@ class Atom(Generic[AgentT]):
                     f'{mark} names "{min(unknown)}", which is not a tool.',
                     hint="name a tool that the atom or its connector is given.",
                 )
+        if own and not self.connector.finds_more_tools:
+            self._warn_of_idle_rules([*own, *theirs])
 
     def create_engine(self) -> Engine:
         return Engine(self)
 
     def build(self) -> AgentT:
         return self.connector.build(self, self.create_engine())
+
+    def _warn_of_idle_rules(self, tools: list[str]) -> None:
+        """Only a warning, since a daemon's client may bring that tool."""
+        for one in (*self.call_orbitals, *self.result_orbitals):
+            for name in one._tool_patterns():
+                if name not in tools and not set(name) & set("*?["):
+                    _log.warning('orbital "%s" names "%s", which is not a tool', one.name, name)
 
     def _chain(self, side: Side) -> Sequence[Orbital]:
         chain: Sequence[Orbital] = getattr(self, f"{side}_orbitals")

@@ -80,6 +80,9 @@ class Chain:
                 outcome.annotations[one.name] = verdict.annotations
             if not observed and _apply(outcome, one, verdict, after):
                 break
+            if ctx.partial and not observed and one.lookahead:
+                # Cut here and not at the end: a later rewrite may lengthen what is unsettled.
+                outcome.ctx = replace(outcome.ctx, message=outcome.ctx.message[: -one.lookahead])
         return outcome
 
     def _result(

@@ -51,8 +51,7 @@ class OutputGate:
         self._checked_chars = size
         ctx = replace(self._ctx, message=self._draft)
         outcome = await self._chain.run(ctx, Span(), lambda _: None)
-        passed = outcome.ctx.message
-        return "" if outcome.stop else self._release(passed[: max(len(passed) - lookahead, 0)])
+        return "" if outcome.stop else self._release(outcome.ctx.message)
 
     def restart(self) -> None:
         """Drop what is held, for a new draft after a regeneration or a step of calls."""

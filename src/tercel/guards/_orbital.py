@@ -142,6 +142,10 @@ class Orbital(ABC):
         kind = type(self).__name__
         return _WORD_START.sub("_", kind.removesuffix("Orbital") or kind).lower()
 
+    def _tool_patterns(self) -> Iterable[str]:
+        """The tools that it is meant to restrain, so that a misspelt one can be pointed out."""
+        return ()
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={getattr(self, 'name', None)!r})"
 

@@ -14,8 +14,8 @@ from tercel.connectors._shared._steps import (
 )
 from tercel.guards._chain import as_json
 from tercel.guards._connector import Connector, ModelT, render_guidance
-from tercel.guards._injected import injected_values
 from tercel.guards._turn import read_call, read_saved, write_call
+from tercel.tools._injected import injected_values
 
 __all__ = [
     "TOOL_ASKS",

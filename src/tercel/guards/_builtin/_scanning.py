@@ -104,6 +104,9 @@ class ScanningOrbital(Orbital):
             return self._judge(ctx)
         return await acall(lambda: self._judge(ctx))
 
+    def _tool_patterns(self) -> Iterable[str]:
+        return self.tools or ()
+
     def config(self) -> dict[str, Any]:
         names = ("action", "replacement", "reply", "guidance", "tools")
         return super().config() | {name: getattr(self, name) for name in names}

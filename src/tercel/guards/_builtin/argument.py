@@ -106,6 +106,9 @@ class ArgumentOrbital(Orbital):
             and (self.maximum is None or number <= self.maximum)
         )
 
+    def _tool_patterns(self) -> Iterable[str]:
+        return self.tools or ()
+
     def config(self) -> dict[str, Any]:
         names = (
             "argument",

@@ -88,6 +88,9 @@ class CallBudgetOrbital(Orbital):
             return stop_call(self.action, self.reply, "conversation_budget", notes)
         return Verdict.allow(annotations=notes)
 
+    def _tool_patterns(self) -> Iterable[str]:
+        return self.tools or ()
+
     def config(self) -> dict[str, Any]:
         names = ("per_turn", "per_conversation", "tools", "per_tool", "action", "reply")
         return super().config() | {name: getattr(self, name) for name in names}

@@ -103,6 +103,9 @@ class PathOrbital(Orbital):
             raise _Refused("path_outside_folder")
         return real
 
+    def _tool_patterns(self) -> Iterable[str]:
+        return self.tools or ()
+
     def config(self) -> dict[str, Any]:
         names = ("arguments", "tools", "optional", "reply")
         own = {name: getattr(self, name) for name in names}

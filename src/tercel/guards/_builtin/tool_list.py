@@ -59,6 +59,9 @@ class ToolListOrbital(Orbital):
         reason = "tool_needs_approval" if self.action == "ask" else "tool_not_allowed"
         return stop_call(self.action, self.reply, reason)
 
+    def _tool_patterns(self) -> Iterable[str]:
+        return self.deny
+
     def config(self) -> dict[str, Any]:
         names = ("allow", "deny", "action", "side_effects_only", "reply")
         return super().config() | {name: getattr(self, name) for name in names}

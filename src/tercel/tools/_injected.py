@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tercel.errors import TercelConfigError
-from tercel.tools import Tool
+from tercel.tools._tool import Tool
 
 _ABSENT = object()
 
