@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tercel import __version__
 from tercel.backends import ModelLike
@@ -20,13 +20,17 @@ from tercel.messages import ToolCall
 from tercel.routing import Decision, Router
 from tercel.tools import Tool, execute, jsonable, render_result
 
+if TYPE_CHECKING:
+    from tercel.client import HawkClient
+    from tercel.evals._remote import RemoteRouter
+
 _MAX_RESULT_CHARS = 1000
 _FAULTS_OF_ONE_CASE = ("E_CONTEXT_OVERFLOW", "E_LIMIT")
 
 
 def evaluate(
     cases: Iterable[Case],
-    router: Router | ModelLike = None,
+    router: Router | ModelLike | HawkClient | RemoteRouter = None,
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -40,7 +44,8 @@ def evaluate(
     or a server that fails raises, since that says nothing of the case; `resume` goes on from there.
 
     Args:
-        router: a router, or a model for a router with the default settings.
+        router: a router, a model for a router with the default settings, or a `HawkClient`, whose
+            daemon then decides each case as a dry run.
         out: a run file, which gets each outcome as soon as it is known.
         resume: keep the outcomes in `out` whose request, label and tools are still the same.
         run_tools: run the calls that are right; a tool that fails makes its case an `error`.
@@ -54,11 +59,11 @@ def evaluate(
         )
     if resume and out is None:
         raise TercelConfigError("there is no run to resume.", hint="name its file with --out.")
-    if not isinstance(router, Router):
-        router = Router(router)
+    router = _as_router(router)
     path = None if out is None else Path(out)
     blanks = list(_blanks(listed))
-    run = Run(router.backend.name, (), _settings(router, run_tools), len(listed))
+    model = router.backend.name if isinstance(router, Router) else router.model
+    run = Run(model, (), _settings(router, run_tools), len(listed))
     with _reserved(path):
         done = _start(path, run, blanks, resume) if path else {}
         for outcome in done.values():
@@ -77,18 +82,32 @@ def evaluate(
     return run
 
 
-def _settings(router: Router, run_tools: bool) -> dict[str, Any]:
+def _as_router(given: Router | ModelLike | HawkClient | RemoteRouter) -> Router | RemoteRouter:
+    from tercel.client import HawkClient
+    from tercel.evals._remote import RemoteRouter
+
+    if isinstance(given, Router | RemoteRouter):
+        return given
+    return RemoteRouter(given) if isinstance(given, HawkClient) else Router(given)
+
+
+def _settings(router: Router | RemoteRouter, run_tools: bool) -> dict[str, Any]:
     """All but the model that the outcomes depend on, with a name in place of each object."""
-    own = {key: getattr(value, "name", value) for key, value in vars(router._settings).items()}
-    del own["backend"]
-    instructions = "".join(message.content for message in router._opening)
+    if isinstance(router, Router):
+        own = {key: getattr(value, "name", value) for key, value in vars(router._settings).items()}
+        del own["backend"]
+        instructions = "".join(message.content for message in router._opening)
+    else:
+        own, instructions = {"daemon": router.client.health().version}, router.instructions or ""
     settings = {"tercel": __version__, "instructions": instructions, "run_tools": run_tools}
     return {**settings, **jsonable(own)}
 
 
-def _load(router: Router) -> None:
+def _load(router: Router | RemoteRouter) -> None:
     """Fetch and load the models now, so that the first case is not timed with that."""
-    if not router.backend.capabilities.scripted:
+    if not isinstance(router, Router):
+        router.wait_for_model()
+    elif not router.backend.capabilities.scripted:
         router.backend.count_tokens(".")
         router._settings.encoder.encode(["."])
 
@@ -161,7 +180,11 @@ def _start(path: Path, run: Run, blanks: Sequence[Outcome], resume: bool) -> dic
 
 
 def _attempt(
-    router: Router, case: Case, blank: Outcome, run_tools: bool, context: Mapping[str, Any] | None
+    router: Router | RemoteRouter,
+    case: Case,
+    blank: Outcome,
+    run_tools: bool,
+    context: Mapping[str, Any] | None,
 ) -> Outcome:
     try:
         decision = router.decide(case.messages, case.tools, answer=False)
