@@ -5,22 +5,16 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
+from typing import Annotated
 
 import typer
 
 from tercel.agent import AgentResult
 from tercel.cli._command import JsonFlag
 from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
-from tercel.cli._options import (
-    Ask,
-    Explain,
-    McpFiles,
-    RouterOptions,
-    Steps,
-    ToolFiles,
-    Trace,
-    open_registry,
-)
+from tercel.cli._daemon import DaemonOptions
+from tercel.cli._options import RouterOptions
+from tercel.cli._setup import Setup, TurnOptions
 from tercel.cli._streams import read_stdin_lines
 from tercel.cli._terminal import Terminal
 
@@ -31,21 +25,24 @@ _TOO_LONG = ("E_CONTEXT_OVERFLOW", "E_LIMIT")
 def chat(
     *,
     terminal: Terminal,
-    tools: ToolFiles = None,
-    mcp: McpFiles = None,
+    turn: TurnOptions,
     options: RouterOptions,
-    steps: Steps = 1,
-    ask: Ask = False,
-    explain: Explain = False,
-    trace: Trace = False,
+    remote: DaemonOptions,
+    session: Annotated[
+        str | None, typer.Option(metavar="ID", help="Go on with a session that the daemon stores.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Hold a conversation, one request a line.
 
     /clear forgets the conversation, Ctrl-C stops a turn, and Ctrl-D or /exit leaves.
     """
-    with open_registry(tools, mcp) as registry:
-        _converse(Conversation(terminal, options.agent(registry, steps, ask=ask), explain, trace))
+    with Setup(turn, options, remote, session).conversation(terminal) as conversation:
+        try:
+            _converse(conversation)
+        finally:
+            if conversation.session_id:
+                terminal.note(f"To go on from here, add --session {conversation.session_id}")
 
 
 def _converse(conversation: Conversation) -> None:

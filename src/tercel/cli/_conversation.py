@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass, field
 from typing import Any
 
 from tercel.agent import Agent, AgentEvent, AgentResult
@@ -14,6 +14,8 @@ from tercel.messages import Message
 
 APPROVAL_PROMPT = "[y/N] "
 
+Events = Generator[AgentEvent, None, object]
+
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "": False}
 
 
@@ -22,35 +24,71 @@ def read_answer(line: str) -> bool | None:
     return _ANSWERS.get(line.strip().lower())
 
 
-@dataclass
-class Conversation:
-    terminal: Terminal
-    agent: Agent
-    explain: bool = False
-    trace: bool = False
-    _history: list[Message] = field(default_factory=list)
-    _paused: dict[str, Any] | None = None
+class Conversation(ABC):
+    """Shows each turn in the same way, wherever it is taken."""
+
+    def __init__(
+        self, terminal: Terminal, steps: int, *, explain: bool = False, trace: bool = False
+    ) -> None:
+        self.terminal = terminal
+        self._previews = steps > 1
+        self._explain = explain
+        self._trace = trace
+        self._paused: dict[str, Any] | None = None
 
     @property
     def is_paused(self) -> bool:
         return self._paused is not None
 
+    @property
+    def session_id(self) -> str | None:
+        """What the conversation is stored as, if it is."""
+        return None
+
     def forget(self) -> None:
-        self._history, self._paused = [], None
+        self._paused = None
 
     def say(self, request: str) -> AgentResult:
         """Take a turn. Calls that waited for approval are dropped."""
-        return self._show(self.agent.stream(request, history=self._history))
+        return self._show(self._start(request))
 
     def answer(self, approved: bool) -> AgentResult:
-        return self._show(self.agent._resume(self._paused or {}, approved, None))
+        return self._show(self._resume(self._paused or {}, approved))
 
-    def _show(self, events: Generator[AgentEvent, None, object]) -> AgentResult:
+    @abstractmethod
+    def _start(self, request: str) -> Events: ...
+
+    @abstractmethod
+    def _resume(self, paused: dict[str, Any], approved: bool) -> Events: ...
+
+    def _show(self, events: Events) -> AgentResult:
         self._paused = None  # An approval that is interrupted must not be given twice.
-        previews = self.agent.max_steps > 1
-        with showing_trace(self.terminal, self.trace):
-            result = show_turn(self.terminal, events, previews=previews, explain=self.explain)
+        with showing_trace(self.terminal, self._trace):
+            result = show_turn(
+                self.terminal, events, previews=self._previews, explain=self._explain
+            )
         self._paused = result.paused
+        return result
+
+
+class LocalConversation(Conversation):
+    def __init__(self, terminal: Terminal, agent: Agent, *, explain: bool, trace: bool) -> None:
+        super().__init__(terminal, agent.max_steps, explain=explain, trace=trace)
+        self._agent = agent
+        self._history: list[Message] = []
+
+    def forget(self) -> None:
+        super().forget()
+        self._history = []
+
+    def _start(self, request: str) -> Events:
+        return self._agent.stream(request, history=self._history)
+
+    def _resume(self, paused: dict[str, Any], approved: bool) -> Events:
+        return self._agent._resume(paused, approved, None)
+
+    def _show(self, events: Events) -> AgentResult:
+        result = super()._show(events)
         # A turn that came to nothing is left out, so that it cannot spoil the next one.
         if result.calls or (result.text and not result.paused):
             self._history = result.messages

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer.core import TyperGroup
@@ -16,6 +17,7 @@ from typer.core import TyperGroup
 from tercel import evals
 from tercel._settings import cache_dir
 from tercel.cli._command import JsonFlag, add_command
+from tercel.cli._daemon import DaemonOptions
 from tercel.cli._options import RouterOptions, ToolFiles, load_registry, why_not_runnable
 from tercel.cli._terminal import Terminal
 from tercel.errors import ErrorInfo, TercelConfigError
@@ -25,6 +27,9 @@ from tercel.evals._case import digest
 from tercel.evals._run import write_whole
 from tercel.routing import Router
 from tercel.tools._render import cut
+
+if TYPE_CHECKING:
+    from tercel.evals._remote import RemoteRouter
 
 _MAX_SHOWN = 10
 _MAX_REQUEST_CHARS = 300
@@ -106,6 +111,7 @@ def run_cases(
         bool, typer.Option("--run-tools", help="Run the right calls, and count those that fail.")
     ] = False,
     options: RouterOptions,
+    remote: DaemonOptions,
     running: RunOptions,
     reporting: ReportOptions,
     as_json: JsonFlag = False,
@@ -118,7 +124,7 @@ def run_cases(
     if run_tools:
         _require_runnable(cases)
     source = [str(path.resolve()) for path in (file, *(tools or ()))]
-    _evaluate(terminal, cases, source, options, running, reporting, run_tools)
+    _evaluate(terminal, cases, source, options, remote, running, reporting, run_tools)
 
 
 def run_bfcl(
@@ -141,6 +147,7 @@ def run_bfcl(
         Literal["tune", "report", "reserve", "all"], typer.Option(help="Which cases, by their id.")
     ] = "report",
     options: RouterOptions,
+    remote: DaemonOptions,
     running: RunOptions,
     reporting: ReportOptions,
     as_json: JsonFlag = False,
@@ -156,7 +163,7 @@ def run_bfcl(
         for name in names
         for case in evals.load_bfcl(data, name, split, running.size, running.seed)
     ]
-    _evaluate(terminal, cases, [*names, split], options, running, reporting)
+    _evaluate(terminal, cases, [*names, split], options, remote, running, reporting)
 
 
 def report(
@@ -197,24 +204,20 @@ def _evaluate(
     cases: Sequence[Case],
     source: list[str],
     options: RouterOptions,
+    remote: DaemonOptions,
     running: RunOptions,
     reporting: ReportOptions,
     run_tools: bool = False,
 ) -> None:
     check_cost(running.wrong_call_cost)
-    usual = options.router()._settings
-    if running.calibrate and usual.fallback:
-        raise TercelConfigError("--calibrate fits the threshold of a router with no fallback.")
     overrides = {"min_confidence": 0} if running.calibrate else {}
-    router = Router(**{**options._keywords(), **overrides})
-    rival = None
-    if running.against is not None:
-        rival = Router(**{**replace(options, model=running.against)._keywords(), **overrides})
 
-    def run_with(router: Router, out: Path | None) -> tuple[Path, Run]:
-        name = digest([source, router.backend.name, repr(options), overrides, running.seed])
+    def run_with(router: Router | RemoteRouter, out: Path | None) -> tuple[Path, Run]:
+        model = router.backend.name if isinstance(router, Router) else f"daemon {router.model}"
+        name = digest([source, model, repr(options), overrides, running.seed])
         path = out or cache_dir() / "evals" / f"{name}.jsonl"
-        with _Progress(terminal, len(cases)) as progress, router.backend:
+        engine = router.backend if isinstance(router, Router) else nullcontext()
+        with _Progress(terminal, len(cases)) as progress, engine:
             return path, evals.evaluate(
                 cases,
                 router,
@@ -224,6 +227,21 @@ def _evaluate(
                 on_outcome=progress.add,
             )
 
+    if remote.is_wanted:
+        from tercel.evals._remote import RemoteRouter
+
+        remote.check(options, against=running.against, calibrate=running.calibrate)
+        with remote.connect() as client:
+            path, run = run_with(RemoteRouter(client, options.instructions), running.out)
+        _finish(terminal, reporting, path, run)
+        return
+    usual = options.router()._settings
+    if running.calibrate and usual.fallback:
+        raise TercelConfigError("--calibrate fits the threshold of a router with no fallback.")
+    router = Router(**{**options._keywords(), **overrides})
+    rival = None
+    if running.against is not None:
+        rival = Router(**{**replace(options, model=running.against)._keywords(), **overrides})
     path, run = run_with(router, running.out)
     against = calibration = None
     if rival:

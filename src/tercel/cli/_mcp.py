@@ -9,7 +9,7 @@ import typer
 
 from tercel.agent import Agent
 from tercel.cli._options import Ask, RouterOptions, ToolFiles, load_registry
-from tercel.cli._serve import _load
+from tercel.cli._own_agent import load_named
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom
@@ -68,7 +68,7 @@ def _choose(tools: ToolFiles, spec: str | None, ask: bool) -> Agent | Atom[Any]:
             "--agent brings its own tools and guards.",
             hint="set them where the agent is made, or leave --agent out.",
         )
-    if not isinstance(found := _load(spec), Agent | Atom):
+    if not isinstance(found := load_named(spec), Agent | Atom):
         raise TercelConfigError(f'"{spec}" is a {type(found).__name__}, not an Agent or an Atom.')
     return found
 

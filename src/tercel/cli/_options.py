@@ -45,12 +45,12 @@ ModelSpec = Annotated[
     ),
 ]
 Steps = Annotated[
-    int,
+    int | None,
     typer.Option(
         "--steps",
         min=1,
         metavar="N",
-        help="1 prints the results of the calls. More lets the model read them and go on.",
+        help="1, the default, prints the results of the calls. More lets the model go on.",
     ),
 ]
 Explain = Annotated[
@@ -88,11 +88,7 @@ class RouterOptions:
         return Router(**self._keywords())
 
     def agent(self, tools: Registry, steps: int = 1, *, ask: bool = False) -> Agent:
-        for tool in tools:
-            if reason := why_not_runnable(tool):
-                raise TercelConfigError(
-                    reason, hint='"tercel run --dry-run" shows the calls without running them.'
-                )
+        require_runnable(tools)
         asking = [guards.ask()] if ask else []
         return Agent(tools, max_steps=steps, call_orbitals=asking, **self._keywords())
 
@@ -120,6 +116,14 @@ def open_registry(files: Iterable[Path] | None, configs: list[Path] | None) -> I
         logging.getLogger("mcp").setLevel(logging.CRITICAL)
     with MCPTools(configs, reserved=own.names) as remote:
         yield Registry([*own, *remote])
+
+
+def require_runnable(tools: Registry) -> None:
+    for tool in tools:
+        if reason := why_not_runnable(tool):
+            raise TercelConfigError(
+                reason, hint='"tercel run --dry-run" shows the calls without running them.'
+            )
 
 
 def why_not_runnable(tool: Tool) -> str | None:

@@ -11,16 +11,9 @@ import typer
 
 from tercel.cli._command import JsonFlag
 from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
-from tercel.cli._options import (
-    Ask,
-    Explain,
-    McpFiles,
-    RouterOptions,
-    Steps,
-    ToolFiles,
-    Trace,
-    open_registry,
-)
+from tercel.cli._daemon import DaemonOptions
+from tercel.cli._options import RouterOptions
+from tercel.cli._setup import Setup, TurnOptions
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
 from tercel.cli._trace import showing_trace
@@ -46,30 +39,26 @@ def run(
             metavar="TEXT", help='The request, in quotes. Without it, or as "-", stdin.'
         ),
     ] = None,
-    tools: ToolFiles = None,
-    mcp: McpFiles = None,
+    turn: TurnOptions,
     options: RouterOptions,
-    steps: Steps = 1,
+    remote: DaemonOptions,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the calls, and run none of them.")
     ] = False,
-    ask: Ask = False,
-    explain: Explain = False,
-    trace: Trace = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn one request into calls, and run them."""
+    setup = Setup(turn, options, remote)
     request = _read_request(text)
-    with open_registry(tools, mcp) as registry:
-        if dry_run:
-            with showing_trace(terminal, trace):
-                decision = options.router().decide(request, registry, chain=steps > 1)
-            if explain and not terminal.json:
-                show_explanations(terminal, [decision.explanation], decision.confidence)
-            error = _show_decision(terminal, decision)
-        else:
-            agent = options.agent(registry, steps, ask=ask)
-            error = _take_turn(Conversation(terminal, agent, explain, trace), request)
+    if dry_run:
+        with showing_trace(terminal, turn.trace):
+            decision = setup.decide(request)
+        if turn.explain and not terminal.json:
+            show_explanations(terminal, [decision.explanation], decision.confidence)
+        error = _show_decision(terminal, decision)
+    else:
+        with setup.conversation(terminal) as conversation:
+            error = _take_turn(conversation, request)
     if error:
         raise typer.Exit(1)
 

@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
-from functools import reduce
-from importlib import import_module
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
 from tercel.cli._options import Ask, McpFiles, RouterOptions, ToolFiles, open_registry
+from tercel.cli._own_agent import load_named, refuse_settings
 from tercel.cli._terminal import Terminal
-from tercel.errors import TercelConfigError, TercelError
-from tercel.tools._load import _run_module
-from tercel.tools._render import describe_exception
 
 _STEPS = 4
-_FORM = "write --agent MODULE:NAME or --agent FILE.py:NAME."
 
 
 def serve(
@@ -69,11 +62,8 @@ def serve(
     ] = 30,
 ) -> None:
     """Keep the model warm, and serve an agent over HTTP."""
-    if agent and (tools or mcp or steps or ask or options != RouterOptions()):
-        raise TercelConfigError(
-            "--agent brings its own tools, model and settings.",
-            hint="set them where the agent is made, or leave --agent out.",
-        )
+    if agent:
+        refuse_settings(tools, mcp, steps, ask, options != RouterOptions())
     from tercel.daemon import _server, create_app
 
     if api_key is None and not no_key:
@@ -83,7 +73,7 @@ def serve(
         open_registry(tools, mcp) as registry,
     ):
         app = create_app(
-            _load(agent) if agent else options.agent(registry, steps or _STEPS, ask=ask),
+            load_named(agent) if agent else options.agent(registry, steps or _STEPS, ask=ask),
             database=db,
             api_key=api_key,
             keyless=no_key,
@@ -99,25 +89,3 @@ def serve(
             terminal.print(f"{url}/#key={quote(key, safe='')}" if key else f"{url}/")
 
         _server.run(app, listener, drain, announce)
-
-
-def _load(spec: str) -> Any:
-    source, _, name = spec.rpartition(":")
-    if not source or not all(part.isidentifier() for part in name.split(".")):
-        raise TercelConfigError(f'"{spec}" does not name an agent.', hint=_FORM)
-    try:
-        if source.endswith(".py"):
-            file = Path(source).expanduser()
-            module = _run_module(file, file.read_bytes())
-        else:
-            sys.path.insert(0, str(Path.cwd()))
-            module = import_module(source)
-    except TercelError:
-        raise
-    except (Exception, SystemExit) as error:
-        message = f'cannot import "{source}": {describe_exception(error)}.'
-        raise TercelConfigError(message, hint=_FORM) from error
-    try:
-        return reduce(getattr, name.split("."), module)
-    except AttributeError as error:
-        raise TercelConfigError(f'"{source}" has no "{name}".', hint=_FORM) from error

@@ -53,10 +53,15 @@ def show_turn(
         show_explanations(terminal, result.explanations, result.confidence)
     if result.status == "approval":
         terminal.note(result.text, "yellow")
-    elif not streamed.strip().endswith(result.text.strip()):
+    elif not _letters(streamed).endswith(_letters(result.text)):
         terminal.print(result.text)
     unseen = [] if previews else [call.error for call in result.calls]
     for error in dict.fromkeys(filter(None, [*unseen, result.error])):
         if error.code != "E_BLOCKED":
             terminal.fail(error)
     return result
+
+
+def _letters(text: str) -> str:
+    """`text` less its white space, since a daemon's stream changes line ends."""
+    return "".join(text.split())

@@ -1,0 +1,88 @@
+"""`--agent`: an agent that the user's own code makes."""
+
+from __future__ import annotations
+
+import sys
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tercel._runtime import drain
+from tercel.agent import Agent
+from tercel.agent._native import NativeConnector
+from tercel.agent._paused import Progress
+from tercel.agent._steering import Steering
+from tercel.errors import TercelConfigError, TercelError
+from tercel.guards import Atom
+from tercel.routing import Decision
+from tercel.routing._decision import CUT_ANSWER
+from tercel.tools._load import _run_module
+from tercel.tools._render import describe_exception
+
+_FORM = "write --agent MODULE:NAME or --agent FILE.py:NAME."
+
+
+def load_named(spec: str) -> Any:
+    """Whatever `spec` names."""
+    source, _, name = spec.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")):
+        raise TercelConfigError(f'"{spec}" does not name an agent.', hint=_FORM)
+    try:
+        if source.endswith(".py"):
+            file = Path(source).expanduser()
+            module = _run_module(file, file.read_bytes())
+        else:
+            sys.path.insert(0, str(Path.cwd()))
+            module = import_module(source)
+    except TercelError:
+        raise
+    except (Exception, SystemExit) as error:
+        message = f'cannot import "{source}": {describe_exception(error)}.'
+        raise TercelConfigError(message, hint=_FORM) from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError as error:
+        raise TercelConfigError(f'"{source}" has no "{name}".', hint=_FORM) from error
+
+
+def load_agent(spec: str) -> Agent:
+    found = load_named(spec)
+    if isinstance(found, Atom) and isinstance(found.connector, NativeConnector):
+        found = found.build()
+    if isinstance(found, Agent):
+        return found
+    kind = type(found.connector if isinstance(found, Atom) else found).__name__
+    raise TercelConfigError(
+        f'"{spec}" is {"an atom with " * isinstance(found, Atom)}a {kind}.',
+        hint="name an Agent, or an Atom whose connector is a NativeConnector.",
+    )
+
+
+def refuse_settings(*given: object) -> None:
+    """Raise if any of the options that would build an agent is `given` beside `--agent`."""
+    if any(given):
+        raise TercelConfigError(
+            "--agent brings its own tools, model and settings.",
+            hint="set them where the agent is made, or leave --agent out.",
+        )
+
+
+def decide_guarded(agent: Agent, request: str) -> Decision:
+    """The first step's decision. As in a daemon's dry run, input and output orbitals apply."""
+    progress = Progress([])
+    run = agent._run(agent.engine.start_turn(), progress, {})
+    run.steering = Steering(dry=True)
+    result = drain(run.begin(request))
+    if (error := result.error) and error != CUT_ANSWER:
+        raise TercelError(error.message, code=error.code, hint=error.hint)
+    return Decision(
+        "calls" if progress.handed else "clarify" if result.status == "clarify" else "answer",
+        tuple(progress.handed),
+        result.text,
+        result.confidence,
+        result.usage,
+        truncated=error is not None,
+        explanation=next(iter(result.explanations), None),
+        replies=tuple(result.replies),
+    )

@@ -1,0 +1,233 @@
+"""One turn at a daemon, as the events that an agent in this process would give."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+from tercel import client as sdk
+from tercel.agent import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
+from tercel.agent._loop import Steps, _after_calls
+from tercel.agent._results import Status
+from tercel.cli._remote_text import AnswerFilter
+from tercel.client._tool_loop import DEFAULT_MAX_RESULT_CHARS
+from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
+from tercel.evals._remote import as_local, is_cut_answer, read_call, read_usage
+from tercel.messages import CallResult, TextDelta, Usage
+from tercel.tools import Registry, execute, render_result
+
+_SUPERVISED = "the turn is supervised"
+
+
+@dataclass
+class Session:
+    """What the turns of one conversation share.
+
+    Attributes:
+        tools: those that run in this process.
+        id: `None` until the daemon has stored something.
+        is_tainted: one of `tools` that is untrusted has run. The wire cannot say which those are,
+            so from then on each turn is supervised.
+    """
+
+    client: sdk.HawkClient
+    tools: Registry
+    steps: int
+    ask: bool
+    instructions: str | None
+    id: str | None = None
+    is_tainted: bool = False
+
+
+@dataclass(frozen=True)
+class RemoteResult(AgentResult):
+    session_id: str | None = None
+    guards: list[sdk.GuardRecord] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        guards = [record.model_dump() for record in self.guards]
+        return super().to_dict() | {"session_id": self.session_id, "guards": guards}
+
+
+class RemoteTurn:
+    """A turn through all its replies: those that hand over calls, and those that pause."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._reply = sdk.ChatResponse()
+        self._usage = Usage()
+        self._calls: dict[str, CallResult] = {}
+        self._unconfirmed: dict[str, CallResult] = {}
+        self._decisions = 0
+        self._steps_here: set[int] = set()
+        # Set once calls that ran here have used up the steps: where in `_calls` that step starts.
+        self._last_step: int | None = None
+
+    def begin(self, request: str) -> Steps:
+        return self._events(lambda: self._send(request))
+
+    def resume(self, approval_id: str, approved: bool) -> Steps:
+        client = self._session.client
+        return self._events(lambda: client.answer_approval_stream(approval_id, approved))
+
+    def _events(self, open_stream: Callable[[], sdk.StreamReader]) -> Steps:
+        started, self._usage = time.perf_counter(), Usage()
+        try:
+            result = yield from self._follow(open_stream())
+        except sdk.HawkAPIError as error:
+            result = self._failed(error)
+        result = RemoteResult(
+            result.status,
+            result.text,
+            calls=[*self._calls.values(), *self._unconfirmed.values()],
+            error=result.error,
+            confidence=self._reply.confidence,
+            usage=replace(self._usage, latency_ms=(time.perf_counter() - started) * 1000),
+            paused=result.paused,
+            session_id=self._session.id,
+            guards=self._reply.guards,
+        )
+        yield RunFinished(result)
+        return result
+
+    def _follow(self, stream: sdk.StreamReader) -> Steps:
+        client = self._session.client
+        while True:
+            reply = yield from self._read(stream)
+            if reply.tool_calls:
+                stream = self._send(results=(yield from self._run(reply.tool_calls)))
+            elif reply.approval_id:
+                waiting = client.approvals(reply.session_id)
+                calls = [c for one in waiting if one.id == reply.approval_id for c in one.calls]
+                if not (calls and all(map(self._needs_no_approval, calls))):
+                    paused = as_paused(reply.approval_id, calls)
+                    return AgentResult("approval", reply.response, paused=paused)
+                stream = client.answer_approval_stream(reply.approval_id, True)
+            else:
+                return self._last_results() or self._ending(reply)
+
+    def _send(self, prompt: str = "", results: Sequence[sdk.ToolResult] = ()) -> sdk.StreamReader:
+        session = self._session
+        return session.client.chat_stream(
+            prompt,
+            session_id=session.id,
+            system_prompt=session.instructions,
+            autonomy="supervised" if session.ask or session.is_tainted else None,
+            # The daemon does not count the steps whose calls run here.
+            max_turns=max(session.steps - len(self._steps_here), 1),
+            tools=session.tools,
+            tool_results=results,
+            # It always lets the model read their results, so the most we can do is bar more calls.
+            tool_choice=None if self._last_step is None else "none",
+        )
+
+    def _read(self, stream: sdk.StreamReader) -> Generator[AgentEvent, None, sdk.ChatResponse]:
+        """Closing this drops the connection, which cancels the daemon's work."""
+        answer, session = AnswerFilter(), self._session
+        with stream:
+            try:
+                for event in stream.events():
+                    if event.call or event.event == "done":  # Sooner, the session may never be.
+                        session.id = stream.session_id
+                    if isinstance(event.call, sdk.CallRecord):
+                        answer.after(_read_result(event.call))
+                        yield CallFinished(self._record(event.call))
+                    elif event.call:
+                        yield CallStarted(read_call(event.call))
+                    elif self._last_step is None and (text := answer.feed(event.text)):
+                        yield TextDelta(text)
+            except sdk.StreamError as error:
+                if is_cut_answer(error):
+                    session.id = stream.session_id
+                raise
+            reply = self._reply = stream.collect()
+        for call in reply.calls:  # A reply that is fetched again comes without its events.
+            if call.id not in self._calls:
+                self._record(call)
+        self._usage += read_usage(reply)
+        self._decisions += reply.turns_taken
+        return reply
+
+    def _run(
+        self, calls: Sequence[sdk.ToolCall]
+    ) -> Generator[AgentEvent, None, list[sdk.ToolResult]]:
+        session, results = self._session, []
+        self._steps_here.add(self._decisions)
+        if self._decisions >= session.steps and self._last_step is None:
+            self._last_step = len(self._calls) if session.steps > 1 else 0
+        for call in map(read_call, calls):
+            yield CallStarted(call)
+            try:
+                tool = session.tools.get(call.name)
+            except CallError as unknown:  # The turn was begun by a client with other tools.
+                made = CallResult(call.name, call.arguments, call.id, error=unknown.info)
+            else:
+                session.is_tainted |= tool.untrusted
+                made = execute(tool, call)
+            self._unconfirmed[call.id] = made
+            results.append(
+                sdk.ToolResult(tool_use_id=call.id, content=_sent(made), is_error=bool(made.error))
+            )
+        return results
+
+    def _record(self, record: sdk.CallRecord) -> CallResult:
+        """A result from here went out as text, cut. It is kept whole unless a guard changed it."""
+        call = _read_result(record)
+        if (made := self._unconfirmed.pop(call.id, None)) and (
+            render_result(call, None) == _sent(made)
+        ):
+            call = made
+        self._calls[call.id] = call
+        return call
+
+    def _needs_no_approval(self, call: sdk.PendingCall) -> bool:
+        """Under supervision the daemon asks about all our tools, since any might have effects."""
+        tool = self._session.tools.find(call.name)
+        return tool is not None and not tool.side_effects and call.reason == _SUPERVISED
+
+    def _last_results(self) -> AgentResult | None:
+        if self._last_step is None or self._unconfirmed:
+            return None
+        calls = list(self._calls.values())[self._last_step :]
+        return _after_calls(calls, [render_result(call, None) for call in calls])
+
+    def _ending(self, reply: sdk.ChatResponse) -> AgentResult:
+        if reply.status != "error":
+            return AgentResult(cast("Status", reply.status or "final"), reply.response)
+        for call in reversed(self._calls.values()):
+            # The daemon adds the message of the call that failed to the others' results.
+            if call.error and reply.response.endswith(call.error.message):
+                text = reply.response.removesuffix(call.error.message).removesuffix("\n")
+                return AgentResult("error", text, error=call.error)
+        return AgentResult("error", error=ErrorInfo(TercelError.code, reply.response))
+
+    def _failed(self, failure: sdk.HawkAPIError) -> AgentResult:
+        error, results = as_local(failure), self._last_results()
+        if isinstance(error, TercelConfigError):
+            raise error from None
+        if results and (isinstance(error, CallError) or error.code == "E_CONTEXT_OVERFLOW"):
+            return results  # What failed is an answer that would not have been shown.
+        if error.code == "session_not_found":
+            error.hint = "it was deleted; /clear starts a new one."
+        text = results.text if results else ""
+        if isinstance(failure, sdk.StreamError) and is_cut_answer(failure):
+            text = failure.text
+        return AgentResult("error", text, error=error.info)
+
+
+def as_paused(approval_id: str, calls: Sequence[sdk.PendingCall]) -> dict[str, Any]:
+    """A result's `paused`. The run itself stays in the daemon."""
+    return {"approval_id": approval_id, "pending": [call.model_dump() for call in calls]}
+
+
+def _sent(made: CallResult) -> str:
+    return render_result(made, DEFAULT_MAX_RESULT_CHARS)
+
+
+def _read_result(record: sdk.CallRecord) -> CallResult:
+    error = ErrorInfo(**record.error.model_dump()) if record.error else None
+    return CallResult(
+        record.name, record.arguments, record.id, record.result, error, record.latency_ms
+    )
