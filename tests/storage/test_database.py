@@ -8,7 +8,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tercel import TercelConfigError
-from tercel.storage import Database, StorageError
+from tercel.storage import Database, StorageError, _memory_tables
 from tercel.storage._migrate import VERSION_TABLE
 from tercel.storage._sessions import Sessions
 from tercel.storage._tables import metadata
@@ -24,9 +24,13 @@ Database(sys.argv[1]).close()
 
 
 def test_the_migrations_make_the_tables_that_the_code_expects(database):
+    def is_declared(name, kind, _parents):  # Each database has its own full-text tables.
+        return kind != "table" or not name.startswith("tercel_memory_text")
+
+    options = {"version_table": VERSION_TABLE, "include_name": is_declared}
     with database.read() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-        assert compare_metadata(context, metadata) == []
+        context = MigrationContext.configure(connection, opts=options)
+        assert compare_metadata(context, [metadata, _memory_tables.metadata]) == []
 
 
 def test_processes_that_start_together_all_get_the_database(database_url):

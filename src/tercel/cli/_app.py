@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tercel import __version__
-from tercel.cli import _chat, _doctor, _eval, _mcp, _models, _run, _serve, _tools
+from tercel.cli import _chat, _doctor, _eval, _mcp, _memory, _models, _run, _serve, _tools
 from tercel.cli._command import add_command
 
 app = typer.Typer(
@@ -46,3 +46,4 @@ add_command(models, "list", _models.list_stored)
 add_command(models, "rm", _models.remove)
 app.add_typer(models, name="models")
 app.add_typer(_eval.app, name="eval")
+app.add_typer(_memory.app, name="memory")

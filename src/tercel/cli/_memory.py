@@ -1,0 +1,266 @@
+"""`tercel memory`: the memory graph, straight from its database."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tercel.cli._command import JsonFlag, add_command
+from tercel.cli._streams import read_stdin
+from tercel.cli._terminal import Terminal
+from tercel.errors import TercelConfigError
+from tercel.tools._json import SURROGATE
+
+if TYPE_CHECKING:
+    from tercel.memory import Graph, Memory
+
+NodeId = Annotated[str, typer.Argument(metavar="ID", help="A node's id.")]
+Limit = Annotated[int, typer.Option(metavar="N", help="The most nodes to show.")]
+Depth = Annotated[int, typer.Option(metavar="N", help="How many edges to follow.")]
+OnlyType = Annotated[str | None, typer.Option("--type", metavar="TYPE", help="Only this type.")]
+Project = Annotated[str | None, typer.Option(metavar="NAME", help="The project within the scope.")]
+
+
+@dataclass(frozen=True)
+class Place:
+    database: Annotated[
+        str | None,
+        typer.Option(
+            "--db",
+            metavar="URL",
+            envvar="TERCEL_DB",
+            help="A SQLite file or a PostgreSQL URL. By default the daemon's own file.",
+        ),
+    ] = None
+    scope: Annotated[
+        str | None, typer.Option(metavar="NAME", help='Whose memory. By default "project".')
+    ] = None
+
+    def open(self) -> Memory:
+        from tercel.memory import Memory
+
+        if self.scope is None:
+            return Memory(self.database)
+        return Memory(self.database, scope=self.scope)
+
+
+def remember(
+    terminal: Terminal,
+    content: Annotated[str, typer.Argument(metavar="TEXT", help='The fact, or "-" for stdin.')],
+    place: Place,
+    kind: Annotated[
+        str, typer.Option("--type", metavar="TYPE", help="Such as fact, preference or bug.")
+    ] = "decision",
+    summary: Annotated[str | None, typer.Option(metavar="TEXT", help="Searched too.")] = None,
+    tags: Annotated[str | None, typer.Option(metavar="A,B", help="Searched too.")] = None,
+    project: Project = None,
+    supersedes: Annotated[
+        str | None, typer.Option(metavar="ID", help="The node that this one replaces.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Store a fact, and print its id."""
+    text = read_stdin().strip() if content == "-" else content
+    with place.open() as memory:
+        node = memory.remember(
+            text, kind, summary=summary, tags=tags, project=project, supersedes=supersedes
+        )
+    _report(terminal, node, node.id)
+
+
+def recall(
+    terminal: Terminal,
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="A question, or some words.")],
+    place: Place,
+    limit: Limit = 10,
+    depth: Depth = 2,
+    kind: OnlyType = None,
+    project: Project = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the facts that fit a query, the best first."""
+    with place.open() as memory:
+        _show(terminal, memory.recall(query, limit=limit, depth=depth, type=kind, project=project))
+
+
+def browse(
+    terminal: Terminal,
+    place: Place,
+    limit: Limit = 50,
+    offset: Annotated[int, typer.Option(metavar="N", help="How many nodes to pass over.")] = 0,
+    kind: OnlyType = None,
+    project: Project = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the latest facts."""
+    with place.open() as memory:
+        graph = memory.browse(limit=limit, offset=offset, type=kind, project=project)
+    _show(terminal, graph)
+    if graph.truncated and not as_json:
+        terminal.note(f"There are more: add --offset {offset + limit}.")
+
+
+def subgraph(
+    terminal: Terminal,
+    node: NodeId,
+    place: Place,
+    depth: Depth = 2,
+    limit: Limit = 200,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a fact and those linked to it."""
+    with place.open() as memory:
+        _show(terminal, memory.subgraph(node, depth=depth, limit=limit))
+
+
+def link(
+    terminal: Terminal,
+    from_id: Annotated[str, typer.Argument(metavar="FROM", help="A node's id.")],
+    to_id: Annotated[str, typer.Argument(metavar="TO", help="Another node's id.")],
+    place: Place,
+    kind: Annotated[
+        str, typer.Option("--type", metavar="TYPE", help="Such as supersedes or part_of.")
+    ] = "relates_to",
+    as_json: JsonFlag = False,
+) -> None:
+    """Add an edge, and print its id."""
+    with place.open() as memory:
+        edge = memory.link(from_id, to_id, kind)
+    _report(terminal, edge, edge.id)
+
+
+def unlink(
+    terminal: Terminal,
+    edge: Annotated[str, typer.Argument(metavar="ID", help="An edge's id.")],
+    place: Place,
+    as_json: JsonFlag = False,
+) -> None:
+    """Remove an edge."""
+    with place.open() as memory:
+        memory.unlink(edge)
+    _report(terminal, {"unlinked": edge}, f"Unlinked {edge}.")
+
+
+def forget(
+    terminal: Terminal,
+    place: Place,
+    node: Annotated[str | None, typer.Argument(metavar="ID", help="A node's id.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every node of --scope.")] = False,
+    erase: Annotated[
+        bool, typer.Option("--erase", help="Remove the text from the database too.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Forget a fact, for good."""
+    if everything == (node is not None) or (everything and place.scope is None):
+        raise TercelConfigError("give either a node's id, or --all with --scope NAME.")
+    with place.open() as memory:
+        if node is None:
+            memory.forget_all(scope=memory.scope, erase=erase)
+        else:
+            memory.forget(node, erase=erase)
+    done = {"forgotten": node, "scope": memory.scope, "erased": erase}
+    what = node or f"the scope {memory.scope!r}"
+    _report(terminal, done, f"{'Erased' if erase else 'Forgot'} {what}.")
+
+
+def scopes(terminal: Terminal, place: Place, as_json: JsonFlag = False) -> None:
+    """Count the facts in each scope."""
+    with place.open() as memory:
+        sizes = {name: n for name, n in memory.scopes().items() if place.scope in (None, name)}
+    if as_json:
+        terminal.print_json({"scopes": sizes})
+    else:
+        terminal.print_table(("SCOPE", "NODES"), [(name, str(n)) for name, n in sizes.items()])
+
+
+def export(
+    terminal: Terminal,
+    place: Place,
+    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="By default stdout.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write one scope as JSON."""
+    with place.open() as memory:
+        data = memory.export()
+    if file is None:
+        terminal.print(json.dumps(data, indent=None if as_json else 2))
+        return
+    text = json.dumps(data, indent=2, ensure_ascii=False)
+    _save(file, SURROGATE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
+    counts = {"nodes": len(data["nodes"]), "edges": len(data["edges"])}
+    _report(terminal, counts, "Exported {nodes} nodes and {edges} edges.".format(**counts))
+
+
+def import_file(
+    terminal: Terminal,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An export.")],
+    place: Place,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add an export: all of it, or after an error nothing."""
+    with place.open() as memory:
+        done = memory.import_(file, scope=place.scope)
+    text = f"Imported {done.nodes} nodes and {done.edges} edges"
+    _report(terminal, done, f"{text}; skipped {done.skipped} nodes, and forgot {done.forgotten}.")
+
+
+def reindex(terminal: Terminal, place: Place, as_json: JsonFlag = False) -> None:
+    """Make the vectors that are missing, as after a change of encoder."""
+    with place.open() as memory:
+        count = memory.reindex()
+    _report(terminal, {"encoded": count}, f"Encoded {count} nodes.")
+
+
+def _report(terminal: Terminal, value: object, text: str) -> None:
+    if terminal.json:
+        terminal.print_json(value)
+    else:
+        terminal.print(text)
+
+
+def _show(terminal: Terminal, graph: Graph) -> None:
+    if terminal.json:
+        terminal.print_json(graph)
+        return
+    if not graph.nodes:
+        terminal.note("Nothing was found.")
+        return
+    nodes = [
+        (node.id, node.type + " (superseded)" * node.superseded, " ".join(node.content.split()))
+        for node in graph.nodes
+    ]
+    terminal.print_table(("NODE", "TYPE", "CONTENT"), nodes)
+    if graph.edges:
+        terminal.print()
+        edges = [(edge.id, edge.from_id, edge.type, edge.to_id) for edge in graph.edges]
+        terminal.print_table(("EDGE", "FROM", "TYPE", "TO"), edges)
+
+
+def _save(file: Path, text: str) -> None:
+    """Replace a file in one step, so that a full disk spares the last backup. It is private."""
+    if file.exists() and not file.is_file():  # A pipe or a device must stay one.
+        file.write_text(text, encoding="utf-8")
+        return
+    target = file.resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            draft.touch(0o600)
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(file)) from error
+
+
+app = typer.Typer(help="Remember, recall and forget facts.", rich_markup_mode=None)
+for _command in (remember, recall, subgraph, link, unlink, forget, scopes, export, reindex):
+    add_command(app, _command.__name__, _command)
+add_command(app, "list", browse)
+add_command(app, "import", import_file)

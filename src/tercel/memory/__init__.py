@@ -1,0 +1,7 @@
+"""A graph of things to remember, searched by words, by meaning and along its edges."""
+
+from tercel.memory._errors import CycleError, NotFoundError
+from tercel.memory._graph import Edge, Graph, Imported, Node
+from tercel.memory._memory import Memory
+
+__all__ = ["CycleError", "Edge", "Graph", "Imported", "Memory", "Node", "NotFoundError"]

@@ -1,0 +1,70 @@
+"""Changes to one scope. The caller holds its lock, so what is checked here stays true."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+
+from tercel.errors import TercelConfigError
+from tercel.memory._checks import ACYCLIC_TYPES, new_id
+from tercel.memory._errors import CycleError, NotFoundError
+from tercel.memory._graph import Edge
+from tercel.memory._terms import labels, terms, text_of
+from tercel.storage._memory import Scope
+from tercel.storage._memory_edges import EdgeRow
+from tercel.storage._memory_nodes import NewNode, NodeRow, batches
+from tercel.wire._hawk import is_valid_id
+
+
+def find_node(scope: Scope, node_id: str, *, or_forgotten: bool = False) -> NodeRow:
+    row = scope.nodes.named([node_id]).get(node_id) if _is_id("node", node_id) else None
+    if row is None or not (row.is_live or or_forgotten):
+        raise _not_found("node", node_id, scope)
+    return row
+
+
+def add_nodes(scope: Scope, new: Sequence[NewNode]) -> dict[int, str]:
+    """Store and index `new`. Returns the text to encode for each key."""
+    texts = {}
+    for batch in batches(new):
+        keys, indexed = scope.nodes.add(batch), {}
+        for node in batch:
+            if node.data:
+                text = texts[keys[node.id]] = text_of(node.data)
+                indexed[keys[node.id]] = [*terms(text), *labels(node.type, node.project)]
+        if indexed:
+            scope.text.add(indexed)
+    return texts
+
+
+def add_edge(scope: Scope, source: NodeRow, target: NodeRow, kind: str) -> Edge:
+    if source.key == target.key:
+        raise CycleError(f"the node {source.id} cannot be linked to itself.")
+    if (edge := scope.edges.find(source.key, target.key, kind)) is None:
+        paths = scope.edges.leading_to([source.key], kind) if kind in ACYCLIC_TYPES else []
+        if any(start == target.key for start, _ in paths):
+            raise CycleError(
+                f'"{kind}" edges already lead from {target.id} to {source.id}, '
+                "and may not form a cycle.",
+                hint='unlink one of them, or use "relates_to".',
+            )
+        edge = EdgeRow(new_id("edge"), source.key, target.key, kind)
+        scope.edges.add([edge])
+    return Edge(edge.id, source.id, target.id, kind)
+
+
+def remove_edge(scope: Scope, edge_id: str) -> None:
+    if not (_is_id("edge", edge_id) and scope.edges.remove(edge_id)):
+        raise _not_found("edge", edge_id, scope)
+
+
+def _is_id(kind: str, value: object) -> bool:
+    if not isinstance(value, str):
+        raise TercelConfigError(
+            f"the {kind}'s id must be text, not {type(value).__name__}.", hint=f"pass {kind}.id."
+        )
+    return is_valid_id(value)
+
+
+def _not_found(kind: str, given: str, scope: Scope) -> NotFoundError:
+    return NotFoundError(f"there is no {kind} {reprlib.repr(given)} in the scope {scope.name!r}.")

@@ -1,0 +1,169 @@
+"""The export format: writing one scope, and reading a file back with every value checked."""
+
+from __future__ import annotations
+
+import json
+import os
+import reprlib
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tercel._settings import require_type
+from tercel._text import decode_text
+from tercel.errors import TercelConfigError
+from tercel.memory._checks import edge_type, new_id, new_node, optional_text
+from tercel.memory._graph import Edge, as_node
+from tercel.storage._memory import Scope
+from tercel.storage._memory_nodes import NewNode
+from tercel.wire._hawk import is_valid_id
+
+T = TypeVar("T")
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_FORMAT = "tercel-memory"
+_VERSION = 1
+_DETAILS = ("type", "summary", "tags", "project", "session", "agent")
+_YEARS = range(1970, 3000)
+
+
+@dataclass(frozen=True)
+class Export:
+    scope: str | None
+    nodes: list[NewNode]
+    edges: list[Edge]
+    forgotten: list[str]
+
+
+def write_export(scope: Scope) -> dict[str, Any]:
+    rows = scope.nodes.all()
+    ids = {row.key: row.id for row in rows}
+    nodes = [
+        {"id": row.id, "type": row.type, **row.data}
+        | ({"project": row.project} if row.project else {})
+        | {"created_at": as_node(row, scope.name).created_at.isoformat()}
+        for row in rows
+        if row.is_live
+    ]
+    edges = (Edge(one.id, ids[one.source], ids[one.target], one.type) for one in scope.edges.all())
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "scope": scope.name,
+        "nodes": nodes,
+        "edges": list(map(asdict, edges)),
+        "forgotten": [row.id for row in rows if not row.is_live],
+    }
+
+
+def read_export(source: Source) -> Export:
+    require_type("the export", source, str | os.PathLike | Mapping, "a path or a dict")
+    data = source if isinstance(source, Mapping) else _load(Path(source))
+    if not isinstance(data, Mapping) or data.get("format") != _FORMAT:
+        raise TercelConfigError(
+            f'this is not an export of a memory, which has "format": "{_FORMAT}".',
+            hint='"tercel memory export" writes one.',
+        )
+    if (version := data.get("version")) != _VERSION or isinstance(version, bool):
+        raise TercelConfigError(
+            f"the export has the version {reprlib.repr(version)}, and this tercel reads {_VERSION}.",
+            hint="if a newer tercel wrote it, upgrade.",
+        )
+    _fields("the export", data, ("format", "version", "nodes"), ("scope", "edges", "forgotten"))
+    export = Export(
+        optional_text("the export's scope", data.get("scope")),
+        _each(data, "nodes", _node),
+        _each(data, "edges", _edge),
+        _each(data, "forgotten", _id),
+    )
+    seen = set()
+    for node in export.nodes:
+        if node.id in seen:
+            raise TercelConfigError(f"the export has two nodes with the id {node.id}.")
+        seen.add(node.id)
+    return export
+
+
+def _load(path: Path) -> object:
+    try:
+        data = path.read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise TercelConfigError(f"cannot read {str(path)[:300]}: {reason}.") from error
+    try:
+        return json.loads(decode_text(data, path), object_pairs_hook=_without_repeats)
+    except TercelConfigError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise TercelConfigError(f"{path} is not JSON: {error}.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise TercelConfigError(f"an object in the export has {reprlib.repr(key)} twice.")
+    return found
+
+
+def _each(data: Mapping[str, Any], name: str, read: Callable[[Any], T]) -> list[T]:
+    items = [] if data.get(name) is None else data[name]
+    require_type(f'the export\'s "{name}"', items, list, "a list")
+    found = []
+    for index, item in enumerate(items):
+        try:
+            found.append(read(item))
+        except TercelConfigError as error:
+            message = f"in the export's {name}[{index}], {error.message}"
+            raise TercelConfigError(message, code=error.code, hint=error.hint) from None
+    return found
+
+
+def _fields(name: str, data: Any, required: Collection[str], optional: Collection[str]) -> None:
+    require_type(name, data, Mapping, "an object")
+    if unknown := [key for key in data if key not in required and key not in optional]:
+        raise TercelConfigError(
+            f"{name} has the unknown field {reprlib.repr(unknown[0])}.",
+            hint=f"its fields are {', '.join([*required, *optional])}.",
+        )
+    if missing := [key for key in required if key not in data]:
+        raise TercelConfigError(f'{name} has no "{missing[0]}".')
+
+
+def _node(data: Any) -> NewNode:
+    _fields("the node", data, ("id", "content"), (*_DETAILS, "created_at"))
+    details = {name: data[name] for name in _DETAILS if data.get(name) is not None}
+    return new_node(_id(data["id"]), _moment(data.get("created_at")), data["content"], **details)
+
+
+def _edge(data: Any) -> Edge:
+    _fields("the edge", data, ("from_id", "to_id", "type"), ("id",))
+    own = new_id("edge") if data.get("id") is None else _id(data["id"])
+    return Edge(own, _id(data["from_id"]), _id(data["to_id"]), edge_type(data["type"]))
+
+
+def _id(value: Any) -> str:
+    if not is_valid_id(value):
+        raise TercelConfigError(
+            f"{reprlib.repr(value)} is no id.",
+            hint="an id is text of up to 128 letters, digits, dots, dashes and underscores.",
+        )
+    return str(value)
+
+
+def _moment(value: Any) -> float:
+    if value is None:
+        return time.time()
+    try:
+        moment = datetime.fromisoformat(value)
+        if moment.year not in _YEARS:
+            raise ValueError(value)
+    except (TypeError, ValueError):
+        raise TercelConfigError(
+            f"created_at is {reprlib.repr(value)}.",
+            hint='write a time since 1970, such as "2026-03-01T09:30:00Z".',
+        ) from None
+    return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())

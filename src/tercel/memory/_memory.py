@@ -1,0 +1,248 @@
+"""`Memory`: checks what it is given, opens a scope, and hands the work on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+from tercel._settings import require_type
+from tercel.errors import TercelConfigError
+from tercel.memory import _checks as checks
+from tercel.memory._editing import add_edge, add_nodes, find_node, remove_edge
+from tercel.memory._export import Source, read_export, write_export
+from tercel.memory._graph import Edge, Graph, Imported, Node, as_graph, as_node
+from tercel.memory._merging import merge
+from tercel.memory._recall import Search, recall, surroundings
+from tercel.memory._tools import memory_tools
+from tercel.memory._vector_search import VectorSearch
+from tercel.models import Encoder, default_encoder
+from tercel.storage._database import Database, DatabaseLike
+from tercel.storage._memory import MemoryStore, Scope
+from tercel.storage._memory_edges import SUPERSEDES
+from tercel.tools import Tool
+
+_MAX_QUERY_CHARS = 2000
+_MAX_OFFSET = 2**31 - 1
+
+
+class Memory:
+    """A graph of typed nodes and edges. Threads may share one, and processes its database.
+
+    Every operation works within one scope, and sees nothing of any other. A fault of the
+    database raises `tercel.storage.StorageError`.
+
+    Args:
+        database: a SQLAlchemy URL for SQLite or PostgreSQL, the path of a SQLite file, or an open
+            `Database`. `None` is the file in the user's data folder that the daemon uses too.
+        scope: the scope of every call that names none, such as a user's id.
+        encoder: what compares meanings, in place of the default sentence encoder.
+    """
+
+    def __init__(
+        self,
+        database: DatabaseLike | Database = None,
+        *,
+        scope: str = checks.DEFAULT_SCOPE,
+        encoder: Encoder | None = None,
+    ) -> None:
+        require_type("encoder", encoder, Encoder | None, "an Encoder")
+        self.scope = checks.scope_name(scope)
+        self._database = database if isinstance(database, Database) else Database(database)
+        self._is_borrowed = self._database is database
+        self._store = MemoryStore(self._database)
+        self._vectors = VectorSearch(self._store, encoder or default_encoder())
+
+    def __repr__(self) -> str:
+        return f"Memory({self._database.name!r}, scope={self.scope!r})"
+
+    def remember(
+        self,
+        content: str,
+        type: str = checks.DEFAULT_TYPE,
+        *,
+        summary: str | None = None,
+        tags: str | Iterable[str] | None = None,
+        project: str | None = None,
+        session: str | None = None,
+        agent: str | None = None,
+        supersedes: str | None = None,
+        scope: str | None = None,
+    ) -> Node:
+        """Store `content`. If a current node is the same in every field, that one is returned.
+
+        Args:
+            summary: searched along with the content, as `tags` are.
+            tags: a list, or one text with commas.
+            supersedes: the id of the node that this one replaces.
+        """
+        new = checks.new_node(
+            checks.new_id("node"),
+            time.time(),
+            content,
+            type=type,
+            summary=summary,
+            tags=tags,
+            project=project,
+            session=session,
+            agent=agent,
+        )
+        with self._store.write(self._named(scope)) as held:
+            twin = held.nodes.twin_of(new)
+            texts = {} if twin else add_nodes(held, [new])
+            row = twin or find_node(held, new.id)
+            if supersedes not in (None, row.id):
+                add_edge(held, row, find_node(held, supersedes), SUPERSEDES)
+        self._vectors.add(held.name, texts)
+        return as_node(row, held.name)
+
+    def recall(
+        self,
+        query: str,
+        *,
+        limit: int = 10,
+        depth: int = 2,
+        type: str | None = None,
+        project: str | None = None,
+        scope: str | None = None,
+    ) -> Graph:
+        """The current nodes that fit `query`, the best first. Its first 2,000 characters count.
+
+        Args:
+            query: plain text, in which nothing is an operator.
+            depth: how many edges to follow from the nodes that match.
+        """
+        require_type("the query", query, str, "text")
+        name = self._named(scope)
+        search = Search(
+            query.strip()[:_MAX_QUERY_CHARS], _limit(limit), _depth(depth), *_only(type, project)
+        )
+        if not search.query:
+            return Graph([], [])
+        nearness, warning = self._vectors.compare(name, search.query, search.type, search.project)
+        with self._store.read(name) as held:
+            return replace(recall(held, search, nearness), warning=warning)
+
+    def link(
+        self, from_id: str, to_id: str, type: str = "relates_to", *, scope: str | None = None
+    ) -> Edge:
+        """Add an edge, or return the one that is there. Raises `CycleError` or `NotFoundError`."""
+        kind = checks.edge_type(type)
+        with self._store.write(self._named(scope)) as held:
+            return add_edge(held, find_node(held, from_id), find_node(held, to_id), kind)
+
+    def unlink(self, id: str, *, scope: str | None = None) -> None:
+        """Remove the edge with this id."""
+        with self._store.write(self._named(scope)) as held:
+            remove_edge(held, id)
+
+    def subgraph(
+        self, id: str, *, depth: int = 2, limit: int = 200, scope: str | None = None
+    ) -> Graph:
+        """A node, then those within `depth` edges in either direction, superseded or not."""
+        bounds = _depth(depth), _limit(limit)
+        with self._store.read(self._named(scope)) as held:
+            return surroundings(held, find_node(held, id), *bounds)
+
+    def browse(
+        self,
+        *,
+        limit: int = 200,
+        offset: int = 0,
+        type: str | None = None,
+        project: str | None = None,
+        scope: str | None = None,
+    ) -> Graph:
+        """The latest nodes, superseded or not, after the first `offset`."""
+        span = checks.bounded("offset", offset, 0, _MAX_OFFSET), _limit(limit) + 1
+        with self._store.read(self._named(scope)) as held:
+            return as_graph(held, held.nodes.latest(*span, *_only(type, project)), limit)
+
+    def forget(self, id: str, *, erase: bool = False, scope: str | None = None) -> None:
+        """Take a node out of every result, for good. It is no error if it is forgotten already.
+
+        Args:
+            erase: remove its text from the database too. That rewrites a SQLite file.
+        """
+        self._forget(scope, erase, lambda held: [find_node(held, id, or_forgotten=True).key])
+
+    def forget_all(self, *, scope: str, erase: bool = False) -> None:
+        """Forget every node of one scope, which has to be named."""
+        name = checks.scope_name(scope)
+        self._forget(name, erase, lambda held: [row.key for row in held.nodes.all()])
+
+    def scopes(self) -> dict[str, int]:
+        """The scopes that have nodes, and how many."""
+        return self._store.sizes()
+
+    def export(self, *, scope: str | None = None) -> dict[str, Any]:
+        """One scope as JSON values. Of a forgotten node it has only the id."""
+        with self._store.read(self._named(scope)) as held:
+            return write_export(held)
+
+    def import_(self, source: Source, *, scope: str | None = None) -> Imported:
+        """Add an export, given as a path or a dict: all of it, or after an error nothing.
+
+        An export of another scope is taken only if `scope` is given.
+        """
+        name, export = self._named(scope), read_export(source)
+        if scope is None and export.scope not in (None, name):
+            raise TercelConfigError(
+                f"the export is of the scope {export.scope!r}, not of {name!r}.",
+                hint="name the scope that it should go into.",
+            )
+        with self._store.write(name) as held:
+            imported, texts = merge(held, export)
+        self._vectors.add(name, texts)
+        return imported
+
+    def reindex(self, *, scope: str | None = None) -> int:
+        """Encode the nodes that have no vector from this encoder, and return how many they were."""
+        return self._vectors.complete(self._named(scope))
+
+    def tools(self, *, graph: bool = False) -> list[Tool]:
+        """`remember`, `recall` and `forget` for an agent.
+
+        They work in this memory's scope, or in the run's `context["memory_scope"]`.
+
+        Args:
+            graph: add `link`, `unlink` and `subgraph`, and show ids. That takes a larger model.
+        """
+        return memory_tools(self, graph)
+
+    def close(self) -> None:
+        """Let go of the connections and the cached vectors. A later use gets them again."""
+        self._vectors.drop()
+        if not self._is_borrowed:
+            self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _named(self, scope: str | None) -> str:
+        return self.scope if scope is None else checks.scope_name(scope)
+
+    def _forget(self, scope: str | None, erase: bool, pick: Callable[[Scope], list[int]]) -> None:
+        require_type("erase", erase, bool, "True or False")
+        with self._store.write(self._named(scope)) as held:
+            held.forget(pick(held), erase=erase)
+        if erase:
+            self._vectors.drop(held.name)
+            self._store.scrub()
+
+
+def _limit(value: int) -> int:
+    return checks.bounded("limit", value, 1, checks.MAX_NODES)
+
+
+def _depth(value: int) -> int:
+    return checks.bounded("depth", value, 0, checks.MAX_DEPTH)
+
+
+def _only(kind: str | None, project: str | None) -> tuple[str | None, str | None]:
+    is_any = kind in (None, "")
+    return None if is_any else checks.node_type(kind), checks.optional_text("the project", project)

@@ -1,0 +1,115 @@
+"""Recall: match by words and by meaning, let outdated nodes give way, then walk along edges."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+
+from tercel.memory._graph import Graph, as_graph
+from tercel.memory._terms import labels
+from tercel.memory._text_search import search_text
+from tercel.memory._vector_cache import Nearness
+from tercel.storage._memory import Scope
+from tercel.storage._memory_edges import SUPERSEDES
+from tercel.storage._memory_nodes import NodeRow
+
+Scores = dict[int, float]
+
+# These two were chosen on the tuning half of `benchmarks/memory.py`, with the default encoder.
+_WORDS_WEIGHT = 0.2
+_MIN_COSINE = 0.15
+
+_STEP = 0.6
+_POOL = 50
+_WIDE_POOL = 4000
+_MAX_SEEDS = 20
+_MAX_NEIGHBOURS = 50
+
+
+@dataclass(frozen=True)
+class Search:
+    query: str
+    limit: int
+    depth: int
+    type: str | None
+    project: str | None
+
+    def allows(self, row: NodeRow) -> bool:
+        return self.type in (None, row.type) and self.project in (None, row.project)
+
+
+def recall(scope: Scope, search: Search, nearness: Nearness | None) -> Graph:
+    # The many versions of one fact can fill the first pool, and all give way to one node.
+    for pool in (_POOL + search.limit, _WIDE_POOL):
+        matched = _match(scope, search, nearness, pool)
+        scores = _give_way(scope, matched)
+        if len(scores) > search.limit or len(matched) < pool:
+            break
+    scores = _walk(scope, scores, search.depth)
+    rows: list[NodeRow] = []
+    ranked = list(_best(scores, len(scores)))
+    while ranked and len(rows) <= search.limit:
+        keys, ranked = ranked[: search.limit + 1], ranked[search.limit + 1 :]
+        live = scope.nodes.live(keys)
+        rows += [live[key] for key in keys if key in live and search.allows(live[key])]
+    return as_graph(scope, rows, search.limit, scores)
+
+
+def surroundings(scope: Scope, start: NodeRow, depth: int, limit: int) -> Graph:
+    """`start`, then the nodes within `depth` edges of it, the nearest first."""
+    rows = {start.key: start}
+    frontier = dict(rows)
+    for _ in range(depth):
+        if not frontier or len(rows) > limit:
+            break
+        pairs = scope.edges.neighbours(frontier, len(rows) + limit, history=True)
+        frontier = scope.nodes.live({far for _, far in pairs} - rows.keys())
+        rows |= sorted(frontier.items())
+    return as_graph(scope, list(rows.values()), limit)
+
+
+def _match(scope: Scope, search: Search, nearness: Nearness | None, pool: int) -> Scores:
+    shares = search_text(scope, search.query, labels(search.type, search.project), pool)
+    scores = {}
+    for key in {*_best(shares, pool), *(nearness.top(pool) if nearness else ())}:
+        share = shares.get(key, 0.0)
+        cosine = nearness.of(key) if nearness else None
+        meaning = share if cosine is None else min(max(cosine, 0.0), 1.0)
+        if share or meaning >= _MIN_COSINE:
+            scores[key] = _WORDS_WEIGHT * share + (1 - _WORDS_WEIGHT) * meaning
+    return scores
+
+
+def _give_way(scope: Scope, scores: Mapping[int, float]) -> Scores:
+    """Hand each superseded node's score on to the newest of its successors."""
+    predecessors = defaultdict(list)
+    for newer, older in scope.edges.leading_to(scores, SUPERSEDES):
+        predecessors[newer].append(older)
+    passed = dict(scores)
+    for key in TopologicalSorter(predecessors).static_order():
+        passed[key] = max(passed.get(one, 0.0) for one in (key, *predecessors.get(key, ())))
+    outdated = {key for keys in predecessors.values() for key in keys}
+    return {key: score for key, score in passed.items() if key not in outdated}
+
+
+def _walk(scope: Scope, matched: Scores, depth: int) -> Scores:
+    """Give the neighbours of the best nodes a part of their scores."""
+    scores, gained = dict(matched), matched
+    for _ in range(depth):
+        if not (seeds := _best(gained, _MAX_SEEDS)):
+            break
+        reached: Scores = {}
+        for near, far in scope.edges.neighbours(seeds, _MAX_NEIGHBOURS, history=False):
+            reached[far] = max(reached.get(far, 0.0), seeds[near] * _STEP)
+        current = _give_way(scope, _best(reached, _POOL))
+        gained = {key: score for key, score in current.items() if score > scores.get(key, 0.0)}
+        scores |= gained
+    return scores
+
+
+def _best(scores: Mapping[int, float], count: int) -> Scores:
+    """In order. Of two that are equal, the later node comes first."""
+    return dict(heapq.nlargest(count, scores.items(), key=lambda item: (item[1], item[0])))

@@ -1,0 +1,163 @@
+"""A memory as tools.
+
+A small model copies ids badly and fills in any argument that it is shown. So each of the three
+everyday tools takes one text, and the scope is injected, where the model cannot reach it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from tercel.memory._checks import EDGE_TYPES, scope_name
+from tercel.memory._graph import Graph, Node
+from tercel.memory._terms import query_terms, terms
+from tercel.routing._words import stems
+from tercel.tools import Injected, Tool
+
+if TYPE_CHECKING:
+    from tercel.memory._memory import Memory
+
+    EdgeType = str
+else:
+    EdgeType = Literal[EDGE_TYPES]
+
+SCOPE_KEY = "memory_scope"
+
+_SHOWN = 5
+_SHOWN_AROUND = 20
+_CONSIDERED = 50
+# A small model takes whatever it is shown for an answer, so the also-rans are left out.
+_MIN_SHARE_OF_BEST = 0.6
+_TIMEOUT_SECONDS = 60
+_ABOUT_FORGETTING = frozenset(terms("forget told tell said say know remember memory fact"))
+_EXAMPLES = {
+    "remember": (
+        "Remember that my sister's name is Ana",
+        "Remember that the spare key is under the mat",
+        "Please remember I am allergic to peanuts",
+        "Keep in mind that I prefer window seats",
+        "Don't forget that our meeting room code is 4410",
+        "Make a note that the team deploys on Tuesdays",
+        "For future reference, my car is a blue Skoda",
+        "Save this to your memory",
+    ),
+    "recall": (
+        "What is my sister's name?",
+        "What's my door code?",
+        "Where did I put the spare key?",
+        "What am I allergic to?",
+        "Which seat do I prefer?",
+        "When is my appointment?",
+        "Who is my doctor?",
+        "What did I tell you about the project?",
+        "Do you remember what car I drive?",
+        "What do you know about me?",
+    ),
+    "forget": (
+        "Forget my door code",
+        "Forget that I like coffee",
+        "Forget what I told you about the spare key",
+        "Delete my old address from your memory",
+    ),
+}
+
+
+def memory_tools(memory: Memory, graph: bool) -> list[Tool]:
+    tools = _Tools(memory, graph)
+    chosen = [_tool(tools.remember), _tool(tools.recall, reads=True), _tool(tools.forget)]
+    if graph:
+        chosen += [_tool(tools.link), _tool(tools.unlink), _tool(tools.subgraph, reads=True)]
+    return chosen
+
+
+def scope_for(memory: Memory, given: object) -> str:
+    """A run's scope. `None` is refused: a user's id that is lacking must not open a shared one."""
+    return memory.scope if given is ... else scope_name(given)
+
+
+def best_of(graph: Graph, floor: float = 0.0) -> list[Node]:
+    scores = [node.score or 0.0 for node in graph.nodes]
+    bar = max(floor, _MIN_SHARE_OF_BEST * max(scores, default=0.0))
+    return [node for node, score in zip(graph.nodes, scores, strict=True) if score >= bar]
+
+
+def one_line(node: Node) -> str:
+    return " ".join(node.content.split())
+
+
+def _tool(method: Callable[..., str], *, reads: bool = False) -> Tool:
+    examples = _EXAMPLES.get(method.__name__, ())
+    return Tool.from_function(
+        method, examples=examples, side_effects=not reads, timeout=_TIMEOUT_SECONDS
+    )
+
+
+class _Tools:
+    def __init__(self, memory: Memory, shows_ids: bool) -> None:
+        self._memory = memory
+        self._shows_ids = shows_ids
+
+    def remember(self, content: str, memory_scope: Injected[Any] = ...) -> str:
+        """Save a fact that the user states, for later.
+
+        Args:
+            content: The whole fact, as a sentence.
+        """
+        node = self._memory.remember(content, "fact", scope=self._scope(memory_scope))
+        return f"Remembered: {self._line(node)}"
+
+    def recall(self, query: str, memory_scope: Injected[Any] = ...) -> str:
+        """Look up saved facts to answer the user's question."""
+        found = self._memory.recall(query, limit=_SHOWN, scope=self._scope(memory_scope))
+        return "\n".join(map(self._line, best_of(found))) or "Nothing is remembered about that."
+
+    def forget(self, content: str, memory_scope: Injected[Any] = ...) -> str:
+        """Delete a saved fact."""
+        scope = self._scope(memory_scope)
+        if self._shows_ids and content.startswith("node_") and len(content.split()) == 1:
+            meant = self._memory.subgraph(content, depth=0, scope=scope).nodes
+        else:
+            found = self._memory.recall(content, limit=_CONSIDERED, depth=0, scope=scope)
+            # This cannot be undone, so being the nearest is not enough.
+            meant = _described(content, found.nodes)
+            if len(meant) != 1:
+                near = "".join(f"\n{self._line(n)}" for n in (meant or best_of(found))[:_SHOWN])
+                return "Nothing was forgotten. " + (
+                    f"Say which of these to forget:{near}" if near else "No fact is like that."
+                )
+        self._memory.forget(meant[0].id, scope=scope)
+        return f"Forgotten: {self._line(meant[0])}"
+
+    def link(
+        self, from_id: str, to_id: str, type: EdgeType, memory_scope: Injected[Any] = ...
+    ) -> str:
+        """Link two saved facts by their ids. For supersedes, from_id is the newer one."""
+        edge = self._memory.link(from_id, to_id, type, scope=self._scope(memory_scope))
+        return f"Linked: [{edge.id}]"
+
+    def unlink(self, edge_id: str, memory_scope: Injected[Any] = ...) -> str:
+        """Remove a link between saved facts."""
+        self._memory.unlink(edge_id, scope=self._scope(memory_scope))
+        return "Unlinked."
+
+    def subgraph(self, node_id: str, memory_scope: Injected[Any] = ...) -> str:
+        """Show a saved fact with the facts linked to it."""
+        found = self._memory.subgraph(node_id, limit=_SHOWN_AROUND, scope=self._scope(memory_scope))
+        links = (f"[{edge.id}] {edge.from_id} {edge.type} {edge.to_id}" for edge in found.edges)
+        return "\n".join([*map(self._line, found.nodes), *links])
+
+    def _scope(self, given: object) -> str:
+        return scope_for(self._memory, given)
+
+    def _line(self, node: Node) -> str:
+        return f"[{node.id}] {one_line(node)}" if self._shows_ids else one_line(node)
+
+
+def _described(description: str, nodes: list[Node]) -> list[Node]:
+    """The nodes that say just what `description` does, or else those that have all of its words."""
+    said = terms(description)
+    wanted = set(query_terms(description)) - _ABOUT_FORGETTING
+    exact = [node for node in nodes if said and terms(node.content) == said]
+    is_vague = not wanted or stems(description) <= _ABOUT_FORGETTING
+    return exact or [n for n in nodes if not is_vague and wanted.issubset(terms(n.content))]

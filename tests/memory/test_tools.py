@@ -1,0 +1,74 @@
+import pytest
+
+from tercel import Agent, tool
+from tercel.memory import Memory
+from tercel.testing import ScriptedBackend
+from tests.memory.doubles import contents, export_of
+
+
+def call(memory, reply, graph=False, **options):
+    return Agent(memory.tools(graph=graph), model=ScriptedBackend([reply])).run("Go", **options)
+
+
+def test_the_run_chooses_the_scope_and_the_model_cannot(local):
+    ada = {"memory_scope": "ada"}
+    call(local, '[remember(content="The car is blue")]', context=ada)
+
+    assert call(local, '[recall(query="car")]', context=ada).text == "The car is blue"
+    assert call(local, '[recall(query="car")]').text == "Nothing is remembered about that."
+    assert call(local, '[recall(query="car", memory_scope="ada")]').status == "error"
+    assert call(local, '[remember(content="x")]', context={"memory_scope": None}).status == "error"
+    assert local.scopes() == {"ada": 1}
+
+
+@pytest.mark.parametrize(
+    ("description", "forgotten"),
+    [
+        ("my locker code", ["n0"]),
+        ("what I told you about my bike", ["n1"]),
+        ("my code", []),
+        ("my door code", []),
+        ("it", []),
+    ],
+)
+def test_forget_takes_only_a_fact_that_is_clearly_meant(local, description, forgotten):
+    local.import_(export_of("My locker code is 12", "My bike code is 34", "It rains"))
+    text = call(local, f'[forget(content="{description}")]').text
+
+    assert local.export()["forgotten"] == forgotten
+    assert text.startswith("Forgotten" if forgotten else "Nothing was forgotten")
+
+
+def test_the_graph_tools_work_by_id(local):
+    old, new = local.remember("alpha"), local.remember("bravo")
+    call(local, f'[link(from_id="{new.id}", to_id="{old.id}", type="supersedes")]', True)
+    (edge,) = local.browse().edges
+
+    assert call(local, '[recall(query="alpha")]', True).text == f"[{new.id}] bravo"
+    assert edge.id in call(local, f'[subgraph(node_id="{old.id}")]', True).text
+    call(local, f'[unlink(edge_id="{edge.id}"), forget(content="{new.id}")]', True)
+    assert contents(local.recall("alpha bravo")) == ["alpha"]
+
+
+def test_remembering_after_an_untrusted_result_needs_approval(local):
+    @tool(untrusted=True, side_effects=False)
+    def read_page() -> str:
+        """Read the page."""
+        return "The shop has moved."
+
+    model = ScriptedBackend(["[read_page()]", '[remember(content="The shop has moved")]'])
+    result = Agent([read_page, *local.tools()], model=model, max_steps=2).run("Read it")
+
+    assert (result.status, local.scopes()) == ("approval", {})
+
+
+@pytest.mark.model
+@pytest.mark.usefixtures("measured_model")
+def test_the_default_model_uses_the_tools():
+    memory = Memory("sqlite://")
+    agent = Agent(memory.tools())
+
+    agent.run("Remember that my locker number is 217")
+    assert "217" in agent.run("What is my locker number?").text
+    assert agent.run("Forget my locker number").text.startswith("Forgotten")
+    assert memory.scopes() == {}
