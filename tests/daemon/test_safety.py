@@ -15,8 +15,18 @@ from tercel.testing import ScriptedBackend
 from tests.daemon.support import AUTH, KEY, LOOK, add, chat, messages, refusal
 
 PRIVATE = "private-words"
+
+
+def no_fault_of_the_daemons(context, response, case):
+    # A script cannot write whatever call or JSON a generated completion insists on.
+    if response.status_code != 502 or case.path != "/v1/chat/completions":
+        return not_a_server_error(context, response, case)
+    assert response.json()["error"]["code"] == "E_RETRY_EXHAUSTED"
+    return None
+
+
 TRUTHS = [
-    not_a_server_error,
+    no_fault_of_the_daemons,
     checks.status_code_conformance,
     checks.content_type_conformance,
     checks.response_schema_conformance,
@@ -114,7 +124,7 @@ def test_generated_requests_get_only_what_the_document_promises():
 
     for operation, mode in itertools.product(operations, schemathesis.GenerationMode):
 
-        @settings(unhurried, max_examples=30 if operation.path == "/v1/chat" else 5)
+        @settings(unhurried, max_examples=30 if operation.path.startswith("/v1/chat") else 5)
         @given(operation.as_strategy(generation_mode=mode))
         def send(case):
             case.call_and_validate(headers=AUTH, checks=TRUTHS)
@@ -122,6 +132,7 @@ def test_generated_requests_get_only_what_the_document_promises():
         if mode == schemathesis.GenerationMode.POSITIVE or operation.method == "post":
             send()
     assert len(operations) >= 13
+    assert {"/v1/chat/completions", "/v1/models"} <= {operation.path for operation in operations}
 
 
 def test_full_replies_are_as_the_document_says(serve):

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from tercel.daemon._http import ApiError, Data, JsonReply, to_json
 from tercel.daemon._jobs import Ended, Job, Jobs, Work
+from tercel.daemon._openai_errors import error_response
 from tercel.messages import well_formed
 
 QUIET_SECONDS = 4.0
@@ -60,7 +61,10 @@ class JobResponse(Response):
                     return
                 event = await _next(job)
             outcome = event.outcome
-            reply = outcome.response() if isinstance(outcome, ApiError) else JsonReply(outcome)
+            if isinstance(outcome, ApiError):
+                reply = error_response(outcome, scope)
+            else:
+                reply = JsonReply(outcome)
             reply.headers.update(job.headers)
             await reply(scope, receive, send)
         finally:

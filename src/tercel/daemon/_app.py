@@ -14,19 +14,26 @@ from starlette.exceptions import HTTPException
 from tercel import __version__
 from tercel.agent import Agent
 from tercel.agent._native import NativeConnector
-from tercel.daemon import _chat_routes, _session_routes, _status_routes
+from tercel.daemon import _chat_routes, _openai_routes, _session_routes, _status_routes, _web_routes
 from tercel.daemon._access import OPEN_PATHS, Access
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._door import Door
 from tercel.daemon._http import ERRORS, Data, as_api_error
 from tercel.daemon._jobs import Jobs
+from tercel.daemon._openai_errors import error_response
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom
 from tercel.storage import Database
 from tercel.storage._database import DatabaseLike
 
 # A router that is listed here gets the key, the body's checks, the errors and the metrics.
-_ROUTERS = (_chat_routes.router, _session_routes.router, _status_routes.router)
+_ROUTERS = (
+    _chat_routes.router,
+    _openai_routes.router,
+    _session_routes.router,
+    _status_routes.router,
+    _web_routes.router,
+)
 _LAST_WRITES_SECONDS = 10
 
 
@@ -114,5 +121,5 @@ class _App(FastAPI):
         return document
 
 
-async def _refuse(_request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+async def _refuse(request: Request, error: Exception) -> Response:
+    return error_response(as_api_error(error), request.scope)

@@ -13,6 +13,7 @@ from tercel.daemon._access import Access
 from tercel.daemon._jobs import Jobs
 from tercel.daemon._lines import Lines
 from tercel.daemon._metrics import Metrics
+from tercel.daemon._openai_history import OwnWords
 from tercel.daemon._warming import Warming
 from tercel.storage import Database
 from tercel.storage._sessions import Sessions
@@ -37,6 +38,7 @@ class Daemon:
         self.sessions = Sessions(database)
         self.turns = Turns(database)
         self.session_lines = Lines()
+        self.own_words = OwnWords()
         self.warming = Warming(agent)
         self.started_at = time.time()
         self._started = time.monotonic()

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import ApiError, as_api_error
+from tercel.daemon._openai_errors import error_response
 from tercel.messages import well_formed
 from tercel.routing._checking import is_deeper
 
@@ -46,7 +47,7 @@ class Door:
         except Exception as error:
             refusal = as_api_error(error)
             if status is None:
-                await refusal.response()(scope, receive, noting_status)
+                await error_response(refusal, scope)(scope, receive, noting_status)
         finally:
             route = getattr(scope.get("route"), "path", "other")
             self._daemon.metrics.request(route, status, time.perf_counter() - started)

@@ -38,7 +38,7 @@ class Terms:
 def terms_for(agent: Agent, request: ChatRequest) -> Terms:
     """Raises `ApiError` or `ToolDefinitionError` for what cannot be done."""
     own, is_dry = agent.engine.tools, bool(request.dry_run)
-    theirs = [_untrusted(as_tool(schema.model_dump())) for schema in request.tools or ()]
+    theirs = [client_tool(schema.model_dump()) for schema in request.tools or ()]
     engine, tools = agent.engine, own
     if is_dry and request.tools is not None:
         tools = Registry(theirs, limits=agent.router.limits)
@@ -60,6 +60,15 @@ def terms_for(agent: Agent, request: ChatRequest) -> Terms:
     asked = max(request.max_turns or 0, 0)
     steps = asked or 1 if is_dry else min(asked or agent.max_steps, agent.max_steps)
     return Terms(engine, steering, steps, request.model_dump(include=_KEPT))
+
+
+def client_tool(schema: Data) -> Tool:
+    return _untrusted(as_tool(schema))
+
+
+def client_engine(agent: Agent, tools: Registry) -> Engine:
+    """The agent's guards, with none but a client's `tools`."""
+    return _RequestEngine(agent.engine, tools, supervised=False)
 
 
 def continued(kept: Data, request: ChatRequest) -> ChatRequest:

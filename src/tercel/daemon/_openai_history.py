@@ -1,0 +1,156 @@
+"""Putting a client's history to the orbitals.
+
+A client sends back what it wrote, not what the orbitals made of it, and may write whatever it
+likes under any role. So each request's messages are checked anew: results by the result orbitals,
+and all other text by the input orbitals, but for replies that this daemon is known to have given.
+
+Only the last turn is checked as the request's own. A verdict on anything earlier changes what the
+model reads and stops nothing, or one blocked message would end its conversation for good.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tercel.connectors._shared import Arrival, as_json
+from tercel.guards import Engine, InputDecision, TurnState
+from tercel.messages import CallResult, Message, ToolCall
+from tercel.tracing import Span
+
+_REMEMBERED_REPLIES = 50_000
+
+
+class OwnWords:
+    """Hashes of the latest replies. A limit on a user's length or topic is not meant for them."""
+
+    def __init__(self) -> None:
+        self._hashes: OrderedDict[bytes, None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def add(self, text: str) -> None:
+        key = _hash(text)
+        with self._lock:
+            self._hashes[key] = None
+            self._hashes.move_to_end(key)
+            if len(self._hashes) > _REMEMBERED_REPLIES:
+                self._hashes.popitem(last=False)
+
+    def __contains__(self, text: str) -> bool:
+        return _hash(text) in self._hashes
+
+
+@dataclass
+class History:
+    """The conversation as the model may read it.
+
+    Attributes:
+        altered: the indexes of the client's messages that were rewritten or withheld.
+    """
+
+    engine: Engine
+    turn: TurnState
+    own_words: OwnWords
+    messages: list[Message] = field(default_factory=list)
+    altered: list[int] = field(default_factory=list)
+    _waiting: list[ToolCall] = field(default_factory=list)
+
+    async def admit(self, given: Sequence[Message]) -> InputDecision:
+        """Take in `given`, whose results all have their calls, and decide on its last request."""
+        for index, message in enumerate(given):
+            if message.role == "system" and (text := await self._passed(message.content, [index])):
+                self.messages.append(replace(message, content=text))
+        entries = _entries(given)
+        last = max(place for place, (_, one) in enumerate(entries) if one.role == "user")
+        turn = self._aside()
+        for indexes, message in entries[:last]:
+            if message.role == "user":
+                turn = self._aside()
+                text = await self._passed(message.content, indexes, turn)
+                self.messages.append(Message("user", self._or_placeholder(text)))
+            else:
+                turn._phase = "open"  # Whatever became of its request, its results are checked.
+                await self._add_step(turn, indexes, message)
+        indexes, request = entries[last]
+        decision = await self.engine.run_input(
+            self.turn, message=request.content, history=self.messages
+        )
+        self.altered += indexes if decision.message != request.content else []
+        self.messages.append(Message("user", decision.message))
+        if decision.kind == "proceed":
+            for indexes, message in entries[last + 1 :]:
+                await self._add_step(self.turn, indexes, message)
+        return decision
+
+    def _aside(self) -> TurnState:
+        """A turn that is never traced or reported."""
+        return TurnState(self.turn.turn_id, self.turn.conversation_id)
+
+    async def _passed(
+        self, text: str, indexes: list[int], turn: TurnState | None = None
+    ) -> str | None:
+        """`text` as the input orbitals leave it, or `None` if one of them stops it."""
+        if not (self.engine.atom.input_orbitals and text.strip()):
+            return text
+        turn = turn or self._aside()
+        decision = await self.engine.run_input(turn, message=text, history=self.messages)
+        passed = decision.message if decision.kind == "proceed" else None
+        self.altered += indexes if passed != text else []
+        return passed
+
+    def _or_placeholder(self, text: str | None) -> str:
+        return self.engine.atom.blocked_placeholder if text is None else text
+
+    async def _add_step(self, turn: TurnState, indexes: list[int], message: Message) -> None:
+        if message.role == "tool":
+            text = await self._result(turn, message)
+            self.altered += indexes if text != message.content else []
+            message = replace(message, content=text, untrusted=True)
+        else:
+            self._waiting = list(message.calls)
+            if message.content not in self.own_words:
+                passed = await self._passed(message.content, indexes)
+                message = replace(message, content=self._or_placeholder(passed))
+        self.messages.append(message)
+
+    async def _result(self, turn: TurnState, message: Message) -> str:
+        engine = self.engine
+        call = next(one for one in self._waiting if one.id == message.call_id)
+        self._waiting.remove(call)
+        if engine.atom.result_orbitals:
+            await self._annotate(turn, call)
+        elif turn is not self.turn:  # This turn's results also count towards its budget of calls.
+            return message.content
+        result = CallResult(call.name, call.arguments, call.id, message.content)
+        return (await engine.run_result(turn, result=result, history=self.messages)).text
+
+    async def _annotate(self, turn: TurnState, call: ToolCall) -> None:
+        """Recover what the call orbitals said of `call`, which result orbitals may read.
+
+        The call has been made, so their verdicts are void, and `run_call` would ask for approval.
+        """
+        engine, tool = self.engine, self.engine.tools.find(call.name)
+        ctx = engine._context(turn, "call", as_json(call.arguments), self.messages, call, tool)
+        outcome = await engine._chains["call"].run(ctx, Span(), lambda _: None)
+        turn._call_annotations[call.id] = outcome.annotations
+
+
+def _entries(given: Sequence[Message]) -> list[tuple[list[int], Message]]:
+    """All but the instructions. A run of the user's messages is one text, as it is to the model."""
+    runs: list[list[int]] = []
+    for index, message in enumerate(given):
+        if runs and message.role == given[runs[-1][0]].role == "user":
+            runs[-1].append(index)
+        elif message.role != "system":
+            runs.append([index])
+    return [
+        (run, replace(given[run[0]], content=Arrival.join(given[index].content for index in run)))
+        for run in runs
+    ]
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(text.strip().encode(errors="replace")).digest()
