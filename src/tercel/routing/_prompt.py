@@ -33,6 +33,11 @@ _ABILITIES = (
 )
 _FROM_RESULTS = "Reply to me in a sentence or two, going by that."
 _GO_ON = "With that result, do what is left of the request: "
+# Shown a schema that names no key, a small model replies with that schema, whatever it is told.
+_ANY_OBJECT_EXAMPLE = (
+    Message("user", "Which colour is grass, and how many legs has a crab?"),
+    Message("assistant", '{"grass_colour": "green", "crab_legs": 10}'),
+)
 _UNKNOWN_CALL = ToolCall("the function")
 _MAX_NAMED_TOOLS = 16
 _MAX_ECHO_CHARS = 300
@@ -108,6 +113,8 @@ def native_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Pro
 
 def extracting_prompt(conversation: Sequence[Message], schema: Schema) -> Prompt:
     system = f"{_EXTRACT}\n{write_value(schema, 'json')}"
+    if schema.get("additionalProperties") is True and not schema.get("properties"):
+        conversation = [*_ANY_OBJECT_EXAMPLE, *conversation]
     return _plain_prompt(conversation, system)
 
 

@@ -45,7 +45,11 @@ def schema_shape(schema: Mapping[str, Any]) -> Shape[Any]:
         value = json.loads(text)
         return tool.coerce(value) if is_object else tool.coerce({"value": value})["value"]
 
-    return Shape("JSON", dict(schema), read)
+    if not is_object:
+        return Shape("JSON", dict(schema), read)
+    return Shape(
+        "JSON", {key: node for key, node in tool.parameters.items() if node not in ({}, [])}, read
+    )
 
 
 def wrap(schema: Schema) -> Schema:

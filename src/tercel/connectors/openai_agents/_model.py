@@ -14,7 +14,7 @@ from openai.types.responses import ResponseFunctionToolCall
 from tercel.connectors._shared import AnyModel, as_json, refusals
 from tercel.connectors.openai_agents._items import as_items, read_messages
 from tercel.connectors.openai_agents._runner import UntracedModel, install_runner
-from tercel.connectors.openai_agents._schemas import Signature
+from tercel.connectors.openai_agents._schemas import signature_of
 from tercel.connectors.openai_agents._streaming import ModelRequest, write_message
 from tercel.connectors.openai_agents._tools import Invoker
 from tercel.errors import TercelConfigError
@@ -22,6 +22,7 @@ from tercel.messages import Message, TextDelta
 from tercel.routing import Decision
 from tercel.routing._chat import ChatRequest, achat, as_router, total_tokens
 from tercel.routing._job import Choice
+from tercel.tools._strict import Signature
 
 _CHOICES: dict[object, Choice] = {"auto": "auto", "required": "required", "none": "none"}
 
@@ -44,7 +45,7 @@ class TercelModel(UntracedModel):
         self, request: ModelRequest, *, streamed: bool
     ) -> AsyncGenerator[str | ModelResponse, None]:
         _refuse_hosted(request)
-        offered = [*map(_signature, request.tools), *map(Signature.of, request.handoffs)]
+        offered = [*map(_signature, request.tools), *map(signature_of, request.handoffs)]
         signatures = {one.tool.name: one for one in offered}
         async with aclosing(achat(self.router, _chat_request(request, offered))) as events:
             async for event in events:
@@ -87,7 +88,7 @@ def _signature(tool: Tool) -> Signature:
     if tool.qualified_name != tool.name:
         raise TercelConfigError(f'TercelModel cannot call "{tool.name}", which has a namespace.')
     invoker = tool.on_invoke_tool
-    return invoker.signature if isinstance(invoker, Invoker) else Signature.of(tool)
+    return invoker.signature if isinstance(invoker, Invoker) else signature_of(tool)
 
 
 def _response(decision: Decision, signatures: Mapping[str, Signature]) -> ModelResponse:

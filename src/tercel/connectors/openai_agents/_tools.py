@@ -16,12 +16,13 @@ from agents.tool_context import ToolContext
 
 from tercel.connectors._shared import TOOL_ASKS, as_json, injected_values, perform, refusals
 from tercel.connectors.openai_agents._items import read_text
-from tercel.connectors.openai_agents._schemas import Signature
+from tercel.connectors.openai_agents._schemas import signature_of
 from tercel.connectors.openai_agents._turn import Proposal, Turn, current_turn
 from tercel.errors import CallError, TercelConfigError
 from tercel.guards import CallDecision
 from tercel.messages import CallResult, ToolCall
 from tercel.tools import Tool, jsonable
+from tercel.tools._strict import Signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,7 @@ def guard(tool: object) -> FunctionTool:
         if is_present:
             raise refusals.unguardable(f'tool "{name}"', trait)
     guarded = copy.copy(tool)
-    guarded.on_invoke_tool = Invoker(Signature.of(tool), tool)
+    guarded.on_invoke_tool = Invoker(signature_of(tool), tool)
     guarded.needs_approval = _needs_approval
     guarded.timeout_seconds = None  # The original keeps it; orbitals have their own.
     return guarded
