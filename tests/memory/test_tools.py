@@ -33,7 +33,7 @@ def test_the_run_chooses_the_scope_and_the_model_cannot(local):
 )
 def test_forget_takes_only_a_fact_that_is_clearly_meant(local, description, forgotten):
     local.import_(export_of("My locker code is 12", "My bike code is 34", "It rains"))
-    text = call(local, f'[forget(content="{description}")]').text
+    text = call(local, f'[forget(topic="{description}")]').text
 
     assert local.export()["forgotten"] == forgotten
     assert text.startswith("Forgotten" if forgotten else "Nothing was forgotten")
@@ -46,7 +46,7 @@ def test_the_graph_tools_work_by_id(local):
 
     assert call(local, '[recall(query="alpha")]', True).text == f"[{new.id}] bravo"
     assert edge.id in call(local, f'[subgraph(node_id="{old.id}")]', True).text
-    call(local, f'[unlink(edge_id="{edge.id}"), forget(content="{new.id}")]', True)
+    call(local, f'[unlink(edge_id="{edge.id}"), forget(topic="{new.id}")]', True)
     assert contents(local.recall("alpha bravo")) == ["alpha"]
 
 

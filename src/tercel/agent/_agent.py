@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncGenerator, Collection, Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tercel._runtime import acall, aiterate, drain
 from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_type
@@ -24,6 +24,9 @@ from tercel.routing import Router
 from tercel.tools import Registry, ToolLike
 from tercel.tools._injected import injected_values
 
+if TYPE_CHECKING:
+    from tercel.memory import Memory
+
 History = Iterable[MessageLike] | None
 Context = Mapping[str, Any] | None
 
@@ -38,6 +41,8 @@ class Agent:
     Args:
         max_steps: with 1, the chosen calls are run and their results returned. With more, results
             go back to the model until it answers, or has made calls in that many steps.
+        memory: where to look, before each request, for facts that bear on it. To let the model
+            store and forget facts, add `memory.tools()` to `tools`.
 
     The other arguments are those of `Router` and, from `input_orbitals` on, of `Atom`.
     """
@@ -49,6 +54,7 @@ class Agent:
         model: ModelLike = None,
         instructions: str | None = None,
         max_steps: int = 1,
+        memory: Memory | None = None,
         max_repairs: int = 1,
         min_confidence: float | None = None,
         fallback: ModelLike = None,
@@ -84,6 +90,11 @@ class Agent:
                     hint="use Tool.from_schema(schema, function), or Router to decide only.",
                 )
         self.max_steps = require_count("max_steps", max_steps)
+        if memory is not None:
+            from tercel.memory import Memory
+
+            require_type("memory", memory, Memory, "a Memory")
+        self.memory = memory
         self.engine = Atom(
             name="agent",
             instructions=instructions or "",
@@ -202,7 +213,8 @@ class Agent:
         return steps()
 
     def _run(self, state: TurnState, progress: Progress, context: Mapping[str, Any]) -> Run:
-        return Run(self.router, BlockingTurn(self.engine, state), self.max_steps, progress, context)
+        turn = BlockingTurn(self.engine, state)
+        return Run(self.router, turn, self.max_steps, progress, context, memory=self.memory)
 
     def _injected(self, context: Context) -> dict[str, Any]:
         require_type("context", context, Mapping | None, "a dict")

@@ -11,7 +11,7 @@ from __future__ import annotations
 import time
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tercel._runtime import check_cancelled, relay
 from tercel.agent._paused import Progress, write_paused
@@ -29,6 +29,10 @@ from tercel.routing._job import Choice
 from tercel.routing._syntax import format_call
 from tercel.tools._render import cut
 from tercel.tools._repeats import is_repeat
+
+if TYPE_CHECKING:
+    from tercel.memory import Memory
+    from tercel.memory._reminder import Reminder
 
 Steps = Generator[AgentEvent, None, AgentResult]
 
@@ -50,6 +54,8 @@ class Run:
     context: Mapping[str, Any]
     steering: Steering = field(default_factory=Steering)
     window: Window | None = None
+    memory: Memory | None = None
+    _reminder: Reminder | None = None
     is_watched: bool = True
     _passes: list[ModelReplied] = field(default_factory=list)
     _decisions: list[Decision] = field(default_factory=list)
@@ -108,6 +114,7 @@ class Run:
             yield TextDelta(decision.reply)
             return self._said(decision.reply)
         if decision.kind == "guided_refusal":
+            self.memory = None  # A refused request must draw nothing out of it.
             return (yield from self._say((yield from self._decide("none"))))
         return (yield from self._steps(AgentResult("tool")))
 
@@ -130,7 +137,10 @@ class Run:
         while progress.step <= self.max_steps and result.paused is None:
             choice = "auto" if steering.choice == "required" and progress.made else steering.choice
             chain = steering.chain or progress.step < self.max_steps
-            decision = yield from self._decide(choice, chain=chain)
+            decision = yield from self._decide(choice, chain=chain, answer=steering.answer)
+            if decision.kind == "answer" and not steering.answer:
+                self.turn.state._phase = "settled"
+                return AgentResult("final")
             if decision.kind != "calls":
                 return (yield from self._say(decision))
             calls = [call for call in decision.calls if not is_repeat(call, progress.made, tools)]
@@ -144,12 +154,12 @@ class Run:
         return result
 
     def _decide(
-        self, choice: Choice, *, chain: bool = False
+        self, choice: Choice, *, chain: bool = False, answer: bool = True
     ) -> Generator[AgentEvent, None, Decision]:
         progress = self.progress
         while True:
             try:
-                decision = yield from self._route(choice, chain)
+                decision = yield from self._route(choice, chain, answer)
             except TercelError as error:
                 is_cut = error.code == "E_TRUNCATED" and self._ran_out_of_window()
                 if not ((is_cut or is_too_long(error)) and self._shrink()):
@@ -170,7 +180,9 @@ class Run:
     def _shrink(self) -> bool:
         return self.window is not None and self.window.shrink(self.progress.messages)
 
-    def _route(self, choice: Choice, chain: bool) -> Generator[AgentEvent, None, Decision]:
+    def _route(
+        self, choice: Choice, chain: bool, answer: bool
+    ) -> Generator[AgentEvent, None, Decision]:
         engine, state, progress = self.turn.engine, self.turn.state, self.progress
         gate = self._gate = self._gate or engine.open_gate(state, history=progress.messages)
         gate.restart()
@@ -183,11 +195,14 @@ class Run:
             return None
 
         shown = self.window.shown(progress.messages) if self.window else progress.messages
+        if self.memory is not None:
+            self._reminder = self._reminder or self.memory._reminder(self.context)
+            shown = self._reminder.add_to(shown)
         directions = self.steering.instructions, render_guidance(state.guidance)
         work = self.router._decide(
             [*shown, *(Message("system", text) for text in directions if text)],
             (choice == "required" and self.steering.required) or engine.tools,
-            answer=True,
+            answer=answer,
             choice=choice,
             chain=chain,
             parent=state._span,

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tercel.agent import Agent
+from tercel.cli._memory import Place
 from tercel.cli._options import Ask, RouterOptions, ToolFiles, load_registry
 from tercel.cli._own_agent import load_named
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom
 from tercel.models import DEFAULT_MODEL
+from tercel.tools import Registry, Tool
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -30,6 +32,10 @@ def serve_mcp(
         str | None,
         typer.Option(metavar="MODULE:NAME", help="Serve this Agent's or Atom's tools and guards."),
     ] = None,
+    memory: Annotated[
+        bool, typer.Option("--memory", help="Serve the tools of the memory in --db and --scope.")
+    ] = False,
+    place: Place,
     ask: Ask = False,
     port: Annotated[
         int | None,
@@ -47,7 +53,10 @@ def serve_mcp(
     """Serve tools to MCP clients, on stdin and stdout. No model is loaded."""
     from tercel.mcp import create_server, serve_stdio
 
-    server = create_server(_choose(tools, agent, ask))
+    if place.scope is not None and not memory:
+        raise TercelConfigError("--scope is of no use without --memory.")
+    remembering = place.open().tools(graph=True) if memory else []
+    server = create_server(_choose(tools, remembering, agent, ask))
     if port is not None:
         _serve_http(terminal, server, port, api_key)
         return
@@ -56,14 +65,15 @@ def serve_mcp(
     serve_stdio(server, stdout=wire)
 
 
-def _choose(tools: ToolFiles, spec: str | None, ask: bool) -> Agent | Atom[Any]:
+def _choose(tools: ToolFiles, more: list[Tool], spec: str | None, ask: bool) -> Agent | Atom[Any]:
     if not spec:
-        if not tools:
+        if not (tools or more):
             raise TercelConfigError(
-                "no tools were given.", hint="write tercel mcp --tools FILE.py."
+                "no tools were given.", hint="write tercel mcp --tools FILE.py, or --memory."
             )
-        return RouterOptions(model=DEFAULT_MODEL).agent(load_registry(tools), ask=ask)
-    if tools or ask:
+        registry = Registry([*load_registry(tools), *more])
+        return RouterOptions(model=DEFAULT_MODEL).agent(registry, ask=ask)
+    if tools or more or ask:
         raise TercelConfigError(
             "--agent brings its own tools and guards.",
             hint="set them where the agent is made, or leave --agent out.",

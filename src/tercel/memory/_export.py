@@ -69,7 +69,7 @@ def read_export(source: Source) -> Export:
         )
     if (version := data.get("version")) != _VERSION or isinstance(version, bool):
         raise TercelConfigError(
-            f"the export has the version {reprlib.repr(version)}, and this tercel reads {_VERSION}.",
+            f"the export has the version {reprlib.repr(version)}, not {_VERSION}.",
             hint="if a newer tercel wrote it, upgrade.",
         )
     _fields("the export", data, ("format", "version", "nodes"), ("scope", "edges", "forgotten"))

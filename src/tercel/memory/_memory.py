@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from tercel.memory._export import Source, read_export, write_export
 from tercel.memory._graph import Edge, Graph, Imported, Node, as_graph, as_node
 from tercel.memory._merging import merge
 from tercel.memory._recall import Search, recall, surroundings
+from tercel.memory._reminder import Reminder
 from tercel.memory._tools import memory_tools
 from tercel.memory._vector_search import VectorSearch
 from tercel.models import Encoder, default_encoder
@@ -222,6 +223,9 @@ class Memory:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _reminder(self, context: Mapping[str, Any]) -> Reminder:
+        return Reminder(self, context)
 
     def _named(self, scope: str | None) -> str:
         return self.scope if scope is None else checks.scope_name(scope)

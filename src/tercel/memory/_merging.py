@@ -35,8 +35,8 @@ def _is_new(node: NewNode, row: NodeRow | None) -> bool:
         return True
     if row.is_live and (row.type, row.project, row.data) != (node.type, node.project, node.data):
         raise TercelConfigError(
-            f"the node {node.id} in the export differs from the stored one, and nodes never change.",
-            hint='give it a new id, and a "supersedes" edge to the old one.',
+            f"the node {node.id} in the export differs from the stored one.",
+            hint='nodes never change: give it a new id, and a "supersedes" edge to the old one.',
         )
     return False
 

@@ -41,6 +41,14 @@ _EXAMPLES = {
         "Make a note that the team deploys on Tuesdays",
         "For future reference, my car is a blue Skoda",
         "Save this to your memory",
+        "Remember that the server listens on port 8080",
+        "Note that we chose PostgreSQL for the database",
+        "Remember that the report is due on Friday",
+        "Remember that I work at the library",
+        # A fact can be about anything, so its opening words have to carry it.
+        "Remember that",
+        "Keep in mind that",
+        "Make a note that",
     ),
     "recall": (
         "What is my sister's name?",
@@ -53,6 +61,12 @@ _EXAMPLES = {
         "What did I tell you about the project?",
         "Do you remember what car I drive?",
         "What do you know about me?",
+        "Where do I work?",
+        "Where do I live?",
+        "What do I like to eat?",
+        "When is our deadline?",
+        "Which database did we choose?",
+        "Which port does our server use?",
     ),
     "forget": (
         "Forget my door code",
@@ -102,25 +116,25 @@ class _Tools:
         """Save a fact that the user states, for later.
 
         Args:
-            content: The whole fact, as a sentence.
+            content: The whole fact, in the user's own words.
         """
         node = self._memory.remember(content, "fact", scope=self._scope(memory_scope))
         return f"Remembered: {self._line(node)}"
 
     def recall(self, query: str, memory_scope: Injected[Any] = ...) -> str:
-        """Look up saved facts to answer the user's question."""
+        """Search memory for the answer to any question about the user, their life or work."""
         found = self._memory.recall(query, limit=_SHOWN, scope=self._scope(memory_scope))
         return "\n".join(map(self._line, best_of(found))) or "Nothing is remembered about that."
 
-    def forget(self, content: str, memory_scope: Injected[Any] = ...) -> str:
-        """Delete a saved fact."""
+    def forget(self, topic: str, memory_scope: Injected[Any] = ...) -> str:
+        """Delete the saved fact on a topic."""
         scope = self._scope(memory_scope)
-        if self._shows_ids and content.startswith("node_") and len(content.split()) == 1:
-            meant = self._memory.subgraph(content, depth=0, scope=scope).nodes
+        if self._shows_ids and topic.startswith("node_") and len(topic.split()) == 1:
+            meant = self._memory.subgraph(topic, depth=0, scope=scope).nodes
         else:
-            found = self._memory.recall(content, limit=_CONSIDERED, depth=0, scope=scope)
+            found = self._memory.recall(topic, limit=_CONSIDERED, depth=0, scope=scope)
             # This cannot be undone, so being the nearest is not enough.
-            meant = _described(content, found.nodes)
+            meant = _described(topic, found.nodes)
             if len(meant) != 1:
                 near = "".join(f"\n{self._line(n)}" for n in (meant or best_of(found))[:_SHOWN])
                 return "Nothing was forgotten. " + (
