@@ -18,10 +18,11 @@ from starlette.types import Scope
 
 from tercel._settings import require_names, require_type
 from tercel.daemon._http import ApiError
+from tercel.daemon._web_routes import WEB_FILES
 from tercel.errors import TercelConfigError
 from tercel.wire._address import Address
 
-OPEN_PATHS = frozenset({"/v1/health", "/v1/ready", "/openapi.json"})
+OPEN_PATHS = frozenset({"/v1/health", "/v1/ready", "/openapi.json", *WEB_FILES})
 """All other paths need the key."""
 
 _PORT = re.compile(r":\d*$")
