@@ -171,3 +171,10 @@ def test_an_unmarked_history_is_known_by_its_tools_names():
 )
 def test_only_effects_after_an_untrusted_call_ask(replies, options, status):
     assert Desk().agent(*replies, **options).run("Go").status == status
+
+
+def test_the_question_spells_out_the_defaults():
+    def refund(euros: int = 900, note: str | None = None) -> None: ...
+
+    agent = Agent([refund], model=ScriptedBackend(["[refund()]"]), call_orbitals=[ASK])
+    assert agent.run("Refund").text == "Approve refund(euros=900)? (money)"

@@ -57,6 +57,7 @@ def test_a_knowledge_file_reads_the_same_however_it_was_saved(tmp_path, encoding
     [
         (lambda: atom(connector=None), "must be a Connector"),
         (lambda: atom(name=" "), "name"),
+        (lambda: NativeConnector(call_orbitals=[ALLOW]), "give it to the Atom"),
         (lambda: atom(input_orbitals=[print]), "not an orbital"),
         (lambda: atom(input_orbitals=ALLOW), "must be a list"),
         (lambda: atom(capture_content="all"), "none, hash or full"),

@@ -19,6 +19,14 @@ def stops(ctx):
     raise StopIteration
 
 
+def raises_oddly(ctx):
+    raise BaseException
+
+
+async def closes(ctx):
+    raise GeneratorExit
+
+
 def exits(ctx):
     raise SystemExit(1)
 
@@ -51,6 +59,8 @@ FAULTS = [
     raises,
     stops,
     exits,
+    raises_oddly,
+    closes,
     cancels_itself,
     hangs_in_a_thread,
     hangs,
@@ -125,3 +135,46 @@ def test_changing_arguments_in_place_changes_nothing():
 
     model = ScriptedBackend(["[total(items=[1, 2])]"])
     assert Agent([total], model=model, call_orbitals=[Meddler()]).run("Sum").text == "3"
+
+
+def test_a_blocked_loop_ends_the_run(monkeypatch):
+    monkeypatch.setattr("tercel.guards._blocking._SLACK_SECONDS", 0.01)
+    over = threading.Event()
+
+    async def never_yields(ctx):
+        over.wait()
+        return Verdict.allow()
+
+    model = ScriptedBackend(["Hello."])
+    try:
+        result = Agent(model=model, input_orbitals=[orbital(never_yields, timeout=0.01)]).run("Hi")
+    finally:
+        over.set()
+    assert (result.error.code, model.prompts) == ("E_GUARD_TIMEOUT", [])
+
+
+def test_hooks_that_cancel_themselves_lose_no_result():
+    async def cancels(*_):
+        raise asyncio.CancelledError
+
+    def pay() -> str:
+        return "paid"
+
+    asks = [orbital(lambda ctx: Verdict.ask())]
+    model = ScriptedBackend(["[pay()]"])
+    agent = Agent([pay], model=model, call_orbitals=asks, approve=cancels, on_turn=cancels)
+    assert agent.run("Pay").status == "blocked"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ['[pay(n="classified")]', "[classified()]", "classified <tool_call>[pay(n=1)]</tool_call>"],
+)
+def test_words_that_no_output_orbital_saw_are_in_no_result(reply):
+    def pay(n: int) -> str:
+        return "paid"
+
+    guards = [orbital(lambda ctx: Verdict.allow())]
+    result = Agent([pay], model=ScriptedBackend([reply] * 2), output_orbitals=guards).run("Pay")
+    assert result.calls or result.error.cause.code in ("E_TYPE_COERCION", "E_UNKNOWN_TOOL")
+    assert "classified" not in repr(result)

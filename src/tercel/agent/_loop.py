@@ -28,7 +28,7 @@ from tercel.routing._decision import CUT_ANSWER, ModelReplied
 from tercel.routing._job import Choice
 from tercel.routing._syntax import format_call
 from tercel.tools._render import cut
-from tercel.tools._repeats import is_repeat
+from tercel.tools._repeats import defaults_of, is_repeat
 
 if TYPE_CHECKING:
     from tercel.memory import Memory
@@ -60,7 +60,6 @@ class Run:
     _passes: list[ModelReplied] = field(default_factory=list)
     _decisions: list[Decision] = field(default_factory=list)
     _gate: OutputGate | None = None
-    _first_pass: int = 0
     _failure: BaseException | None = None
 
     def begin(self, request: str) -> Steps:
@@ -89,7 +88,8 @@ class Run:
             if isinstance(error, TercelConfigError) or not isinstance(error, TercelError):
                 self.turn.abort(error)
                 raise
-            result, self._failure = AgentResult("error", error=error.info), error
+            self._failure = error
+            result = AgentResult("error", error=self._unquoted(error).info)
         if result.error:
             report = self.turn.abort(self._failure or _as_exception(result.error))
         else:
@@ -101,7 +101,7 @@ class Run:
             explanations=[d.explanation for d in self._decisions if d.explanation],
             usage=replace(self.usage, latency_ms=(time.perf_counter() - started) * 1000),
             messages=self.progress.messages,
-            replies=[one.text for one in self._passes],
+            replies=self._replies(result.text),
             report=report,
         )
         yield RunFinished(result)
@@ -207,12 +207,7 @@ class Run:
             chain=chain,
             parent=state._span,
         )
-        self._first_pass = len(self._passes)
-        try:
-            return (yield from relay(work, note))
-        except TercelError:
-            self._withhold_drafts()
-            raise
+        return (yield from relay(work, note))
 
     def _break_loop(self, call: ToolCall) -> Generator[AgentEvent, None, Decision]:
         try:
@@ -282,10 +277,7 @@ class Run:
 
     def _say(self, decision: Decision) -> Steps:
         while (checked := self.turn.output(decision.text, self.progress.messages)).text is None:
-            self._withhold_drafts()
             decision = yield from self._decide("none")
-        if checked.kind == "replace":
-            self._withhold_drafts()
         if self._gate and (rest := self._gate.finish(checked.text)):
             yield TextDelta(rest)
         result = self._said(checked.text)
@@ -299,13 +291,21 @@ class Run:
         self.progress.messages.append(Message("assistant", text))
         return AgentResult("blocked" if self.turn.state._action in _REFUSALS else "final", text)
 
-    def _withhold_drafts(self) -> None:
-        """Keep what the output orbitals did not pass out of `replies`."""
-        atom = self.turn.engine.atom
-        if atom.output_orbitals:
-            latest = self._passes[self._first_pass :]
-            hidden = [replace(one, text=atom.blocked_placeholder) for one in latest]
-            self._passes[self._first_pass :] = hidden
+    def _replies(self, text: str) -> list[str]:
+        """Under output orbitals, a raw reply is shown only if it is just the text that passed."""
+        engine, replies = self.turn.engine, [one.text for one in self._passes]
+        if not engine.enforces("output"):
+            return replies
+        return [one if one.strip() == text else engine.atom.blocked_placeholder for one in replies]
+
+    def _unquoted(self, error: TercelError) -> TercelError:
+        """A fault of the model quotes its reply, which no output orbital has seen."""
+        if not (isinstance(error, CallError) and self.turn.engine.enforces("output")):
+            return error
+        plain = CallError(error.code, "the model's reply could not be used.")
+        if isinstance(error.__cause__, TercelError):
+            plain.__cause__ = self._unquoted(error.__cause__)
+        return plain
 
 
 def _after_calls(results: Sequence[CallResult], texts: Sequence[str]) -> AgentResult:
@@ -322,7 +322,15 @@ def _after_calls(results: Sequence[CallResult], texts: Sequence[str]) -> AgentRe
 
 
 def _ask_for_approval(asked: Sequence[CallDecision]) -> str:
-    return "\n".join(f"Approve {format_call(one.call)}? ({one.reason})" for one in asked)
+    return "\n".join(f"Approve {format_call(_spelt_out(one))}? ({one.reason})" for one in asked)
+
+
+def _spelt_out(decision: CallDecision) -> ToolCall:
+    """The person approves what the tool will get, so the defaults are shown too."""
+    call, tool = decision.call, decision.tool
+    defaults = defaults_of(tool) if tool else {}
+    absent = {k: v for k, v in defaults.items() if k not in call.arguments and v is not None}
+    return replace(call, arguments=call.arguments | absent)
 
 
 def _as_exception(error: ErrorInfo) -> TercelError:

@@ -29,7 +29,7 @@ class AgentResult:
         confidence: that of the run's least sure decision, or `None` where nothing tells.
         messages: the history and this turn; pass it as `history` to go on.
         explanations: how each of the run's decisions came about.
-        replies: each raw reply of the model, but for drafts that a guard did not pass.
+        replies: each raw reply of the model; under output orbitals, only one that they passed.
         paused: for `Agent.resume`, as plain JSON. Its `pending` lists the calls to approve.
         report: what the guards did.
     """

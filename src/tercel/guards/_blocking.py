@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+import threading
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tercel._runtime import submit, wait
+from tercel._runtime import settle, submit, wait
+from tercel.errors import TercelError
 from tercel.guards._calls import Ask, tool_span
 from tercel.guards._decisions import CallDecision, InputDecision, OutputDecision, ResultDecision
 from tercel.guards._engine import Ending, Engine
 from tercel.guards._gate import OutputGate
+from tercel.guards._orbital import Orbital
 from tercel.guards._reports import TurnReport
 from tercel.guards._turn import TurnState
 from tercel.messages import CallResult, Message, ToolCall
@@ -20,6 +24,7 @@ from tercel.tools import ToolLike, execute, render_result
 T = TypeVar("T")
 
 _LISTENER_SECONDS_ON_ABORT = 5
+_SLACK_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class BlockingTurn:
         return _take(step, self.engine.atom.output_orbitals)
 
     def feed(self, gate: OutputGate, text: str) -> str:
-        return _take(gate.feed(text), gate.checks)
+        return _take(gate.feed(text), self.engine.atom.output_orbitals if gate.checks else ())
 
     def call(
         self,
@@ -56,7 +61,7 @@ class BlockingTurn:
         step = self.engine.run_call(
             self.state, call=call, history=history, approved=approved, tool=tool, ask=ask
         )
-        return _take(step, atom.call_orbitals or atom.approve or callable(ask))
+        return wait(step) if atom.approve or callable(ask) else _take(step, atom.call_orbitals)
 
     def result(
         self, result: CallResult, history: Sequence[Message], *, tool: ToolLike | None = None
@@ -94,9 +99,18 @@ class BlockingTurn:
         return report
 
 
-def _take(step: Coroutine[Any, Any, T], suspends: object) -> T:
-    if suspends:
-        return wait(step)
+def _take(step: Coroutine[Any, Any, T], orbitals: Sequence[Orbital]) -> T:
+    if orbitals:
+        # Their own timeouts need the loop, which a tool or an orbital may be blocking.
+        seconds = sum(one.timeout or math.inf for one in orbitals) + _SLACK_SECONDS
+        future = submit(step)
+        if not settle(future, min(seconds, threading.TIMEOUT_MAX)):
+            raise TercelError(
+                "the guards gave no verdict, because their event loop is blocked.",
+                code="E_GUARD_TIMEOUT",
+                hint="an async tool or orbital is blocking; write it as a plain function.",
+            )
+        return future.result()
     try:
         step.send(None)
     except StopIteration as stop:

@@ -16,6 +16,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from tercel.errors import MissingAnnotationsError
+from tercel.guards._containment import Escaped, contained
 from tercel.guards._orbital import Orbital, OrbitalContext
 from tercel.guards._reports import OrbitalResult, Recorder
 from tercel.guards._verdict import Annotations, Verdict
@@ -148,24 +149,17 @@ async def _consult(
             raise TypeError(f"only a call can be approved, not the {ctx.side} side")
         return verdict, _rewritten(ctx, verdict.value) if verdict.action == "rewrite" else ctx, None
     except Exception as raised:
-        error = raised.args[0] if isinstance(raised, _Escaped) else raised
+        error = raised.args[0] if isinstance(raised, Escaped) else raised
     _log.warning('orbital "%s" failed with %s', one.name, type(error).__name__)
     _log.debug('orbital "%s" failed', one.name, exc_info=error)
     return Verdict(one.on_error, reason="orbital_error"), ctx, error
-
-
-class _Escaped(Exception):
-    """Carries an exit or a cancellation of the orbital's own, which must not pass for ours."""
 
 
 async def _within_timeout(one: Orbital, ctx: OrbitalContext) -> object:
     import asyncio
 
     async def check() -> object:
-        try:
-            return await one.check(ctx)
-        except (SystemExit, asyncio.CancelledError) as error:
-            raise _Escaped(error) from error
+        return await contained(one.check(ctx))
 
     # `asyncio.timeout` would wait for an orbital that ignores its cancellation.
     started = time.monotonic()
@@ -177,7 +171,7 @@ async def _within_timeout(one: Orbital, ctx: OrbitalContext) -> object:
         if not task.done() or (one.timeout and time.monotonic() - started > one.timeout):
             raise TimeoutError(f"no verdict within {one.timeout:g} s")
         if task.cancelled():
-            raise _Escaped(asyncio.CancelledError())
+            raise Escaped(asyncio.CancelledError())
         return task.result()
     finally:
         task.cancel()

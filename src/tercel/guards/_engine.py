@@ -16,6 +16,7 @@ from typing import Any, Literal
 from tercel.errors import CallError
 from tercel.guards._calls import CallSides
 from tercel.guards._chain import Outcome
+from tercel.guards._containment import contained
 from tercel.guards._decisions import InputDecision, OutputDecision
 from tercel.guards._gate import OutputGate
 from tercel.guards._reports import FinalAction, OutputAttempt, TurnReport
@@ -219,7 +220,7 @@ class Engine(CallSides):
     async def _await_listener(self, rest: Awaitable[object] | None) -> None:
         try:
             if rest is not None:
-                await rest
+                await contained(rest)
         except Exception:
             _log.exception("on_turn raised")
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tercel.messages import ToolCall
 from tercel.tools._coerce import _equal
 from tercel.tools._registry import Registry
+from tercel.tools._tool import Tool
 
 
 def is_same_call(one: ToolCall, other: ToolCall) -> bool:
@@ -28,6 +30,9 @@ def is_repeat(call: ToolCall, made: Sequence[ToolCall], tools: Registry) -> bool
 
 def _with_defaults(call: ToolCall, tools: Registry) -> ToolCall:
     """The call as the tool gets it: spelling out a default makes no new call."""
-    properties = tools.get(call.name).parameters["properties"]
-    defaults = {name: node["default"] for name, node in properties.items() if "default" in node}
-    return ToolCall(call.name, defaults | call.arguments, call.id)
+    return ToolCall(call.name, defaults_of(tools.get(call.name)) | call.arguments, call.id)
+
+
+def defaults_of(tool: Tool) -> dict[str, Any]:
+    properties = tool.parameters["properties"]
+    return {name: node["default"] for name, node in properties.items() if "default" in node}
