@@ -149,17 +149,7 @@ class CallSides(Sides):
             return None
         if not self._is_tainted(turn, (), ctx.earlier_calls):
             return None
-        turn._checks.append(
-            OrbitalResult(
-                name="provenance",
-                side="call",
-                kind="Engine",
-                fingerprint="",
-                action="ask",
-                reason="untrusted_result",
-                call_id=ctx.call.id,
-            )
-        )
+        record_question(turn, ctx.call, "provenance", "untrusted_result")
         return provenance.REASON
 
     async def _ask(self, call: ToolCall, reason: str) -> bool:
@@ -196,6 +186,21 @@ def tool_span(turn: TurnState, call: ToolCall, started_ns: int | None = None) ->
     if span.wants_content:
         span.set({"gen_ai.tool.call.arguments": as_json(call.arguments)})
     return span
+
+
+def record_question(turn: TurnState, call: ToolCall, rule: str, reason: str) -> None:
+    """Report that a `rule` of the engine's own, which is no orbital, asks about `call`."""
+    turn._checks.append(
+        OrbitalResult(
+            name=rule,
+            side="call",
+            kind="Engine",
+            fingerprint="",
+            action="ask",
+            reason=reason,
+            call_id=call.id,
+        )
+    )
 
 
 def _veto(turn: TurnState, call: ToolCall, message: str) -> CallDecision:
