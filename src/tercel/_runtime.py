@@ -73,6 +73,11 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
+def cancel_when(done: futures.Future[None]) -> None:
+    """Have blocking code in this context stop once `done` is, as if its async caller had gone."""
+    _scope.set(_Scope(cancelled=done))
+
+
 def check_cancelled() -> None:
     """Raise `asyncio.CancelledError` if the async caller has gone."""
     if (scope := _scope.get()) and scope.cancelled.done():

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from tercel.backends import ModelLike, open_backend
+from tercel.errors import TercelConfigError
 from tercel.guards import Atom, Engine
 from tercel.guards._connector import Connector, ModelT
 from tercel.messages import Message
@@ -12,6 +14,21 @@ from tercel.routing import Router
 
 if TYPE_CHECKING:
     from tercel.agent._agent import Agent
+
+
+def as_agent(given: object, complaint: str) -> Agent:
+    """`given`, or the agent that it builds. Otherwise the error is `complaint` and what it is."""
+    from tercel.agent._agent import Agent
+
+    if isinstance(given, Atom) and isinstance(given.connector, NativeConnector):
+        given = given.build()
+    if isinstance(given, Agent):
+        return given
+    kind = type(given.connector if isinstance(given, Atom) else given).__name__
+    raise TercelConfigError(
+        f"{complaint} {'an atom with ' * isinstance(given, Atom)}a {kind}.",
+        hint="it must be an Agent, or an Atom whose connector is a NativeConnector.",
+    )
 
 
 class NativeConnector(Connector["Agent"]):
@@ -24,6 +41,10 @@ class NativeConnector(Connector["Agent"]):
     """
 
     def __init__(self, model: ModelLike = None, *, max_steps: int = 4, **settings: Any) -> None:
+        if misplaced := settings.keys() & {field.name for field in fields(Atom)}:
+            raise TercelConfigError(
+                f"a connector does not take {min(misplaced)}.", hint="give it to the Atom."
+            )
         self.model = open_backend(model)
         self._settings: dict[str, Any] = settings | {"max_steps": max_steps}
 

@@ -10,11 +10,10 @@ from typing import Any
 
 from tercel._runtime import drain
 from tercel.agent import Agent
-from tercel.agent._native import NativeConnector
+from tercel.agent._native import as_agent
 from tercel.agent._paused import Progress
 from tercel.agent._steering import Steering
 from tercel.errors import TercelConfigError, TercelError
-from tercel.guards import Atom
 from tercel.routing import Decision
 from tercel.routing._decision import CUT_ANSWER
 from tercel.tools._load import _run_module
@@ -47,16 +46,7 @@ def load_named(spec: str) -> Any:
 
 
 def load_agent(spec: str) -> Agent:
-    found = load_named(spec)
-    if isinstance(found, Atom) and isinstance(found.connector, NativeConnector):
-        found = found.build()
-    if isinstance(found, Agent):
-        return found
-    kind = type(found.connector if isinstance(found, Atom) else found).__name__
-    raise TercelConfigError(
-        f'"{spec}" is {"an atom with " * isinstance(found, Atom)}a {kind}.',
-        hint="name an Agent, or an Atom whose connector is a NativeConnector.",
-    )
+    return as_agent(load_named(spec), f'"{spec}" is')
 
 
 def refuse_settings(*given: object) -> None:

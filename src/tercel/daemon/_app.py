@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from tercel import __version__
 from tercel.agent import Agent
-from tercel.agent._native import NativeConnector
+from tercel.agent._native import as_agent
 from tercel.daemon import _chat_routes, _openai_routes, _session_routes, _status_routes, _web_routes
 from tercel.daemon._access import OPEN_PATHS, Access
 from tercel.daemon._daemon import Daemon
@@ -21,7 +21,6 @@ from tercel.daemon._door import Door
 from tercel.daemon._http import ERRORS, Data, as_api_error
 from tercel.daemon._jobs import Jobs
 from tercel.daemon._openai_errors import error_response
-from tercel.errors import TercelConfigError
 from tercel.guards import Atom
 from tercel.storage import Database
 from tercel.storage._database import DatabaseLike
@@ -59,7 +58,7 @@ def create_app(
         max_queue: how many more may wait. Further ones get a 429.
         context: the values of the tools' `Injected` parameters, by name.
     """
-    agent = as_agent(agent)
+    agent = as_agent(agent, "the daemon cannot serve")
     access = Access(api_key, keyless=keyless, hosts=allowed_hosts)
     jobs, values = Jobs(concurrency, max_queue), agent._injected(context)
     store = database if isinstance(database, Database) else Database(database)
@@ -91,18 +90,6 @@ def create_app(
     for router in _ROUTERS:
         app.include_router(router)
     return app
-
-
-def as_agent(given: object) -> Agent:
-    if isinstance(given, Atom) and isinstance(given.connector, NativeConnector):
-        given = given.build()
-    if isinstance(given, Agent):
-        return given
-    kind = type(given.connector if isinstance(given, Atom) else given).__name__
-    raise TercelConfigError(
-        f"the daemon cannot serve {'an atom with ' * isinstance(given, Atom)}a {kind}.",
-        hint="give it an Agent, or an Atom whose connector is a NativeConnector.",
-    )
 
 
 class _App(FastAPI):

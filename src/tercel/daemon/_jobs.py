@@ -141,7 +141,7 @@ class Jobs:
         outcome: Data | ApiError
         try:
             # Both of these end with the job, whose context is a copy.
-            _runtime._scope.set(_runtime._Scope(cancelled=job._cancelled))
+            _runtime.cancel_when(job._cancelled)
             _join_trace(headers)
             outcome = work(job)
         except BaseException as error:
