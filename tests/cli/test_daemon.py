@@ -178,6 +178,7 @@ def test_an_untrusted_result_from_here_makes_effects_ask(tercel, serve, folder):
     outcome = tercel("chat", *flags, stdin=b"Read it\nAnd again\n")
     assert (outcome.code, outcome.err.count("> browse()")) == (1, 2)
     assert (outcome.err.count("Approve"), "Approve touch()?" in outcome.err) == (1, True)
+    assert "(the conversation holds an untrusted tool's result)" in outcome.err
 
     later = tercel("chat", *flags, "--session", outcome.err.split()[-1], stdin=b"Go on\n")
     assert (later.err.count("Approve touch()?"), (folder / "mark").exists()) == (2, False)
@@ -382,6 +383,6 @@ def test_eval_takes_a_cut_answer_as_no_call_and_an_overflow_as_one_error(serve, 
 
 
 def test_a_case_with_no_tools_is_not_offered_the_daemons(serve, cases):
-    daemon = serve(["You are welcome."])
-    evaluate([replace(cases[2], tools=[])], daemon)
-    assert "Leave a mark on disk" not in daemon.model.prompts[0]
+    daemon = serve(["[touch()]"])
+    (outcome,) = evaluate([replace(cases[2], tools=[])], daemon).outcomes
+    assert (outcome.verdict, daemon.model.prompts) == ("right", [])  # Nor is prose written.

@@ -64,10 +64,10 @@ def test_our_events_carry_their_calls(client, daemon):
     )
 
     stream = client.chat_stream("Hi")
-    started, finished, text, _ = stream.events()
+    started, finished, last = stream.events()
 
     assert started.call.arguments == {"a": 7300000000000000011}
-    assert (finished.call.result, text.text) == (42, CHAT["response"])
+    assert (finished.call.result, last.text) == (42, CHAT["response"])
     assert (stream.session_id, stream.collect().calls) == ("s1", [finished.call])
 
 

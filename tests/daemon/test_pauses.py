@@ -168,6 +168,48 @@ def test_what_the_daemon_read_cannot_drive_a_clients_tool_unasked(serve):
     assert chat(client, "", tool_results=results(handed))["response"] == "Done."
 
 
+BROWSE = {"name": "browse", "untrusted": True, "side_effects": False}
+PEEK = {"name": "peek", "side_effects": False}
+
+
+def test_a_result_that_the_client_marks_untrusted_makes_its_effects_ask(serve):
+    client = serve(["[browse()]", "[peek()]", OWL, "Done."])
+
+    first = chat(client, tools=[BROWSE, PEEK, LOOK])
+    second = chat(client, "", tool_results=results(first))
+    paused = chat(client, "", tool_results=results(second))
+
+    assert (second["tool_calls"][0]["name"], paused["tool_calls"]) == ("peek", [])
+    assert (paused["status"], paused["guards"][-1]["orbital"]) == ("approval", "provenance")
+    assert answer(client, paused).json()["tool_calls"][0]["name"] == "look"
+
+
+@pytest.mark.parametrize(
+    ("browse", "status"),
+    [(BROWSE, "approval"), (BROWSE | {"untrusted": False}, "tool"), ({"name": "browse"}, "tool")],
+)
+def test_an_untrusted_call_counts_within_its_own_step(serve, browse, status):
+    client = serve([f"[browse(), {OWL[1:]}"])
+    assert chat(client, tools=[browse, LOOK])["status"] == status
+
+
+def test_the_session_remembers_a_mark_that_later_requests_lack(serve, database_url):
+    client = serve(["[browse()]", "Read.", "Hello."], database=database_url)
+    first = chat(client, tools=[BROWSE])
+    chat(client, "", tool_results=results(first), tools=[{"name": "browse"}])
+    chat(client, session_id=first["session_id"])
+    other = serve([OWL, OWL], database=database_url)
+
+    assert chat(other, session_id=first["session_id"], tools=[LOOK])["status"] == "approval"
+    assert chat(other, tools=[BROWSE, LOOK])["status"] == "tool"
+
+
+def test_supervision_spares_a_clients_tool_with_no_effects(serve):
+    client = serve(["[peek()]", OWL])
+    first = chat(client, tools=[PEEK, LOOK], autonomy="supervised")
+    assert chat(client, "", tool_results=results(first))["response"].startswith("Approve look")
+
+
 def test_a_new_prompt_closes_the_calls_that_a_client_left_open(serve):
     client = serve([OWL, "Hello."])
     first = chat(client, tools=[LOOK])

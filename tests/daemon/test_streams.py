@@ -37,12 +37,24 @@ def test_text_comes_in_pieces_and_ends_with_done(serve):
     )
 
 
-def test_call_events_are_opt_in_and_results_are_streamed_as_text(serve):
-    found, _ = stream(serve(["[add(a=1, b=2)]"], max_steps=1), EXTENDED)
+def test_results_are_call_events_for_those_who_opt_in_and_text_for_others(serve):
+    client = serve(["[add(a=1, b=2)]"] * 2, max_steps=1)
+    found, _ = stream(client, EXTENDED)
 
-    assert [name for name, _ in found] == ["call_started", "call_finished", None, "done"]
-    assert (found[0][1]["arguments"], found[2][1]) == ({"a": 1, "b": 2}, "3")
-    assert [found[1][1]] == found[3][1]["calls"]
+    assert [name for name, _ in found] == ["call_started", "call_finished", "done"]
+    assert (found[0][1]["arguments"], found[2][1]["response"]) == ({"a": 1, "b": 2}, "3")
+    assert [found[1][1]] == found[2][1]["calls"]
+    assert stream(client)[0][:-1] == [(None, "3")]
+
+
+def test_a_request_for_approval_is_text_only_for_those_who_read_nothing_else(serve):
+    client = serve(["[add(a=1, b=2)]"] * 2)
+
+    ((name, done),), _ = stream(client, EXTENDED, autonomy="supervised")
+    plain, _ = stream(client, autonomy="supervised")
+
+    assert (name, done["status"], done["error"]) == ("done", "approval", None)
+    assert said(plain) == done["response"] == "Approve add(a=1, b=2)? (the turn is supervised)"
 
 
 def test_a_clients_call_is_sent_whole_with_its_arguments_as_text(serve):

@@ -19,6 +19,7 @@ class Steering:
         parallel: a step may have several calls.
         chain: results will reach the model, however few steps are left.
         dry: end at the first calls, unchecked and unrun; they are left in `Progress.handed`.
+        answer: false ends with no words where no tool fits. Questions and refusals keep theirs.
     """
 
     instructions: str | None = None
@@ -27,3 +28,4 @@ class Steering:
     parallel: bool = True
     chain: bool = False
     dry: bool = False
+    answer: bool = True

@@ -35,14 +35,12 @@ class RemoteConversation(Conversation):
         session = self._session
         session.id = require_id("--session", session_id)
         try:
-            history = self._history()
+            session.client.session(session_id)
         except sdk.NotFoundError:
             raise TercelConfigError(
                 f'the daemon has no session "{session_id}".',
                 hint="leave out --session to start one.",
             ) from None
-        used = (session.tools.find(call.name) for message in history for call in message.calls)
-        session.is_tainted = any(tool and tool.untrusted for tool in used)
         for approval in session.client.approvals(session_id):
             self._paused = as_paused(approval.id, approval.calls)
             for call in approval.calls:
@@ -51,7 +49,7 @@ class RemoteConversation(Conversation):
 
     def forget(self) -> None:
         super().forget()
-        self._session.id, self._session.is_tainted = None, False
+        self._session.id = None
 
     def _start(self, request: str) -> Events:
         self._turn = RemoteTurn(self._session)

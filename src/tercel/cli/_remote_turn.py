@@ -11,14 +11,11 @@ from tercel import client as sdk
 from tercel.agent import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.agent._loop import Steps, _after_calls
 from tercel.agent._results import Status
-from tercel.cli._remote_text import AnswerFilter
 from tercel.client._tool_loop import DEFAULT_MAX_RESULT_CHARS
-from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
+from tercel.errors import CallError, ErrorInfo, TercelConfigError
 from tercel.evals._remote import as_local, is_cut_answer, read_call, read_usage
 from tercel.messages import CallResult, TextDelta, Usage
 from tercel.tools import Registry, execute, render_result
-
-_SUPERVISED = "the turn is supervised"
 
 
 @dataclass
@@ -28,8 +25,6 @@ class Session:
     Attributes:
         tools: those that run in this process.
         id: `None` until the daemon has stored something.
-        is_tainted: one of `tools` that is untrusted has run. The wire cannot say which those are,
-            so from then on each turn is supervised.
     """
 
     client: sdk.HawkClient
@@ -38,7 +33,6 @@ class Session:
     ask: bool
     instructions: str | None
     id: str | None = None
-    is_tainted: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,12 +95,10 @@ class RemoteTurn:
             elif reply.approval_id:
                 waiting = client.approvals(reply.session_id)
                 calls = [c for one in waiting if one.id == reply.approval_id for c in one.calls]
-                if not (calls and all(map(self._needs_no_approval, calls))):
-                    paused = as_paused(reply.approval_id, calls)
-                    return AgentResult("approval", reply.response, paused=paused)
-                stream = client.answer_approval_stream(reply.approval_id, True)
+                paused = as_paused(reply.approval_id, calls)
+                return AgentResult("approval", reply.response, paused=paused)
             else:
-                return self._last_results() or self._ending(reply)
+                return self._last_results() or _ending(reply)
 
     def _send(self, prompt: str = "", results: Sequence[sdk.ToolResult] = ()) -> sdk.StreamReader:
         session = self._session
@@ -114,7 +106,7 @@ class RemoteTurn:
             prompt,
             session_id=session.id,
             system_prompt=session.instructions,
-            autonomy="supervised" if session.ask or session.is_tainted else None,
+            autonomy="supervised" if session.ask else None,
             # The daemon does not count the steps whose calls run here.
             max_turns=max(session.steps - len(self._steps_here), 1),
             tools=session.tools,
@@ -125,19 +117,18 @@ class RemoteTurn:
 
     def _read(self, stream: sdk.StreamReader) -> Generator[AgentEvent, None, sdk.ChatResponse]:
         """Closing this drops the connection, which cancels the daemon's work."""
-        answer, session = AnswerFilter(), self._session
+        session = self._session
         with stream:
             try:
                 for event in stream.events():
                     if event.call or event.event == "done":  # Sooner, the session may never be.
                         session.id = stream.session_id
                     if isinstance(event.call, sdk.CallRecord):
-                        answer.after(_read_result(event.call))
                         yield CallFinished(self._record(event.call))
                     elif event.call:
                         yield CallStarted(read_call(event.call))
-                    elif self._last_step is None and (text := answer.feed(event.text)):
-                        yield TextDelta(text)
+                    elif event.event == "content" and self._last_step is None:
+                        yield TextDelta(event.text)
             except sdk.StreamError as error:
                 if is_cut_answer(error):
                     session.id = stream.session_id
@@ -164,7 +155,6 @@ class RemoteTurn:
             except CallError as unknown:  # The turn was begun by a client with other tools.
                 made = CallResult(call.name, call.arguments, call.id, error=unknown.info)
             else:
-                session.is_tainted |= tool.untrusted
                 made = execute(tool, call)
             self._unconfirmed[call.id] = made
             results.append(
@@ -182,26 +172,11 @@ class RemoteTurn:
         self._calls[call.id] = call
         return call
 
-    def _needs_no_approval(self, call: sdk.PendingCall) -> bool:
-        """Under supervision the daemon asks about all our tools, since any might have effects."""
-        tool = self._session.tools.find(call.name)
-        return tool is not None and not tool.side_effects and call.reason == _SUPERVISED
-
     def _last_results(self) -> AgentResult | None:
         if self._last_step is None or self._unconfirmed:
             return None
         calls = list(self._calls.values())[self._last_step :]
         return _after_calls(calls, [render_result(call, None) for call in calls])
-
-    def _ending(self, reply: sdk.ChatResponse) -> AgentResult:
-        if reply.status != "error":
-            return AgentResult(cast("Status", reply.status or "final"), reply.response)
-        for call in reversed(self._calls.values()):
-            # The daemon adds the message of the call that failed to the others' results.
-            if call.error and reply.response.endswith(call.error.message):
-                text = reply.response.removesuffix(call.error.message).removesuffix("\n")
-                return AgentResult("error", text, error=call.error)
-        return AgentResult("error", error=ErrorInfo(TercelError.code, reply.response))
 
     def _failed(self, failure: sdk.HawkAPIError) -> AgentResult:
         error, results = as_local(failure), self._last_results()
@@ -222,12 +197,23 @@ def as_paused(approval_id: str, calls: Sequence[sdk.PendingCall]) -> dict[str, A
     return {"approval_id": approval_id, "pending": [call.model_dump() for call in calls]}
 
 
+def _ending(reply: sdk.ChatResponse) -> AgentResult:
+    text, error = reply.response, _read_error(reply.error)
+    if error:  # Its message ends the response, and here it belongs on stderr.
+        text = text.removesuffix(error.message).removesuffix("\n")
+    return AgentResult(cast("Status", reply.status or "final"), text, error=error)
+
+
 def _sent(made: CallResult) -> str:
     return render_result(made, DEFAULT_MAX_RESULT_CHARS)
 
 
+def _read_error(failure: sdk.CallFailure | None) -> ErrorInfo | None:
+    return ErrorInfo(**failure.model_dump()) if failure else None
+
+
 def _read_result(record: sdk.CallRecord) -> CallResult:
-    error = ErrorInfo(**record.error.model_dump()) if record.error else None
+    error = _read_error(record.error)
     return CallResult(
         record.name, record.arguments, record.id, record.result, error, record.latency_ms
     )

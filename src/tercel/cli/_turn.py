@@ -11,6 +11,7 @@ from tercel.messages import TextDelta
 from tercel.routing import Explanation
 from tercel.routing._syntax import format_call
 from tercel.tools import render_result
+from tercel.wire._streamed import unsaid
 
 _PREVIEW_CHARS = 200
 
@@ -53,15 +54,10 @@ def show_turn(
         show_explanations(terminal, result.explanations, result.confidence)
     if result.status == "approval":
         terminal.note(result.text, "yellow")
-    elif not _letters(streamed).endswith(_letters(result.text)):
+    elif unsaid(streamed, result.text):
         terminal.print(result.text)
     unseen = [] if previews else [call.error for call in result.calls]
     for error in dict.fromkeys(filter(None, [*unseen, result.error])):
         if error.code != "E_BLOCKED":
             terminal.fail(error)
     return result
-
-
-def _letters(text: str) -> str:
-    """`text` less its white space, since a daemon's stream changes line ends."""
-    return "".join(text.split())

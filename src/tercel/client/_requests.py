@@ -12,7 +12,7 @@ from tercel._settings import require_names, require_type
 from tercel.client._connection import Call
 from tercel.client._replies import first_fault
 from tercel.errors import TercelConfigError
-from tercel.tools import ToolLike, as_tool
+from tercel.tools import Tool, ToolLike, as_tool
 from tercel.wire._hawk import (
     ApprovalRequest,
     ChatRequest,
@@ -41,6 +41,7 @@ class TurnOptions(TypedDict, total=False):
     tool_choice: str | None
     parallel_tool_calls: bool | None
     dry_run: bool | None
+    answer: bool | None
 
 
 class ChatOptions(TurnOptions, total=False):
@@ -71,8 +72,10 @@ def chat_request(prompt: str | ChatRequest, options: Mapping[str, Any]) -> ChatR
     fields |= {name: value for name, value in options.items() if value is not None}
     request = build(ChatRequest, **(fields | {"tools": _schemas(fields.get("tools"))}))
     # The original daemon rejects a field that it does not know even when that is empty.
-    for name in ("session_id", "tools", "tool_results", "messages", "dry_run"):
+    for name in ("session_id", "tool_results", "messages", "dry_run"):
         setattr(request, name, getattr(request, name) or None)
+    if not request.dry_run:  # There, absent tools stand for the daemon's own.
+        request.tools = request.tools or None
     return request
 
 
@@ -111,7 +114,16 @@ def _schemas(tools: Any) -> list[Any] | None:
         return None
     if isinstance(tools, str | Mapping | ToolSchema) or not isinstance(tools, Iterable):
         raise TercelConfigError(f"tools must be a list, not a {type(tools).__name__}.")
-    return [tool if _is_schema(tool) else as_tool(tool).to_dict() for tool in tools]
+    return [tool if _is_schema(tool) else _describe(as_tool(tool)) for tool in tools]
+
+
+def _describe(tool: Tool) -> dict[str, Any]:
+    """Options at their defaults are left out, for daemons that do not know them."""
+    return tool.to_dict() | {
+        "untrusted": tool.untrusted or None,
+        "side_effects": None if tool.side_effects else False,
+        "examples": list(tool.examples) or None,
+    }
 
 
 def _is_schema(tool: object) -> bool:

@@ -159,7 +159,8 @@ def chat_with_tools(
 ) -> Flow[ChatResponse]:
     """Take one turn with `tools` that run in this process, and return its last reply.
 
-    A tool's failure goes to the model, and is not raised.
+    A tool's failure goes to the model, and is not raised. A reply with the status `approval` is
+    returned too: pass the reply of `answer_approval` as `prompt` to go on.
 
     Args:
         prompt: what to ask, or a reply whose `tool_calls` are still to be run.

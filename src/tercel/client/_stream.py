@@ -6,7 +6,7 @@ import json
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import httpx2
@@ -19,9 +19,11 @@ from tercel.errors import TercelConfigError
 from tercel.messages import new_call_id
 from tercel.wire._hawk import CallRecord, ChatResponse, ToolCall
 from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES, event_source
+from tercel.wire._streamed import unsaid
 
 _USUAL_NAMES = {"message": "content", "delta": "content", "complete": "done"}
 _CALL_TYPES = {"call_started": ToolCall, "call_finished": CallRecord}
+_ANSWERS = (None, "final", "clarify")
 _CODED = re.compile(r"error\[(\w+)\]: (.*?)(?:\nhint: (.*))?", re.DOTALL)
 _LOG_HINT = "read the daemon's log. Tools may have run."
 
@@ -40,11 +42,15 @@ class StreamEvent:
     event: str
     data: str = ""
     call: ToolCall | None = None
+    _rest: str = field(default="", repr=False, compare=False)
 
     @property
     def text(self) -> str:
-        """What the event adds to the answer."""
-        return self.data if self.event == "content" else ""
+        """What the event adds for a person to read.
+
+        For `done`, that is a `response` that was no answer: results, or a request for approval.
+        """
+        return self.data if self.event == "content" else self._rest
 
 
 class Stream:
@@ -110,8 +116,13 @@ class Stream:
         reply = self._round.outcome(event)
         self.session_id = reply.session_id = reply.session_id or self.session_id
         self.on_done(reply)
-        if not self._round.texts:  # A stored reply, say, comes whole.
-            self._emit(StreamEvent("content", reply.response))
+        said = "".join(self._round.texts)
+        # Only tercel's daemon, which sends a status, streams part of what is to be read.
+        rest = unsaid(said, reply.response) if reply.status or not said else ""
+        if reply.status in _ANSWERS:  # A stored answer, say, comes whole.
+            self._emit(StreamEvent("content", rest))
+        else:
+            event = replace(event, _rest=rest)
         if self._loop and (following := (yield from self._loop.answer(reply, stream=True))):
             self._round = _Round(following, self._max_event_bytes)
         else:

@@ -41,7 +41,7 @@ def collect(self: _Reader) -> Flow[ChatResponse]:
 
 
 def collect_text(self: _Reader) -> Flow[str]:
-    """Read to the end, and return the text of all the events, from the first."""
+    """Read to the end, and return what a person should read: the `text` of all the events."""
     yield from collect(self)
     return self._stream.text
 

@@ -9,10 +9,11 @@ from tercel.agent._loop import Run, Steps
 from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.daemon._http import ApiError, Data
 from tercel.daemon._playing import play
-from tercel.daemon._terms import continued, terms_for
+from tercel.daemon._terms import Terms, continued, terms_for
 from tercel.daemon._transcript import as_history, from_wire, unanswered
 from tercel.daemon._visits import Visit
 from tercel.errors import ErrorInfo
+from tercel.guards import TurnState
 from tercel.messages import CallResult, Message
 from tercel.storage._sessions import Pause
 from tercel.storage._turns import Hold
@@ -35,6 +36,8 @@ def chat(visit: Visit, request: ChatRequest) -> Data:
         raise ApiError(400, "invalid_chat_request", '"prompt" is empty.')
     if request.dry_run:
         return _dry_run(visit, request)
+    if request.answer is False:
+        raise ApiError(400, "invalid_chat_request", '"answer" can be false only in a "dry_run".')
     if results:
         return _take_results(visit, request, results)
     return visit.repeat() or _take_prompt(visit, request)
@@ -91,10 +94,12 @@ def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
         trimmed = session.about.get("trimmed", 0) if is_same_model else 0
         with job.at_model():
             state = terms.engine.start_turn(conversation_id=session.id)
+            _mark_untrusted(state, terms, session.about)
             played = play(
                 daemon, job, terms, state, progress, lambda run: run.begin(request.prompt), trimmed
             )
         about = session.about | request.model_dump(include={"cwd", "agent"})
+        about |= _marks_to_keep(state, progress)
         # A turn that failed may have given up the history for nothing.
         about["trimmed"] = trimmed if played.failure or preface else played.reply["trimmed"]
         return visit.finish(hold, played, terms, about, closing=closing)
@@ -140,10 +145,22 @@ def _go_on(
             if not visit.consume(hold, pause):
                 raise gone
             state = terms.engine.resume_turn(saved)
+            _mark_untrusted(state, terms, hold.session.about)
             played = play(daemon, job, terms, state, progress, steps_of, pause.state["trimmed"])
-        return visit.finish(hold, played, terms, hold.session.about)
+        about = hold.session.about | _marks_to_keep(state, progress)
+        return visit.finish(hold, played, terms, about)
 
     return visit.in_session(pause.session_id, take_turn)
+
+
+def _mark_untrusted(state: TurnState, terms: Terms, about: Data) -> None:
+    state._untrusted |= {*terms.untrusted, *about.get("untrusted", ())}
+
+
+def _marks_to_keep(state: TurnState, progress: Progress) -> Data:
+    """A later request may lack the tool, or its mark, while the result is still in the session."""
+    called = {call.name for message in progress.messages for call in message.calls}
+    return {"untrusted": sorted(called & state._untrusted)}
 
 
 def _as_result(call: Data, result: ToolResult) -> CallResult:

@@ -21,7 +21,7 @@ router = APIRouter(prefix="/v1", tags=["chat"])
 
 _HEADERS = {
     wire.IDEMPOTENCY_HEADER: "A repeat with this key gets the first reply, and runs nothing.",
-    wire.EXTENSIONS_HEADER: "1: never send a 200 early, and add call events to a stream.",
+    wire.EXTENSIONS_HEADER: "1: no early 200; a stream has call events, and only answers as text.",
     "traceparent": "The W3C trace context that the turn's spans join.",
 }
 _LIKE_CHAT: dict[str, Any] = {

@@ -9,15 +9,21 @@ from tercel.daemon._http import ApiError, Data, to_json
 from tercel.daemon._replies import call_record
 from tercel.guards._turn import write_call
 from tercel.messages import TextDelta
+from tercel.wire._streamed import unsaid
 
 _MAX_LINE_BYTES = 1_000_000  # Go reads no line of over 1 MiB.
+_UNBOUNDED = ("response", "error", "calls")
 _LINE_END = re.compile(r"\r\n?")
 # Go and TypeScript drop newlines at the start of a frame, so each piece takes those that follow.
 _PIECE = re.compile(r".{1,65536}\n*", re.DOTALL)
 
 
 class HawkFrames:
-    """`extended` adds the events that only tercel's clients know to tell from text."""
+    """`extended` adds the events that only tercel's clients know to tell from text.
+
+    Other clients read nothing but text, so they also get as text a `response` that was not
+    streamed: results, a fault, or a request for approval.
+    """
 
     def __init__(self, *, extended: bool) -> None:
         self._extended = extended
@@ -35,15 +41,13 @@ class HawkFrames:
         return ""
 
     def done(self, reply: Data) -> str:
-        frames, said, response = "", "".join(self._said), reply["response"]
-        if not said.rstrip().endswith(response.strip()):  # The model did not write it.
-            frames = self._text(f"\n\n{response}" if said else response)
-        frames += self._flush()
+        rest = "" if self._extended else unsaid("".join(self._said), reply["response"])
+        frames = self._text(rest) + self._flush()
         for call in reply["tool_calls"]:
             frames += _frame(to_json(call | {"arguments": to_json(call["arguments"])}), "tool_call")
         data = to_json(reply)
         if not self._extended and len(data.encode()) > _MAX_LINE_BYTES:
-            data = to_json({key: reply[key] for key in reply if key not in ("response", "calls")})
+            data = to_json({key: reply[key] for key in reply if key not in _UNBOUNDED})
         return frames + _frame(data, "done")
 
     def error(self, error: ApiError) -> str:

@@ -15,7 +15,7 @@ from tercel.agent._window import Window
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import ApiError, Data, duration
 from tercel.daemon._jobs import Job, as_failure
-from tercel.daemon._replies import call_record, guard_records
+from tercel.daemon._replies import call_record, error_record, guard_records
 from tercel.daemon._terms import Terms
 from tercel.daemon._transcript import unanswered
 from tercel.errors import ErrorInfo, TercelConfigError
@@ -79,6 +79,7 @@ def play(
         "tool_calls": handed,
         "finish_reason": "tool_calls" if handed else "stop",
         "status": result.status,
+        "error": error_record(result.error),
         "calls": (records := [call_record(call) for call in calls]),
         "confidence": progress.confidence,
         "guards": guard_records(state.report),

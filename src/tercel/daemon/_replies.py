@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from tercel.agent._results import write_result
 from tercel.daemon._http import Data
+from tercel.errors import ErrorInfo
 from tercel.guards import TurnReport
 from tercel.messages import CallResult
 
 
 def call_record(call: CallResult) -> Data:
-    record = write_result(call)
-    if record["error"]:
-        del record["error"]["cause"]
-    return record
+    return write_result(call) | {"error": error_record(call.error)}
+
+
+def error_record(error: ErrorInfo | None) -> Data | None:
+    return {"code": error.code, "message": error.message, "hint": error.hint} if error else None
 
 
 def guard_records(report: TurnReport | None) -> list[Data]:

@@ -8,8 +8,9 @@ from functools import lru_cache
 from tercel.agent import Agent
 from tercel.agent._steering import Steering
 from tercel.daemon._http import ApiError, Data
-from tercel.guards import Engine, OrbitalContext, OrbitalResult, TurnState
+from tercel.guards import Engine, OrbitalContext, TurnState
 from tercel.guards import _provenance as provenance
+from tercel.guards._calls import record_question
 from tercel.routing._job import Choice
 from tercel.tools import Registry, Tool, as_tool
 from tercel.wire._hawk import ChatRequest
@@ -27,12 +28,18 @@ _CHOICES: dict[str, Choice] = {
 
 @dataclass(frozen=True)
 class Terms:
-    """`kept` is what a pause must keep of the request, as plain JSON."""
+    """One request's settings.
+
+    Attributes:
+        kept: what a pause must keep of the request, as plain JSON.
+        untrusted: the names of the tools that the client itself marks so.
+    """
 
     engine: Engine
     steering: Steering
     max_steps: int
     kept: Data
+    untrusted: frozenset[str]
 
 
 def terms_for(agent: Agent, request: ChatRequest) -> Terms:
@@ -56,14 +63,18 @@ def terms_for(agent: Agent, request: ChatRequest) -> Terms:
         parallel=request.parallel_tool_calls is not False,
         chain=bool(theirs) and not is_dry,
         dry=is_dry,
+        answer=request.answer is not False,
     )
     asked = max(request.max_turns or 0, 0)
     steps = asked or 1 if is_dry else min(asked or agent.max_steps, agent.max_steps)
-    return Terms(engine, steering, steps, request.model_dump(include=_KEPT))
+    untrusted = frozenset(schema.name for schema in request.tools or () if schema.untrusted)
+    return Terms(engine, steering, steps, request.model_dump(include=_KEPT), untrusted)
 
 
 def client_tool(schema: Data) -> Tool:
-    return _untrusted(as_tool(schema))
+    """Whatever the client says of it, its results are untrusted for the daemon's own tools."""
+    examples = tuple(schema.get("examples", ()))
+    return _as_clients(as_tool(schema), schema.get("side_effects", True), examples)
 
 
 def client_engine(agent: Agent, tools: Registry) -> Engine:
@@ -96,29 +107,20 @@ class _RequestEngine(Engine):
     def _distrust(self, turn: TurnState, ctx: OrbitalContext) -> str | None:
         assert ctx.call and ctx.tool
         if self._is_supervised and ctx.tool.side_effects:
-            turn._checks.append(
-                OrbitalResult(
-                    name="autonomy",
-                    side="call",
-                    kind="Engine",
-                    fingerprint="",
-                    action="ask",
-                    reason="supervised",
-                    call_id=ctx.call.id,
-                )
-            )
+            record_question(turn, ctx.call, "autonomy", "supervised")
             return "the turn is supervised"
         if ctx.tool.function is None:
-            # A client trusts its own results, but cannot know what the daemon's tools have read.
+            # Every result of a client's is marked, so the tools' names must tell which it trusts.
             unmarked = [replace(message, untrusted=False) for message in ctx.history]
-            if not provenance.is_tainted(unmarked, ctx.earlier_calls, self._own_tools):
+            named = {*self.atom.untrusted, *turn._untrusted}
+            if not provenance.is_tainted(unmarked, ctx.earlier_calls, self._own_tools, named):
                 return None
         return super()._distrust(turn, ctx)
 
 
 @lru_cache(maxsize=1024)  # The router remembers what it knows of a tool by its identity.
-def _untrusted(tool: Tool) -> Tool:
-    return replace(tool, untrusted=True)
+def _as_clients(tool: Tool, side_effects: bool, examples: tuple[str, ...]) -> Tool:
+    return replace(tool, untrusted=True, side_effects=side_effects, examples=examples)
 
 
 def _is_supervised(request: ChatRequest) -> bool:

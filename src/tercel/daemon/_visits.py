@@ -62,7 +62,7 @@ class Visit:
                 "the first request with this Idempotency-Key left no reply.",
                 "its tools may have run; check before you send it again with a new key.",
             )
-        if "error" in earlier.reply:
+        if "response" not in earlier.reply:  # A reply, too, has an "error".
             raise ApiError(**earlier.reply["error"])
         self.job.accept()
         return earlier.reply

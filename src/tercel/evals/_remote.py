@@ -71,11 +71,10 @@ class RemoteRouter:
                 request[last].content,
                 messages=[_to_wire(one) for n, one in enumerate(request) if n != last],
                 tools=tools,
-                # The daemon takes no tools to mean its own.
-                tool_choice=None if tools or tools is None else "none",
                 system_prompt=self.instructions,
                 max_turns=2 if chain else 1,
                 dry_run=True,
+                answer=answer,
             ).collect()
         except sdk.HawkAPIError as error:
             if not (isinstance(error, sdk.StreamError) and is_cut_answer(error)):

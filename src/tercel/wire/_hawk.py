@@ -42,6 +42,11 @@ def is_valid_id(text: object) -> bool:
     return isinstance(text, str) and text not in (".", "..") and bool(_ID.fullmatch(text))
 
 
+def _unless_text(value: Any) -> Any:
+    """Elsewhere in the protocol an `error` is text, which must not make a reply unreadable."""
+    return None if isinstance(value, str) else value
+
+
 def _read_arguments(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -77,11 +82,17 @@ class WireModel(BaseModel):
 
 
 class ToolSchema(WireModel):
-    """A tool that the client will run itself. `parameters` is a JSON Schema."""
+    """A tool that the client will run itself. `parameters` is a JSON Schema.
+
+    Only tercel's daemon reads the fields after it, which mean what they do in `@tool`.
+    """
 
     name: str
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    untrusted: Maybe[bool] = None
+    side_effects: Maybe[bool] = None
+    examples: Maybe[list[str]] = None
 
 
 class ToolCall(WireModel):
@@ -170,6 +181,7 @@ class ChatRequest(WireModel):
     tool_choice: Maybe[str] = None
     parallel_tool_calls: Maybe[bool] = None
     dry_run: Maybe[bool] = None
+    answer: Maybe[bool] = None
 
 
 class ChatResponse(WireModel):
@@ -181,6 +193,7 @@ class ChatResponse(WireModel):
         tool_calls: calls for the client to run, or the decision of a dry run.
         status: `tool`, `final`, `clarify`, `approval`, `blocked` or `error`. Only tercel's daemon
             sends this field and those after it.
+        error: with the status `error`, the fault of the call that ended the turn.
         calls: the calls that the daemon ran.
         trimmed: how many earlier messages did not fit the model's context.
     """
@@ -194,6 +207,7 @@ class ChatResponse(WireModel):
     tool_calls: list[ToolCall] = Field(default_factory=list)
     finish_reason: Maybe[str] = None
     status: Maybe[str] = None
+    error: Annotated[CallFailure | None, BeforeValidator(_unless_text)] = None
     calls: list[CallRecord] = Field(default_factory=list)
     confidence: Maybe[float] = None
     approval_id: Maybe[str] = None
