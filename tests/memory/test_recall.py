@@ -174,3 +174,11 @@ def test_the_benchmark_runs(capsys):
     benchmark.main(["speed", "--split", "tune", "--nodes", "300"])
 
     assert capsys.readouterr().out.count("| Vectors alone") == 3
+
+
+def test_a_hub_does_not_crowd_out_the_neighbours_of_another_match(memory):
+    spokes = [(0, "touches", n) for n in range(3, 150)]
+    texts = ["cache list of odds and ends", "cache", "Redis", *map(str, range(3, 150))]
+    memory.import_(export_of(*texts, edges=[*spokes, (1, "touches", 2)]))
+
+    assert "Redis" in contents(memory.recall("cache", limit=3))

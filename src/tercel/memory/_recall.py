@@ -48,7 +48,7 @@ def recall(scope: Scope, search: Search, nearness: Nearness | None) -> Graph:
         scores = _give_way(scope, matched)
         if len(scores) > search.limit or len(matched) < pool:
             break
-    scores = _walk(scope, scores, search.depth)
+    scores = _walk(scope, scores, search.depth, search.limit)
     rows: list[NodeRow] = []
     ranked = list(_best(scores, len(scores)))
     while ranked and len(rows) <= search.limit:
@@ -95,11 +95,14 @@ def _give_way(scope: Scope, scores: Mapping[int, float]) -> Scores:
     return {key: score for key, score in passed.items() if key not in outdated}
 
 
-def _walk(scope: Scope, matched: Scores, depth: int) -> Scores:
+def _walk(scope: Scope, matched: Scores, depth: int, limit: int) -> Scores:
     """Give the neighbours of the best nodes a part of their scores."""
     scores, gained = dict(matched), matched
+    # A neighbour that scores less than this cannot get into the result.
+    bar = min(_best(matched, limit).values()) if len(matched) > limit else 0.0
     for _ in range(depth):
-        if not (seeds := _best(gained, _MAX_SEEDS)):
+        seeds = {key: s for key, s in _best(gained, _MAX_SEEDS).items() if s * _STEP > bar}
+        if not seeds:
             break
         reached: Scores = {}
         for near, far in scope.edges.neighbours(seeds, _MAX_NEIGHBOURS, history=False):

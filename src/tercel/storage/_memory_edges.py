@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class EdgeRow(NamedTuple):
     type: str
 
 
-_KEYS = sa.bindparam("keys", expanding=True)
+_KEYS: sa.BindParameter[list[int]] = sa.bindparam("keys", expanding=True)
 _EDGES = sa.select(*(edges.c[name] for name in EdgeRow._fields))
 # The sum keeps SQLite from probing an index for every pair of keys.
 _AMONG = _EDGES.where(edges.c.source.in_(_KEYS), (edges.c.target + 0).in_(_KEYS))
@@ -89,12 +90,17 @@ class Edges:
         """
         pairs: list[tuple[int, int]] = []
         for query in _NEIGHBOURS:
-            values = {"keys": list(keys), "limit": limit, "history": history}
-            found = list(self._connection.execute(query, values))
-            if len(found) == limit and len(keys) > 1:  # A hub may have crowded the others out.
-                each = (self._connection.execute(query, values | {"keys": [key]}) for key in keys)
-                found = [row for rows in each for row in rows]
-            pairs += [(near, far) for near, far in found]
+            left = set(keys)
+            while left:
+                values = {"keys": list(left), "limit": limit * len(left), "history": history}
+                found = defaultdict(list)
+                for near, far in self._connection.execute(query, values).all():
+                    found[near].append(far)
+                # Hubs may have crowded the others out, which are then asked for again.
+                is_full = sum(map(len, found.values())) == values["limit"]
+                done = {key for key in left if not is_full or len(found[key]) >= limit}
+                pairs += [(near, far) for near in done for far in found[near][:limit]]
+                left -= done
         return pairs
 
 

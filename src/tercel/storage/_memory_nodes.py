@@ -142,7 +142,7 @@ class Nodes:
             .where(self._own, nodes.c.revision > since)
         )
         for rows in self._connection.execute(query).partitions(_BATCH):
-            yield [Change(*row) for row in rows]
+            yield list(map(Change._make, rows))
 
     def _read(self, query: sa.Executable, values: Mapping[str, Any] | None = None) -> list[NodeRow]:
         return [NodeRow(*row) for row in self._connection.execute(query, values)]

@@ -77,7 +77,10 @@ class TextIndex:
         if not lost:
             return
         rows = [{"gone": token, "count": count} for token, count in lost.items()]
-        is_it, count = tokens.c.token == sa.bindparam("gone"), sa.bindparam("count")
+        is_it, count = (
+            tokens.c.token == sa.bindparam("gone"),
+            sa.bindparam("count", type_=sa.Integer),
+        )
         self._connection.execute(tokens.delete().where(is_it, tokens.c.nodes <= count), rows)
         fewer = tokens.update().where(is_it).values(nodes=tokens.c.nodes - count)
         self._connection.execute(fewer, rows)
