@@ -12,6 +12,7 @@ from tercel._runtime import call_either
 from tercel.errors import CallError, ErrorInfo
 from tercel.guards import _provenance as provenance
 from tercel.guards._chain import Outcome, as_json, with_result
+from tercel.guards._containment import contained
 from tercel.guards._decisions import CallDecision, ResultDecision
 from tercel.guards._orbital import OrbitalContext
 from tercel.guards._reports import OrbitalResult
@@ -156,7 +157,7 @@ class CallSides(Sides):
         assert self.atom.approve is not None
         shown = ToolCall(call.name, jsonable(call.arguments), call.id)
         try:
-            return await call_either(self.atom.approve, shown, reason) is True
+            return await contained(call_either(self.atom.approve, shown, reason)) is True
         except Exception as error:
             _log.warning("approve raised %s, which denies the call", type(error).__name__)
             return False
