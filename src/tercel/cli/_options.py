@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,6 +16,9 @@ from tercel.agent import Agent
 from tercel.errors import TercelConfigError
 from tercel.routing import Router
 from tercel.tools import Registry, Tool, load_tools
+
+if TYPE_CHECKING:
+    from tercel.memory import Memory
 
 ToolFiles = Annotated[
     list[Path] | None,
@@ -87,10 +90,14 @@ class RouterOptions:
     def router(self) -> Router:
         return Router(**self._keywords())
 
-    def agent(self, tools: Registry, steps: int = 1, *, ask: bool = False) -> Agent:
+    def agent(
+        self, tools: Registry, steps: int = 1, *, ask: bool = False, memory: Memory | None = None
+    ) -> Agent:
         require_runnable(tools)
         asking = [guards.ask()] if ask else []
-        return Agent(tools, max_steps=steps, call_orbitals=asking, **self._keywords())
+        return Agent(
+            tools, max_steps=steps, memory=memory, call_orbitals=asking, **self._keywords()
+        )
 
     def _keywords(self) -> dict[str, Any]:
         return vars(self)

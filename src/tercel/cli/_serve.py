@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from typing import Annotated
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ import typer
 from tercel.cli._options import Ask, McpFiles, RouterOptions, ToolFiles, open_registry
 from tercel.cli._own_agent import load_named, refuse_settings
 from tercel.cli._terminal import Terminal
+from tercel.tools import Registry
 
 _STEPS = 4
 
@@ -28,6 +30,9 @@ def serve(
         int | None, typer.Option(min=1, metavar="N", help="Steps of calls in a turn; 4 by default.")
     ] = None,
     ask: Ask = False,
+    memory: Annotated[
+        bool, typer.Option("--memory", help="Let the agent remember, recall and forget facts.")
+    ] = False,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")
@@ -63,18 +68,26 @@ def serve(
 ) -> None:
     """Keep the model warm, and serve an agent over HTTP."""
     if agent:
-        refuse_settings(tools, mcp, steps, ask, options != RouterOptions())
+        refuse_settings(tools, mcp, steps, ask, memory, options != RouterOptions())
     from tercel.daemon import _server, create_app
+    from tercel.memory import Memory
+    from tercel.storage import Database
 
     if api_key is None and not no_key:
         api_key = os.environ.get("HAWK_DAEMON_API_KEY", "").strip() or None
     with (
         _server.listen(host, port, keyless=no_key) as listener,
         open_registry(tools, mcp) as registry,
+        ExitStack() as cleanup,
     ):
+        database = cleanup.enter_context(Database(db)) if memory else db
+        facts = Memory(database) if memory else None
+        offered = Registry([*registry, *facts.tools()]) if facts else registry
         app = create_app(
-            load_named(agent) if agent else options.agent(registry, steps or _STEPS, ask=ask),
-            database=db,
+            load_named(agent)
+            if agent
+            else options.agent(offered, steps or _STEPS, ask=ask, memory=facts),
+            database=database,
             api_key=api_key,
             keyless=no_key,
             allowed_hosts=allow_host or (),

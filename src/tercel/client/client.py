@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
+from tercel.client import _memory_routes as memory
 from tercel.client import _routes as routes
 from tercel.client._flow import awaiting, blocking
 from tercel.client.streaming import awaiting_stream, blocking_stream
@@ -32,6 +33,13 @@ class HawkClient(routes.BaseClient):
     delete_session = blocking(routes.delete_session)
     stats = blocking(routes.stats)
     metrics = blocking(routes.metrics)
+    remember = blocking(memory.remember)
+    recall = blocking(memory.recall)
+    link = blocking(memory.link)
+    unlink = blocking(memory.unlink)
+    subgraph = blocking(memory.subgraph)
+    forget = blocking(memory.forget)
+    browse = blocking(memory.browse)
     close = blocking(routes.close)
 
     def __enter__(self) -> Self:
@@ -62,6 +70,13 @@ class AsyncHawkClient(routes.BaseClient):
     delete_session = awaiting(routes.delete_session)
     stats = awaiting(routes.stats)
     metrics = awaiting(routes.metrics)
+    remember = awaiting(memory.remember)
+    recall = awaiting(memory.recall)
+    link = awaiting(memory.link)
+    unlink = awaiting(memory.unlink)
+    subgraph = awaiting(memory.subgraph)
+    forget = awaiting(memory.forget)
+    browse = awaiting(memory.browse)
     close = aclose = awaiting(routes.close)
 
     async def __aenter__(self) -> Self:

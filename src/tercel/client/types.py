@@ -21,6 +21,7 @@ from tercel.wire._hawk import (
     ToolResult,
     ToolSchema,
 )
+from tercel.wire._memory import MemoryEdge, MemoryGraph, MemoryNode
 
 __all__ = [
     "Approval",
@@ -31,6 +32,9 @@ __all__ = [
     "DayStat",
     "GuardRecord",
     "HealthResponse",
+    "MemoryEdge",
+    "MemoryGraph",
+    "MemoryNode",
     "Message",
     "ModelStat",
     "PaginatedResponse",

@@ -14,7 +14,14 @@ from starlette.exceptions import HTTPException
 from tercel import __version__
 from tercel.agent import Agent
 from tercel.agent._native import as_agent
-from tercel.daemon import _chat_routes, _openai_routes, _session_routes, _status_routes, _web_routes
+from tercel.daemon import (
+    _chat_routes,
+    _memory_routes,
+    _openai_routes,
+    _session_routes,
+    _status_routes,
+    _web_routes,
+)
 from tercel.daemon._access import OPEN_PATHS, Access
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._door import Door
@@ -28,6 +35,7 @@ from tercel.storage._database import DatabaseLike
 # A router that is listed here gets the key, the body's checks, the errors and the metrics.
 _ROUTERS = (
     _chat_routes.router,
+    _memory_routes.router,
     _openai_routes.router,
     _session_routes.router,
     _status_routes.router,

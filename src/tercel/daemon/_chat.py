@@ -96,7 +96,14 @@ def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
             state = terms.engine.start_turn(conversation_id=session.id)
             _mark_untrusted(state, terms, session.about)
             played = play(
-                daemon, job, terms, state, progress, lambda run: run.begin(request.prompt), trimmed
+                daemon,
+                job,
+                terms,
+                state,
+                progress,
+                lambda run: run.begin(request.prompt),
+                trimmed,
+                session,
             )
         about = session.about | request.model_dump(include={"cwd", "agent"})
         about |= _marks_to_keep(state, progress)
@@ -146,7 +153,9 @@ def _go_on(
                 raise gone
             state = terms.engine.resume_turn(saved)
             _mark_untrusted(state, terms, hold.session.about)
-            played = play(daemon, job, terms, state, progress, steps_of, pause.state["trimmed"])
+            played = play(
+                daemon, job, terms, state, progress, steps_of, pause.state["trimmed"], hold.session
+            )
         about = hold.session.about | _marks_to_keep(state, progress)
         return visit.finish(hold, played, terms, about)
 

@@ -15,6 +15,7 @@ from tercel.daemon._lines import Lines
 from tercel.daemon._metrics import Metrics
 from tercel.daemon._openai_history import OwnWords
 from tercel.daemon._warming import Warming
+from tercel.memory import Memory
 from tercel.storage import Database
 from tercel.storage._sessions import Sessions
 from tercel.storage._turns import Turns
@@ -36,6 +37,7 @@ class Daemon:
         self.context = context
         self.model = agent.router.backend.name
         self.sessions = Sessions(database)
+        self.memory = agent.memory or Memory(database, encoder=agent.router._settings.encoder)
         self.turns = Turns(database)
         self.session_lines = Lines()
         self.own_words = OwnWords()

@@ -28,6 +28,8 @@ RETRY_SOON = {"Retry-After": "1"}
 _MAX_TEXT_BYTES = 900  # Go's client reads 4,096 bytes of an error, escapes included.
 _STATUSES = {
     "E_CONTEXT_OVERFLOW": 400,
+    "E_NOT_FOUND": 404,
+    "E_CYCLE": 409,
     "E_LIMIT": 413,
     "E_BACKEND_UNREACHABLE": 503,
     "E_MODEL_LOAD": 503,

@@ -22,7 +22,9 @@ from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.guards import TurnState
 from tercel.guards._blocking import BlockingTurn
 from tercel.guards._turn import write_call
+from tercel.memory._tools import SCOPE_KEY
 from tercel.messages import CallResult, Message
+from tercel.storage._sessions import Session
 from tercel.tools import render_result
 
 _UNKNOWN = "the turn was stopped during this call, which may have had its effect."
@@ -57,12 +59,16 @@ def play(
     progress: Progress,
     steps_of: Callable[[Run], Steps],
     trimmed: int = 0,
+    session: Session | None = None,
 ) -> Played:
     """Never raises. The caller must have its place at the model."""
     started, old_messages, old_calls = time.monotonic(), len(progress.messages), len(progress.calls)
     turn, window = BlockingTurn(terms.engine, state), Window(trimmed)
     steps = max(terms.max_steps, progress.step)
-    run = Run(daemon.agent.router, turn, steps, progress, daemon.context, terms.steering, window)
+    agent, context = daemon.agent, daemon.context
+    if session and SCOPE_KEY in (metadata := session.about.get("metadata", {})):
+        context = {SCOPE_KEY: metadata[SCOPE_KEY], **context}  # The daemon's own choice stands.
+    run = Run(agent.router, turn, steps, progress, context, terms.steering, window, agent.memory)
     result, failure = _follow(job, steps_of(run), progress)
     calls, usage = progress.calls[old_calls:], run.usage
     if result.error and not any(call.error is result.error for call in calls):

@@ -1,0 +1,89 @@
+"""The routes of the memory graph. The key opens every scope; the caller names the one to use."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, ConfigDict
+
+from tercel.daemon._daemon import daemon_of
+from tercel.daemon._http import JsonReply
+from tercel.tools import jsonable
+from tercel.wire import _memory as wire
+
+router = APIRouter(prefix="/v1/memory", tags=["memory"])
+
+
+class _InScope(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # As in a body, a misspelt scope is refused.
+
+    scope: str | None = None
+
+
+class _Forgetting(_InScope):
+    erase: bool = False
+
+
+class _Slice(_InScope):
+    limit: int = 200
+
+
+class _Around(_Slice):
+    depth: int = 2
+
+
+class _Latest(_Slice):
+    offset: int = 0
+    type: str | None = None
+    project: str | None = None
+
+
+@router.post("/remember", response_model=wire.MemoryNode)
+def remember(request: Request, body: wire.RememberRequest) -> Response:
+    """Store a fact. If a current node is the same in every field, that one is returned."""
+    return JsonReply(jsonable(daemon_of(request).memory.remember(**body.model_dump())))
+
+
+@router.post("/recall", response_model=wire.MemoryGraph)
+def recall(request: Request, body: wire.RecallRequest) -> Response:
+    """The current nodes that fit a query, the best first."""
+    return JsonReply(jsonable(daemon_of(request).memory.recall(**body.model_dump())))
+
+
+@router.post("/link", response_model=wire.MemoryEdge)
+def link(request: Request, body: wire.LinkRequest) -> Response:
+    """Add an edge. One that would close a cycle of an acyclic type gets a 409."""
+    return JsonReply(jsonable(daemon_of(request).memory.link(**body.model_dump())))
+
+
+@router.delete("/link/{edge_id}", status_code=204)
+def unlink(request: Request, edge_id: str, query: Annotated[_InScope, Query()]) -> Response:
+    """Remove an edge."""
+    daemon_of(request).memory.unlink(edge_id, scope=query.scope)
+    return Response(status_code=204)
+
+
+@router.get("/subgraph/{node_id}", response_model=wire.MemoryGraph)
+def subgraph(request: Request, node_id: str, query: Annotated[_Around, Query()]) -> Response:
+    """A node, then those within `depth` edges of it, superseded or not."""
+    return JsonReply(jsonable(daemon_of(request).memory.subgraph(node_id, **query.model_dump())))
+
+
+@router.delete("/forget/{node_id}", status_code=204)
+def forget(request: Request, node_id: str, query: Annotated[_Forgetting, Query()]) -> Response:
+    """Take a node out of every result, for good. `erase` removes its text from the database."""
+    daemon_of(request).memory.forget(node_id, **query.model_dump())
+    return Response(status_code=204)
+
+
+@router.get("/graph", response_model=wire.MemoryGraph)
+def browse(request: Request, query: Annotated[_Latest, Query()]) -> Response:
+    """Up to 1000 of the latest nodes, and the edges between them."""
+    return JsonReply(jsonable(daemon_of(request).memory.browse(**query.model_dump())))
+
+
+@router.get("/scopes", response_model=dict[str, int])
+def scopes(request: Request) -> Response:
+    """The scopes that have nodes, and how many."""
+    return JsonReply(daemon_of(request).memory.scopes())
