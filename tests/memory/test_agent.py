@@ -1,9 +1,9 @@
 import asyncio
 import sys
-from os.path import commonprefix
 
 import pytest
 
+from examples import memory as example
 from tercel import Agent, Message, TercelConfigError, ToolCall, Verdict, guards, orbital
 from tercel.memory import Memory
 from tercel.routing._prompt import calling_prompt
@@ -46,7 +46,7 @@ def test_facts_come_after_the_cached_prefix_and_stay_out_of_the_history(knowing,
         result = agent.run(REQUEST, history=history)
     plain, recalled = model.prompts
 
-    assert "\n\nRequest:" in commonprefix([plain, recalled]).partition("current weather")[2]
+    assert recalled.startswith(plain[: plain.index("Request:", plain.index("current weather")) + 8])
     assert recalled.index(FACT) < recalled.rindex(REQUEST)
     assert "Bins" not in recalled
     assert FACT not in str(result.messages)
@@ -127,9 +127,7 @@ def test_mcp_clients_get_one_scope(tmp_path):
 
 @pytest.mark.model
 @pytest.mark.usefixtures("measured_model")
-def test_the_default_model_takes_a_value_from_memory():
-    memory = Memory("sqlite://")
-    memory.remember(FACT)
-    result = Agent([get_weather], memory=memory).run("What's the weather where my sister lives?")
+def test_the_example_takes_a_value_from_memory(capsys):
+    example.main()
 
-    assert result.text == "Rain in Bergen"
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Bergen: ")

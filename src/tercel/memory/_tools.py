@@ -113,7 +113,7 @@ class _Tools:
         self._shows_ids = shows_ids
 
     def remember(self, content: str, memory_scope: Injected[Any] = ...) -> str:
-        """Save a fact that the user states, for later.
+        """Save a fact that the user tells you to remember, note down or keep in mind.
 
         Args:
             content: The whole fact, in the user's own words.
