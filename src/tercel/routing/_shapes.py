@@ -36,7 +36,7 @@ def model_shape(model: type[ModelT]) -> Shape[ModelT]:
 def schema_shape(schema: Mapping[str, Any]) -> Shape[Any]:
     """A schema from a client. It is checked and enforced as a tool's parameters are."""
     is_object = schema.get("type") == "object" or "properties" in schema or "$ref" in schema
-    parameters = dict(schema) if is_object else wrap(dict(schema))
+    parameters = dict(schema if is_object else wrap(schema))
     if "properties" not in parameters and "$ref" not in parameters:
         parameters.setdefault("additionalProperties", True)  # Any object, and not the empty one.
     tool = as_tool({"name": "response_format", "parameters": parameters})
@@ -47,9 +47,8 @@ def schema_shape(schema: Mapping[str, Any]) -> Shape[Any]:
 
     if not is_object:
         return Shape("JSON", dict(schema), read)
-    return Shape(
-        "JSON", {key: node for key, node in tool.parameters.items() if node not in ({}, [])}, read
-    )
+    stated = {key: node for key, node in tool.parameters.items() if node not in ({}, [])}
+    return Shape("JSON", stated, read)
 
 
 def wrap(schema: Schema) -> Schema:
