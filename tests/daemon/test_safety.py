@@ -88,6 +88,22 @@ def test_with_a_key_a_proxy_works_and_another_site_does_not():
     assert refusal(client.get("/v1/stats", headers=page)) == (403, "origin_not_allowed")
 
 
+def test_on_loopback_another_name_needs_the_key_even_for_the_open_paths(serve):
+    client = serve(live=True, options={"allowed_hosts": ["chat.test"]})
+    del client.headers["Authorization"]
+    foreign = {"Host": "rebound.test:4590"}
+
+    for path in OPEN_PATHS:
+        for wrong in ({}, {"X-API-Key": "wrong"}):
+            assert refusal(client.get(path, headers=foreign | wrong)) == (403, "host_not_allowed")
+    for headers in ({}, {"Host": "localhost:1"}, {"Host": "chat.test"}, foreign | AUTH):
+        assert client.get("/v1/health", headers=headers).status_code == 200
+    # No socket is opened: a test client only says which address was reached.
+    assert TestClient(client.app, "http://192.0.2.1").get("/", headers=foreign).status_code == 200
+    for url in ("http://testserver", "http://test"):
+        assert TestClient(client.app, url).get("/v1/health").status_code == 200
+
+
 def test_blocked_text_is_nowhere_in_the_database(serve, tmp_path):
     veto = orbital(lambda ctx: Verdict.block() if PRIVATE in ctx.message else Verdict.allow())
     sides = dict.fromkeys(("input_orbitals", "output_orbitals", "result_orbitals"), (veto,))

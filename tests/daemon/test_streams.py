@@ -96,3 +96,22 @@ def test_no_line_is_too_long_for_go():
 
     assert max(len(line.encode()) for line in body.split("\n")) < 2**20
     assert said(events(body)) == "€" * 500_000
+
+
+def test_the_accept_header_is_read_with_its_weights(serve):
+    client = serve(lambda _: "Hi.")
+    streams = {
+        "application/json, text/event-stream;q=0": False,
+        "text/event-stream ; Q=0.000": False,
+        "text/event-stream;q=0.5, application/json": False,
+        "text/event-stream;q=0.5, */*": False,
+        "text/event-stream-x": False,
+        "*/*": False,
+        "application/json, Text/Event-Stream": True,
+        "text/event-stream;charset=utf-8;q=0.5, application/json;q=0.1, */*": True,
+        "text/event-stream;q=much": True,
+    }
+
+    for accept, expected in streams.items():
+        reply = client.post("/v1/chat", json={"prompt": "Go"}, headers={"Accept": accept})
+        assert (reply.headers["content-type"] == "text/event-stream") == expected, accept

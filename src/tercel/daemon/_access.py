@@ -2,7 +2,7 @@
 
 A web page can send requests to loopback. Its browser names it in `Origin`, unless it has pointed
 its own name at this machine (DNS rebinding); then that name is in `Host`. Such a page still lacks
-the key, so only a keyless daemon looks at `Host`, and proxies need no setting.
+the key, so a request that has it may name any `Host`.
 """
 
 from __future__ import annotations
@@ -45,12 +45,14 @@ class Access:
     def check(self, scope: Scope, headers: Headers) -> None:
         """Raise `ApiError` for a request that must go no further."""
         self._check_origin(headers)
+        # A real server puts its socket's address here, and a test client the name in its URL.
+        local = (scope.get("server") or ("",))[0]
         if self.key is None:
-            self._check_host(scope, headers)
-        elif scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
-            scheme, _, token = headers.get("authorization", "").partition(" ")
-            given = token if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-            if not hmac.compare_digest(given.strip().encode(), self.key.encode()):
+            if _is_address(local) and not is_loopback(local):
+                raise ApiError(403, "key_required", "a keyless daemon serves only loopback.")
+            self._check_host(local, headers)
+        elif not _has_key(headers, self.key):
+            if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
                 raise ApiError(
                     401,
                     "unauthorized",
@@ -58,6 +60,8 @@ class Access:
                     'send "Authorization: Bearer KEY".',
                     headers={"WWW-Authenticate": "Bearer"},
                 )
+            if is_loopback(local):
+                self._check_host(local, headers)
 
     def _check_origin(self, headers: Headers) -> None:
         origin = headers.get("origin")
@@ -69,23 +73,25 @@ class Access:
         if not page or (page not in own and _name(page) not in self._hosts):
             raise ApiError(403, "origin_not_allowed", "pages of other sites cannot use the daemon.")
 
-    def _check_host(self, scope: Scope, headers: Headers) -> None:
-        # A real server puts its socket's address here, and a test client the name in its URL.
-        local = (scope.get("server") or ("",))[0]
-        if _is_address(local) and not is_loopback(local):
-            raise ApiError(403, "key_required", "a keyless daemon serves only loopback.")
+    def _check_host(self, local: str, headers: Headers) -> None:
         name = _name(headers.get("host", local))
         if not (name == local or name in self._hosts or is_loopback(name) or _is_address(name)):
             raise ApiError(
                 403,
                 "host_not_allowed",
-                "a keyless daemon does not answer to this Host.",
+                "without a key, the daemon does not answer to this Host.",
                 "use a key, or allow the name with --allow-host.",
             )
 
 
 def is_loopback(host: str) -> bool:
     return Address("http", host, 0, "").is_loopback
+
+
+def _has_key(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+    return hmac.compare_digest(given.strip().encode(), key.encode())
 
 
 def _is_address(host: str) -> bool:

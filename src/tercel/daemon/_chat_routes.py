@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from tercel.wire import _hawk as wire
 
 router = APIRouter(prefix="/v1", tags=["chat"])
 
+_QUALITY = re.compile(r";\s*q\s*=\s*(\d*\.?\d+)")
 _HEADERS = {
     wire.IDEMPOTENCY_HEADER: "A repeat with this key gets the first reply, and runs nothing.",
     wire.EXTENSIONS_HEADER: "1: no early 200; a stream has call events, and only answers as text.",
@@ -107,10 +109,21 @@ def _respond(
         # What was sent, without the ids that reading it made up.
         key = Key.of(text, [target, body.model_dump(exclude_unset=True)])
     extended = headers.get(wire.EXTENSIONS_HEADER, "").strip() == "1"
-    streams = "text/event-stream" in headers.get("accept", "").lower()
+    streams = _wants_stream(",".join(headers.getlist("accept")))
     return JobResponse(
         daemon.jobs,
         lambda job: work(Visit(daemon, job, key)),
         frames=HawkFrames(extended=extended) if streams else None,
         early=not extended,
     )
+
+
+def _wants_stream(accept: str) -> bool:
+    """Whether `accept` names a stream, and ranks JSON no higher. A wildcard means JSON."""
+    ranks = {}
+    for item in accept.lower().split(","):
+        quality = _QUALITY.search(item)
+        ranks[item.partition(";")[0].strip()] = float(quality[1]) if quality else 1.0
+    plain = (ranks[kind] for kind in ("application/json", "application/*", "*/*") if kind in ranks)
+    stream = ranks.get("text/event-stream", 0)
+    return stream > 0 and stream >= next(plain, 0)
