@@ -264,3 +264,23 @@ def test_a_real_model_is_warmed_calls_a_tool_and_outlasts_its_window(serve):
     reply = chat(client, "Add 19 and 23.", EXTENDED, messages=filler * 3)
 
     assert (reply["calls"][0]["result"], reply["trimmed"] > 0) == (42, True)
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_session_exists_once_an_early_200_has_named_it(serve, monkeypatch, is_deleted):
+    monkeypatch.setattr("tercel.daemon._answering.QUIET_SECONDS", 0.05)
+    client, other = serve(Talker([SEND, "..."]), live=True), serve()
+
+    with client.stream("POST", "/v1/chat", json={"prompt": "Go"}) as reply:
+        path = f"/v1/sessions/{reply.headers['X-Hawk-Session-ID']}"
+        assert other.get(path).status_code == 200
+        until(lambda: client.model.talking)
+        if is_deleted:
+            assert other.delete(path).status_code == 204
+            with pytest.raises(httpx2.RemoteProtocolError):
+                reply.read()
+        else:
+            client.model.let_go.set()
+            reply.read()
+
+    assert client.get(path).json().get("message_count") == (None if is_deleted else 4)

@@ -55,11 +55,23 @@ def test_an_approval_works_once_however_many_daemons_are_asked(serve, database_u
     assert (sorted(statuses), mailbox.sent) == ([200, *[404] * 5], ["a"])
 
 
-def test_a_new_prompt_withdraws_the_approval_even_if_it_fails(serve, mailbox):
-    client = serve([SEND], call_orbitals=[careful])
+def test_a_prompt_that_fails_leaves_either_kind_of_pause(serve, mailbox):
+    client, broken = serve([SEND, OWL, "Sent.", "Seen."]), serve()
+    paused, handed = chat(client, autonomy="supervised"), chat(client, tools=[LOOK])
+
+    for reply in (paused, handed):
+        body = {"prompt": "Hm", "session_id": reply["session_id"]}
+        assert broken.post("/v1/chat", json=body).status_code == 502
+
+    assert (answer(client, paused).json()["response"], mailbox.sent) == ("Sent.", ["a"])
+    assert chat(client, "", tool_results=results(handed))["response"] == "Seen."
+
+
+def test_a_new_prompt_withdraws_the_approval(serve, mailbox):
+    client = serve([SEND, "Left."], call_orbitals=[careful])
     paused = chat(client)
 
-    client.post("/v1/chat", json={"prompt": "No, leave it", "session_id": paused["session_id"]})
+    chat(client, "No, leave it", session_id=paused["session_id"])
 
     assert refusal(answer(client, paused)) == (404, "approval_not_found")
     assert (client.get("/v1/approvals").json(), mailbox.sent) == ([], [])

@@ -149,7 +149,7 @@ def test_a_key_tells_what_became_of_its_request(database, turns, sessions):
 def test_a_pause_is_consumed_once(turns, sessions):
     turns.commit(turns.begin("a", ignore, new=True), said("hi", pause=pause()))
     assert sessions.find_pause("client", ["p"]) is None
-    assert sessions.find_pause("approval", ["x", "p"]) == sessions.pause_of("a") == pause()
+    assert sessions.find_pause("approval", ["x", "p"]) == pause()
     hold = turns.begin("a", ignore)
 
     assert [turns.consume(hold, "p"), turns.consume(hold, "p")] == [True, False]
@@ -185,3 +185,30 @@ def test_old_keys_and_unused_sessions_are_swept(database, turns, sessions):
 
     assert (recall(database, KEY), sessions.get("unused")) == (None, None)
     assert sessions.get("used")
+
+
+def test_a_new_turn_withdraws_the_pause_only_as_it_is_stored(turns, sessions):
+    turns.commit(turns.begin("a", ignore, new=True), said("1", pause=pause()))
+    turns.commit(turns.begin("b", ignore, new=True), said("1", pause=pause("b", "q")))
+    hold = turns.begin("a", ignore)
+
+    with pytest.raises(StorageError):
+        turns.commit(hold, said("2", pause=pause("a", "q")))
+    assert sessions.approvals("a") == [pause()]
+
+    turns.commit(hold, said("2", pause=pause("a", "r")))
+    assert sorted(one.id for one in sessions.approvals()) == ["q", "r"]
+
+
+def test_an_unseen_session_is_revealed_only_while_it_is_held(turns, sessions):
+    early, late, failed = (turns.begin_unseen(name, ignore) for name in "abc")
+    turns.reveal(early)
+    assert sessions.get("a") and turns.begin("a", ignore) is None
+
+    turns.commit(early, said("1"))
+    turns.commit(late, said("1"))
+    turns.abandon(failed)
+    turns.reveal(late)
+    turns.reveal(failed)
+
+    assert (sessions.get("a").turns, sessions.get("b").turns, sessions.get("c")) == (1, 1, None)

@@ -9,11 +9,11 @@ from tercel.agent._loop import Run, Steps
 from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.daemon._http import ApiError, Data
 from tercel.daemon._playing import play
-from tercel.daemon._terms import Terms, continued, terms_for
+from tercel.daemon._preface import check_preface
+from tercel.daemon._terms import continued, marks_to_keep, terms_for
 from tercel.daemon._transcript import as_history, from_wire, unanswered
 from tercel.daemon._visits import Visit
 from tercel.errors import ErrorInfo
-from tercel.guards import TurnState
 from tercel.messages import CallResult, Message
 from tercel.storage._sessions import Pause
 from tercel.storage._turns import Hold
@@ -66,10 +66,11 @@ def check_cwd(cwd: str | None) -> None:
 
 def _dry_run(visit: Visit, request: ChatRequest) -> Data:
     daemon, job = visit.daemon, visit.job
-    terms, progress = terms_for(daemon.agent, request), Progress(from_wire(request.messages or ()))
+    terms, given = terms_for(daemon.agent, request), from_wire(request.messages or ())
     job.accept()
     with job.at_model():
-        state = terms.engine.start_turn()
+        terms, preface = check_preface(terms, request, given, daemon.own_words)
+        state, progress = terms.engine.start_turn(), Progress(preface)
         played = play(daemon, job, terms, state, progress, lambda run: run.begin(request.prompt))
     if played.failure:
         raise played.failure
@@ -79,22 +80,21 @@ def _dry_run(visit: Visit, request: ChatRequest) -> Data:
 def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
     check_cwd(request.cwd)
     daemon, job = visit.daemon, visit.job
-    terms = terms_for(daemon.agent, request)
-    # No orbital has seen these, so they serve this one turn and are not stored with it.
-    preface = [] if request.session_id else from_wire(request.messages or ())
+    asked = terms_for(daemon.agent, request)
+    # These serve this one turn, and are not stored with it.
+    given = [] if request.session_id else from_wire(request.messages or ())
 
     def take_turn(hold: Hold) -> Data:
         session = hold.session
         history = as_history(daemon.sessions.messages(session))
-        if history and (pause := daemon.sessions.pause_of(session.id)):
-            daemon.turns.consume(hold, pause.id)  # The user has moved on.
         closing = [Message("tool", _NO_RESULT, call_id=call.id) for call in unanswered(history)]
-        progress = Progress([*preface, *history, *closing])
         is_same_model = session.about.get("model") == daemon.model
         trimmed = session.about.get("trimmed", 0) if is_same_model else 0
         with job.at_model():
+            terms, preface = check_preface(asked, request, given, daemon.own_words, session.id)
+            progress = Progress([*preface, *history, *closing])
             state = terms.engine.start_turn(conversation_id=session.id)
-            _mark_untrusted(state, terms, session.about)
+            terms.restore_marks(state, session.about)
             played = play(
                 daemon,
                 job,
@@ -106,7 +106,7 @@ def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
                 session,
             )
         about = session.about | request.model_dump(include={"cwd", "agent"})
-        about |= _marks_to_keep(state, progress)
+        about |= marks_to_keep(daemon.agent, state, progress.messages, about)
         # A turn that failed may have given up the history for nothing.
         about["trimmed"] = trimmed if played.failure or preface else played.reply["trimmed"]
         return visit.finish(hold, played, terms, about, closing=closing)
@@ -144,32 +144,24 @@ def _go_on(
     gone: ApiError,
 ) -> Data:
     daemon, job = visit.daemon, visit.job
-    terms = terms_for(daemon.agent, continued(pause.state["request"], request))
-    progress, saved = read_paused(pause.state["run"], terms.engine.tools)
+    asked = terms_for(daemon.agent, continued(pause.state["request"], request))
+    progress, saved = read_paused(pause.state["run"], asked.engine.tools)
 
     def take_turn(hold: Hold) -> Data:
         with job.at_model():
+            # Clients send their `messages` again, but the pause has its own, which were checked.
+            terms, _ = check_preface(asked, request, (), daemon.own_words, pause.session_id)
             if not visit.consume(hold, pause):
                 raise gone
             state = terms.engine.resume_turn(saved)
-            _mark_untrusted(state, terms, hold.session.about)
+            terms.restore_marks(state, hold.session.about)
             played = play(
                 daemon, job, terms, state, progress, steps_of, pause.state["trimmed"], hold.session
             )
-        about = hold.session.about | _marks_to_keep(state, progress)
-        return visit.finish(hold, played, terms, about)
+        marks = marks_to_keep(daemon.agent, state, progress.messages, hold.session.about)
+        return visit.finish(hold, played, terms, hold.session.about | marks)
 
     return visit.in_session(pause.session_id, take_turn)
-
-
-def _mark_untrusted(state: TurnState, terms: Terms, about: Data) -> None:
-    state._untrusted |= {*terms.untrusted, *about.get("untrusted", ())}
-
-
-def _marks_to_keep(state: TurnState, progress: Progress) -> Data:
-    """A later request may lack the tool, or its mark, while the result is still in the session."""
-    called = {call.name for message in progress.messages for call in message.calls}
-    return {"untrusted": sorted(called & state._untrusted)}
 
 
 def _as_result(call: Data, result: ToolResult) -> CallResult:

@@ -10,10 +10,10 @@ from starlette.requests import Request
 
 from tercel.agent import Agent
 from tercel.daemon._access import Access
+from tercel.daemon._history import OwnWords
 from tercel.daemon._jobs import Jobs
 from tercel.daemon._lines import Lines
 from tercel.daemon._metrics import Metrics
-from tercel.daemon._openai_history import OwnWords
 from tercel.daemon._warming import Warming
 from tercel.memory import Memory
 from tercel.storage import Database

@@ -35,12 +35,14 @@ class Job:
     Attributes:
         headers: for the reply, whatever it turns out to be.
         is_accepted: the request is valid, so a 200 may go out before its outcome is known.
+        make_known: makes what `headers` name exist, if they go out ahead of the outcome. It blocks.
         events: for the request's own loop to read.
     """
 
     def __init__(self, model: Line, *, streams: bool) -> None:
         self.headers: dict[str, str] = {}
         self.is_accepted = False
+        self.make_known: Callable[[], None] = lambda: None
         self.events: asyncio.Queue[object] = asyncio.Queue()
         self._model = model
         self.streams = streams

@@ -8,6 +8,7 @@ from typing import Any
 
 from tercel._settings import Limits
 from tercel.connectors._shared import read_response_format
+from tercel.daemon._history import check_length
 from tercel.daemon._http import ApiError, Data
 from tercel.daemon._openai_tools import ClientTools
 from tercel.daemon._openai_wire import CompletionMessage, CompletionRequest
@@ -36,7 +37,9 @@ class Order:
 def read_order(body: CompletionRequest, limits: Limits) -> Order:
     """Raises `ApiError` or `TercelError`."""
     _refuse_unsupported(body)
-    messages = as_messages(_read_message(index, one) for index, one in enumerate(body.messages))
+    given = [_read_message(index, one) for index, one in enumerate(body.messages)]
+    check_length(given)
+    messages = as_messages(given)
     check_size(messages, limits)
     _check_order(messages)
     tools = ClientTools([one.function for one in body.tools], limits)

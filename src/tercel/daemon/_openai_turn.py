@@ -15,7 +15,7 @@ from typing import Literal
 
 from tercel.agent import Agent
 from tercel.connectors import Draft, aborting, achat, guarded_response
-from tercel.daemon._openai_history import History, OwnWords
+from tercel.daemon._history import History, OwnWords
 from tercel.daemon._openai_request import Order
 from tercel.daemon._openai_router import TurnRouter
 from tercel.daemon._openai_stops import Stops

@@ -8,8 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tercel.wire._hawk import GuardRecord, WireModel
 
-_MAX_MESSAGES = 2048  # Orbitals check each one in view of all before it.
-
 
 class _Body(WireModel):
     model_config = ConfigDict(defer_build=False)
@@ -44,7 +42,7 @@ class StreamOptions(_Body):
 class CompletionRequest(_Body):
     """Null means absent. Other fields, such as `temperature`, are ignored."""
 
-    messages: list[CompletionMessage] = Field(min_length=1, max_length=_MAX_MESSAGES)
+    messages: list[CompletionMessage] = Field(min_length=1)
     model: str = Field(default="", description="Any name: the daemon serves one model.")
     tools: list[FunctionTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"

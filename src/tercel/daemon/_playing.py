@@ -15,7 +15,7 @@ from tercel.agent._window import Window
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import ApiError, Data, duration
 from tercel.daemon._jobs import Job, as_failure
-from tercel.daemon._replies import call_record, error_record, guard_records
+from tercel.daemon._replies import call_record, error_record, guard_record, guard_records
 from tercel.daemon._terms import Terms
 from tercel.daemon._transcript import unanswered
 from tercel.errors import ErrorInfo, TercelConfigError
@@ -88,11 +88,14 @@ def play(
         "error": error_record(result.error),
         "calls": (records := [call_record(call) for call in calls]),
         "confidence": progress.confidence,
-        "guards": guard_records(state.report),
+        "guards": [*map(guard_record, terms.objections), *guard_records(state.report)],
         "trimmed": window.start,
     }
     daemon.metrics.turn(result.status, usage, records)
-    return Played(reply, progress.messages[old_messages:], failure, result.paused)
+    added = progress.messages[old_messages:]
+    if added and added[-1].role == "assistant":
+        daemon.own_words.add(added[-1].content)
+    return Played(reply, added, failure, result.paused)
 
 
 def _follow(job: Job, steps: Steps, progress: Progress) -> tuple[AgentResult, ApiError | None]:

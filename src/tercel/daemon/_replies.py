@@ -5,7 +5,7 @@ from __future__ import annotations
 from tercel.agent._results import write_result
 from tercel.daemon._http import Data
 from tercel.errors import ErrorInfo
-from tercel.guards import TurnReport
+from tercel.guards import OrbitalResult, TurnReport
 from tercel.messages import CallResult
 
 
@@ -21,17 +21,18 @@ def guard_records(report: TurnReport | None) -> list[Data]:
     if report is None:
         return []
     drafts = [result for attempt in report.output for result in attempt.results]
-    return [
-        {
-            "orbital": result.name,
-            "side": result.side,
-            "action": result.action,
-            "reason": result.reason,
-            "call_id": result.call_id,
-            "observed": result.observed,
-        }
-        for result in [*report.input, *report.calls, *drafts]
-    ]
+    return [guard_record(result) for result in [*report.input, *report.calls, *drafts]]
+
+
+def guard_record(result: OrbitalResult) -> Data:
+    return {
+        "orbital": result.name,
+        "side": result.side,
+        "action": result.action,
+        "reason": result.reason,
+        "call_id": result.call_id,
+        "observed": result.observed,
+    }
 
 
 def outcome_of(reply: Data) -> Data:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tercel.agent import Agent
 from tercel.agent._steering import Steering
 from tercel.daemon._http import ApiError, Data
-from tercel.guards import Engine, OrbitalContext, TurnState
+from tercel.guards import Engine, OrbitalContext, OrbitalResult, TurnState
 from tercel.guards import _provenance as provenance
 from tercel.guards._calls import record_question
+from tercel.messages import Message, ToolCall
 from tercel.routing._job import Choice
 from tercel.tools import Registry, Tool, as_tool
 from tercel.wire._hawk import ChatRequest
@@ -33,6 +35,7 @@ class Terms:
     Attributes:
         kept: what a pause must keep of the request, as plain JSON.
         untrusted: the names of the tools that the client itself marks so.
+        objections: the verdicts against its `messages` and its `system_prompt`.
     """
 
     engine: Engine
@@ -40,6 +43,18 @@ class Terms:
     max_steps: int
     kept: Data
     untrusted: frozenset[str]
+    objections: tuple[OrbitalResult, ...] = ()
+
+    def with_instructions(self, text: str | None) -> Terms:
+        steering = replace(self.steering, instructions=text)
+        return replace(self, steering=steering, kept=self.kept | {"system_prompt": text})
+
+    def restore_marks(self, state: TurnState, about: Data) -> None:
+        """Tell the turn what this request distrusts, and what `marks_to_keep` left in `about`."""
+        state._untrusted |= {*self.untrusted, *about.get("untrusted", ())}
+        state._is_tainted |= about.get("tainted", False)
+        if isinstance(self.engine, _RequestEngine):
+            self.engine.has_read_marked = about.get("read_marked", False)
 
 
 def terms_for(agent: Agent, request: ChatRequest) -> Terms:
@@ -69,6 +84,21 @@ def terms_for(agent: Agent, request: ChatRequest) -> Terms:
     steps = asked or 1 if is_dry else min(asked or agent.max_steps, agent.max_steps)
     untrusted = frozenset(schema.name for schema in request.tools or () if schema.untrusted)
     return Terms(engine, steering, steps, request.model_dump(include=_KEPT), untrusted)
+
+
+def marks_to_keep(agent: Agent, state: TurnState, messages: Sequence[Message], about: Data) -> Data:
+    """What a session must remember of untrusted results, as part of its `about`.
+
+    A later request may lack the tool or its mark. A result that came in `messages` is not even
+    stored, though the reply that it shaped is. `tainted` makes the daemon's tools ask, and
+    `read_marked` a client's too.
+    """
+    called = {call.name for message in messages for call in message.calls}
+    return {
+        "untrusted": sorted(called & state._untrusted),
+        "tainted": state.is_tainted,
+        "read_marked": about.get("read_marked") or _holds_marked(agent.engine, state, messages),
+    }
 
 
 def client_tool(schema: Data) -> Tool:
@@ -101,7 +131,8 @@ class _RequestEngine(Engine):
     def __init__(self, engine: Engine, tools: Registry, *, supervised: bool) -> None:
         vars(self).update(vars(engine))
         self.tools = tools
-        self._own_tools = engine.tools
+        self.has_read_marked = False
+        self._own = engine
         self._is_supervised = supervised
 
     def _distrust(self, turn: TurnState, ctx: OrbitalContext) -> str | None:
@@ -109,13 +140,20 @@ class _RequestEngine(Engine):
         if self._is_supervised and ctx.tool.side_effects:
             record_question(turn, ctx.call, "autonomy", "supervised")
             return "the turn is supervised"
-        if ctx.tool.function is None:
-            # Every result of a client's is marked, so the tools' names must tell which it trusts.
-            unmarked = [replace(message, untrusted=False) for message in ctx.history]
-            named = {*self.atom.untrusted, *turn._untrusted}
-            if not provenance.is_tainted(unmarked, ctx.earlier_calls, self._own_tools, named):
-                return None
+        is_spared = ctx.tool.function is None and not self.has_read_marked
+        if is_spared and not _holds_marked(self._own, turn, ctx.history, ctx.earlier_calls):
+            return None
         return super()._distrust(turn, ctx)
+
+
+def _holds_marked(
+    own: Engine, turn: TurnState, history: Sequence[Message], calls: Iterable[ToolCall] = ()
+) -> bool:
+    """Whether a tool that the agent or the client marks `untrusted` has been called."""
+    # Every result of a client's is untrusted, so the tools' names must tell which it trusts.
+    unmarked = [replace(one, untrusted=False) if one.untrusted else one for one in history]
+    named = {*own.atom.untrusted, *turn._untrusted}
+    return provenance.is_tainted(unmarked, calls, own.tools, named)
 
 
 @lru_cache(maxsize=1024)  # The router remembers what it knows of a tool by its identity.

@@ -88,6 +88,7 @@ class Visit:
                 message = "the session was deleted or taken over, so the turn was not stored."
                 raise ApiError(409, "session_lost", message) from None
             except BaseException:
+                self.daemon.turns.abandon(hold)  # From here on, `is_stored` cannot change.
                 if not self._has_acted and not hold.is_stored:
                     self.job.headers = {}  # They name a session that will never be.
                 elif not self._has_acted:
@@ -143,7 +144,9 @@ class Visit:
 
     def _try_to_hold(self, session_id: str, *, new: bool) -> Hold | None:
         if new and not self._key and not self.job.streams:
-            return self.daemon.turns.begin_unseen(session_id, self.job.cancel)
+            unseen = self.daemon.turns.begin_unseen(session_id, self.job.cancel)
+            self.job.make_known = lambda: self.daemon.turns.reveal(unseen)
+            return unseen
         hold = self.daemon.turns.begin(session_id, self.job.cancel, key=self._key, new=new)
         if hold is None:  # Another daemon has it.
             if self.daemon.sessions.get(session_id) is None:

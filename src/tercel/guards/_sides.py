@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,28 @@ if TYPE_CHECKING:
     from tercel.guards._atom import Atom
 
 History = Iterable[MessageLike]
+
+
+class Transcript:
+    """A history that is sorted as it grows, so that many checks need not each read it again.
+
+    Attributes:
+        steps: what the call and result orbitals are shown.
+        words: what the input and output orbitals are shown.
+    """
+
+    def __init__(self, messages: Iterable[Message] = ()) -> None:
+        self.steps: list[Message] = []
+        self.words: list[Message] = []
+        self.extend(messages)
+
+    def extend(self, messages: Iterable[Message]) -> None:
+        steps = [one for one in messages if one.role != "system"]
+        self.steps += steps
+        self.words += [one for one in steps if one.role != "tool" and not one.calls]
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self.steps)
 
 
 class Sides:
@@ -73,9 +95,7 @@ class Sides:
         call: ToolCall | None = None,
         tool: Tool | None = None,
     ) -> OrbitalContext:
-        messages = [message for message in as_messages(history) if message.role != "system"]
-        if call is None:
-            messages = [m for m in messages if m.role != "tool" and not m.calls]
+        seen = history if isinstance(history, Transcript) else Transcript(as_messages(history))
         own = call.id if call else None
         calls = list(turn._calls.items())
         position = next((i for i, (key, _) in enumerate(calls) if key == own), len(calls))
@@ -83,7 +103,7 @@ class Sides:
         return OrbitalContext(
             side,
             text,
-            tuple(messages),
+            tuple(seen.words if call is None else seen.steps),
             annotations or turn._annotations,
             len(turn._attempts) + 1 if side == "output" else 1,
             turn.turn_id,

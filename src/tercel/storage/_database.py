@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sqlite3
 import threading
@@ -18,6 +19,7 @@ from tercel._settings import needs_extra, require_type
 from tercel.errors import TercelConfigError
 from tercel.storage._errors import StorageError
 from tercel.storage._migrate import migrate
+from tercel.storage._scrubbing import Scrubber
 
 DatabaseLike = str | os.PathLike[str] | None
 
@@ -60,6 +62,8 @@ class Database:
             self._engine = _open_sqlite(address)
         else:
             self._engine = _open_postgresql(address)
+        self._is_file = self.dialect == "sqlite" and not _is_in_memory(address)
+        self._scrubber = Scrubber(self)
         try:
             migrate(self)
         except BaseException:
@@ -91,8 +95,36 @@ class Database:
 
         return postgresql.insert(table)
 
+    def rebuild(self, max_bytes: float = math.inf) -> None:
+        """Write a SQLite file of up to `max_bytes` anew, by way of its log. Writers wait.
+
+        `secure_delete` is not enough: copies of rows stay behind in pages that were split.
+        """
+        if self._is_file:
+            with self._writing, self.read() as connection:
+                size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+                if connection.exec_driver_sql(size).scalar_one() <= max_bytes:
+                    connection.exec_driver_sql("VACUUM")
+
+    def empty_log(self, wait_seconds: float = _BUSY_SECONDS) -> bool:
+        """Empty a SQLite file's log, which has old pages; false if another connection keeps it."""
+        if not self._is_file:
+            return True
+        with self._writing, self.read() as connection:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {round(wait_seconds * 1000)}")
+            try:
+                return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
+
+    def scrub_soon(self) -> None:
+        """See to `rebuild` and `empty_log` after a deletion, without waiting for any reader."""
+        if self._is_file:
+            self._scrubber.request()
+
     def close(self) -> None:
         """Close the connections. A later use opens new ones."""
+        self._scrubber.finish()
         if not _is_in_memory(self._engine.url):  # Its connection is the database.
             self._engine.dispose()
 

@@ -79,10 +79,7 @@ class MemoryStore:
             return dict(sorted((name, size) for name, size in connection.execute(query)))
 
     def scrub(self) -> None:
-        """Leave nothing of deleted rows in a SQLite file or its log.
-
-        `secure_delete` is not enough: copies stay behind from pages that were split without it.
-        """
+        """Leave nothing of deleted rows in a SQLite file or its log."""
         if self._database.dialect != "sqlite":
             return
         with self._database.write() as connection:
@@ -90,10 +87,8 @@ class MemoryStore:
             connection.exec_driver_sql(
                 "INSERT INTO tercel_memory_text (tercel_memory_text) VALUES ('optimize')"
             )
-        with self._database.read() as connection:
-            connection.exec_driver_sql("VACUUM")
-            is_busy = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
-        if is_busy:
+        self._database.rebuild()
+        if not self._database.empty_log():
             raise StorageError(
                 f"the text is forgotten, but may remain in the files of {self._database.name}, "
                 "which another connection is using.",

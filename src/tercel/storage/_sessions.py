@@ -65,7 +65,6 @@ _IS_LISTED = sessions.c.updated_at > 0
 
 # Those that each turn needs are built once: building one costs more than running it.
 SESSION = _SESSIONS.where(sessions.c.id == sa.bindparam("session"))
-_PAUSE = sa.select(pauses).where(pauses.c.session_id == sa.bindparam("session"))
 _MESSAGES = (
     sa.select(messages.c.data)
     .where(messages.c.session_id == sa.bindparam("session"))
@@ -118,12 +117,9 @@ class Sessions:
             found = connection.execute(sessions.delete().where(sessions.c.id == session_id))
             replies = keys.update().where(keys.c.session_id == session_id)
             connection.execute(replies.values(reply=None))
-            return found.rowcount > 0
-
-    def pause_of(self, session_id: str) -> Pause | None:
-        with self._database.read() as connection:
-            row = connection.execute(_PAUSE, {"session": session_id}).first()
-        return None if row is None else Pause(*row)
+        if found.rowcount:
+            self._database.scrub_soon()
+        return found.rowcount > 0
 
     def find_pause(self, kind: PauseKind, ids: Iterable[str]) -> Pause | None:
         """The pause that has any of `ids`."""

@@ -13,7 +13,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
@@ -38,19 +38,26 @@ _HELD = sessions.update().where(_IS_SESSION, sessions.c.holder == bindparam("tok
 _LET_GO = _HELD.values(holder=None, held_until=None)
 _ADD_SESSION = sessions.insert()
 _ADD_MESSAGES = messages.insert()
+_WITHDRAW = pauses.delete().where(pauses.c.session_id == bindparam("session"))
 
 _log = logging.getLogger("tercel.storage")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Hold:
-    """The right to write the next turn of `session`, which is as it was when the hold was taken."""
+    """The right to write the next turn of `session`, which is as it was when the hold was taken.
+
+    Attributes:
+        is_stored: the session has its row.
+        lock: keeps `Turns.reveal` apart from the hold's end.
+    """
 
     session: Session
     token: str
     key: Key | None
     stop: Callable[[], None]
     is_stored: bool = True
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +65,7 @@ class TurnRecord:
     """All that a turn leaves behind.
 
     Attributes:
-        is_new: it began with a prompt, and did not go on from a pause.
+        is_new: it began with a prompt, and so withdraws the pause that its session may have.
         reply: what a repeat with the hold's key gets. With none, the request counts as died.
     """
 
@@ -131,9 +138,17 @@ class Turns:
         return self._kept(Hold(session, token, key, stop))
 
     def begin_unseen(self, session_id: str, stop: Callable[[], None]) -> Hold:
-        """Hold a new session that no other process can know of. Only its commit writes it."""
+        """Hold a new session that nobody knows of. Only its commit or `reveal` writes it."""
         session = Session(session_id, {}, time.time(), None, 0, 0, 0)
         return self._kept(Hold(session, session_id, None, stop, is_stored=False))
+
+    def reveal(self, hold: Hold) -> None:
+        """Write an unseen session, before anyone is told its id. Any thread may call this."""
+        with hold.lock:
+            if not hold.is_stored and hold.token in self._holds:
+                with self._database.write() as connection:
+                    connection.execute(self._open, hold.session._asdict() | {"token": hold.token})
+                hold.is_stored = True
 
     def consume(self, hold: Hold, pause_id: str) -> bool:
         """End a pause, before anything comes of it. Only one caller is ever told true."""
@@ -158,19 +173,22 @@ class Turns:
         ]
         amounts = zip(_AMOUNTS, (1, turn.tokens_in, turn.tokens_out, turn.tool_calls), strict=True)
         spent = {"day": now.date().isoformat(), "model": turn.model, **dict(amounts)}
-        self.abandon(hold)
-        with self._database.write() as connection:
-            if not hold.is_stored:
-                connection.execute(_ADD_SESSION, session._asdict() | changes)
-            elif not connection.execute(_LET_GO, _of(hold) | changes).rowcount:
-                raise HoldLostError
-            connection.execute(_ADD_MESSAGES, rows)
-            if turn.pause:
-                connection.execute(pauses.insert(), turn.pause._asdict())
-            if hold.key and turn.reply is not None:
-                own = keys.update().where(keys.c.digest == hold.key.digest)
-                connection.execute(own.values(reply=turn.reply))
-            connection.execute(self._spend, spent)  # Last, since every turn waits for this row.
+        with hold.lock:
+            self.abandon(hold)
+            with self._database.write() as connection:
+                if not hold.is_stored:
+                    connection.execute(_ADD_SESSION, session._asdict() | changes)
+                elif not connection.execute(_LET_GO, _of(hold) | changes).rowcount:
+                    raise HoldLostError
+                connection.execute(_ADD_MESSAGES, rows)
+                if turn.is_new and session.message_count:
+                    connection.execute(_WITHDRAW, {"session": session.id})
+                if turn.pause:
+                    connection.execute(pauses.insert(), turn.pause._asdict())
+                if hold.key and turn.reply is not None:
+                    own = keys.update().where(keys.c.digest == hold.key.digest)
+                    connection.execute(own.values(reply=turn.reply))
+                connection.execute(self._spend, spent)  # Last, since every turn waits for this row.
 
     def release(self, hold: Hold) -> None:
         """Let the session go after a turn that had no effect, so that its key may be used again."""
@@ -182,7 +200,7 @@ class Turns:
 
     def abandon(self, hold: Hold) -> None:
         """Stop renewing `hold`. Unless it is committed or released, it lapses."""
-        with self._lock:
+        with hold.lock, self._lock:
             self._holds.pop(hold.token, None)
 
     def stop(self, session_id: str) -> bool:

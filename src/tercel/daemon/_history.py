@@ -12,16 +12,35 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tercel.connectors._shared import Arrival, as_json
-from tercel.guards import Engine, InputDecision, TurnState
+from tercel.errors import TercelError
+from tercel.guards import Engine, InputDecision, OrbitalResult, TurnState
+from tercel.guards._sides import Transcript
 from tercel.messages import CallResult, Message, ToolCall
 from tercel.tracing import Span
 
+MAX_MESSAGES = 2048
+"""An orbital may read all that came before each message, on the loop that all guards share."""
+
 _REMEMBERED_REPLIES = 50_000
+
+_Entry = tuple[list[int], Message]
+
+
+def check_length(messages: Sequence[Message]) -> None:
+    """Raise `E_LIMIT` for a history that is too long to put to the orbitals."""
+    calls = sum(len(message.calls) for message in messages)
+    for count, kind in ((len(messages), "messages and results"), (calls, "calls")):
+        if count > MAX_MESSAGES:
+            raise TercelError(
+                f'"messages" has {count} {kind}, and the limit is {MAX_MESSAGES}.',
+                code="E_LIMIT",
+                hint="leave out the oldest turns.",
+            )
 
 
 class OwnWords:
@@ -49,6 +68,7 @@ class History:
 
     Attributes:
         altered: the indexes of the client's messages that were rewritten or withheld.
+        verdicts: those of the checks that are not the turn's own.
     """
 
     engine: Engine
@@ -56,50 +76,76 @@ class History:
     own_words: OwnWords
     messages: list[Message] = field(default_factory=list)
     altered: list[int] = field(default_factory=list)
-    _waiting: list[ToolCall] = field(default_factory=list)
+    verdicts: list[OrbitalResult] = field(default_factory=list)
+    _seen: Transcript = field(default_factory=Transcript)
+    _waiting: dict[str | None, deque[ToolCall]] = field(default_factory=dict)
 
     async def admit(self, given: Sequence[Message]) -> InputDecision:
-        """Take in `given`, whose results all have their calls, and decide on its last request."""
-        for index, message in enumerate(given):
-            if message.role == "system" and (text := await self._passed(message.content, [index])):
-                self.messages.append(replace(message, content=text))
+        """Take in `given`, and decide on its last request."""
         entries = _entries(given)
         last = max(place for place, (_, one) in enumerate(entries) if one.role == "user")
-        turn = self._aside()
-        for indexes, message in entries[:last]:
-            if message.role == "user":
-                turn = self._aside()
-                text = await self._passed(message.content, indexes, turn)
-                self.messages.append(Message("user", self._or_placeholder(text)))
-            else:
-                turn._phase = "open"  # Whatever became of its request, its results are checked.
-                await self._add_step(turn, indexes, message)
+        await self._add_earlier(given, entries[:last])
         indexes, request = entries[last]
         decision = await self.engine.run_input(
             self.turn, message=request.content, history=self.messages
         )
         self.altered += indexes if decision.message != request.content else []
-        self.messages.append(Message("user", decision.message))
+        self._add(Message("user", decision.message))
         if decision.kind == "proceed":
             for indexes, message in entries[last + 1 :]:
                 await self._add_step(self.turn, indexes, message)
         return decision
 
-    def _aside(self) -> TurnState:
-        """A turn that is never traced or reported."""
-        return TurnState(self.turn.turn_id, self.turn.conversation_id)
+    async def admit_before(self, given: Sequence[Message], request: str) -> None:
+        """Take in `given`, all of which precedes a `request` that the caller checks itself."""
+        entries = _entries(given)
+        is_open = bool(entries) and entries[-1][1].role == "user"
+        await self._add_earlier(given, entries[:-1] if is_open else entries)
+        if is_open:  # The model reads it as the start of the request, so the two must pass as one.
+            indexes, message = entries[-1]
+            text = await self.passed(message.content, indexes)
+            if text and await self.passed(Arrival.join([text, request])) is None:
+                text = None
+            self._add(Message("user", self._or_placeholder(text)))
 
-    async def _passed(
-        self, text: str, indexes: list[int], turn: TurnState | None = None
+    async def passed(
+        self, text: str, indexes: Sequence[int] = (), turn: TurnState | None = None
     ) -> str | None:
         """`text` as the input orbitals leave it, or `None` if one of them stops it."""
-        if not (self.engine.atom.input_orbitals and text.strip()):
+        engine = self.engine
+        if not (engine.atom.input_orbitals and text.strip()):
             return text
         turn = turn or self._aside()
-        decision = await self.engine.run_input(turn, message=text, history=self.messages)
+        # `run_input` would search the whole history for untrusted results, for each message.
+        ctx = engine._context(turn, "input", text, self._seen)
+        outcome = await engine._chains["input"].run(ctx, Span(), self.verdicts.append)
+        decision = engine._decide_input(turn, outcome)
         passed = decision.message if decision.kind == "proceed" else None
         self.altered += indexes if passed != text else []
         return passed
+
+    async def _add_earlier(self, given: Sequence[Message], entries: Sequence[_Entry]) -> None:
+        """Take in the instructions among `given`, and then `entries`."""
+        for index, message in enumerate(given):
+            if message.role == "system" and (text := await self.passed(message.content, [index])):
+                self._add(replace(message, content=text))
+        turn = self._aside()
+        for indexes, message in entries:
+            if message.role == "user":
+                turn = self._aside()
+                text = await self.passed(message.content, indexes, turn)
+                self._add(Message("user", self._or_placeholder(text)))
+            else:
+                turn._phase = "open"  # Whatever became of its request, its results are checked.
+                await self._add_step(turn, indexes, message)
+
+    def _add(self, message: Message) -> None:
+        self.messages.append(message)
+        self._seen.extend([message])
+
+    def _aside(self) -> TurnState:
+        """A turn that is never traced or reported."""
+        return TurnState(self.turn.turn_id, self.turn.conversation_id, _checks=self.verdicts)
 
     def _or_placeholder(self, text: str | None) -> str:
         return self.engine.atom.blocked_placeholder if text is None else text
@@ -110,22 +156,26 @@ class History:
             self.altered += indexes if text != message.content else []
             message = replace(message, content=text, untrusted=True)
         else:
-            self._waiting = list(message.calls)
+            self._waiting = defaultdict(deque)
+            for call in message.calls:
+                self._waiting[call.id].append(call)
             if message.content not in self.own_words:
-                passed = await self._passed(message.content, indexes)
+                passed = await self.passed(message.content, indexes)
                 message = replace(message, content=self._or_placeholder(passed))
-        self.messages.append(message)
+        self._add(message)
 
     async def _result(self, turn: TurnState, message: Message) -> str:
         engine = self.engine
-        call = next(one for one in self._waiting if one.id == message.call_id)
-        self._waiting.remove(call)
+        if not (calls := self._waiting.get(message.call_id)):
+            # With no call, an orbital that guards one tool's results could not know it for one.
+            return engine.atom.blocked_placeholder if engine.enforces("result") else message.content
+        call = calls.popleft()
         if engine.atom.result_orbitals:
             await self._annotate(turn, call)
         elif turn is not self.turn:  # This turn's results also count towards its budget of calls.
             return message.content
         result = CallResult(call.name, call.arguments, call.id, message.content)
-        return (await engine.run_result(turn, result=result, history=self.messages)).text
+        return (await engine.run_result(turn, result=result, history=self._seen)).text
 
     async def _annotate(self, turn: TurnState, call: ToolCall) -> None:
         """Recover what the call orbitals said of `call`, which result orbitals may read.
@@ -133,12 +183,12 @@ class History:
         The call has been made, so their verdicts are void, and `run_call` would ask for approval.
         """
         engine, tool = self.engine, self.engine.tools.find(call.name)
-        ctx = engine._context(turn, "call", as_json(call.arguments), self.messages, call, tool)
+        ctx = engine._context(turn, "call", as_json(call.arguments), self._seen, call, tool)
         outcome = await engine._chains["call"].run(ctx, Span(), lambda _: None)
         turn._call_annotations[call.id] = outcome.annotations
 
 
-def _entries(given: Sequence[Message]) -> list[tuple[list[int], Message]]:
+def _entries(given: Sequence[Message]) -> list[_Entry]:
     """All but the instructions. A run of the user's messages is one text, as it is to the model."""
     runs: list[list[int]] = []
     for index, message in enumerate(given):
