@@ -6,7 +6,7 @@ export const chatAddress = (id) => (id ? `#/chat/${id}` : "#/");
 
 /** Where the address leads, as `{view, sessionId}`. An unknown one leads to a new chat. */
 export function currentPlace() {
-  const view = ["usage"].find((name) => location.hash === `#/${name}`) ?? "chat";
+  const view = ["usage", "memory"].find((name) => location.hash === `#/${name}`) ?? "chat";
   return { view, sessionId: SESSION.exec(location.hash)?.[1] ?? null };
 }
 

@@ -5,6 +5,7 @@ import { trouble } from "./api.js";
 import { Chat } from "./chat.js";
 import { byId } from "./dom.js";
 import { takeKeyFromAddress } from "./key.js";
+import { Memory } from "./memory.js";
 import { Sessions } from "./sessions.js";
 import { watchStatus } from "./status.js";
 import { isLocked, lock, onKeyAccepted, unlock } from "./unlock.js";
@@ -13,7 +14,7 @@ import { Usage } from "./usage.js";
 const chat = new Chat(() => sessions.refresh());
 const sessions = new Sessions({ running: () => chat.running, onDeleted: (id) => chat.deleted(id) });
 // Each has `show(sessionId)`, `refresh()` and `focus()`.
-const views = { chat, usage: new Usage() };
+const views = { chat, usage: new Usage(), memory: new Memory() };
 const currentView = () => views[currentPlace().view];
 
 function navigate() {

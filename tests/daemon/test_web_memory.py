@@ -1,0 +1,144 @@
+"""The web page's view of the memory graph, in Chromium."""
+
+from itertools import combinations
+
+import pytest
+from playwright.sync_api import expect
+
+from tercel.memory import Memory
+from tests.daemon.test_web_support import (  # noqa: F401
+    HOSTILE,
+    PHONE,
+    browser,
+    button,
+    flaws,
+    tab_to,
+    visit,
+)
+from tests.memory.doubles import WordEncoder, contents, export_of
+
+# ruff: noqa: F811
+
+
+@pytest.fixture
+def encoder():
+    return WordEncoder()
+
+
+@pytest.fixture
+def memory(tmp_path, encoder):
+    with Memory(tmp_path / "memory.db", encoder=encoder) as memory:
+        yield memory
+
+
+@pytest.fixture
+def view(serve, visit, memory):
+    def view(**options):
+        page = visit(serve(live=True, memory=memory), **options)
+        page.goto("/#/memory")
+        return page
+
+    return view
+
+
+def node(page, text):
+    return page.get_by_role("toolbar").get_by_role("button", name=text)
+
+
+def details(page):
+    return page.get_by_role("region", name="Selected node")
+
+
+def search(page, text):
+    page.get_by_role("searchbox").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_a_node_is_found_by_meaning_read_and_followed_to_what_it_replaced(view, memory, encoder):
+    page = view()
+    expect(page.get_by_text("Nothing is remembered yet")).to_be_visible()
+    old = memory.remember("The car is red", "fact")
+    memory.remember("The car is blue", "fact", tags="garage", supersedes=old.id)
+    memory.remember("Lunch is at noon")
+    page.reload()
+    expect(page.locator(".node")).to_have_count(3)
+    expect(page.locator(".edge")).to_have_count(1)
+
+    search(page, "automobile")
+    expect(page.locator(".node title")).to_have_text(["The car is blue"])
+    node(page, "blue").click()
+    expect(details(page)).to_contain_text("Tagsgarage")
+    expect(details(page).get_by_role("listitem")).to_have_text("SupersedesThe car is red")
+    details(page).get_by_role("button", name="The car is red").click()
+
+    expect(node(page, "The car is red (superseded fact)")).to_have_attribute("aria-pressed", "true")
+    expect(details(page).get_by_role("listitem")).to_have_text("Superseded byThe car is blue")
+    encoder.is_down = True
+    search(page, "zebra")
+    expect(page.get_by_text("Nothing fits")).to_be_visible()
+    expect(page.locator(".notice")).to_contain_text("Searched by words")
+
+
+@pytest.mark.parametrize(("verb", "is_kept"), [("Forget", True), ("Erase", False)])
+def test_the_keyboard_is_enough_to_forget_a_node(view, memory, tmp_path, verb, is_kept):
+    for text in ("Xylophone lessons", "Second", "Third"):
+        memory.remember(text)
+    page = view()
+    keys = page.keyboard
+
+    tab_to(page, node(page, "Third"))
+    keys.press("ArrowRight")
+    keys.press("Enter")
+    expect(details(page).get_by_role("heading", name="Decision")).to_be_focused()
+    keys.press("Escape")
+    expect(node(page, "Second")).to_be_focused()
+    keys.press("ArrowRight")
+    keys.press("Space")
+    tab_to(page, details(page).get_by_role("button", name=verb))
+    keys.press("Enter")
+    tab_to(page, page.get_by_role("dialog").get_by_role("button", name=verb))
+    keys.press("Enter")
+
+    expect(page.locator(".node title")).to_have_text(["Third", "Second"])
+    assert contents(memory.browse()) == ["Third", "Second"]
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("memory.db*"))
+    assert (b"Xylophone lessons" in stored) == is_kept
+
+
+def test_a_large_graph_is_paged_and_no_two_nodes_overlap(view, memory):
+    texts = [f"Fact {number} with a label that is too long for one line" for number in range(70)]
+    edges = [(number, "relates_to", 69 - number % 3) for number in range(60)]
+    memory.import_(export_of(*texts, edges=edges))
+    page = view(viewport=PHONE)
+    expect(page.locator(".node")).to_have_count(60)
+
+    boxes = page.locator(".node").evaluate_all("all => all.map(n => n.getBoundingClientRect())")
+    assert all(box["left"] >= 0 and box["right"] <= PHONE["width"] for box in boxes)
+    for a, b in combinations(boxes, 2):
+        is_beside = a["right"] <= b["left"] or b["right"] <= a["left"]
+        assert is_beside or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
+    button(page, "Older").click()
+    expect(page.locator("#memory-caption")).to_have_text("Nodes 61–70")
+    expect(page.locator(".node")).to_have_count(10)
+
+
+def test_scopes_stay_apart_and_markup_stays_text(view, memory):
+    text = HOSTILE + "W" * 100
+    memory.remember("Ours")
+    labels = dict.fromkeys(("summary", "tags", "project", "agent", "session", "scope"), text)
+    first, second = (memory.remember(text + end, **labels) for end in "12")
+    memory.link(first.id, second.id, scope=text)
+    page = view(viewport=PHONE, failing=[404])
+    expect(page.locator(".node title")).to_have_text(["Ours"])
+
+    page.get_by_label("Scope").select_option(text)
+    node(page, HOSTILE).first.click()
+
+    expect(page.locator(".node-content")).to_have_text(second.content)
+    expect(details(page).locator("dd", has_text=text)).to_have_count(5)
+    assert page.locator("#planted, body script, img[src=x]").count() == 0
+    assert flaws(page) == []
+    memory.forget(first.id, scope=text)
+    details(page).get_by_role("button", name=HOSTILE).click()
+    expect(page.locator(".notice")).to_contain_text("That node is gone")
+    expect(page.locator(".node")).to_have_count(1)
