@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tercel import Agent, Orbital, Verdict, orbital
+from tercel import Agent, Orbital, Verdict, guards, orbital
 from tercel.guards import DEFAULT_REFUSAL, check
 from tercel.testing import ScriptedBackend
 
@@ -89,8 +89,8 @@ def test_a_guard_that_raises_hangs_or_returns_nonsense_blocks(fault, side):
         return "classified"
 
     model = ScriptedBackend(["classified" if side == "output" else "[peek()]"])
-    guards = {f"{side}_orbitals": [orbital(fault, timeout=0.05)]}
-    result = Agent([peek], model=model, **guards).run("Look")
+    chains = {f"{side}_orbitals": [orbital(fault, timeout=0.05)]}
+    result = Agent([peek], model=model, **chains).run("Look")
 
     assert result.status == "blocked"
     assert bool(ran) == (side == "result")
@@ -174,7 +174,25 @@ def test_words_that_no_output_orbital_saw_are_in_no_result(reply):
     def pay(n: int) -> str:
         return "paid"
 
-    guards = [orbital(lambda ctx: Verdict.allow())]
-    result = Agent([pay], model=ScriptedBackend([reply] * 2), output_orbitals=guards).run("Pay")
+    chain = [orbital(lambda ctx: Verdict.allow())]
+    result = Agent([pay], model=ScriptedBackend([reply] * 2), output_orbitals=chain).run("Pay")
     assert result.calls or result.error.cause.code in ("E_TYPE_COERCION", "E_UNKNOWN_TOOL")
     assert "classified" not in repr(result)
+
+
+def test_a_subclass_of_a_cheap_built_in_still_has_its_timeout():
+    class Stuck(guards.TurnLimitOrbital):
+        async def check(self, ctx):
+            await asyncio.Event().wait()
+
+    agent = Agent(model=ScriptedBackend([]), input_orbitals=[Stuck(max_turns=1, timeout=0.05)])
+    assert agent.run("Hi").report.input[0].error_type == "TimeoutError"
+
+
+def test_a_short_text_that_a_rewrite_makes_long_is_still_searched():
+    swell = guards.PatternOrbital(["x"], action="redact", replacement="y" * 5000, name="swell")
+    agent = Agent(model=ScriptedBackend([]), input_orbitals=[swell, guards.PatternOrbital(["y z"])])
+    assert [one.error_type or one.action for one in agent.run("x z").report.input] == [
+        "rewrite",
+        "block",
+    ]

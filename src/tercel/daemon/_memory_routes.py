@@ -15,6 +15,18 @@ from tercel.wire import _memory as wire
 router = APIRouter(prefix="/v1/memory", tags=["memory"])
 
 
+class RememberRequest(wire.RememberRequest):
+    model_config = ConfigDict(defer_build=False)
+
+
+class RecallRequest(wire.RecallRequest):
+    model_config = ConfigDict(defer_build=False)
+
+
+class LinkRequest(wire.LinkRequest):
+    model_config = ConfigDict(defer_build=False)
+
+
 class _InScope(BaseModel):
     model_config = ConfigDict(extra="forbid")  # As in a body, a misspelt scope is refused.
 
@@ -40,19 +52,19 @@ class _Latest(_Slice):
 
 
 @router.post("/remember", response_model=wire.MemoryNode)
-def remember(request: Request, body: wire.RememberRequest) -> Response:
+def remember(request: Request, body: RememberRequest) -> Response:
     """Store a fact. If a current node is the same in every field, that one is returned."""
     return JsonReply(jsonable(daemon_of(request).memory.remember(**body.model_dump())))
 
 
 @router.post("/recall", response_model=wire.MemoryGraph)
-def recall(request: Request, body: wire.RecallRequest) -> Response:
+def recall(request: Request, body: RecallRequest) -> Response:
     """The current nodes that fit a query, the best first."""
     return JsonReply(jsonable(daemon_of(request).memory.recall(**body.model_dump())))
 
 
 @router.post("/link", response_model=wire.MemoryEdge)
-def link(request: Request, body: wire.LinkRequest) -> Response:
+def link(request: Request, body: LinkRequest) -> Response:
     """Add an edge. One that would close a cycle of an acyclic type gets a 409."""
     return JsonReply(jsonable(daemon_of(request).memory.link(**body.model_dump())))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import signal
 import socket
@@ -58,11 +59,13 @@ def run(
         access_log=False,
         server_header=False,
         ws="none",
+        http="h11",  # It bounds a request's headers, whatever else is installed.
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=drain_seconds,
     )
     server = uvicorn.Server(config)
+    gc.freeze()  # Or each full collection walks every imported library again, mid-request.
     with _stopping_on_signals(server):
         try:
             write_run_file(daemon)

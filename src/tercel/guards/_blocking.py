@@ -15,6 +15,7 @@ from tercel.guards._calls import Ask, tool_span
 from tercel.guards._decisions import CallDecision, InputDecision, OutputDecision, ResultDecision
 from tercel.guards._engine import Ending, Engine
 from tercel.guards._gate import OutputGate
+from tercel.guards._instant import has_no_loop, is_instant
 from tercel.guards._orbital import Orbital
 from tercel.guards._reports import TurnReport
 from tercel.guards._turn import TurnState
@@ -31,7 +32,7 @@ _SLACK_SECONDS = 5
 class BlockingTurn:
     """One turn's steps, as those of `Engine` but blocking.
 
-    A step with no orbitals needs no event loop, and gets none.
+    A step with no orbitals, or only instant ones, needs no event loop, and gets none.
     """
 
     engine: Engine
@@ -39,11 +40,11 @@ class BlockingTurn:
 
     def input(self, message: str, history: Sequence[Message]) -> InputDecision:
         step = self.engine.run_input(self.state, message=message, history=history)
-        return _take(step, self.engine.atom.input_orbitals)
+        return _take(step, self.engine.atom.input_orbitals, message)
 
     def output(self, reply: str, history: Sequence[Message]) -> OutputDecision:
         step = self.engine.run_output(self.state, reply=reply, history=history)
-        return _take(step, self.engine.atom.output_orbitals)
+        return _take(step, self.engine.atom.output_orbitals, reply)
 
     def feed(self, gate: OutputGate, text: str) -> str:
         return _take(gate.feed(text), self.engine.atom.output_orbitals if gate.checks else ())
@@ -99,8 +100,8 @@ class BlockingTurn:
         return report
 
 
-def _take(step: Coroutine[Any, Any, T], orbitals: Sequence[Orbital]) -> T:
-    if orbitals:
+def _take(step: Coroutine[Any, Any, T], orbitals: Sequence[Orbital], text: str | None = None) -> T:
+    if not all(text is not None and is_instant(one, text) for one in orbitals):
         # Their own timeouts need the loop, which a tool or an orbital may be blocking.
         seconds = sum(one.timeout or math.inf for one in orbitals) + _SLACK_SECONDS
         future = submit(step)
@@ -111,9 +112,12 @@ def _take(step: Coroutine[Any, Any, T], orbitals: Sequence[Orbital]) -> T:
                 hint="an async tool or orbital is blocking; write it as a plain function.",
             )
         return future.result()
+    token = has_no_loop.set(True)
     try:
         step.send(None)
     except StopIteration as stop:
         result: T = stop.value
         return result
-    raise RuntimeError("a step with no orbitals was suspended.")
+    finally:
+        has_no_loop.reset(token)
+    raise RuntimeError("a step that needs no loop was suspended.")

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from tercel.errors import MissingAnnotationsError
 from tercel.guards._containment import Escaped, contained
+from tercel.guards._instant import is_instant
 from tercel.guards._orbital import Orbital, OrbitalContext
 from tercel.guards._reports import OrbitalResult, Recorder
 from tercel.guards._verdict import Annotations, Verdict
@@ -142,7 +143,8 @@ async def _consult(
         if missing := [name for name in one.reads if name not in ctx.annotations]:
             raise MissingAnnotationsError(f'"{missing[0]}" left no annotations for "{one.name}".')
         with span.current():
-            verdict = await _within_timeout(one, _shielded(ctx))
+            instant = is_instant(one, ctx.message)
+            verdict = await (one.check(ctx) if instant else _within_timeout(one, _shielded(ctx)))
         if not isinstance(verdict, Verdict):
             raise TypeError(f"an orbital must return a Verdict, not {type(verdict).__name__}")
         if verdict.action == "ask" and ctx.side != "call":

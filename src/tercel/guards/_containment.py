@@ -16,15 +16,15 @@ async def contained(hook: Awaitable[T]) -> T:
     """Await `hook`. Of what is no `Exception`, only Ctrl-C and our own cancellation get out."""
     import asyncio
 
+    task, loop = asyncio.current_task(), asyncio.get_running_loop()
     try:
         return await hook
     except (Exception, KeyboardInterrupt):
         raise
     except BaseException as error:
-        try:
-            task = asyncio.current_task()
-        except RuntimeError:  # The coroutine is being collected, away from its loop.
-            raise error from None
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+        is_collected = asyncio.current_task(loop) is not task
+        if is_collected or (
+            isinstance(error, asyncio.CancelledError) and task and task.cancelling()
+        ):
             raise
         raise Escaped(error) from error

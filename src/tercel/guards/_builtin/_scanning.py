@@ -22,6 +22,7 @@ from tercel.guards._builtin._options import (
     require_choice,
     tool_names,
 )
+from tercel.guards._instant import has_no_loop
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
 from tercel.messages import CallResult
@@ -100,12 +101,15 @@ class ScanningOrbital(Orbital):
     async def check(self, ctx: OrbitalContext) -> Verdict:
         if ctx.call and not covers(self.tools, ctx.call.name):
             return Verdict.allow(annotations={"found": {}})
-        if len(ctx.message) <= _MAX_CHARS_IN_LOOP:
+        if self._is_instant(ctx.message) or has_no_loop.get():
             return self._judge(ctx)
         return await acall(lambda: self._judge(ctx))
 
     def _tool_patterns(self) -> Iterable[str]:
         return self.tools or ()
+
+    def _is_instant(self, text: str) -> bool:
+        return len(text) <= _MAX_CHARS_IN_LOOP
 
     def config(self) -> dict[str, Any]:
         names = ("action", "replacement", "reply", "guidance", "tools")

@@ -91,6 +91,9 @@ class CallBudgetOrbital(Orbital):
     def _tool_patterns(self) -> Iterable[str]:
         return self.tools or ()
 
+    def _is_instant(self, text: str) -> bool:
+        return True
+
     def config(self) -> dict[str, Any]:
         names = ("per_turn", "per_conversation", "tools", "per_tool", "action", "reply")
         return super().config() | {name: getattr(self, name) for name in names}

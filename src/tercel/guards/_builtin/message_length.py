@@ -48,6 +48,9 @@ class MessageLengthOrbital(Orbital):
             return Verdict.block(self.reply, reason="message_too_long", annotations=notes)
         return Verdict.block(guidance=self.guidance, reason="reply_too_long", annotations=notes)
 
+    def _is_instant(self, text: str) -> bool:
+        return True
+
     def config(self) -> dict[str, Any]:
         names = ("max_words", "max_chars", "reply", "guidance")
         return super().config() | {name: getattr(self, name) for name in names}

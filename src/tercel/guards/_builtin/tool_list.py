@@ -62,6 +62,9 @@ class ToolListOrbital(Orbital):
     def _tool_patterns(self) -> Iterable[str]:
         return self.deny
 
+    def _is_instant(self, text: str) -> bool:
+        return True
+
     def config(self) -> dict[str, Any]:
         names = ("allow", "deny", "action", "side_effects_only", "reply")
         return super().config() | {name: getattr(self, name) for name in names}

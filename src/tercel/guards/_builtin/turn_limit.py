@@ -43,6 +43,9 @@ class TurnLimitOrbital(Orbital):
             return Verdict.allow(self.warning, reason="turn_limit_warning", annotations=notes)
         return Verdict.allow(annotations=notes)
 
+    def _is_instant(self, text: str) -> bool:
+        return True
+
     def config(self) -> dict[str, Any]:
         names = ("max_turns", "reply", "warn_before", "warning")
         return super().config() | {name: getattr(self, name) for name in names}
