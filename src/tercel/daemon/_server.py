@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import signal
 import socket
@@ -65,7 +64,6 @@ def run(
         timeout_graceful_shutdown=drain_seconds,
     )
     server = uvicorn.Server(config)
-    gc.freeze()  # Or each full collection walks every imported library again, mid-request.
     with _stopping_on_signals(server):
         try:
             write_run_file(daemon)
