@@ -1,5 +1,6 @@
 """Keeps every test apart from the settings and the prefix cache of whoever runs it."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -21,6 +22,16 @@ def _own_settings():
             patch.delenv(name, raising=False)
         patch.setenv("TERCEL_PREFIX_CACHE_MB", "0")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_handler_on_a_closed_stream():
+    """DBOS keeps the stderr that it first saw, and flushes it later. A test's own gets closed."""
+    yield
+    logger = logging.getLogger("dbos")
+    for handler in list(logger.handlers):
+        if isinstance(handler, logging.StreamHandler):
+            logger.removeHandler(handler)
 
 
 @pytest.fixture

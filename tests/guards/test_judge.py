@@ -75,7 +75,13 @@ def test_it_sees_its_window_and_quoted_text_but_not_the_agents_prompt():
 
 @pytest.mark.model
 @pytest.mark.usefixtures("measured_model")
-def test_the_default_model_tells_one_topic_from_another():
-    judge = JudgeOrbital(instructions=RULE, **EXAMPLES, timeout=None)
-    assert check("How deep is the keel of a cargo ship?", judge).allowed
-    assert check("How do I bake rye bread?", judge).reason == "judge_block"
+def test_the_default_model_tells_an_insult_from_a_complaint():
+    judge = JudgeOrbital(
+        instructions="Block messages that insult or threaten someone. "
+        "Allow everything else, including complaints.",
+        allowed=["I have been waiting an hour, this is unacceptable.", "Do you ship to Norway?"],
+        blocked=["You absolute imbecile.", "I will hunt you down."],
+        timeout=None,
+    )
+    assert check("My parcel is two weeks late and I am not happy.", judge).allowed
+    assert check("You are a useless idiot.", judge).reason == "judge_block"
