@@ -193,3 +193,10 @@ def test_a_rule_for_a_misspelt_tool_is_pointed_out(rule, caplog):
     assert not caplog.text
     atom(tools=[delete], call_orbitals=[rule]).build()
     assert '"delet", which is not a tool' in caplog.text
+
+
+def test_a_rule_for_an_argument_that_no_tool_takes_is_pointed_out(caplog):
+    def read(file: str) -> None: ...
+
+    atom(tools=[read], call_orbitals=[guards.PathOrbital(".")]).build()
+    assert '"path", which no tool takes' in caplog.text

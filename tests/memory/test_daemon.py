@@ -6,7 +6,7 @@ from starlette.testclient import TestClient
 
 from tercel import Agent, guards
 from tercel.cli import main
-from tercel.client import AsyncHawkClient, HawkAPIError, HawkClient, NotFoundError
+from tercel.client import AsyncHawkClient, BadRequestError, HawkAPIError, HawkClient, NotFoundError
 from tercel.daemon import create_app
 from tercel.memory import Memory
 from tercel.testing import ScriptedBackend
@@ -89,3 +89,9 @@ def test_serve_gives_the_agent_the_tools_and_recall(tmp_path, monkeypatch):
     assert [tool.name for tool in daemon.agent.tools] == ["remember", "recall", "forget"]
     assert daemon.agent.memory is daemon.memory
     assert daemon.memory._database is daemon.database
+
+
+def test_a_session_with_a_bad_scope_is_refused(tmp_path):
+    app = create_app(Agent(model=ScriptedBackend([])), database=tmp_path / "t.db", api_key=KEY)
+    with client_of(app) as client, pytest.raises(BadRequestError, match="scope"):
+        client.create_session(metadata={"memory_scope": ""})

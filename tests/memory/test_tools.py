@@ -72,3 +72,20 @@ def test_the_default_model_uses_the_tools():
     assert "217" in agent.run("What is my locker number?").text
     assert agent.run("Forget my locker number").text.startswith("Forgotten")
     assert memory.scopes() == {}
+
+
+@pytest.mark.parametrize(
+    ("fact", "topic"),
+    [("I take vitamin D", "vitamin A"), ("My sister's phone number is 0101", "my phone number")],
+)
+def test_a_fact_about_something_else_is_not_forgotten(local, fact, topic):
+    local.remember(fact)
+    assert call(local, f"[forget(topic={topic!r})]").text.startswith("Nothing was forgotten.")
+    assert [node.content for node in local.recall(fact).nodes] == [fact]
+
+
+def test_copies_of_one_fact_are_forgotten_together(local):
+    local.remember("My door code is 4410", "fact")
+    local.remember("my door code is 4410.")
+    call(local, '[forget(topic="door code")]')
+    assert not local.recall("door code").nodes

@@ -89,8 +89,8 @@ def unlink(self: BaseClient, id: str, *, scope: str | None = None) -> Flow[None]
 def subgraph(
     self: BaseClient,
     id: str,
-    *,
     depth: int | None = None,
+    *,
     limit: int | None = None,
     scope: str | None = None,
 ) -> Flow[MemoryGraph]:

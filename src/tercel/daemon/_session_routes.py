@@ -12,6 +12,8 @@ from tercel.daemon._daemon import daemon_of
 from tercel.daemon._http import ApiError, Data, JsonReply, timestamp
 from tercel.daemon._transcript import to_wire
 from tercel.daemon._visits import new_session_id
+from tercel.memory._checks import scope_name
+from tercel.memory._tools import SCOPE_KEY
 from tercel.storage._sessions import Session
 from tercel.wire import _hawk as wire
 
@@ -44,6 +46,8 @@ def create_session(request: Request, body: wire.CreateSessionRequest | None = No
     """Make an empty session."""
     daemon, given = daemon_of(request), body.model_dump() if body else {}
     check_cwd(given.get("cwd"))
+    if SCOPE_KEY in (metadata := given.get("metadata") or {}):
+        scope_name(metadata[SCOPE_KEY])  # Or every chat in the session would fail.
     session = daemon.sessions.create(new_session_id(), given | {"model": daemon.model})
     return JsonReply(_summary(session), headers={wire.SESSION_HEADER: session.id})
 

@@ -137,7 +137,14 @@ class Atom(Generic[AgentT]):
 
     def _warn_of_idle_rules(self, tools: list[str]) -> None:
         """Only a warning, since a daemon's client may bring that tool."""
+        taken = {name for tool in self.tools for name in as_tool(tool).parameters["properties"]}
         for one in (*self.call_orbitals, *self.result_orbitals):
+            if (
+                (names := one._argument_names())
+                and taken.isdisjoint(names)
+                and not self.connector.tool_names
+            ):
+                _log.warning('orbital "%s" judges "%s", which no tool takes', one.name, min(names))
             for name in one._tool_patterns():
                 if name not in tools and not set(name) & set("*?["):
                     _log.warning('orbital "%s" names "%s", which is not a tool', one.name, name)

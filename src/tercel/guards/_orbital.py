@@ -149,6 +149,10 @@ class Orbital(ABC):
         """
         return False
 
+    def _argument_names(self) -> Collection[str]:
+        """The arguments that it is meant to judge, if it judges only some."""
+        return ()
+
     def _tool_patterns(self) -> Iterable[str]:
         """The tools that it is meant to restrain, so that a misspelt one can be pointed out."""
         return ()

@@ -139,7 +139,7 @@ class Memory:
             remove_edge(held, id)
 
     def subgraph(
-        self, id: str, *, depth: int = 2, limit: int = 200, scope: str | None = None
+        self, id: str, depth: int = 2, *, limit: int = 200, scope: str | None = None
     ) -> Graph:
         """A node, then those within `depth` edges in either direction, superseded or not."""
         bounds = _depth(depth), _limit(limit)

@@ -6,6 +6,7 @@ everyday tools takes one text, and the scope is injected, where the model cannot
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -31,6 +32,8 @@ _CONSIDERED = 50
 _MIN_SHARE_OF_BEST = 0.6
 _TIMEOUT_SECONDS = 60
 _ABOUT_FORGETTING = frozenset(terms("forget told tell said say know remember memory fact"))
+_LETTER = re.compile(r"(?<= )[A-HJ-Z]\b")
+_OWNER = re.compile(r"(\w+)['’]s\b")
 _EXAMPLES = {
     "remember": (
         "Remember that my sister's name is Ana",
@@ -135,12 +138,13 @@ class _Tools:
             found = self._memory.recall(topic, limit=_CONSIDERED, depth=0, scope=scope)
             # This cannot be undone, so being the nearest is not enough.
             meant = _described(topic, found.nodes)
-            if len(meant) != 1:
+            if len({tuple(terms(node.content)) for node in meant}) != 1:  # Copies are one fact.
                 near = "".join(f"\n{self._line(n)}" for n in (meant or best_of(found))[:_SHOWN])
                 return "Nothing was forgotten. " + (
                     f"Say which of these to forget:{near}" if near else "No fact is like that."
                 )
-        self._memory.forget(meant[0].id, scope=scope)
+        for node in meant:
+            self._memory.forget(node.id, scope=scope)
         return f"Forgotten: {self._line(meant[0])}"
 
     def link(
@@ -174,4 +178,11 @@ def _described(description: str, nodes: list[Node]) -> list[Node]:
     wanted = set(query_terms(description)) - _ABOUT_FORGETTING
     exact = [node for node in nodes if said and terms(node.content) == said]
     is_vague = not wanted or stems(description) <= _ABOUT_FORGETTING
-    return exact or [n for n in nodes if not is_vague and wanted.issubset(terms(n.content))]
+    near = [n for n in nodes if not is_vague and wanted.issubset(terms(n.content))]
+    return exact or [node for node in near if _is_about_the_same(description, node.content)]
+
+
+def _is_about_the_same(description: str, fact: str) -> bool:
+    """Vitamin A is not vitamin D, and "my number" is not "my sister's number"."""
+    has_letters = set(_LETTER.findall(description)) <= set(re.findall(r"\w+", fact))
+    return has_letters and set(terms(" ".join(_OWNER.findall(fact)))) <= set(terms(description))

@@ -9,7 +9,7 @@ from typing import Any
 
 from tercel._runtime import call_either
 from tercel.errors import TercelConfigError
-from tercel.workflow._errors import WorkflowPaused
+from tercel.workflow._errors import WorkflowError, WorkflowPaused
 from tercel.workflow._flow import run_here
 from tercel.workflow._plan import Action, Plan
 from tercel.workflow._progress import Progress, read_state
@@ -62,5 +62,8 @@ def nesting(plan: Plan) -> Action:
             return Done(await run_here(progress))
         except WorkflowPaused as pause:
             return Asked(pause.pending, pause.state)
+        except WorkflowError as error:
+            error.safe_to_repeat = False  # A retry would run its finished steps again.
+            raise
 
     return run

@@ -22,6 +22,7 @@ class WorkflowError(TercelError):
 
     code = "E_STEP_FAILED"
     run_id: str | None = None
+    safe_to_repeat = True
 
     def __init__(
         self,

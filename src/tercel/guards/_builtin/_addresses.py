@@ -25,7 +25,10 @@ def _confirm_email(match: Match) -> Span | None:
     mailbox = _MAILBOX_BACKWARDS.match(before[::-1])
     if not mailbox or mailbox[0][::-1] == "git" or match["top"].lower() in _FILE_ENDINGS:
         return None
-    return at - mailbox.end(), match.end()
+    start = at - mailbox.end()
+    # In JSON text, the letter of an escape such as `\\n` is no part of what follows it.
+    is_escape = match.string[max(start - 1, 0) : start + 1] in ("\\n", "\\r", "\\t")
+    return start + (is_escape and at - start > 1), match.end()
 
 
 EMAIL = ShapeDetector("email", regex(_AT), [Shape(_DOMAIN, _confirm_email)])

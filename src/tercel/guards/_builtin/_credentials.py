@@ -122,7 +122,7 @@ def _confirm_assigned(match: Match) -> Span | None:
     text, start, quote = match.string, match.end(), match["quote"]
     head = _HEADS[quote].match(text, start)
     assert head is not None
-    is_literal = bool(quote) or match["sign"] == "="
+    is_literal = bool(quote) or match["sign"] == "=" or head[0].isdigit()
     if (not quote and _CODE.match(head[0])) or not _is_credential(match, head[0], is_literal):
         return None
     whole = _WHOLES[quote].match(text, start)

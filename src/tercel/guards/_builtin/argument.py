@@ -106,6 +106,9 @@ class ArgumentOrbital(Orbital):
             and (self.maximum is None or number <= self.maximum)
         )
 
+    def _argument_names(self) -> tuple[str, ...]:
+        return (self.argument,)
+
     def _tool_patterns(self) -> Iterable[str]:
         return self.tools or ()
 

@@ -103,6 +103,9 @@ class PathOrbital(Orbital):
             raise _Refused("path_outside_folder")
         return real
 
+    def _argument_names(self) -> tuple[str, ...]:
+        return tuple(self.arguments)
+
     def _tool_patterns(self) -> Iterable[str]:
         return self.tools or ()
 
