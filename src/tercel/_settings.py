@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import UnionType
+from typing import TypeGuard
 
 from tercel.errors import MissingExtraError, TercelConfigError
 
@@ -27,6 +28,11 @@ class Limits:
             require_count(field.name, getattr(self, field.name))
 
 
+def is_number(value: object) -> TypeGuard[int | float]:
+    """Whether `value` is an int or a float. A bool is neither."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def require_count(name: str, value: object, minimum: int = 1) -> int:
     """Return `value` if it is a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
@@ -41,11 +47,11 @@ def require_type(name: str, value: object, kind: type | UnionType, in_words: str
 
 def require_names(name: str, value: object) -> tuple[str, ...]:
     """Return a list of names as a tuple. A lone name would otherwise be read letter by letter."""
-    is_list = isinstance(value, Iterable) and not isinstance(value, str)
-    names = tuple(value) if is_list and isinstance(value, Iterable) else (None,)
-    if not all(isinstance(one, str) for one in names):
-        raise TercelConfigError(f"{name} must be a list of names or texts, not {value!r}.")
-    return tuple(map(str, names))
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        names = tuple(value)
+        if all(isinstance(one, str) for one in names):
+            return tuple(map(str, names))
+    raise TercelConfigError(f"{name} must be a list of names or texts, not {value!r}.")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, overload
 
 from tercel._runtime import call_either
-from tercel._settings import require_count, require_names, require_type
+from tercel._settings import is_number, require_count, require_names, require_type
 from tercel.errors import TercelConfigError
 from tercel.guards._verdict import Annotations, Verdict
 from tercel.messages import Message, ToolCall
@@ -105,8 +105,7 @@ class Orbital(ABC):
         self.name = self.default_name() if name is None else name
         if not isinstance(self.name, str) or not self.name.strip():
             raise TercelConfigError(f"an orbital's name must be some text, not {self.name!r}.")
-        is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
-        if timeout is not None and not (is_number and timeout > 0):
+        if timeout is not None and not (is_number(timeout) and timeout > 0):
             raise TercelConfigError(f"timeout must be seconds above 0, or None, not {timeout!r}.")
         if on_error not in get_args(ErrorPolicy):
             raise TercelConfigError(f'on_error must be "block" or "allow", not {on_error!r}.')

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 from urllib.parse import parse_qsl, urlsplit
 
+from tercel._settings import is_number
 from tercel.errors import TercelConfigError
 from tercel.tools._json import show
 from tercel.wire._address import Address
@@ -223,4 +224,4 @@ class Entry:
 
 
 def is_seconds(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+    return is_number(value) and 0 < value < math.inf

@@ -10,7 +10,7 @@ from functools import partial
 from typing import get_args
 
 from tercel._runtime import acall, drain, relay
-from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_type
+from tercel._settings import DEFAULT_LIMITS, Limits, is_number, require_count, require_type
 from tercel.backends import ModelLike, ReplayBackend, open_backend
 from tercel.backends._replay import Moment, Recorded, RecordedCall, Recorder
 from tercel.errors import TercelConfigError
@@ -239,8 +239,7 @@ class Router:
 def _bar(min_confidence: float | None, has_fallback: bool) -> float:
     if min_confidence is None:
         return _BAR_WITH_FALLBACK if has_fallback else _BAR
-    is_number = isinstance(min_confidence, int | float) and not isinstance(min_confidence, bool)
-    if not is_number or not 0 <= min_confidence <= 1:
+    if not is_number(min_confidence) or not 0 <= min_confidence <= 1:
         raise TercelConfigError(f"min_confidence must be from 0 to 1, not {min_confidence!r}.")
     return min_confidence
 

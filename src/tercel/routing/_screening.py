@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
 
+from tercel._settings import is_number
 from tercel.messages import Message
 from tercel.routing import _phrasing as phrasing
 from tercel.routing._coverage import Coverage
@@ -149,7 +150,7 @@ def _contrary_word(call: TracedCall, part: Part) -> str | None:
     # A switch or a level is turned off by the same tool that turns it on.
     levels = {parameter.name for parameter in parameters_of(call.tool) if parameter.required}
     for name, value in call.arguments.items():
-        if value in (False, "off") and (name in levels or not _is_number(value)):
+        if value in (False, "off") and (name in levels or not is_number(value)):
             return None
     for start, end in phrasing.contrary_words(part.text, call.tool.name, tool_words(call.tool)):
         span = (part.span[0] + start, part.span[0] + end)
@@ -164,9 +165,5 @@ def _has_own_values(call: TracedCall, reading: Reading) -> bool:
     words = (word for word in reading.request.words if word.meaningful)
     values = (word for word in words if overlaps((word.start, word.end), call.spans))
     return any(not any(akin(word.stem, known) for known in own) for word in values) or any(
-        _is_number(value) and call.traces[name].is_found for name, value in call.arguments.items()
+        is_number(value) and call.traces[name].is_found for name, value in call.arguments.items()
     )
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)

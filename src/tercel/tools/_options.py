@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
+from tercel._settings import is_number
 from tercel.errors import ToolDefinitionError
 
 _NAME_PUNCTUATION = ".:/-"
@@ -35,8 +36,7 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             if not all(isinstance(example, str) for example in checked[key]):
                 expected = "a list of sample requests"
         elif key == "timeout":
-            number = isinstance(value, int | float) and not isinstance(value, bool)
-            if value is not None and not (number and 0 < value < math.inf):
+            if value is not None and not (is_number(value) and 0 < value < math.inf):
                 expected = "a positive number of seconds or None"
         elif key in ("side_effects", "untrusted"):
             expected = None if isinstance(value, bool) else "True or False"

@@ -110,8 +110,10 @@ class JudgeOrbital(Orbital):
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
         decision = await self._by_odds(ctx) or await self._by_asking(ctx)
-        labels = {"name": self.name, "score.label": decision.action}
-        add_event("gen_ai.evaluation.result", {f"gen_ai.evaluation.{k}": labels[k] for k in labels})
+        add_event(
+            "gen_ai.evaluation.result",
+            {"gen_ai.evaluation.name": self.name, "gen_ai.evaluation.score.label": decision.action},
+        )
         reply = None if decision.action == "allow" else (decision.reply or "").strip() or None
         return Verdict(
             decision.action,
