@@ -3,7 +3,6 @@
 import itertools
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 import time
@@ -47,42 +46,64 @@ def unprivileged():
     return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": [], "cwd": "/"}
 
 
+class Server:
+    """One cluster, which keeps its port and its data from one start to the next."""
+
+    def __init__(self, home):
+        self.folder, self.user, self.port = programs(), unprivileged(), free_port()
+        self.url = f"postgresql://tercel@127.0.0.1:{self.port}/postgres"
+        self.data, self.log, self.process = home / "data", home / "log", None
+        if self.user:
+            os.chown(home, self.user["user"], self.user["group"])
+        plain = ["--auth=trust", "--no-sync", "-E", "UTF8", "--locale=C"]
+        self.run("initdb", self.data, "--username=tercel", *plain)
+
+    def run(self, program, *arguments):
+        done = subprocess.run([self.folder / program, *arguments], capture_output=True, **self.user)
+        assert done.returncode == 0, done.stderr
+
+    def start(self):
+        if self.process:
+            return
+        address = ["-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        command = [self.folder / "postgres", "-D", self.data, "-F", *address]
+        with self.log.open("wb") as output:
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, **self.user)
+        deadline = time.monotonic() + START_SECONDS
+        while not accepts(self.url):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.process.kill()
+                self.process = None
+                pytest.fail(f"PostgreSQL did not start:\n{self.log.read_text(errors='replace')}")
+            time.sleep(0.05)
+
+    def stop(self):
+        """Break off every connection, and stop."""
+        if self.process:
+            self.run("pg_ctl", "stop", "-D", self.data, "--mode=fast", "--no-wait")
+            self.process.wait(START_SECONDS)
+            self.process = None
+
+    def new_database(self):
+        """The URL of an empty database. It is a schema, which is far quicker to make."""
+        import psycopg
+
+        name = next(names)
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url}?options=-csearch_path%3D{name}"
+
+
 @contextmanager
 def running_server():
-    folder, user, port = programs(), unprivileged(), free_port()
     # Not under pytest's own folder, which only its owner may enter.
     with tempfile.TemporaryDirectory(prefix="tercel-postgres-") as home:
-        if user:
-            os.chown(home, user["user"], user["group"])
-        data, log = Path(home, "data"), Path(home, "log")
-        create = [folder / "initdb", data, "--username=tercel", "--auth=trust", "--no-sync"]
-        made = subprocess.run([*create, "-E", "UTF8", "--locale=C"], capture_output=True, **user)
-        assert made.returncode == 0, made.stderr
-        start = [
-            folder / "postgres",
-            "-D",
-            data,
-            "-F",
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(port),
-            "-k",
-            "",
-        ]
-        with log.open("wb") as output:
-            process = subprocess.Popen(start, stdout=output, stderr=output, **user)
+        server = Server(Path(home))
         try:
-            url = f"postgresql://tercel@127.0.0.1:{port}/postgres"
-            deadline = time.monotonic() + START_SECONDS
-            while not accepts(url):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    pytest.fail(f"PostgreSQL did not start:\n{log.read_text(errors='replace')}")
-                time.sleep(0.05)
-            yield url
+            server.start()
+            yield server
         finally:
-            process.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
-            process.wait(START_SECONDS)
+            server.stop()
 
 
 def accepts(url):
@@ -97,19 +118,13 @@ def accepts(url):
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    with running_server() as url:
-        yield url
+    with running_server() as server:
+        yield server
 
 
 @pytest.fixture
 def postgres_url(postgres_server):
-    """The URL of an empty database. It is a schema, which is far quicker to make."""
-    import psycopg
-
-    name = next(names)
-    with psycopg.connect(postgres_server, autocommit=True) as connection:
-        connection.execute(f"CREATE SCHEMA {name}")
-    return f"{postgres_server}?options=-csearch_path%3D{name}"
+    return postgres_server.new_database()
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])

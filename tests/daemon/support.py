@@ -17,6 +17,8 @@ KEY = "test-" + "key"
 AUTH = {"Authorization": f"Bearer {KEY}"}
 STREAM = {"Accept": "text/event-stream"}
 EXTENDED = {"X-Tercel-Extensions": "1"}
+ONCE = {"Idempotency-Key": "once"}
+SEND = '[send(text="a")]'
 PATIENCE = 60
 LOOK = {
     "name": "look",
@@ -85,6 +87,14 @@ def chat(client, prompt="Go", headers=None, **fields):
     response = client.post("/v1/chat", json={"prompt": prompt, **fields}, headers=headers)
     assert response.status_code == 200, response.text
     return response.json()
+
+
+def post(client, headers=EXTENDED, **fields):
+    return client.post("/v1/chat", json={"prompt": "Go", **fields}, headers=headers)
+
+
+def new_session(client):
+    return client.post("/v1/sessions").json()["id"]
 
 
 def refusal(response):

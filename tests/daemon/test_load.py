@@ -11,26 +11,19 @@ from tercel import BackendError
 from tercel.backends import Backend, Chunk
 from tests.daemon.support import (
     EXTENDED,
+    ONCE,
     PATIENCE,
+    SEND,
     STREAM,
     Talker,
     chat,
     events,
     messages,
+    new_session,
+    post,
     refusal,
     until,
 )
-
-SEND = '[send(text="a")]'
-ONCE = {"Idempotency-Key": "once"}
-
-
-def post(client, headers=EXTENDED, **fields):
-    return client.post("/v1/chat", json={"prompt": "Go", **fields}, headers=headers)
-
-
-def new_session(client):
-    return client.post("/v1/sessions").json()["id"]
 
 
 def gauge(client, name):

@@ -3,10 +3,11 @@
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import httpx2
 import pytest
@@ -15,18 +16,22 @@ from starlette.testclient import TestClient
 from tercel import Agent
 from tercel.cli import main
 from tercel.daemon import create_app
-from tercel.daemon._server import listen
+from tercel.daemon._server import _allow_open_files, listen
 from tercel.testing import ScriptedBackend
 from tercel.wire._run_file import read_run_file
 from tests.daemon.support import (
     EXTENDED,
     KEY,
     PATIENCE,
+    STREAM,
     Talker,
     chat,
     connect,
+    events,
     messages,
     on_a_socket,
+    post,
+    refusal,
     until,
 )
 
@@ -34,12 +39,14 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
 
 AGENT = '''
 import pathlib, time
-from tercel import Agent
+from tercel import Agent, tool
 from tercel.testing import ScriptedBackend
 
+@tool(timeout=600)
 def work() -> str:
     """Work until told to stop."""
-    pathlib.Path("begun").touch()
+    with open("begun", "a") as file:
+        file.write("x")
     while not pathlib.Path("enough").exists():
         time.sleep(0.01)
     return "worked"
@@ -80,31 +87,104 @@ while sys.stdin.readline():
 '''
 
 
-@posix
-def test_serve_announces_itself_and_drains_on_sigterm(tmp_path, pool):
-    (tmp_path / "mine.py").write_text(AGENT)
+@contextmanager
+def serving(folder, *options):
+    """The process, and the address and the key that it prints."""
+    (folder / "mine.py").write_text(AGENT)
+    (folder / "begun").touch()
     command = [sys.executable, "-m", "tercel", "serve", "--agent", "mine:agent", "--port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
+    with subprocess.Popen([*command, *options], cwd=folder, text=True, **pipes) as process:
         try:
-            url, _, key = process.stdout.readline().strip().partition("/#key=")
-            run = read_run_file()
-            assert (f"http://{run.addr}", run.key, run.pid) == (url, key, process.pid)
-            assert (tmp_path / "state/run/daemon.key").stat().st_mode & 0o777 == 0o600
-            client = connect(url, {"X-API-Key": key, **EXTENDED})
-            running = pool.submit(client.post, "/v1/chat", json={"prompt": "Private words"})
-            until((tmp_path / "begun").exists)
-
-            process.terminate()
-            until(lambda: is_refused(url))
-            (tmp_path / "enough").touch()
-
-            assert running.result().json()["response"] == "worked"
-            assert process.wait(PATIENCE) == 0
-            assert "Private" not in process.stderr.read()
-            assert list((tmp_path / "state/run").iterdir()) == []
+            yield process, *process.stdout.readline().strip().split("/#key=")
         finally:
             process.kill()
+
+
+@posix
+def test_serve_announces_itself_and_drains_on_sigterm(tmp_path, pool):
+    with serving(tmp_path) as (process, url, key):
+        run = read_run_file()
+        assert (f"http://{run.addr}", run.key, run.pid) == (url, key, process.pid)
+        assert (tmp_path / "state/run/daemon.key").stat().st_mode & 0o777 == 0o600
+        running = pool.submit(post, connect(url, {"X-API-Key": key}), prompt="Private words")
+        until((tmp_path / "begun").read_text)
+
+        process.terminate()
+        until(lambda: is_refused(url))
+        (tmp_path / "enough").touch()
+
+        assert running.result().json()["response"] == "worked"
+        assert process.wait(PATIENCE) == 0
+        assert "Private" not in process.stderr.read()
+        assert list((tmp_path / "state/run").iterdir()) == []
+
+
+@posix
+@pytest.mark.parametrize(("names", "drain"), [(["SIGTERM"], 0), (["SIGINT", "SIGINT"], 600)])
+def test_turns_that_a_stop_cuts_off_are_stored_and_told(tmp_path, pool, serve, names, drain):
+    with serving(tmp_path, "--drain", str(drain)) as (process, url, key):
+        client = connect(url, {"X-API-Key": key})
+        plain, stream = (pool.submit(post, client, headers) for headers in (EXTENDED, STREAM))
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as stalled:
+            head = f"POST /v1/chat HTTP/1.1\r\nHost: localhost\r\nX-API-Key: {key}\r\n"
+            stalled.sendall(f"{head}Content-Length: 9\r\n\r\n{{".encode())
+            until(lambda: (tmp_path / "begun").read_text() == "xx")
+
+            for name in names:
+                process.send_signal(getattr(signal, name))
+                until(lambda: is_refused(url))
+
+            assert process.wait(PATIENCE) == 0
+        assert "Traceback" not in process.stderr.read()
+
+    assert refusal(plain.result()) == (409, "cancelled")
+    assert "error[cancelled]: the daemon is stopping" in events(stream.result().text)[-1][1]
+    assert list((tmp_path / "state/run").iterdir()) == []
+    for response in (plain.result(), stream.result()):
+        last = messages(serve(), response.headers["X-Hawk-Session-ID"])[-1]
+        assert last["calls"][0]["error"]["code"] == "E_INTERRUPTED"
+
+
+@posix
+def test_serve_needs_no_run_file_and_stops_when_its_terminal_closes(tmp_path):
+    (tmp_path / "state").write_text("A file, so no folder can be made here, even by root.")
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    with serving(tmp_path) as (process, url, key):
+        signal.signal(signal.SIGHUP, before)
+        assert connect(url, {"X-API-Key": key}).get("/v1/sessions").json() == []
+
+        process.send_signal(signal.SIGHUP)
+
+        assert process.wait(PATIENCE) == 0
+        assert "clients must be given the address and the key" in process.stderr.read()
+
+
+@posix
+def test_a_low_limit_on_open_files_is_raised():
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    try:
+        _allow_open_files()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 256
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_a_turn_that_will_not_stop_still_gets_its_answer(serve, pool, monkeypatch, caplog):
+    monkeypatch.setattr("tercel.daemon._jobs.LAST_WRITES_SECONDS", 0)
+    may_answer = threading.Event()
+    client = serve(lambda _: may_answer.wait(PATIENCE) and "Late.")
+    running = pool.submit(post, client)
+    until(lambda: client.model.prompts)
+
+    client.app.state.jobs.stop_all()
+
+    assert refusal(running.result()) == (409, "cancelled")
+    assert "did not stop" in caplog.text
+    may_answer.set()
 
 
 def test_serve_builds_an_agent_of_several_steps_from_a_file(tmp_path, monkeypatch, capsys):

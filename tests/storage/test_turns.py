@@ -1,10 +1,12 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
+import sqlalchemy as sa
 
-from tercel.storage import StorageError
+from tercel.storage import Database, StorageError
 from tercel.storage._keys import Key, KeyTakenError, recall
 from tercel.storage._sessions import Pause, Sessions
 from tercel.storage._tables import keys
@@ -51,7 +53,7 @@ def test_any_text_comes_back_as_it_went_in(turns, sessions):
 
     session = sessions.get("a")
     assert (session.about, sessions.messages(session)) == ({"name": ODD}, [{"content": ODD}])
-    assert sessions.approvals() == sessions.approvals("a") == [pause()]
+    assert sessions.approvals() == sessions.approvals("a") == [("p", "a", 1.0, pause().calls)]
     assert sessions.stats(1).spent[0].model == ODD
     assert (sessions.get(ODD), sessions.find_pause("approval", [ODD])) == (None, None)
     assert (sessions.delete(ODD), turns.stop(ODD), sessions.approvals(ODD)) == (False, False, [])
@@ -152,7 +154,7 @@ def test_a_pause_is_consumed_once(turns, sessions):
     assert sessions.find_pause("approval", ["x", "p"]) == pause()
     hold = turns.begin("a", ignore)
 
-    assert [turns.consume(hold, "p"), turns.consume(hold, "p")] == [True, False]
+    assert [turns.consume(hold, pause()), turns.consume(hold, pause())] == [True, False]
 
 
 def test_sessions_are_listed_by_last_use_once_they_have_a_turn(turns, sessions):
@@ -194,21 +196,79 @@ def test_a_new_turn_withdraws_the_pause_only_as_it_is_stored(turns, sessions):
 
     with pytest.raises(StorageError):
         turns.commit(hold, said("2", pause=pause("a", "q")))
-    assert sessions.approvals("a") == [pause()]
+    assert sessions.find_pause("approval", ["p"]) == pause()
 
     turns.commit(hold, said("2", pause=pause("a", "r")))
     assert sorted(one.id for one in sessions.approvals()) == ["q", "r"]
 
 
-def test_an_unseen_session_is_revealed_only_while_it_is_held(turns, sessions):
-    early, late, failed = (turns.begin_unseen(name, ignore) for name in "abc")
-    turns.reveal(early)
-    assert sessions.get("a") and turns.begin("a", ignore) is None
+@contextmanager
+def unconfirmed(database):
+    """This thread's writes are committed, but the connection breaks before it is told."""
+    write, thread = database.write, threading.current_thread()
 
-    turns.commit(early, said("1"))
-    turns.commit(late, said("1"))
-    turns.abandon(failed)
-    turns.reveal(late)
-    turns.reveal(failed)
+    @contextmanager
+    def breaking(**options):
+        with write(**options) as connection:
+            yield connection
+        if threading.current_thread() is thread:
+            raise StorageError("the connection broke.")
 
-    assert (sessions.get("a").turns, sessions.get("b").turns, sessions.get("c")) == (1, 1, None)
+    database.write = breaking
+    with pytest.raises(StorageError, match="broke"):
+        yield
+    del database.write
+
+
+def test_a_commit_that_was_not_confirmed_is_not_stored_twice(database, turns, sessions):
+    hold, record = turns.begin("a", ignore, new=True, key=KEY), said(ODD, reply={"response": "hi"})
+    with unconfirmed(database):
+        turns.commit(hold, record)
+
+    turns.commit(hold, record)
+    turns.release(hold)
+
+    assert (sessions.get("a").message_count, sessions.stats(1).spent[0].requests) == (1, 1)
+    assert turns.recall(KEY).state == "done"
+
+
+def test_a_start_that_was_not_confirmed_spends_no_key_and_no_approval(database, turns, sessions):
+    turns.commit(turns.begin("a", ignore, new=True), said("hi", pause=pause()))
+    with unconfirmed(database):
+        turns.begin("a", ignore, key=KEY)
+    hold = turns.begin("a", ignore, key=KEY)
+    with unconfirmed(database):
+        turns.consume(hold, pause())
+
+    turns.release(hold)
+
+    assert (turns.recall(KEY), sessions.find_pause("approval", ["p"])) == (None, pause())
+
+
+def test_a_turn_that_can_never_be_stored_holds_up_no_other(turns, sessions, caplog):
+    turns.commit(turns.begin("a", ignore, new=True), said("1", pause=pause()))
+    refused, deleted = (turns.begin(name, ignore, new=True) for name in "bc")
+    sessions.delete("c")
+    turns.commit_later(refused, said("2", pause=pause("b")))
+    turns.commit_later(deleted, said("3"))
+
+    assert turns.begin("a", ignore)
+    assert "of b is given up" in caplog.text and "of c is given up" in caplog.text
+
+
+def test_sqlite_waits_for_the_disk_where_forgetting_would_run_a_tool_twice(tmp_path):
+    with Database(tmp_path / "tercel.db") as database:
+        turns, levels = Turns(database, hold_seconds=3600), []
+        turns._swept = time.monotonic()
+
+        @sa.event.listens_for(database._engine, "commit")
+        def note(connection):
+            levels.append(connection.connection.execute("PRAGMA synchronous").fetchone()[0])
+
+        turns.commit(turns.begin("a", ignore, new=True), said("1", pause=pause()))
+        hold = turns.begin("a", ignore, key=KEY)
+        turns.consume(hold, pause())
+        turns.commit(hold, said("2"))
+
+    normal, full = 1, 2
+    assert levels == [normal, normal, full, full, normal]

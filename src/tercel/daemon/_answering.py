@@ -105,7 +105,6 @@ async def _stream(job: Job, frames: Frames, event: object, send: Send) -> None:
 
 
 async def _deliver_late(job: Job, send: Send) -> None:
-    await asyncio.to_thread(job.make_known)
     await _start(send, _JSON | job.headers)
     await _write(send, " ")
     while not isinstance(event := await _next(job), Ended):

@@ -29,8 +29,9 @@ from tercel.daemon._http import ERRORS, Data, as_api_error
 from tercel.daemon._jobs import Jobs
 from tercel.daemon._openai_errors import error_response
 from tercel.guards import Atom
-from tercel.storage import Database
+from tercel.storage import Database, StorageError
 from tercel.storage._database import DatabaseLike
+from tercel.storage._errors import NOT_WRITABLE
 
 # A router that is listed here gets the key, the body's checks, the errors and the metrics.
 _ROUTERS = (
@@ -41,7 +42,6 @@ _ROUTERS = (
     _status_routes.router,
     _web_routes.router,
 )
-_LAST_WRITES_SECONDS = 10
 
 
 def create_app(
@@ -72,13 +72,24 @@ def create_app(
     store = database if isinstance(database, Database) else Database(database)
     daemon = Daemon(agent, store, access, jobs, values)
 
+    def close() -> None:
+        jobs.stop_all()
+        daemon.turns.close()
+        if store is not database:
+            store.close()
+
+    try:
+        daemon.turns.check()
+    except StorageError as error:
+        if error.hint == NOT_WRITABLE:  # A lock or a full disk may pass, and `ready` tells of them.
+            close()
+            raise
+
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
         daemon.warming.obstacle()
         yield
-        await asyncio.to_thread(jobs.stop_all, _LAST_WRITES_SECONDS)
-        if store is not database:
-            store.close()
+        await asyncio.to_thread(close)
 
     app = _App(
         title="tercel",
@@ -93,7 +104,7 @@ def create_app(
         # FastAPI's own records quote exceptions, which may quote prompts.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.daemon, app.state.api_key = daemon, access.key
+    app.state.daemon, app.state.jobs, app.state.api_key = daemon, jobs, access.key
     app.add_middleware(Door, daemon=daemon)
     for router in _ROUTERS:
         app.include_router(router)

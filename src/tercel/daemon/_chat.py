@@ -8,6 +8,7 @@ from pathlib import Path
 from tercel.agent._loop import Run, Steps
 from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.daemon._http import ApiError, Data
+from tercel.daemon._limits import check_results, check_tools
 from tercel.daemon._playing import play
 from tercel.daemon._preface import check_preface
 from tercel.daemon._terms import continued, marks_to_keep, terms_for
@@ -23,6 +24,7 @@ _NO_RESULT = "error: the client sent no result for this call."
 
 
 def chat(visit: Visit, request: ChatRequest) -> Data:
+    check_tools(request.tools or (), visit.daemon.limits)
     results = request.tool_results
     if not request.prompt.strip() and request.messages:
         results = results or request.messages[-1].tool_results
@@ -66,7 +68,10 @@ def check_cwd(cwd: str | None) -> None:
 
 def _dry_run(visit: Visit, request: ChatRequest) -> Data:
     daemon, job = visit.daemon, visit.job
-    terms, given = terms_for(daemon.agent, request), from_wire(request.messages or ())
+    terms, given = (
+        terms_for(daemon.agent, request),
+        from_wire(request.messages or (), daemon.limits),
+    )
     job.accept()
     with job.at_model():
         terms, preface = check_preface(terms, request, given, daemon.own_words)
@@ -82,7 +87,7 @@ def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
     daemon, job = visit.daemon, visit.job
     asked = terms_for(daemon.agent, request)
     # These serve this one turn, and are not stored with it.
-    given = [] if request.session_id else from_wire(request.messages or ())
+    given = [] if request.session_id else from_wire(request.messages or (), daemon.limits)
 
     def take_turn(hold: Hold) -> Data:
         session = hold.session
@@ -116,8 +121,8 @@ def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
 
 def _take_results(visit: Visit, request: ChatRequest, results: Sequence[ToolResult]) -> Data:
     by_id = {result.tool_use_id: result for result in reversed(results)}
-    most = visit.daemon.agent.router.limits.max_calls
-    pause = visit.daemon.sessions.find_pause("client", by_id) if len(by_id) <= most else None
+    check_results(len(by_id), visit.daemon.limits)
+    pause = visit.daemon.sessions.find_pause("client", by_id)
     if reply := visit.repeat():
         return reply
     gone = ApiError(

@@ -40,7 +40,7 @@ class Door:
             headers = Headers(scope=scope)
             self._daemon.access.check(scope, headers)
             if scope["method"] in _WITH_BODY:
-                limit = self._daemon.agent.router.limits.max_request_bytes
+                limit = self._daemon.limits.max_request_bytes
                 receive = _replaying(_clean(await _read(receive, headers, limit)), receive)
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
             await self._app(scope, receive, noting_status)

@@ -17,30 +17,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tercel.connectors._shared import Arrival, as_json
-from tercel.errors import TercelError
 from tercel.guards import Engine, InputDecision, OrbitalResult, TurnState
 from tercel.guards._sides import Transcript
 from tercel.messages import CallResult, Message, ToolCall
 from tercel.tracing import Span
 
-MAX_MESSAGES = 2048
-"""An orbital may read all that came before each message, on the loop that all guards share."""
-
 _REMEMBERED_REPLIES = 50_000
 
 _Entry = tuple[list[int], Message]
-
-
-def check_length(messages: Sequence[Message]) -> None:
-    """Raise `E_LIMIT` for a history that is too long to put to the orbitals."""
-    calls = sum(len(message.calls) for message in messages)
-    for count, kind in ((len(messages), "messages and results"), (calls, "calls")):
-        if count > MAX_MESSAGES:
-            raise TercelError(
-                f'"messages" has {count} {kind}, and the limit is {MAX_MESSAGES}.',
-                code="E_LIMIT",
-                hint="leave out the oldest turns.",
-            )
 
 
 class OwnWords:

@@ -80,7 +80,7 @@ def as_api_error(error: BaseException) -> ApiError:
             return error
         case TercelError():
             if error.code == "E_STORAGE":
-                _log.warning("%s", error.message)
+                _log.warning("%s", error)
             return ApiError.of(error.info, 400 if isinstance(error, TercelConfigError) else 502)
         case RequestValidationError():
             fault = error.errors()[0]

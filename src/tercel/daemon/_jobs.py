@@ -7,6 +7,7 @@ Async tools and orbitals run on tercel's background loop, where they cannot stal
 from __future__ import annotations
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -20,6 +21,9 @@ from tercel.daemon._lines import Line
 from tercel.daemon._threads import Threads
 
 GRACE_SECONDS = 2.0
+LAST_WRITES_SECONDS = 10.0
+
+_log = logging.getLogger("tercel.daemon")
 
 
 @dataclass(frozen=True)
@@ -35,19 +39,19 @@ class Job:
     Attributes:
         headers: for the reply, whatever it turns out to be.
         is_accepted: the request is valid, so a 200 may go out before its outcome is known.
-        make_known: makes what `headers` name exist, if they go out ahead of the outcome. It blocks.
+        is_cut_off: it was cancelled because the daemon is stopping.
         events: for the request's own loop to read.
+        cancelled: done once the work is to stop.
     """
 
     def __init__(self, model: Line, *, streams: bool) -> None:
         self.headers: dict[str, str] = {}
-        self.is_accepted = False
-        self.make_known: Callable[[], None] = lambda: None
+        self.is_accepted = self.is_cut_off = False
         self.events: asyncio.Queue[object] = asyncio.Queue()
         self._model = model
         self.streams = streams
         self._loop = asyncio.get_running_loop()
-        self._cancelled: Future[None] = Future()
+        self.cancelled: Future[None] = Future()
         self._must_stop = self._is_shielded = False
         self._lock = threading.RLock()
 
@@ -92,8 +96,8 @@ class Job:
 
     def _stop(self) -> None:
         with self._lock:
-            if not self._cancelled.done():
-                self._cancelled.set_result(None)
+            if not self.cancelled.done():
+                self.cancelled.set_result(None)
 
 
 Work = Callable[[Job], Data]
@@ -132,28 +136,34 @@ class Jobs:
             raise
         return job
 
-    def stop_all(self, timeout_seconds: float) -> None:
-        """Cancel what is left, and give it time to store what it has done."""
+    def stop_all(self) -> None:
+        """Cancel what is left, give it time to store what it has done, and answer every client."""
         with self._changed:
             for job in self._jobs:
+                job.is_cut_off = True
                 job.cancel()
-            self._changed.wait_for(lambda: not self._jobs, timeout_seconds)
+            if not self._changed.wait_for(lambda: not self._jobs, LAST_WRITES_SECONDS):
+                _log.error("requests that did not stop, and are not stored: %d", len(self._jobs))
+            while self._jobs:
+                self._jobs.pop().emit(Ended(_cut_off()))
 
     def _run(self, job: Job, work: Work, headers: Mapping[str, str]) -> None:
         outcome: Data | ApiError
         try:
             # Both of these end with the job, whose context is a copy.
-            _runtime.cancel_when(job._cancelled)
+            _runtime.cancel_when(job.cancelled)
             _join_trace(headers)
             outcome = work(job)
         except BaseException as error:
             outcome = as_failure(error)
+            if job.is_cut_off and outcome.info.code == "cancelled":
+                outcome = _cut_off()
         self._remove(job)
         job.emit(Ended(outcome))
 
     def _remove(self, job: Job) -> None:
         with self._changed:
-            self._jobs.remove(job)
+            self._jobs.discard(job)
             self._changed.notify_all()
 
 
@@ -161,6 +171,10 @@ def as_failure(error: BaseException) -> ApiError:
     if isinstance(error, asyncio.CancelledError):
         return ApiError(409, "cancelled", "the turn was cancelled.")
     return as_api_error(error)
+
+
+def _cut_off() -> ApiError:
+    return ApiError(409, "cancelled", "the daemon is stopping, so the turn was cancelled.")
 
 
 def _join_trace(headers: Mapping[str, str]) -> None:

@@ -8,14 +8,13 @@ from typing import Any
 
 from tercel._settings import Limits
 from tercel.connectors._shared import read_response_format
-from tercel.daemon._history import check_length
 from tercel.daemon._http import ApiError, Data
+from tercel.daemon._limits import check_history, check_tools
 from tercel.daemon._openai_tools import ClientTools
 from tercel.daemon._openai_wire import CompletionMessage, CompletionRequest
 from tercel.errors import TercelConfigError
 from tercel.messages import Message, as_messages
 from tercel.routing._chat import ChatRequest
-from tercel.routing._checking import check_size
 from tercel.routing._job import Choice
 from tercel.routing._shapes import wrap
 from tercel.tools import Registry
@@ -37,10 +36,10 @@ class Order:
 def read_order(body: CompletionRequest, limits: Limits) -> Order:
     """Raises `ApiError` or `TercelError`."""
     _refuse_unsupported(body)
+    check_tools(body.tools, limits)
     given = [_read_message(index, one) for index, one in enumerate(body.messages)]
-    check_length(given)
+    check_history(given, limits)
     messages = as_messages(given)
-    check_size(messages, limits)
     _check_order(messages)
     tools = ClientTools([one.function for one in body.tools], limits)
     choice, allowed = _read_choice(body.tool_choice, tools.registry)

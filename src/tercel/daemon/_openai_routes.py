@@ -69,7 +69,7 @@ def _served(daemon: Daemon) -> Data:
 
 
 def _complete(daemon: Daemon, body: wire.CompletionRequest, head: Data, job: Job) -> Data:
-    order, status, shown = read_order(body, daemon.agent.router.limits), "error", []
+    order, status, shown = read_order(body, daemon.limits), "error", []
 
     def show(text: str) -> None:
         # No 200 goes out before the first words, so a prompt that is too long still gets its 400.

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Literal
 
 from tercel.agent import Agent
-from tercel.connectors import Draft, aborting, achat, guarded_response
+from tercel.connectors import Draft, aborting, guarded_response
 from tercel.daemon._history import History, OwnWords
 from tercel.daemon._openai_request import Order
 from tercel.daemon._openai_router import TurnRouter
@@ -24,7 +24,7 @@ from tercel.errors import CallError
 from tercel.guards import CallDecision
 from tercel.messages import Message, TextDelta, ToolCall
 from tercel.routing import Decision
-from tercel.routing._chat import ChatRequest, _made_this_turn, finish_reason
+from tercel.routing._chat import ChatRequest, _made_this_turn, achat, finish_reason
 from tercel.routing._shapes import schema_shape
 from tercel.tools import render_result
 from tercel.tools._repeats import is_repeat

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import signal
 import socket
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
 from tercel.daemon._access import is_loopback
+from tercel.daemon._jobs import LAST_WRITES_SECONDS, Jobs
 from tercel.errors import TercelConfigError, TercelError
 from tercel.wire._run_file import RunFile, remove_run_file, write_run_file
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 120  # Past clients' own, so that it is they who close an idle connection.
 _ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_OPEN_FILES = 4096
+_POLL_SECONDS = 0.1
+_FAREWELL_SECONDS = 1.0
+# Windows has Ctrl-Break, and the others a terminal that closes.
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP")
 
 _log = logging.getLogger("tercel.daemon")
 
@@ -61,9 +71,11 @@ def run(
         http="h11",  # It bounds a request's headers, whatever else is installed.
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=drain_seconds,
+        # Only for what is no job, since uvicorn ends a request with a bare 500 and a traceback.
+        timeout_graceful_shutdown=drain_seconds + round(2 * LAST_WRITES_SECONDS),
     )
-    server = uvicorn.Server(config)
+    server = _Server(config, app.state.jobs, drain_seconds)
+    _allow_open_files()
     with _stopping_on_signals(server):
         try:
             write_run_file(daemon)
@@ -77,16 +89,60 @@ def run(
                 remove_run_file(daemon)
 
 
+class _Server(uvicorn.Server):
+    """Lets turns drain, and then ends the rest so that each is stored and its client is told."""
+
+    def __init__(self, config: uvicorn.Config, jobs: Jobs, drain_seconds: int) -> None:
+        super().__init__(config)
+        self._jobs, self._drain_seconds = jobs, drain_seconds
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the drain, and a third the process."""
+        if self.should_exit and sig == signal.SIGINT:
+            self._drain_seconds = 0
+            signal.signal(sig, signal.SIG_DFL)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        cutting = asyncio.create_task(self._cut_off())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            cutting.cancel()
+
+    async def _cut_off(self) -> None:
+        started = time.monotonic()
+        if self._drain_seconds and self._jobs.running + self._jobs.waiting:
+            _log.warning("running turns have %d s to end; Ctrl-C stops them", self._drain_seconds)
+        while time.monotonic() - started < self._drain_seconds:
+            await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.to_thread(self._jobs.stop_all)
+        await asyncio.sleep(_FAREWELL_SECONDS)
+        # These clients have stopped reading, or stopped half-way through a request.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _allow_open_files() -> None:
+    """macOS starts a process with 256, which is fewer than the requests that may wait."""
+    if sys.platform != "win32":
+        import resource
+
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if most == resource.RLIM_INFINITY else min(_OPEN_FILES, most)
+        if 0 <= allowed < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+
+
 @contextmanager
-def _stopping_on_signals(server: uvicorn.Server) -> Iterator[None]:
-    """Uvicorn raises the signal again once it has drained, which would skip our clean-up."""
-
-    def stop(*_: object) -> None:
-        server.should_exit = True
-
+def _stopping_on_signals(server: _Server) -> Iterator[None]:
+    """Uvicorn listens for fewer of them, and only once the run file is written."""
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    before = {number: signal.signal(number, stop) for number in numbers}
+    numbers = [getattr(signal, name) for name in _SIGNALS if is_main and hasattr(signal, name)]
+    # One that is ignored is meant to be, as under nohup.
+    heard = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+    before = {number: signal.signal(number, server.handle_exit) for number in heard}
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from tercel.daemon._transcript import to_wire
 from tercel.daemon._visits import new_session_id
 from tercel.memory._checks import scope_name
 from tercel.memory._tools import SCOPE_KEY
-from tercel.storage._sessions import Session
+from tercel.storage._sessions import AMOUNTS, Session
 from tercel.wire import _hawk as wire
 
 router = APIRouter(prefix="/v1", tags=["sessions"])
@@ -24,7 +24,6 @@ _MAX_PAGE = 10_000
 _MAX_UNPAGED = 1000
 _MAX_OFFSET = 2**31 - 1
 _MAX_DAYS = 36_500
-_AMOUNTS = ("requests", "tokens_in", "tokens_out", "tool_calls")
 
 Count = Annotated[str | None, Query(description="A whole number; anything else means the default.")]
 
@@ -112,7 +111,7 @@ def get_stats(request: Request, days: Count = None) -> Response:
     dates: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for spent in stats.spent:
         models[spent.model] += spent.requests
-        dates[spent.day].update({name: getattr(spent, name) for name in _AMOUNTS})
+        dates[spent.day].update({name: getattr(spent, name) for name in AMOUNTS})
     return JsonReply(
         {
             "total_sessions": stats.sessions,

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sqlalchemy as sa
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from tercel import __version__
 from tercel.daemon._daemon import daemon_of
 from tercel.daemon._http import JsonReply, duration, timestamp
-from tercel.storage import StorageError
 from tercel.wire import _hawk as wire
 
 router = APIRouter(prefix="/v1", tags=["status"])
@@ -37,14 +35,9 @@ async def get_health(request: Request) -> Response:
     responses={503: {"model": wire.ReadyResponse, "description": "Not ready, and why."}},
 )
 def get_ready(request: Request) -> Response:
-    """Whether the model has loaded, and the database answers."""
+    """Whether the model has loaded, and the database answers and takes writes."""
     daemon = daemon_of(request)
-    reason = daemon.warming.obstacle()
-    try:
-        with daemon.database.read() as connection:
-            connection.execute(sa.select(1))
-    except StorageError:
-        reason = "the database does not answer"
+    reason = daemon.obstacle()
     body = {"ready": not reason, "uptime": duration(daemon.uptime_seconds)}
     return JsonReply(body | {"reason": reason}, 503) if reason else JsonReply(body)
 

@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from tercel.daemon._history import check_length
+from tercel._settings import Limits
 from tercel.daemon._http import Data
+from tercel.daemon._limits import check_history
 from tercel.guards._turn import read_call, write_call
 from tercel.messages import Message, ToolCall, as_messages
 from tercel.wire import _hawk as wire
@@ -69,7 +70,7 @@ def to_wire(data: Data) -> Data:
     return message
 
 
-def from_wire(messages: Iterable[wire.Message]) -> list[Message]:
+def from_wire(messages: Iterable[wire.Message], limits: Limits) -> list[Message]:
     """A client's own history. Nothing vouches for the results in it. Raises `E_LIMIT`."""
     history = []
     for message in messages:
@@ -79,5 +80,5 @@ def from_wire(messages: Iterable[wire.Message]) -> list[Message]:
         calls = tuple(ToolCall(c.name, c.arguments, c.id) for c in message.tool_use or ())
         if not results or (role != "tool" and (message.content or calls)):
             history.append(Message(role, message.content, calls, untrusted=role == "tool"))
-    check_length(history)
+    check_history(history, limits)
     return as_messages(history)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from dataclasses import asdict
 
 from tercel._runtime import settle
 from tercel.daemon._daemon import Daemon
-from tercel.daemon._http import RETRY_SOON, ApiError, Data
+from tercel.daemon._http import RETRY_SOON, ApiError, Data, as_api_error
 from tercel.daemon._jobs import Job
 from tercel.daemon._playing import Played
 from tercel.daemon._replies import outcome_of
@@ -19,12 +20,16 @@ from tercel.daemon._terms import Terms
 from tercel.daemon._transcript import to_stored
 from tercel.messages import Message
 from tercel.storage import StorageError
-from tercel.storage._keys import Key, KeyTakenError, recall
+from tercel.storage._keys import Key, KeyTakenError
 from tercel.storage._sessions import Pause
 from tercel.storage._turns import Hold, HoldLostError, TurnRecord
 from tercel.wire._hawk import SESSION_HEADER
 
+STORE_SECONDS = 10.0
+"""How long a finished turn's client is kept waiting for a database that fails."""
+
 _POLL_SECONDS = 0.05
+_RETRY_SECONDS = 0.25
 _MAX_NAME_CHARS = 60
 
 
@@ -46,7 +51,7 @@ class Visit:
 
     def repeat(self) -> Data | None:
         """Answer as the first request with this key was answered; `None` if this is the first."""
-        if not (earlier := self._key and recall(self.daemon.database, self._key)):
+        if not (earlier := self._key and self.daemon.turns.recall(self._key)):
             return None
         if earlier.state == "other":
             message = "this Idempotency-Key was used for a different request."
@@ -72,7 +77,9 @@ class Visit:
         lines = self.daemon.session_lines
         if session_id and session_id not in lines and not self.daemon.sessions.get(session_id):
             raise _no_session()
-        name = self.job.headers[SESSION_HEADER] = session_id or new_session_id()
+        if session_id:
+            self.job.headers[SESSION_HEADER] = session_id
+        name = session_id or new_session_id()
         with lines.turn(name, self.job.accept):
             hold = None
             while hold is None:
@@ -81,6 +88,7 @@ class Visit:
                 except KeyTakenError:
                     if reply := self.repeat():
                         return reply
+            self.job.headers[SESSION_HEADER] = name
             self.job.accept()
             try:
                 return take_turn(hold)
@@ -88,12 +96,10 @@ class Visit:
                 message = "the session was deleted or taken over, so the turn was not stored."
                 raise ApiError(409, "session_lost", message) from None
             except BaseException:
-                self.daemon.turns.abandon(hold)  # From here on, `is_stored` cannot change.
-                if not self._has_acted and not hold.is_stored:
-                    self.job.headers = {}  # They name a session that will never be.
-                elif not self._has_acted:
-                    with suppress(StorageError):  # Then it lapses.
-                        self.daemon.turns.release(hold)
+                if not self._has_acted:
+                    self.daemon.turns.release(hold)
+                    if not (session_id or self.job.streams):
+                        self.job.headers = {}  # They name a session that has nothing in it.
                 raise
             finally:
                 self.daemon.turns.abandon(hold)
@@ -101,7 +107,7 @@ class Visit:
     def consume(self, hold: Hold, pause: Pause) -> bool:
         """End `pause` for good. What was answered is then carried out, even if the client goes."""
         self.job.shield()
-        self._has_acted = self.daemon.turns.consume(hold, pause.id)
+        self._has_acted = self.daemon.turns.consume(hold, pause)
         return self._has_acted
 
     def finish(
@@ -121,7 +127,6 @@ class Visit:
         failure, is_new = played.failure, not self._has_acted
         if failure and is_new and len(played.messages) < 2:
             raise failure  # It came to nothing, and must not spoil the next turn.
-        self._has_acted = True
         reply = {"session_id": hold.session.id, **played.reply}
         pause = _pause(hold, played, terms)
         if pause and pause.kind == "approval":
@@ -137,16 +142,39 @@ class Visit:
             pause=pause,
             reply=_for_repeats(failure) if failure else reply,
         )
-        self.daemon.turns.commit(hold, record)
+        self._has_acted |= bool(reply["calls"])
+        self._store(hold, record)
+        self._has_acted = True
         if failure:
             raise failure
         return reply
 
+    def _store(self, hold: Hold, record: TurnRecord) -> None:
+        """Outwait a short fault. Past that, a turn that has had effects is kept for later."""
+        deadline = time.monotonic() + STORE_SECONDS
+        with suppress(asyncio.CancelledError):
+            while True:
+                try:
+                    self.daemon.turns.commit(hold, record)
+                    return
+                except StorageError as error:
+                    fault = error
+                if time.monotonic() >= deadline:
+                    break
+                settle(Future(), _RETRY_SECONDS)
+        if not self._has_acted:
+            raise fault
+        self.daemon.turns.commit_later(hold, record)
+        # Not a 503, which clients repeat by themselves, and so would make its calls again.
+        raise ApiError(
+            507,
+            "turn_not_stored",
+            f"the turn was taken, but {as_api_error(fault).info.message}",
+            "its calls were made, so repeat it only with the same Idempotency-Key. The daemon "
+            "stores it as soon as it can.",
+        )
+
     def _try_to_hold(self, session_id: str, *, new: bool) -> Hold | None:
-        if new and not self._key and not self.job.streams:
-            unseen = self.daemon.turns.begin_unseen(session_id, self.job.cancel)
-            self.job.make_known = lambda: self.daemon.turns.reveal(unseen)
-            return unseen
         hold = self.daemon.turns.begin(session_id, self.job.cancel, key=self._key, new=new)
         if hold is None:  # Another daemon has it.
             if self.daemon.sessions.get(session_id) is None:

@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,15 +17,23 @@ from sqlalchemy import exc
 
 from tercel._settings import needs_extra, require_type
 from tercel.errors import TercelConfigError
-from tercel.storage._errors import StorageError
+from tercel.storage._errors import LOCKED, NOT_WRITABLE, StorageError, explain, sqlite_code
 from tercel.storage._migrate import migrate
 from tercel.storage._scrubbing import Scrubber
 
 DatabaseLike = str | os.PathLike[str] | None
 
 _BUSY_SECONDS = 30
-_CONNECT_SECONDS = 10
 _POOL_SIZE = 8
+_POSTGRESQL_DEFAULTS = {
+    "client_encoding": "utf8",
+    "connect_timeout": "10",
+    # By the system's defaults, a server that vanishes without a word is missed after two hours.
+    "keepalives_idle": "15",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+}
 _FORMS = "write sqlite:///FILE, postgresql://USER@HOST/NAME, or the path of a file."
 _CLOCKS = {
     "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
@@ -44,6 +52,7 @@ class Database:
         name: the URL without its secrets, for people to read.
         dialect: `sqlite` or `postgresql`.
         now: the database's clock, in seconds since 1970, as SQL. Machines' own clocks differ.
+        has_failed: set by each failure, for whoever then finds the database well to clear.
     """
 
     def __init__(self, url: DatabaseLike = None) -> None:
@@ -52,17 +61,12 @@ class Database:
         self.dialect = address.get_backend_name()
         self.name = address.set(query={}).render_as_string()
         self.now = sa.literal_column(_CLOCKS[self.dialect], sa.Double)
-        self._reading: AbstractContextManager[object] = nullcontext()
-        self._writing: AbstractContextManager[object] = nullcontext()
-        if self.dialect == "sqlite":
-            # SQLite's own way to wait for its one writer is to sleep and try again.
-            self._writing = threading.Lock()
-            if _is_in_memory(address):
-                self._reading = self._writing
-            self._engine = _open_sqlite(address)
-        else:
-            self._engine = _open_postgresql(address)
+        self.has_failed = False
         self._is_file = self.dialect == "sqlite" and not _is_in_memory(address)
+        # SQLite's own way to wait for its one writer is to sleep and try again.
+        self._writing = threading.Lock()
+        self._reading = self._writing if _is_in_memory(address) else nullcontext()
+        self._engine = (_open_sqlite if self.dialect == "sqlite" else _open_postgresql)(address)
         self._scrubber = Scrubber(self)
         try:
             migrate(self)
@@ -77,12 +81,23 @@ class Database:
             yield connection
 
     @contextmanager
-    def write(self) -> Iterator[sa.Connection]:
-        """A transaction, committed when the block ends. Blocks must not be nested."""
-        with self._explaining(), self._writing, self._engine.begin() as connection:
-            if self.dialect == "sqlite":
-                # One that starts as a reader fails at once if another process writes first.
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+    def write(
+        self, *, wait_seconds: float | None = None, durable: bool = False
+    ) -> Iterator[sa.Connection]:
+        """A transaction, committed when the block ends. Blocks must not be nested.
+
+        Args:
+            wait_seconds: how long to wait for SQLite's other writers; 30 by default.
+            durable: have SQLite wait for the disk, as PostgreSQL always does. Any commit outlives
+                the process, but only such a one is sure to outlive a power cut.
+        """
+        if self.dialect == "postgresql":
+            with self._explaining(), self._engine.begin() as connection:
+                yield connection
+            return
+        with self._as_writer(wait_seconds, durable=durable) as connection, connection.begin():
+            # One that starts as a reader fails at once if another process writes first.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
     def insert(self, table: sa.Table) -> Any:
@@ -101,7 +116,7 @@ class Database:
         `secure_delete` is not enough: copies of rows stay behind in pages that were split.
         """
         if self._is_file:
-            with self._writing, self.read() as connection:
+            with self._as_writer() as connection:
                 size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
                 if connection.exec_driver_sql(size).scalar_one() <= max_bytes:
                     connection.exec_driver_sql("VACUUM")
@@ -110,12 +125,9 @@ class Database:
         """Empty a SQLite file's log, which has old pages; false if another connection keeps it."""
         if not self._is_file:
             return True
-        with self._writing, self.read() as connection:
-            connection.exec_driver_sql(f"PRAGMA busy_timeout = {round(wait_seconds * 1000)}")
-            try:
-                return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
-            finally:
-                connection.exec_driver_sql(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
+        with self._as_writer() as connection:  # The wait is for readers, not for our own writers.
+            _set_patience(connection.connection, wait_seconds)
+            return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
 
     def scrub_soon(self) -> None:
         """See to `rebuild` and `empty_log` after a deletion, without waiting for any reader."""
@@ -135,13 +147,41 @@ class Database:
         self.close()
 
     @contextmanager
+    def _as_writer(
+        self, wait_seconds: float | None = None, *, durable: bool = False
+    ) -> Iterator[sa.Connection]:
+        """SQLite's one writer. The wait is one in all, or each in a queue would add its own."""
+        patience = _BUSY_SECONDS if wait_seconds is None else wait_seconds
+        deadline = time.monotonic() + patience
+        if not self._writing.acquire(timeout=patience):
+            self.has_failed = True
+            raise StorageError(f"the database {self.name} is locked.", hint=LOCKED)
+        try:
+            with self._explaining(), self._engine.connect() as connection:
+                driver = connection.connection
+                driver.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                _set_patience(driver, deadline - time.monotonic())
+                try:
+                    yield connection
+                finally:
+                    if driver.is_valid:
+                        _set_patience(driver, _BUSY_SECONDS)
+        finally:
+            self._writing.release()
+
+    @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except (exc.DBAPIError, exc.TimeoutError) as error:
-            # Later lines are PostgreSQL's details, which may quote a row.
-            reason = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
-            raise StorageError(f"the database {self.name} failed: {reason}.") from error
+        except (exc.DBAPIError, exc.TimeoutError, sqlite3.Error) as error:
+            self.has_failed, cause = True, getattr(error, "orig", error)
+            if self._is_file and sqlite_code(cause) == sqlite3.SQLITE_READONLY:
+                self._engine.dispose()  # A connection stays read-only after its file no longer is.
+            raise explain(self.name, cause) from error
+
+
+def _set_patience(driver: sa.PoolProxiedConnection, seconds: float) -> None:
+    driver.execute(f"PRAGMA busy_timeout = {max(round(seconds * 1000), 0)}")
 
 
 def _read_url(url: DatabaseLike) -> sa.URL:
@@ -176,10 +216,9 @@ def _is_in_memory(address: sa.URL) -> bool:
 
 
 def _open_postgresql(address: sa.URL) -> sa.Engine:
-    defaults = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
     with needs_extra("PostgreSQL", "postgres"):
         return sa.create_engine(
-            address.set(query={**defaults, **address.query}),
+            address.set(query={**_POSTGRESQL_DEFAULTS, **address.query}),
             isolation_level="READ COMMITTED",
             hide_parameters=True,
             pool_pre_ping=True,
@@ -206,7 +245,8 @@ def _private_file(name: str) -> Path:
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
     except (OSError, ValueError, RuntimeError) as error:
-        raise StorageError(f"cannot make the database {name}: {error}.") from error
+        message = f"cannot make the database {name}: {error}."
+        raise StorageError(message, hint=NOT_WRITABLE) from error
     return path
 
 
@@ -217,10 +257,9 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
             connection.execute("PRAGMA journal_mode = WAL")
             break
         except sqlite3.OperationalError as error:  # This one statement does not wait by itself.
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+            if sqlite_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
-    # A commit then survives the process, without the wait for the disk that a power cut needs.
-    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the disk's cache.
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA secure_delete = ON")

@@ -16,6 +16,9 @@ from tercel.wire._hawk import is_valid_id
 Data = dict[str, Any]
 PauseKind = Literal["approval", "client"]
 
+AMOUNTS = ("requests", "tokens_in", "tokens_out", "tool_calls")
+"""What `Spent` counts."""
+
 
 class Session(NamedTuple):
     """`about` is the caller's own: a name, a model and the like."""
@@ -38,6 +41,15 @@ class Pause(NamedTuple):
     created_at: float
     calls: list[Data]
     state: Data
+
+
+class Approval(NamedTuple):
+    """A pause for a person, without the `state`, which holds its whole conversation."""
+
+    id: str
+    session_id: str
+    created_at: float
+    calls: list[Data]
 
 
 class Spent(NamedTuple):
@@ -128,15 +140,16 @@ class Sessions:
             row = connection.execute(sa.select(pauses).where(*wanted)).first()
         return None if row is None else Pause(*row)
 
-    def approvals(self, session_id: str | None = None) -> list[Pause]:
+    def approvals(self, session_id: str | None = None) -> list[Approval]:
         """What waits for a person, the oldest first."""
-        query = sa.select(pauses).where(pauses.c.kind == "approval").order_by(pauses.c.created_at)
+        columns = sa.select(*(pauses.c[name] for name in Approval._fields))
+        query = columns.where(pauses.c.kind == "approval").order_by(pauses.c.created_at)
         if session_id is not None:
             if not is_valid_id(session_id):
                 return []
             query = query.where(pauses.c.session_id == session_id)
         with self._database.read() as connection:
-            return [Pause(*row) for row in connection.execute(query)]
+            return [Approval(*row) for row in connection.execute(query)]
 
     def stats(self, days: int) -> Stats:
         """For today, in UTC, and the `days - 1` before it."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tercel.storage._errors import DAMAGED, StorageError
+
 
 class Json(sa.TypeDecorator[Any]):
     """Any JSON value, as ASCII text. Users' text goes in such columns and no others.
@@ -21,7 +23,10 @@ class Json(sa.TypeDecorator[Any]):
         return None if value is None else json.dumps(value, separators=(",", ":"))
 
     def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
-        return None if value is None else json.loads(value)
+        try:
+            return None if value is None else json.loads(value)
+        except (TypeError, ValueError):  # SQLite has no checksums, so damage may get this far.
+            raise StorageError("a value in the database is damaged.", hint=DAMAGED) from None
 
 
 def _of_session() -> sa.ForeignKey:

@@ -3,6 +3,10 @@
 A turn takes a hold on its session, which is a token and a deadline in the session's row. One
 thread renews the deadlines of all the holds in this process, so those of a dead process lapse. The
 commit checks the token, so a process that stalled past its deadline cannot write out of turn.
+
+When the database fails, the write that would end a hold can be left as a debt. The same thread
+keeps trying it, and no turn begins before all debts are paid. So they cannot pile up, and a
+session's next turn sees the one before it.
 """
 
 from __future__ import annotations
@@ -13,16 +17,18 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from tercel.storage._database import Database
 from tercel.storage._errors import StorageError
-from tercel.storage._keys import Key, KeyTakenError
-from tercel.storage._sessions import SESSION, Data, Pause, Session
+from tercel.storage._keys import Earlier, Key, KeyTakenError, recall
+from tercel.storage._sessions import AMOUNTS, SESSION, Data, Pause, Session
 from tercel.storage._tables import keys, messages, pauses, sessions, usage
 from tercel.wire._hawk import is_valid_id
 
@@ -31,12 +37,12 @@ HOLD_SECONDS = 10.0
 _TICK_SECONDS = 0.25
 _SWEEP_SECONDS = 3600
 _KEEP_SECONDS = 7 * 86400
-_AMOUNTS = ("requests", "tokens_in", "tokens_out", "tool_calls")
+_BRIEF_SECONDS = 1.0
+_PROBE_CHARS = 16 << 10  # Several pages: a full database may still have room in one of its own.
 
 _IS_SESSION = sessions.c.id == bindparam("session")
 _HELD = sessions.update().where(_IS_SESSION, sessions.c.holder == bindparam("token"))
 _LET_GO = _HELD.values(holder=None, held_until=None)
-_ADD_SESSION = sessions.insert()
 _ADD_MESSAGES = messages.insert()
 _WITHDRAW = pauses.delete().where(pauses.c.session_id == bindparam("session"))
 
@@ -47,17 +53,22 @@ _log = logging.getLogger("tercel.storage")
 class Hold:
     """The right to write the next turn of `session`, which is as it was when the hold was taken.
 
+    A write whose connection broke may have been committed all the same. The last two attributes
+    let the next write find out.
+
     Attributes:
-        is_stored: the session has its row.
-        lock: keeps `Turns.reveal` apart from the hold's end.
+        debt: the write that ends it, if the database has yet to take that.
+        was_offered: a commit has been tried.
+        unspent: the pause that a failed `consume` may have ended.
     """
 
     session: Session
     token: str
     key: Key | None
     stop: Callable[[], None]
-    is_stored: bool = True
-    lock: threading.RLock = field(default_factory=threading.RLock)
+    debt: Callable[..., None] | None = None
+    was_offered: bool = False
+    unspent: Pause | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +111,7 @@ class Turns:
         spend = database.insert(usage)
         self._spend = spend.on_conflict_do_update(
             index_elements=["day", "model"],
-            set_={name: usage.c[name] + spend.excluded[name] for name in _AMOUNTS},
+            set_={name: usage.c[name] + spend.excluded[name] for name in AMOUNTS},
         )
 
     def begin(
@@ -120,45 +131,57 @@ class Turns:
         Raises:
             KeyTakenError: and nothing is held.
         """
-        token, now = secrets.token_hex(16), time.time()
-        with self._database.write() as connection:
-            if new:
-                session = Session(session_id, {}, now, None, 0, 0, 0)
-                connection.execute(self._open, session._asdict() | {"token": token})
-            elif connection.execute(self._take, {"session": session_id, "token": token}).rowcount:
-                session = Session(*connection.execute(SESSION, {"session": session_id}).one())
-            else:
-                return None
-            if key:
-                row = key._asdict() | {"session_id": session_id, "holder": token, "created_at": now}
-                try:
-                    connection.execute(keys.insert(), row)
-                except sa.exc.IntegrityError:
-                    raise KeyTakenError from None
-        return self._kept(Hold(session, token, key, stop))
+        self.catch_up()
+        token, now, hold = secrets.token_hex(16), time.time(), None
+        mine = {"session": session_id, "token": token}
+        try:
+            # Were a key forgotten in a power cut, a repeat would run its tools again.
+            with self._database.write(durable=key is not None) as connection:
+                if new:
+                    session = Session(session_id, {}, now, None, 0, 0, 0)
+                    connection.execute(self._open, session._asdict() | {"token": token})
+                elif connection.execute(self._take, mine).rowcount:
+                    session = Session(*connection.execute(SESSION, {"session": session_id}).one())
+                else:
+                    return None
+                if key:
+                    row = {"session_id": session_id, "holder": token, "created_at": now}
+                    try:
+                        connection.execute(keys.insert(), key._asdict() | row)
+                    except sa.exc.IntegrityError:
+                        raise KeyTakenError from None
+                hold = Hold(session, token, key, stop)
+        except StorageError:
+            if hold:
+                self._owe(hold, partial(self._release, hold))
+            raise
+        return self._kept(hold)
 
-    def begin_unseen(self, session_id: str, stop: Callable[[], None]) -> Hold:
-        """Hold a new session that nobody knows of. Only its commit or `reveal` writes it."""
-        session = Session(session_id, {}, time.time(), None, 0, 0, 0)
-        return self._kept(Hold(session, session_id, None, stop, is_stored=False))
+    def recall(self, key: Key) -> Earlier | None:
+        """What became of the first request with `key`, if there was one."""
+        is_ours = any(hold.key == key for hold in self._own())
+        earlier = recall(self._database, key)
+        # Its hold lapses while the database takes no renewal, but it has not died.
+        if earlier and earlier.state == "died" and is_ours:
+            return earlier._replace(state="running")
+        return earlier
 
-    def reveal(self, hold: Hold) -> None:
-        """Write an unseen session, before anyone is told its id. Any thread may call this."""
-        with hold.lock:
-            if not hold.is_stored and hold.token in self._holds:
-                with self._database.write() as connection:
-                    connection.execute(self._open, hold.session._asdict() | {"token": hold.token})
-                hold.is_stored = True
-
-    def consume(self, hold: Hold, pause_id: str) -> bool:
+    def consume(self, hold: Hold, pause: Pause) -> bool:
         """End a pause, before anything comes of it. Only one caller is ever told true."""
-        with self._database.write() as connection:
+        with self._database.write(durable=True) as connection:
             if not connection.execute(_HELD.values(held_until=self._deadline), _of(hold)).rowcount:
                 raise HoldLostError
-            return connection.execute(pauses.delete().where(pauses.c.id == pause_id)).rowcount > 0
+            if not connection.execute(pauses.delete().where(pauses.c.id == pause.id)).rowcount:
+                return False
+            hold.unspent = pause
+        hold.unspent = None
+        return True
 
-    def commit(self, hold: Hold, turn: TurnRecord) -> None:
-        """Store `turn` and let the session go. Raises `HoldLostError`, having stored nothing."""
+    def commit(self, hold: Hold, turn: TurnRecord, wait_seconds: float | None = None) -> None:
+        """Store `turn` and let the session go. Raises `HoldLostError`, having stored nothing.
+
+        After a `StorageError` the session is still held, and the same call may be made again.
+        """
         session, now = hold.session, datetime.now(UTC)
         changes = {
             "about": turn.about,
@@ -171,15 +194,11 @@ class Turns:
             {"session_id": session.id, "position": position, "data": data}
             for position, data in enumerate(turn.messages, session.message_count)
         ]
-        amounts = zip(_AMOUNTS, (1, turn.tokens_in, turn.tokens_out, turn.tool_calls), strict=True)
+        amounts = zip(AMOUNTS, (1, turn.tokens_in, turn.tokens_out, turn.tool_calls), strict=True)
         spent = {"day": now.date().isoformat(), "model": turn.model, **dict(amounts)}
-        with hold.lock:
-            self.abandon(hold)
-            with self._database.write() as connection:
-                if not hold.is_stored:
-                    connection.execute(_ADD_SESSION, session._asdict() | changes)
-                elif not connection.execute(_LET_GO, _of(hold) | changes).rowcount:
-                    raise HoldLostError
+        is_repeat, hold.was_offered = hold.was_offered, True
+        with self._database.write(wait_seconds=wait_seconds) as connection:
+            if connection.execute(_LET_GO, _of(hold) | changes).rowcount:
                 connection.execute(_ADD_MESSAGES, rows)
                 if turn.is_new and session.message_count:
                     connection.execute(_WITHDRAW, {"session": session.id})
@@ -189,19 +208,67 @@ class Turns:
                     own = keys.update().where(keys.c.digest == hold.key.digest)
                     connection.execute(own.values(reply=turn.reply))
                 connection.execute(self._spend, spent)  # Last, since every turn waits for this row.
+            elif not (is_repeat and _has_message(connection, rows[-1])):
+                raise HoldLostError
+        self.abandon(hold)
+
+    def commit_later(self, hold: Hold, turn: TurnRecord) -> None:
+        """Keep `turn`, whose commit has failed, and store it as soon as the database allows."""
+        self._owe(hold, partial(self.commit, hold, turn))
 
     def release(self, hold: Hold) -> None:
-        """Let the session go after a turn that had no effect, so that its key may be used again."""
-        self.abandon(hold)
-        with self._database.write() as connection:
-            connection.execute(_LET_GO, _of(hold))
-            if hold.key:
-                connection.execute(keys.delete().where(keys.c.digest == hold.key.digest))
+        """Let the session go after a turn that had no effect, so that its key may be used again.
+
+        If the database fails, this happens later.
+        """
+        try:
+            self._release(hold, _BRIEF_SECONDS)
+        except StorageError:
+            self._owe(hold, partial(self._release, hold))
 
     def abandon(self, hold: Hold) -> None:
-        """Stop renewing `hold`. Unless it is committed or released, it lapses."""
-        with hold.lock, self._lock:
-            self._holds.pop(hold.token, None)
+        """Stop renewing `hold`, unless it has a debt. If nothing has ended it, it lapses."""
+        with self._lock:
+            if hold.debt is None:
+                self._holds.pop(hold.token, None)
+
+    def catch_up(self, wait_seconds: float | None = None) -> None:
+        """Pay all debts, or raise `StorageError`. Several threads may, as each can be repeated."""
+        for hold in self._own():
+            if (debt := hold.debt) is None:
+                continue
+            try:
+                debt(wait_seconds)
+            except (HoldLostError, StorageError) as error:
+                # What the database refuses for its content would hold up every turn for good.
+                is_refused = isinstance(error.__cause__, sa.exc.IntegrityError | sa.exc.DataError)
+                if isinstance(error, StorageError) and not is_refused:
+                    raise
+                reason = str(error) or "its session was deleted or taken over."
+                _log.warning("a turn of %s is given up: %s", hold.session.id, reason)
+            hold.debt = None
+            self.abandon(hold)
+
+    def check(self) -> None:
+        """Raise `StorageError` unless a turn could be stored now. It waits only briefly."""
+        self.catch_up(_BRIEF_SECONDS)
+        row = dict.fromkeys(("digest", "fingerprint", "session_id", "holder"), secrets.token_hex())
+        with self._database.write(wait_seconds=_BRIEF_SECONDS) as connection:
+            connection.execute(keys.insert(), row | {"created_at": 0, "reply": " " * _PROBE_CHARS})
+            connection.execute(keys.delete().where(keys.c.digest == row["digest"]))
+        self._database.has_failed = False
+
+    def close(self) -> None:
+        """Make a last attempt at the debts, and log those that remain."""
+        try:
+            self.catch_up(_BRIEF_SECONDS)
+        except StorageError as error:
+            owing = [hold for hold in self._own() if hold.debt]
+            for hold in owing:
+                hold.debt = None
+                self.abandon(hold)
+            if lost := ", ".join(hold.session.id for hold in owing if hold.was_offered):
+                _log.error("the last turn is not stored in %s: %s", lost, error.message)
 
     def stop(self, session_id: str) -> bool:
         """Ask the session's running turn to stop, in whichever process. Say if there is one."""
@@ -220,6 +287,20 @@ class Turns:
         """How many sessions this process holds."""
         return len(self._holds)
 
+    def _release(self, hold: Hold, wait_seconds: float | None) -> None:
+        with self._database.write(wait_seconds=wait_seconds) as connection:
+            if connection.execute(_LET_GO, _of(hold)).rowcount and hold.unspent:
+                restore = self._database.insert(pauses).on_conflict_do_nothing()
+                connection.execute(restore, hold.unspent._asdict())
+            if hold.key:
+                is_ours = keys.c.digest == hold.key.digest, keys.c.holder == hold.token
+                connection.execute(keys.delete().where(*is_ours, keys.c.reply.is_(None)))
+        self.abandon(hold)
+
+    def _owe(self, hold: Hold, debt: Callable[..., None]) -> None:
+        hold.debt = debt
+        self._kept(hold)
+
     def _kept(self, hold: Hold) -> Hold:
         with self._lock:
             self._holds[hold.token] = hold
@@ -237,12 +318,14 @@ class Turns:
         while True:
             time.sleep(min(_TICK_SECONDS, self._hold_seconds / 5))
             with self._lock:
-                if not (holds := list(self._holds.values())):
+                if not self._holds:
                     self._is_keeping = False
                     return
+            with suppress(StorageError):  # The request that left the debt has reported it.
+                self.catch_up(_BRIEF_SECONDS)
             try:
                 is_due = (now := time.monotonic()) - renewed >= self._hold_seconds / 5
-                self._tend([hold for hold in holds if hold.is_stored], renew=is_due)
+                self._tend(self._own(), renew=is_due)
                 renewed = now if is_due else renewed
                 self._sweep()
             except StorageError as error:
@@ -280,3 +363,8 @@ class Turns:
 
 def _of(hold: Hold) -> Data:
     return {"session": hold.session.id, "token": hold.token}
+
+
+def _has_message(connection: sa.Connection, row: Data) -> bool:
+    same = (messages.c[name] == value for name, value in row.items())
+    return connection.execute(sa.select(messages.c.position).where(*same)).first() is not None
