@@ -13,14 +13,19 @@ DATETIME = TEXT | {"format": "date-time"}
 _TYPES = {str: TEXT, int: WHOLE, float: NUMBER, bool: {"type": "boolean"}}
 
 
-def ground(request, written, optional=(), odds=0.1, **schemas):
-    """The arguments that are kept. A parameter with no schema has its value's type."""
+def ground(*args, **schemas):
+    """The arguments that `trace` keeps."""
+    return trace(*args, **schemas).arguments
+
+
+def trace(request, written, optional=(), odds=0.1, **schemas):
+    """A parameter with no schema has its value's type."""
     properties = {name: _TYPES.get(type(value), {}) for name, value in written.items()} | schemas
     required = [name for name in properties if name not in optional]
     tool = Tool("act", parameters={"properties": properties, "required": required})
     conversation = [Message("user", request)] if isinstance(request, str) else request
     found = passages(conversation, request_start(conversation), TODAY)
-    return trace_call(tool, written, dict.fromkeys(written, odds), found).arguments
+    return trace_call(tool, written, dict.fromkeys(written, odds), found)
 
 
 def with_result(request, result):

@@ -1,5 +1,6 @@
 import pytest
 
+from tercel import Message
 from tests.routing.tracing import DATE, DATETIME, TEXT, TIME, after, ground, with_result
 
 GUESS = "2022-01-01"
@@ -163,3 +164,28 @@ def test_a_time_of_day_loses_a_date_that_the_model_put_before_it():
     assert ground("Meet at 3pm", {"start": "2027-03-09T15:00:00"}, start=clock) == {
         "start": "15:00"
     }
+
+
+@pytest.mark.parametrize(
+    "conversation",
+    [
+        [Message("system", "Today's date is 2024-02-21."), Message("user", "Book it for tomorrow")],
+        [Message("system", "Current date: 21 Feb 2024"), Message("user", "Book it for tomorrow")],
+        "Today is Wednesday, February 21st 2024. Book it for tomorrow.",
+    ],
+)
+def test_a_stated_today_overrules_the_clock(conversation):
+    assert ground(conversation, {"day": "2024-02-20"}, day=DATE) == {"day": "2024-02-22"}
+
+
+def test_a_stated_today_is_not_taken_for_the_day_that_is_asked_for():
+    text = "Today is 21 February 2024. Book it for Friday."
+
+    assert ground(text, {"day": "2024-02-21"}, day=DATE) == {"day": "2024-02-23"}
+
+
+@pytest.mark.parametrize("opening", ["Today is my birthday", "Today is 03/04/2024"])
+def test_a_today_that_is_not_clearly_a_date_leaves_the_clock_alone(opening):
+    text = f"{opening}, so book it for tomorrow"
+
+    assert ground(text, {"day": "2027-03-11"}, day=DATE) == {"day": "2027-03-11"}

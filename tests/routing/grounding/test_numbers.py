@@ -1,6 +1,6 @@
 import pytest
 
-from tests.routing.tracing import NUMBER, after, ground, with_result
+from tests.routing.tracing import NUMBER, after, ground, trace, with_result
 
 
 @pytest.mark.parametrize(
@@ -125,3 +125,9 @@ def test_a_value_is_not_converted_where_another_parameter_picks_the_units():
 def test_a_piece_of_a_number_with_both_separators_is_not_that_number():
     assert ground("Send 1.250,50 euros", {"amount": 1.25}) == {}
     assert ground("Send 1.250,50 euros", {"amount": 1250.5}) == {"amount": 1250.5}
+
+
+def test_a_numeral_is_taken_before_a_word_that_might_mean_it():
+    (value,) = trace("No full text. Drop it from 100 up.", {"height": 100}).traces.values()
+
+    assert value.excerpt == "100"

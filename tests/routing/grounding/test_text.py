@@ -112,3 +112,28 @@ def test_a_preposition_is_not_taken_for_a_choice():
 )
 def test_an_optional_flag_needs_a_cue_and_follows_its_denial(text, name, right):
     assert ground(text, {name: True}, optional=[name]).get(name) is right
+
+
+@pytest.mark.parametrize(
+    ("url", "is_kept"),
+    [
+        ("https://10.0.0.7/pages/intro?v=2", True),
+        ("https://10.0.0.8/pages/intro?v=2", False),
+        ("https://10.0.0.7/admin/intro?v=2", False),
+    ],
+)
+def test_a_default_with_blanks_may_be_filled_in_from_the_request(url, is_kept):
+    schema = TEXT | {"default": "https://<host>/pages/{page}?v=2"}
+
+    kept = ground("Get the intro page from 10.0.0.7", {"url": url}, ["url"], url=schema)
+
+    assert kept == ({"url": url} if is_kept else {})
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"), [("Run make", "make"), ("Run make and say ok", "make && echo ok")]
+)
+def test_a_command_loses_a_step_that_only_the_descriptions_example_has(text, kept):
+    schema = TEXT | {"description": "For example 'ls && echo ok'."}
+
+    assert ground(text, {"command": "make && echo ok"}, command=schema) == {"command": kept}

@@ -8,7 +8,7 @@ from tercel.routing._grounding._evidence import Word
 from tercel.routing._grounding._find_text import find_words
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._trace import Search, Trace
-from tercel.routing._words import akin, stems
+from tercel.routing._words import akin, split_name, stems
 
 _FLAG_FILLER = stems("include show use enable get return whether true false default flag set")
 _DENIAL = re.compile(
@@ -18,6 +18,7 @@ _DENIAL = re.compile(
 )
 _STARTING_POINT = re.compile(r"\b(?:from|than|less|too|is|was) (?:the )?$", re.IGNORECASE)
 _PLACE = re.compile(r"(?:on|in|to|at) (?:the|my|our|a|an)\b", re.IGNORECASE)
+_SWITCHING = re.compile(r"\b(?:turn|switch|power)\w* (?:\w+ ){0,4}?(on|off)\b", re.IGNORECASE)
 _LEAD_CHARS = 32
 
 
@@ -35,8 +36,19 @@ def spare_words(search: Search) -> list[Word]:
 def mentioned_choices(parameter: Parameter, search: Search) -> list[Trace]:
     """The parameter's choices that the request names, in words not used for anything else."""
     named = (c for c in parameter.choices if isinstance(c, str) and stems(c))
-    traces = (find_words(choice, search.request, search) for choice in named)
+    traces = (place_of_choice(choice, parameter, search) for choice in named)
     return [t for t in traces if t and all(search.is_free(*span) for span in t.spans)]
+
+
+def place_of_choice(choice: str, parameter: Parameter, search: Search) -> Trace | None:
+    """Where the request names `choice`. "Switch it on" names `POWER_ON` beside `POWER_OFF`."""
+    state = split_name(choice).lower().rpartition(" ")[2]
+    if len(parameter.choices) == 2 and state in ("on", "off") and state != choice.lower():
+        places = [m.span(1) for m in _SWITCHING.finditer(search.request.text)]
+        places = [s for s in places if search.request.text[slice(*s)].lower() == state]
+        if places:
+            return Trace.at(choice, search.request, search.freshest(search.request, places))
+    return find_words(choice, search.request, search)
 
 
 def is_denied(search: Search, start: int) -> bool:

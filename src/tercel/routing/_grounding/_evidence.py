@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Literal
 
 from tercel.messages import Message
@@ -33,6 +33,11 @@ _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3000-\u9fff\uac00-\ud7af\uff00-\uffef]"
 _CODE_LIKE = re.compile(
     r"^[\W\d]*[^\W\d]\D*\d|^(?>.*?\d[-_/]).*[^\W\d]|\w[@_\\/]\w|\w\w\.[^\W\d]{2}|^[/~#@]\w"
 )
+_TODAY = re.compile(
+    r"\b(?:today(?:['’]s date)?|current date)(?: is|:) (?:[a-z]+day,? )?(?=([^\n]{6,32}))",
+    re.IGNORECASE,
+)
+_MAX_STATEMENTS = 4
 _PLEASANTRY = re.compile(
     r"\b(?:anything else|what else|(?:can|may) i (?:help|assist|do for)|how are you)\b"
     r"[^.!?]{0,60}\?$",
@@ -92,7 +97,10 @@ class Passage:
 
     @cached_property
     def dates(self) -> list[Moment]:
-        return find_dates(self.text, self.quantities, self.today)
+        # "Today is 5 March" tells the date, and does not ask for anything on it.
+        told = [statement.span() for statement in _TODAY.finditer(self.text)]
+        found = find_dates(self.text, self.quantities, self.today)
+        return [m for m in found if not any(a <= m.start <= b for a, b in told)] or found
 
     @cached_property
     def times(self) -> list[Moment]:
@@ -144,6 +152,8 @@ def request_start(conversation: Sequence[Message]) -> int:
 def passages(conversation: Sequence[Message], start: int, today: date) -> list[Passage]:
     """The request that begins at `start`, and then the rest of the conversation, latest first."""
     request = "\n".join(_unwrap(m.content) for m in conversation[start:] if m.role == "user")
+    told = (m.content for m in conversation if m.role == "system")
+    today = next(filter(None, (_stated_today(text, today) for text in (request, *told))), today)
     found = [Passage("request", request, today)]
     for index, message in reversed(list(enumerate(conversation))):
         if message.role == "tool":
@@ -154,6 +164,16 @@ def passages(conversation: Sequence[Message], start: int, today: date) -> list[P
             arguments = (json.dumps(c.arguments, ensure_ascii=False) for c in message.calls)
             found.append(Passage("history", " ".join([message.content, *arguments]), today))
     return found
+
+
+def _stated_today(text: str, today: date) -> date | None:
+    """The date in "Today is 5 March 2027", which overrules the clock."""
+    for statement in islice(_TODAY.finditer(text), _MAX_STATEMENTS):
+        for moment in Passage("request", statement[1], today).dates[:1]:
+            day = moment.readings[0]
+            if isinstance(day, date) and str(day.year) in statement[1][slice(*moment.span)]:
+                return None if moment.ambiguous else day
+    return None
 
 
 def _unwrap(text: str) -> str:

@@ -45,7 +45,9 @@ def _stated(value: float, parameter: Parameter, passage: Passage, search: Search
         places = [q for q in places if not (q.loose and parameter.is_default(value))]
     if not places:
         return None
-    places.sort(key=lambda q: (search.wear(passage, q.start, q.end), not q.reads_as(value)))
+    places.sort(
+        key=lambda q: (search.wear(passage, q.start, q.end), not q.reads_as(value), q.loose)
+    )
     for q in places:
         if _stands(value, q, parameter, search):
             return Trace.at(value, passage, (q.start, q.end))

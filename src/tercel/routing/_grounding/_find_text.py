@@ -25,6 +25,7 @@ _TOKEN = re.compile(r"[^\s,.;:!?()\"“”«»¿¡]+")
 _AFFIXED = re.compile(r"(?:[dl]['’])?(.+?)(?:['’][a-z]{1,3})?", re.DOTALL)
 # Other scripts join words to their neighbours, and so have no boundaries to respect.
 _LATIN = r"[0-9A-Za-zÀ-ÖØ-öø-ɏḀ-ỿ\u0300-\u036f]"
+_BLANK = re.compile(r"<\w+>|\{\w+\}")
 _SCHEME = re.compile(r"^https?://")
 _CONTAINER = re.compile(r"\b(?:parent|contain(?:s|ing)|hold(?:s|ing))\b", re.IGNORECASE)
 
@@ -48,7 +49,30 @@ def find_text(value: str, parameter: Parameter, search: Search) -> Trace | None:
         for passage in search.passages:
             if trace := find_words(value, passage, search, share):
                 return trace
-    return _only_quote(value, parameter, search)
+    return _filled_in(value, parameter, search) or _only_quote(value, parameter, search)
+
+
+def _filled_in(value: str, parameter: Parameter, search: Search) -> Trace | None:
+    """The parameter's own template, such as `https://<host>/{page}`, with its blanks filled."""
+    template = parameter.schema.get("default")
+    fixed = _BLANK.split(template) if isinstance(template, str) else []
+    if len(fixed) < 2 or not value.startswith(fixed[0]) or not value.endswith(fixed[-1]):
+        return None
+    rest, fillings = value[len(fixed[0]) : len(value) - len(fixed[-1])], []
+    for piece in fixed[1:-1]:
+        filling, _, rest = rest.partition(piece) if piece else ("", "", rest)
+        fillings.append(filling)
+    request = search.request
+    places = [_occurrences(filling, request) if filling else [] for filling in (*fillings, rest)]
+    return Trace.at(value, request, *(found[0] for found in places)) if all(places) else None
+
+
+def without_example(value: str, parameter: Parameter, search: Search) -> str:
+    """A command without a last step that only the description's example has."""
+    first, joint, last = value.rpartition(" && ")
+    if not (parameter.is_program and first and joint + last in parameter.description):
+        return value
+    return value if find_words(last, search.request, search, share=0.0) else first
 
 
 def find_words(value: str, passage: Passage, search: Search, share: float = 1.0) -> Trace | None:

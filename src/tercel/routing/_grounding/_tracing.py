@@ -7,19 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tercel.routing._grounding._cues import (
-    denies_flag,
-    flag_cue,
-    is_denied,
-    is_wished,
-    mentioned_choices,
-)
+from tercel.routing._grounding._cues import denies_flag, flag_cue
 from tercel.routing._grounding._derivation import ABBREVIATION, unfound_source
 from tercel.routing._grounding._evidence import Passage, Span
+from tercel.routing._grounding._find_choice import as_listed, find_choice, find_code
 from tercel.routing._grounding._find_moment import find_date, find_time
 from tercel.routing._grounding._find_number import find_number
-from tercel.routing._grounding._find_text import find_text, find_words
+from tercel.routing._grounding._find_text import find_text, without_example
 from tercel.routing._grounding._parameters import Parameter
+from tercel.routing._grounding._roles import with_roles_mended
 from tercel.routing._grounding._trace import Likeness, Search, Source, Trace, new_search
 from tercel.tools import Tool
 
@@ -72,6 +68,7 @@ def trace_call(
         if parameter.name in arguments:
             value = arguments[parameter.name]
             traces[parameter.name] = _trace(value, parameter, odds.get(parameter.name), search)
+    traces = with_roles_mended(traces, known, search)
     kept = {
         name: trace.value
         for name, trace in traces.items()
@@ -88,6 +85,8 @@ def _keeps(trace: Trace, required: bool) -> bool:
 def _trace(value: Any, parameter: Parameter, odds: float | None, search: Search) -> Trace:
     if isinstance(value, list | dict) and value:
         return _trace_parts(value, parameter, odds, search)
+    if isinstance(value, str):
+        value = without_example(value, parameter, search)
     trace = _find(value, parameter, search)
     if trace is None:
         trace = Trace(value, unfound_source(value, parameter, odds, search))
@@ -151,12 +150,14 @@ def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
             return None
         is_wanted = value and not denies_flag(parameter, cue, search)
         return Trace.at(is_wanted, search.request, (cue.start, cue.end))
+    if isinstance(value, int) and (trace := find_code(value, parameter, search)):
+        return trace
     if isinstance(value, int | float):
         return find_number(value, parameter, search)
     if not isinstance(value, str):
         return None
     if parameter.choices:
-        return _find_choice(value, parameter, search)
+        return find_choice(value, parameter, search)
     if parameter.kind in ("date", "time"):
         find = find_date if parameter.kind == "date" else find_time
         # The description may allow a word beside its format, such as "latest".
@@ -171,7 +172,8 @@ def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
             return trace
         if re.fullmatch(r"-?\d{1,15}(?:\.\d+)?", value):
             return _find_numeral(value, parameter, search)
-    return find_text(value, parameter, search)
+    trace = find_text(value, parameter, search)
+    return trace and replace(trace, value=as_listed(trace.value, parameter))
 
 
 def _find_numeral(value: str, parameter: Parameter, search: Search) -> Trace | None:
@@ -182,25 +184,3 @@ def _find_numeral(value: str, parameter: Parameter, search: Search) -> Trace | N
         return None
     is_padded = trace.excerpt.isdigit() and trace.excerpt.lstrip("0") == value
     return replace(trace, value=trace.excerpt if is_padded else value)
-
-
-def _find_choice(value: str, parameter: Parameter, search: Search) -> Trace | None:
-    if value not in parameter.choices:
-        return None
-    trace = find_words(value, search.request, search)
-    # A choice such as "no_dairy" has the denial in its own name.
-    is_ruled_out = trace and len(trace.spans) == 1 and is_denied(search, trace.spans[0][0])
-    if trace and not is_ruled_out:
-        return trace
-    fresh = [
-        named
-        for named in mentioned_choices(parameter, search)
-        if not any(search.wear(search.request, *span)[1] for span in named.spans)
-        and is_wished(search, named.spans[0][0])
-        and named.value not in search.other_texts(value)
-    ]
-    if len(fresh) == 1:
-        return fresh[0]
-    if is_ruled_out:
-        return Trace(value, "nowhere")
-    return next(filter(None, (find_words(value, p, search) for p in search.passages[1:])), None)
