@@ -16,10 +16,10 @@ from importlib.resources import files
 from typing import Literal
 
 from tercel.routing._coverage import Coverage
-from tercel.routing._explanation import CallReport
+from tercel.routing._explanation import CallReport, ValueReport
 from tercel.routing._grounding import TracedCall
 from tercel.routing._reading import NEAR
-from tercel.routing._words import akin, stems
+from tercel.routing._words import WORD, akin, stems
 
 Refusal = Literal["screened", "declined", "objected", "lacking"]
 """Made before the model's pass, by the model, against its calls, or for want of a value."""
@@ -65,10 +65,18 @@ def signals(
         found |= {"nearness": NEAR + 0.2, "named": 0.5, "explained": 0.7, "spare_values": 0.0}
         found |= {"opening": 0.5, "lead": 0.0, "undone": 0.0}
     if reports[0].odds is not None:
-        values = [value.odds or 0.0 for r in reports for value in r.values if value.kept]
+        values = [_sureness(value) for report in reports for value in report.values if value.kept]
         found["name_logodds"] = math.log(max(min(r.odds or 0.0 for r in reports), _FLOOR))
         found["value_odds"] = min(values, default=1.0)
     return found
+
+
+def _sureness(value: ValueReport) -> float:
+    """The model's odds of a value, which fall with each word even where it only copies."""
+    if value.value != value.written:
+        return 1.0  # They are the odds of something that the request has overruled.
+    words = max(1, len(WORD.findall(str(value.written))))
+    return math.pow(value.odds or 0.0, 1 / math.sqrt(words))
 
 
 def _is_labelled(call: TracedCall, said: set[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from tercel.messages import ToolCall
 from tercel.routing._grounding import Span, TracedCall, overlaps, trace_call
 from tercel.routing._grounding._cues import mentioned_choices
 from tercel.routing._grounding._evidence import Word
+from tercel.routing._grounding._parameters import parameters_of
 from tercel.routing._grounding._trace import new_search
 from tercel.routing._phrasing import is_enquiry
 from tercel.routing._reading import NEAR, Part, Reading, tool_words
@@ -17,6 +19,7 @@ from tercel.routing._words import akin
 
 # How much nearer a part must be to another tool than to those called, to count as undone.
 _CLEAR_LEAD = 0.08
+_COMPOUND_UNIT = re.compile(r"(?<![^\W\d])[A-Za-z]{1,3}/[A-Za-z]{1,3}(?:\^?\d|²|³)?(?![\w/])")
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,18 @@ class Coverage:
         spans = [*numbers, *request.codes, *request.quotes, *names, *self._other_choices()]
         # A value that is said twice, as in "20 km ... over those 20 km", is used once.
         used = {request.text[slice(*span)] for span in spans if overlaps(span, self.spent)}
-        return [s for s in spans if self._is_spare(s) and request.text[slice(*s)] not in used]
+        spare = [s for s in spans if self._is_spare(s) and request.text[slice(*s)] not in used]
+        terms = self._terms()
+        return [span for span in spare if not overlaps(span, terms)]
+
+    def _terms(self) -> list[Span]:
+        """What only looks like a value: a parameter's name such as `point2`, or a unit as "m/s"."""
+        request = self.reading.request
+        names = {p.name.lower() for call in self.calls for p in parameters_of(call.tool)}
+        after_numbers = {q.end + gap for q in request.quantities for gap in (0, 1)}
+        codes = [(a, b) for a, b in request.codes if request.text[a:b].lower() in names]
+        units = (m.span() for m in _COMPOUND_UNIT.finditer(request.text))
+        return [*codes, *(span for span in units if span[0] in after_numbers)]
 
     @property
     def explained(self) -> float:

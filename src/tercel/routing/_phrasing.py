@@ -96,7 +96,8 @@ _UNDOING = stems(
 )
 _UNDOING_VERB = re.compile(
     r"^(?:(?:please|just|now|can you|could you|would you|i (?:want|need|['’]d like) to)\s+){0,3}"
-    r"(?:(cancel|remove|delete|erase|stop|pause|disable|deactivate|disarm|revoke|undo|dismiss)\b"
+    r"(?:(cancel|remove|delete|erase|stop|pause|disable|deactivate|disarm|revoke|undo|dismiss|empty"
+    r"|wipe)\b"
     r"|((?:turn|switch|shut|take|cross)\b[^.?!]{0,40}?\b(?:off|out of))\b)|\b(off)\W*$",
     re.IGNORECASE,
 )
@@ -283,6 +284,11 @@ def only_reads(tool: Tool) -> bool:
     if is_deed or (leads_with_deed and words[-1] not in _ONLY_READS | {"info"}):
         return False
     return not _READING.isdisjoint(stems(tool.name))
+
+
+def topic_words(tool_name: str) -> frozenset[str]:
+    """The stems of a tool's name, but for verbs that any request for information may use."""
+    return stems(tool_name) - _ONLY_READS
 
 
 def acts(tool: Tool) -> bool:

@@ -22,6 +22,21 @@ _WORDS_WEIGHT = 0.15
 _MAX_CHOICES = 12
 _SEARCHING = stems("search look lookup ask answer query")
 _THE_WORLD = stems("web internet online google wikipedia encyclopedia knowledge")
+_SHELLS = stems("shell terminal console bash powershell system cmd")
+# No description of a shell is near all that it does. These stand in, but never beat a close tool.
+_SHELL_JOBS = (
+    "list the files in a folder or a drive",
+    "copy, move, rename or delete a file",
+    "start or stop a program or a service",
+    "which processes are running",
+    "how much disk space or memory is free",
+    "show the network address or ping a host",
+    "install or update a package",
+    "git status",
+    "docker containers",
+    "run this command in the terminal",
+)
+_MAX_SHELL_NEARNESS = 0.5
 _SMALL_TALK = (
     "Hello!",
     "Hi, how are you?",
@@ -48,6 +63,8 @@ class ToolIndex:
         views = [_views(tool) for tool in tools]
         self._starts = [0, *accumulate(map(len, views))]
         self._vectors = encode_once(encoder, [*(v for group in views for v in group), *_SMALL_TALK])
+        self._shells = [i for i, tool in enumerate(tools) if _is_shell(tool)]
+        self._jobs = encode_once(encoder, _SHELL_JOBS) if self._shells else None
         self.encyclopaedic = [i for i, tool in enumerate(tools) if _is_encyclopaedic(tool)]
         self._holders: dict[str, list[int]] = defaultdict(list)
         for index, group in enumerate(views):
@@ -58,14 +75,17 @@ class ToolIndex:
         """For each text, a row with its nearness to each tool; and its nearness to small talk."""
         import numpy as np
 
-        cosines = np.asarray(self._encoder.encode(texts), np.float32) @ self._vectors.T
-        best = np.maximum.reduceat(cosines, self._starts, axis=1)
+        vectors = np.asarray(self._encoder.encode(texts), np.float32)
+        best = np.maximum.reduceat(vectors @ self._vectors.T, self._starts, axis=1)
         rows = best[:, :-1]
         for row, text in zip(rows, texts, strict=True):
             holders = [self._holders.get(word, ()) for word in stems(text)]
             rarity = [math.log(1 + rows.shape[1] / (len(found) or 1)) for found in holders]
             for found, weight in zip(holders, rarity, strict=True):
                 row[list(found)] += _WORDS_WEIGHT * weight / sum(rarity)
+        if self._jobs is not None:
+            jobs = (vectors @ self._jobs.T).max(axis=1, keepdims=True).clip(max=_MAX_SHELL_NEARNESS)
+            rows[:, self._shells] = np.maximum(rows[:, self._shells], jobs)
         return rows, best[:, -1].tolist()
 
 
@@ -74,6 +94,11 @@ def _is_encyclopaedic(tool: Tool) -> bool:
     takes_a_query = len(required) == 1 and required[0].kind == "text" and not required[0].identifies
     words = stems(f"{tool.name} {tool.description}")
     return takes_a_query and not _SEARCHING.isdisjoint(words) and not _THE_WORLD.isdisjoint(words)
+
+
+def _is_shell(tool: Tool) -> bool:
+    takes_one = any(p.is_program and p.label & {"command", "cmd"} for p in parameters_of(tool))
+    return takes_one and not _SHELLS.isdisjoint(stems(f"{tool.name} {tool.description}"))
 
 
 def _views(tool: Tool) -> list[str]:

@@ -152,7 +152,10 @@ def _contrary_word(call: TracedCall, part: Part) -> str | None:
     for name, value in call.arguments.items():
         if value in (False, "off") and (name in levels or not is_number(value)):
             return None
-    for start, end in phrasing.contrary_words(part.text, call.tool.name, tool_words(call.tool)):
+    own = tool_words(call.tool)
+    if any(p.kind == "number" and "off" in p.label for p in parameters_of(call.tool)):
+        own -= {"off"}  # A `percent_off` does not make it a tool that undoes things.
+    for start, end in phrasing.contrary_words(part.text, call.tool.name, own):
         span = (part.span[0] + start, part.span[0] + end)
         if start == 0 or not overlaps(span, call.spans):
             return part.text[start:end]

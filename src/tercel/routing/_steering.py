@@ -15,14 +15,16 @@ from tercel.routing._grounding import overlaps
 from tercel.routing._grounding._parameters import parameters_of
 from tercel.routing._grounding._prospects import Prospect, prospects, readiness
 from tercel.routing._parsing import parse_reply
-from tercel.routing._phrasing import acts, asks_for_repeats, may_have_parts
+from tercel.routing._phrasing import acts, asks_for_repeats, may_have_parts, topic_words
 from tercel.routing._progress import Written, read_progress
-from tercel.routing._reading import NEAR
+from tercel.routing._reading import NEAR, Part
 from tercel.routing._syntax import Form, write_keyword
-from tercel.routing._words import WORD
+from tercel.routing._words import WORD, stems
 
 # All in log-odds. The first is for each unit of nearness that a tool is behind.
 _PRIOR_WEIGHT = 15.0
+_NAMED = 3.0
+_OUT_OF_TURN = -1.5
 _READY = 2.0
 _DEED_FOR_ENQUIRY = -5.0
 _UNDONE_PART = 3.0
@@ -33,6 +35,7 @@ _STALE_VALUE = -1.0
 _STALE_AFTER_RESULT = -3.0
 _STALLED = -15.0
 _NOTHING_LEFT = -6.0
+_CLOSE = 0.15  # In nearness.
 _PROSPECT: dict[Prospect, float] = {"named": 2.5, "possible": 0.0, "unlikely": -2.0, "none": -8.0}
 
 
@@ -85,13 +88,18 @@ class Steering:
         return max((prior[name] for name in prior if name.startswith(call.name)), default=0.0)
 
     def _prior(self, coverage: Coverage) -> dict[str, float]:
-        rows = [part.nearness for part in self._reading.parts if not part.negated]
-        rows = [*(row for row in rows if max(row.values()) >= NEAR), self._reading.whole]
-        unused = [p for p in self._reading.parts if overlaps(p.span, coverage.spare_values)]
+        reading = self._reading
+        parts = [p for p in reading.parts if not p.negated and p.nearness[p.best] >= NEAR]
+        parts.append(Part((0, 0), reading.request.text, False, reading.whole))
+        unused = [p for p in reading.parts if overlaps(p.span, coverage.spare_values)]
+        left = [] if coverage.calls else parts
         if coverage.calls and all(part.nearness[part.best] >= NEAR for part in unused):
-            rows = [part.nearness for part in (*coverage.undone_parts, *unused)] or rows
+            left = [p for p in reading.parts if p in coverage.undone_parts or p in unused]
+        # The model takes values in the request's order, so a name out of turn gets the wrong ones.
+        first, *later = (_leads(part, by_name=bool(left)) for part in left or parts)
+        charge = _OUT_OF_TURN if left else 0.0
         scores = {
-            name: _PRIOR_WEIGHT * max(row[name] - max(row.values()) for row in rows)
+            name: max([first[name], *(leads[name] + charge for leads in later)])
             + _READY * readiness(tool, self._reading.passages)
             + _DEED_FOR_ENQUIRY * (coverage.is_only_enquiry and acts(tool))
             for name, tool in self._tools.items()
@@ -142,6 +150,23 @@ class Steering:
             found = prospects(tool, arguments, passages, self.coverage(before).spent)
             self._prospects[key] = {name: _PROSPECT[prospect] for name, prospect in found.items()}
         return self._prospects[key]
+
+
+def _leads(part: Part, *, by_name: bool) -> dict[str, float]:
+    """In log-odds, how far each tool is behind the best for `part`.
+
+    Twins such as `find_shop` and `find_library` are about as near as each other, so `by_name`
+    also counts the words that set close tools' names apart.
+    """
+    scores = {name: _PRIOR_WEIGHT * nearness for name, nearness in part.nearness.items()}
+    close = [n for n, near in part.nearness.items() if near >= part.nearness[part.best] - _CLOSE]
+    shared, said = frozenset.intersection(*map(stems, close)), stems(part.text)
+    for name in close if shared and by_name else ():
+        others = frozenset().union(*(stems(other) for other in part.nearness if other != name))
+        if own := topic_words(name) - others:
+            scores[name] += _NAMED * len(own & said) / len(own)
+    best = max(scores.values())
+    return {name: score - best for name, score in scores.items()}
 
 
 def _stale_values(call: Written, text: str, coverage: Coverage) -> float:
