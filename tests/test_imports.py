@@ -22,7 +22,7 @@ def loaded_by(python):
 def test_importing_tercel_loads_none_of_its_parts(loaded_by):
     modules = loaded_by("import tercel")
 
-    assert {name for name in modules if name.startswith("tercel")} == {"tercel"}
+    assert {name for name in modules if name.startswith("tercel")} == {"tercel", "tercel._lazy"}
     assert not modules & {*HEAVY, "asyncio"}
 
 

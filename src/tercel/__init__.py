@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from tercel._lazy import lazy_getattr
 
 if TYPE_CHECKING:
     from tercel._settings import Limits
@@ -64,7 +65,6 @@ __all__ = [
     "tool",
 ]
 
-# Each name is imported on first use, so a program pays only for the parts that it touches.
 _HOMES = {
     "_settings": ("Limits",),
     "agent": ("Agent", "AgentEvent", "AgentResult", "CallFinished", "CallStarted", "RunFinished"),
@@ -83,7 +83,9 @@ _HOMES = {
         "TercelError",
         "ToolDefinitionError",
     ),
+    "evals": (),
     "guards": ("Atom", "Engine", "Knowledge", "Orbital", "OrbitalContext", "Verdict", "orbital"),
+    "mcp": (),
     "memory": (),
     "messages": ("CallResult", "Message", "TextDelta", "ToolCall", "Usage"),
     "models": (),
@@ -93,16 +95,10 @@ _HOMES = {
     "workflow": (),
 }
 
-# Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
-            if name == home or name in names:
-                module = import_module(f"{__name__}.{home}")
-                globals()[name] = module if name == home else getattr(module, name)
-                return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = lazy_getattr(
+        __name__, {name: home for home, names in _HOMES.items() for name in (home, *names)}
+    )
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
