@@ -17,9 +17,12 @@ from __future__ import annotations
 
 import contextvars
 import inspect
+import math
 import os
 import queue
 import threading
+import time
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 from concurrent import futures
 from contextlib import closing, contextmanager, suppress
@@ -37,6 +40,8 @@ Out = TypeVar("Out")
 _IO_DEPTH = -1
 _LOCK_POLL_SECONDS = 0.05
 _WIND_DOWN_SECONDS = 0.25
+_SIGNAL_POLL_SECONDS = 0.2
+_CLEAN_UP_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class _Scope:
 _scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("tercel", default=None)
 _loops: dict[tuple[int, int], asyncio.AbstractEventLoop] = {}
 _loops_lock = threading.Lock()
+# Each is held while its future's coroutine runs, which outlasts the future's cancellation.
+_busy: weakref.WeakKeyDictionary[futures.Future[Any], threading.Lock] = weakref.WeakKeyDictionary()
 
 
 def _current() -> _Scope:
@@ -108,30 +115,51 @@ def submit(awaitable: Awaitable[T], *, io: bool = False) -> futures.Future[T]:
 
     scope = _current()
     loop = _background_loop(_IO_DEPTH) if io else scope.loop or _background_loop(scope.depth)
+    busy = threading.Lock()
 
     async def run() -> T:
         _scope.set(_Scope(depth=scope.depth + 1))
-        return await awaitable
+        with busy:
+            return await awaitable
 
-    return asyncio.run_coroutine_threadsafe(run(), loop)
+    future = asyncio.run_coroutine_threadsafe(run(), loop)
+    _busy[future] = busy
+    return future
 
 
 def settle(future: futures.Future[Any], timeout_seconds: float | None = None) -> bool:
     """Block until `future` is done, and say whether it is.
 
     When the time runs out, the caller is cancelled or Ctrl-C is pressed, the future is cancelled.
+    After Ctrl-C the process may exit, so a coroutine is first given a moment to clean up.
     """
     # `futures.wait` misses a future that was cancelled without an executor; a callback does not.
     done: futures.Future[None] = futures.Future()
     future.add_done_callback(lambda _: done.set_result(None))
     try:
-        futures.wait((done, _current().cancelled), timeout_seconds, futures.FIRST_COMPLETED)
+        _wait_for_any((done, _current().cancelled), timeout_seconds)
         if future.done():
             return True
         check_cancelled()
         return False
+    except KeyboardInterrupt:
+        future.cancel()
+        if (busy := _busy.get(future)) and busy.acquire(timeout=_CLEAN_UP_SECONDS):
+            busy.release()
+        raise
     finally:
         future.cancel()
+
+
+def _wait_for_any(awaited: tuple[futures.Future[None], ...], seconds: float | None) -> None:
+    # Ctrl-C does not end a wait on Windows, nor elsewhere if another thread gets the signal.
+    is_main = threading.current_thread() is threading.main_thread()
+    longest = _SIGNAL_POLL_SECONDS if is_main else threading.TIMEOUT_MAX
+    left = math.inf if seconds is None else seconds
+    deadline = time.monotonic() + left
+    while not futures.wait(awaited, min(left, longest), futures.FIRST_COMPLETED).done:
+        if (left := deadline - time.monotonic()) <= 0:
+            return
 
 
 def wait(awaitable: Awaitable[T], *, io: bool = False) -> T:
