@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -31,6 +32,11 @@ class Limits:
 def is_number(value: object) -> TypeGuard[int | float]:
     """Whether `value` is an int or a float. A bool is neither."""
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def is_seconds(value: object) -> TypeGuard[int | float]:
+    """Whether `value` can be a time limit: a number that is positive and finite."""
+    return is_number(value) and 0 < value < math.inf
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> int:

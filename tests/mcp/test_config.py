@@ -62,6 +62,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, data):
         ('{"servers": {"a": "x"}}', 'server "a" must be an object'),
         ('/*\n*/{"servers": {"a": {"command": "C:\\Work"}}}', "(?s)line 2, column 36.*twice"),
         ('{"servers": {"a": {"command": "C:\\tools"}}}', '(?s)"a": "command" holds.*twice'),
+        ('{"a": {"command": "x", "args": ["--in=C:\\temp"]}}', "(?s)args.0.. holds.*twice"),
         ("{“servers”: {}}", "straight double quotes"),
         ('{"servers": {"a": {"command": "x"}, "a": {"command": "y"}}}', 'has "a" twice'),
         ('{"servers": {"a": {"command": "x"}}, "servers": {}}', 'has "servers" twice'),

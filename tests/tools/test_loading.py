@@ -99,9 +99,35 @@ def test_a_missing_file_or_a_folder_is_a_config_error(tmp_path, name):
         load_tools(tmp_path / name)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("wrap", [lambda s: s, lambda s: [s], lambda s: {"tools": [s]}])
 def test_a_json_file_loads_in_any_usual_encoding(write, encoding, wrap):
     text = json.dumps(wrap({"name": "météo"}), ensure_ascii=False)
 
     assert [tool.name for tool in load_tools(write(text, "tools.json", encoding))] == ["météo"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("first", "encoding"),
+    [
+        ("", "utf-8"),
+        ("", "utf-8-sig"),
+        ("# -*- coding: utf-8 -*-\n", "utf-8-sig"),
+        ("#!/usr/bin/env python\n# coding: cp1252\n", "cp1252"),
+    ],
+)
+def test_a_python_file_reads_the_same_however_it_was_saved(write, first, encoding, newline):
+    file = write("")
+    source = f'{first}def météo(jours: int):\n    """Du soleil,\n    à 5 €."""\n'
+    file.write_text(source, encoding, newline=newline)
+
+    (tool,) = load_tools(file)
+
+    assert (tool.name, tool.description) == ("météo", "Du soleil,\nà 5 €.")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_file_that_python_cannot_decode_names_the_cure(write, encoding):
+    with pytest.raises(TercelConfigError, match=r"save (it|the file) as UTF-8"):
+        load_tools(write('def f():\n    "Météo"', encoding=encoding))

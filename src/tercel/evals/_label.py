@@ -20,7 +20,7 @@ from tercel.errors import CallError, TercelConfigError
 from tercel.evals._case import wrong_names
 from tercel.messages import ToolCall
 from tercel.tools import Registry, Tool
-from tercel.tools._json import show
+from tercel.tools._json import equal, show
 
 _ABSENT: Final = object()
 _FINAL_PUNCTUATION = ".,;:!?…。！？ "
@@ -43,7 +43,7 @@ class _Expected:
             given = call.arguments.get(name, _ABSENT)
             allowed = self.values.get(name, [_ABSENT])
             made = self._canonical(name, given)
-            if any(_equal(made, self._canonical(name, value)) for value in allowed):
+            if any(equal(made, self._canonical(name, value)) for value in allowed):
                 continue
             wanted = " or ".join("left out" if v is _ABSENT else show(v) for v in allowed)
             actual = "left out" if given is _ABSENT else show(given)
@@ -167,7 +167,7 @@ def _canonical(value: Any, schema: Any, definitions: Mapping[str, Any], exact: b
         member = schema.get("properties", {}).get(key, {})
         folded = _canonical(item, member, definitions, exact)
         default = member.get("default", _ABSENT)
-        if not _equal(folded, _canonical(default, member, definitions, exact)):
+        if not equal(folded, _canonical(default, member, definitions, exact)):
             members[key] = folded
     return members
 
@@ -202,12 +202,3 @@ def _in_full(text: str, form: str | None) -> str:
 def _fold(text: str) -> str:
     folded = unicodedata.normalize("NFC", text.casefold()).strip()
     return folded.rstrip(_FINAL_PUNCTUATION) or folded
-
-
-def _equal(a: Any, b: Any) -> bool:
-    """JSON equality: 2 equals 2.0, and true does not equal 1."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_equal, a, b))
-    return isinstance(a, bool) == isinstance(b, bool) and bool(a == b)

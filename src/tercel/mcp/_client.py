@@ -9,12 +9,11 @@ from concurrent import futures
 from typing import Self, overload
 
 from tercel._runtime import submit, wait
-from tercel._settings import require_names
+from tercel._settings import is_seconds, require_names
 from tercel.errors import ErrorInfo, TercelConfigError, TercelError
 from tercel.mcp._catalogue import make_tools
 from tercel.mcp._config import Source, read_servers
 from tercel.mcp._connection import Connection, Listing
-from tercel.mcp._entry import is_seconds
 from tercel.tools import Tool
 
 _log = logging.getLogger("tercel.mcp")

@@ -12,7 +12,7 @@ from typing import Any
 
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
-from tercel.mcp._entry import Entry, ServerSpec
+from tercel.mcp._entry import BACKSLASH_HINT, Entry, ServerSpec
 from tercel.tools._json import show
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -105,7 +105,7 @@ def _parse(file: Path) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_Object)
     except json.JSONDecodeError as error:
-        hint = 'write each backslash twice, as in "C:\\\\Work".' if "escape" in error.msg else None
+        hint = BACKSLASH_HINT if "escape" in error.msg else None
         if text[error.pos : error.pos + 1] in tuple("'‘’“”"):
             hint = 'JSON takes only straight double quotes (").'
         place = f"{file}, line {error.lineno}, column {error.colno}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import json
 import logging
-import math
 import os
 import re
 import shlex
@@ -14,13 +13,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from tercel._settings import is_number
+from tercel._settings import is_seconds
 from tercel.errors import TercelConfigError
 from tercel.tools._json import show
 from tercel.wire._address import Address
+
+BACKSLASH_HINT = 'write each backslash twice, as in "C:\\\\tools".'
 
 _SPELLINGS = {
     "type": ("transport", "transportType"),
@@ -37,6 +38,8 @@ _IGNORED = ("alwaysAllow", "autoApprove", "description", "gallery", "name", "tru
 _TRANSPORTS = {"stdio": "stdio", "http": "http", "streamablehttp": "http", "sse": "sse"}
 _MAX_TIMEOUT_SECONDS = 3600
 _VARIABLE = re.compile(r"\$\{(?:(\w+):(?!-))?([A-Za-z_][\w.-]*)(?::-([^}]*))?\}")
+# JSON reads "C:\temp" without complaint, with a tab in it.
+_MANGLED_PATH = re.compile(r"(?:^|=)[A-Za-z]:[\b\f\n\r\t]\S")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile("key|token|secret|passw|auth|credential", re.IGNORECASE)
 
@@ -183,8 +186,7 @@ class Entry:
 
     def _path(self, key: str) -> str:
         if re.search(r"[\0-\x1f]", text := self._text(key).strip()):
-            hint = 'write each backslash twice, as in "C:\\\\tools".'
-            raise self._mistake(key, "holds a control character", hint)
+            raise self._mistake(key, "holds a control character", BACKSLASH_HINT)
         return os.path.expanduser(text)  # noqa: PTH111 (`Path` would drop a leading "./")
 
     def _list(self, key: str) -> tuple[str, ...]:
@@ -202,6 +204,8 @@ class Entry:
             return json.dumps(value)
         if not isinstance(value, str | os.PathLike) or "\0" in os.fspath(value):
             raise self._mistake(key, "must be text")
+        if _MANGLED_PATH.search(os.fspath(value)):
+            raise self._mistake(key, "holds a control character", BACKSLASH_HINT)
         return _VARIABLE.sub(lambda match: self._look_up(key, match), os.fspath(value))
 
     def _look_up(self, key: str, match: re.Match[str]) -> str:
@@ -221,7 +225,3 @@ class Entry:
 
     def _mistake(self, key: str, problem: str, hint: str | None = None) -> TercelConfigError:
         return TercelConfigError(f"{self._where}: {show(key)} {problem}.", hint=hint)
-
-
-def is_seconds(value: object) -> TypeGuard[float]:
-    return is_number(value) and 0 < value < math.inf

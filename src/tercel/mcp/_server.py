@@ -25,6 +25,7 @@ from tercel.mcp._conversation import Conversation, Pause
 from tercel.messages import ToolCall
 from tercel.models import DEFAULT_MODEL
 from tercel.tools import Tool, ToolLike, jsonable
+from tercel.tools._injected import read_context
 
 Request = ServerRequestContext[Conversation, Any]
 
@@ -83,7 +84,7 @@ class _Service:
         tools = source.tools if isinstance(source, Agent | Atom) else source
         # An agent checks that tools can be run. Naming a model keeps TERCEL_MODEL out of it.
         plain = Agent(tools, model=DEFAULT_MODEL)
-        self._context = plain._injected(context)
+        self._context = read_context(plain.tools, context)
         if isinstance(source, Atom):
             self._engine = source.create_engine()
         else:

@@ -5,7 +5,8 @@ from tercel.tools._execute import execute
 from tercel.tools._hints import Injected
 from tercel.tools._load import load_tools
 from tercel.tools._registry import Registry
-from tercel.tools._render import jsonable, render_result
+from tercel.tools._render import jsonable as jsonable
+from tercel.tools._render import render_result as render_result
 from tercel.tools._tool import Tool, ToolLike, as_tool
 
 __all__ = [
@@ -15,9 +16,7 @@ __all__ = [
     "ToolLike",
     "as_tool",
     "execute",
-    "jsonable",
     "load_tools",
-    "render_result",
     "tiny_tool",
     "tool",
 ]

@@ -14,12 +14,13 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import Any, NamedTuple
 
 from tercel.errors import CallError
 from tercel.tools._constraints import unmet_format, violation
 from tercel.tools._convert import convert, kind_of
-from tercel.tools._json import Location, NotPlainError, plain, show, show_all, show_location
+from tercel.tools._json import Location, NotPlainError, equal, plain, show, show_all, show_location
 from tercel.tools._schema import Schema, conditional_branches, resolve
 
 # In the order of trying.
@@ -148,7 +149,7 @@ class _Fitter:
             if allowed is None:
                 return fit
             for choice in allowed:
-                if _equal(choice, fit.value):
+                if equal(choice, fit.value):
                     if isinstance(choice, int) and isinstance(fit.value, float):
                         return _Fit(choice, fit.cost + 1)
                     return fit
@@ -180,10 +181,11 @@ class _Fitter:
         conditional = [name for part in parts for name in _conditional_names(part)]
         known = dict.fromkeys(listed + required + conditional)
         closed = bool(listed) or not location
-        schemas = {
-            name: [schema for part in parts for schema in _member_schemas(part, name)]
-            for name in members
-        }
+        schemas: dict[str, list[Any]] = {name: [] for name in members}
+        for part in parts:
+            is_open = "patternProperties" in part or "additionalProperties" in part
+            for name in members if is_open else members.keys() & part.get("properties", {}).keys():
+                schemas[name] += _member_schemas(part, name)
         self._check_tags(members, schemas, required, location)
         for name, applying in schemas.items():
             if any(schema is False for schema in applying) or (
@@ -253,20 +255,20 @@ def _allowed_kinds(parts: list[Schema]) -> list[str]:
 def _allowed_values(parts: list[Schema]) -> list[Any] | None:
     lists = [part["enum"] for part in parts if "enum" in part]
     lists += [[part["const"]] for part in parts if "const" in part]
-    if not lists:
-        return None
-    return [v for v in lists[0] if all(any(_equal(v, w) for w in other) for other in lists[1:])]
+    return reduce(_shared, lists) if lists else None
 
 
-def _equal(left: Any, right: Any) -> bool:
-    """JSON's equality, under which `true` is not 1."""
-    if left != right:
-        return False
-    if isinstance(left, dict):
-        return all(_equal(item, right[name]) for name, item in left.items())
-    if isinstance(left, list):
-        return all(map(_equal, left, right))
-    return isinstance(left, bool) == isinstance(right, bool)
+def _shared(values: list[Any], others: list[Any]) -> list[Any]:
+    scalars = {(isinstance(w, bool), w) for w in others if not isinstance(w, dict | list)}
+    return [
+        v
+        for v in values
+        if (
+            any(equal(v, w) for w in others)
+            if isinstance(v, dict | list)
+            else (isinstance(v, bool), v) in scalars
+        )
+    ]
 
 
 def _item_schema(part: Schema, index: int) -> Any:
@@ -294,7 +296,8 @@ def _most_telling(misfits: list[_Misfit], location: Location) -> _Misfit:
     wrong = [m for m in misfits if isinstance(m, _WrongKind)]
     wrong_kind = [m for m in wrong if m.location == location]
     wrong_tag = [m for m in wrong if m.is_tag and m.location[:-1] == location != m.location]
-    if near := [m for m in misfits if m not in wrong_kind and m not in wrong_tag]:
+    far = {*wrong_kind, *wrong_tag}
+    if near := [m for m in misfits if m not in far]:
         return max(near, key=lambda m: (len(m.location), m.code != "E_UNEXPECTED_ARG"))
     first = (wrong_tag or wrong_kind)[0]
     alike = [m for m in wrong if m.location == first.location]

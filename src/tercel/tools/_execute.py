@@ -109,7 +109,7 @@ class _Attempt:
     def _wait(self, future: futures.Future[_Outcome]) -> _Outcome | None:
         seconds = None
         if self._deadline is not None:
-            seconds = min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+            seconds = max(self._deadline - time.monotonic(), 0)
         if not _runtime.settle(future, seconds):
             return None
         try:

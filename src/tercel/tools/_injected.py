@@ -5,10 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tercel._settings import require_type
 from tercel.errors import TercelConfigError
 from tercel.tools._tool import Tool
 
 _ABSENT = object()
+
+
+def read_context(tools: Iterable[Tool], context: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy of a caller's `context=`, which must hold all that `tools` need."""
+    require_type("context", context, Mapping | None, "a dict")
+    injected_values(tools, context or {}, how='context={"NAME": ...}')
+    return dict(context or {})
 
 
 def injected_values(tools: Iterable[Tool], source: object, *, how: str) -> dict[str, Any]:

@@ -79,6 +79,17 @@ def _plain_object(value: Mapping[Any, Any], max_depth: int, location: Location) 
     return copy
 
 
+def equal(left: Any, right: Any) -> bool:
+    """JSON's equality, under which `true` is not 1."""
+    if left != right:
+        return False
+    if isinstance(left, dict):
+        return all(equal(item, right[name]) for name, item in left.items())
+    if isinstance(left, list):
+        return all(map(equal, left, right))
+    return isinstance(left, bool) == isinstance(right, bool)
+
+
 def is_record(value: object) -> bool:
     """Whether `value` is an instance of a dataclass or of a Pydantic model."""
     kind = type(value)

@@ -8,19 +8,22 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import invalidate_caches
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tercel._settings import DEFAULT_LIMITS, Limits
+from tercel._text import decode_text
 from tercel.errors import TercelConfigError, TercelError, ToolDefinitionError
 from tercel.tools._callables import MARK, Mark
+from tercel.tools._registry import within_limit
 from tercel.tools._render import describe_exception
 from tercel.tools._tool import Tool, as_tool
 
 
-def load_tools(path: str | os.PathLike[str]) -> list[Tool]:
+def load_tools(path: str | os.PathLike[str], *, limits: Limits = DEFAULT_LIMITS) -> list[Tool]:
     """Load the tools in a `.json` file of schemas, or in a Python file, which is run.
 
     A Python file offers its list named `TOOLS`; failing that, its `@tool` functions and `Tool`
@@ -35,8 +38,8 @@ def load_tools(path: str | os.PathLike[str]) -> list[Tool]:
             hint="give the path of a .py file of functions or a .json file of schemas.",
         ) from error
     is_json = file.suffix.lower() == ".json"
-    sources = _read_json(file, data) if is_json else _offered(file, _run_module(file, data))
-    if not sources:
+    offered = _read_json(file, data) if is_json else _offered(file, _run_module(file, data))
+    if not (sources := within_limit(offered, limits)):
         raise TercelConfigError(
             f"{file} has no tools.",
             hint="list at least one schema."
@@ -62,8 +65,9 @@ def _place(file: object, line: int | None) -> str:
 
 
 def _read_json(file: Path, data: bytes) -> list[Any]:
+    text = decode_text(data, file)
     try:
-        document = json.loads(data)  # From bytes, it detects a BOM and UTF-16.
+        document = json.loads(text)
     except json.JSONDecodeError as error:
         message = f"{_place(file, error.lineno)}: invalid JSON: {error.msg}."
         raise TercelConfigError(message) from error
@@ -113,6 +117,7 @@ def _import_error(file: Path, location: Path, error: BaseException) -> TercelCon
     line, cause, hint = lines[-1] if lines else None, describe_exception(error), None
     if isinstance(error, SyntaxError) and not lines:
         line, cause = error.lineno, f"{type(error).__name__}: {error.msg}"
+        hint = "save the file as UTF-8." if "decode" in error.msg else None
     elif isinstance(error, TercelError):
         cause, hint = error.message, error.hint
     elif isinstance(error, ModuleNotFoundError):
@@ -122,13 +127,13 @@ def _import_error(file: Path, location: Path, error: BaseException) -> TercelCon
     return TercelConfigError(f"{_place(file, line)}: {cause}", hint=hint)
 
 
-def _offered(file: Path, module: ModuleType) -> list[Any]:
+def _offered(file: Path, module: ModuleType) -> Iterable[Any]:
     names = vars(module)
     if "TOOLS" in names:
         listed = names["TOOLS"]
-        if isinstance(listed, str | bytes | Mapping) or not hasattr(listed, "__iter__"):
+        if isinstance(listed, str | bytes | Mapping) or not isinstance(listed, Iterable):
             raise TercelConfigError(f"{file}: TOOLS must be a list, not {type(listed).__name__}.")
-        return list(listed)
+        return listed
     found = [value for value in names.values() if _is_marked(value)] or [
         value
         for name, value in names.items()

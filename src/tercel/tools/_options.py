@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from tercel._settings import is_number
+from tercel._settings import is_seconds
 from tercel.errors import ToolDefinitionError
 
 _NAME_PUNCTUATION = ".:/-"
@@ -36,7 +35,7 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             if not all(isinstance(example, str) for example in checked[key]):
                 expected = "a list of sample requests"
         elif key == "timeout":
-            if value is not None and not (is_number(value) and 0 < value < math.inf):
+            if value is not None and not is_seconds(value):
                 expected = "a positive number of seconds or None"
         elif key in ("side_effects", "untrusted"):
             expected = None if isinstance(value, bool) else "True or False"

@@ -16,6 +16,18 @@ _MAX_SUGGESTIONS = 5
 _MAX_COMPARED_CHARS = 100
 
 
+def within_limit(sources: Iterable[ToolLike], limits: Limits) -> list[ToolLike]:
+    """List `sources`. Too many are refused before any is read, and they may be endless."""
+    listed = list(itertools.islice(sources, limits.max_tools + 1))
+    if len(listed) > limits.max_tools:
+        raise ToolDefinitionError(
+            f"there are more than {limits.max_tools} tools.",
+            code="E_LIMIT",
+            hint="offer fewer, or raise Limits(max_tools=...).",
+        )
+    return listed
+
+
 class Registry(Sequence[Tool]):
     """Tools in the order given. Raises `ToolDefinitionError` for any that cannot be offered."""
 
@@ -27,14 +39,7 @@ class Registry(Sequence[Tool]):
                 f"expected a list of tools, not a {type(tools).__name__}.",
                 hint="put even a single tool in a list: tools=[...].",
             )
-        sources = list(itertools.islice(tools, limits.max_tools + 1))
-        if len(sources) > limits.max_tools:
-            raise ToolDefinitionError(
-                f"there are more than {limits.max_tools} tools.",
-                code="E_LIMIT",
-                hint="offer fewer, or raise Limits(max_tools=...).",
-            )
-        self._tools = tuple(map(as_tool, sources))
+        self._tools = tuple(map(as_tool, within_limit(tools, limits)))
         self._by_name: dict[str, Tool] = {}
         for tool in self._tools:
             if tool.name in self._by_name:

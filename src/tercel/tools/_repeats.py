@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tercel.messages import ToolCall
-from tercel.tools._coerce import _equal
+from tercel.tools._json import equal
 from tercel.tools._registry import Registry
 from tercel.tools._tool import Tool
 
 
 def is_same_call(one: ToolCall, other: ToolCall) -> bool:
     """Whether the names and the arguments are equal as JSON, where `true` is not 1."""
-    return one.name == other.name and _equal(one.arguments, other.arguments)
+    return one.name == other.name and equal(one.arguments, other.arguments)
 
 
 def is_repeat(call: ToolCall, made: Sequence[ToolCall], tools: Registry) -> bool:

@@ -18,10 +18,11 @@ from tercel.errors import CallError, ToolDefinitionError
 from tercel.tools._binding import Binding, bind_schema
 from tercel.tools._callables import memo, peel
 from tercel.tools._coerce import coerce
+from tercel.tools._normalise import normalise
 from tercel.tools._options import ToolOptions, check_options
 from tercel.tools._reflect import reflect
 from tercel.tools._render import cut, describe_exception
-from tercel.tools._schema import SchemaError, normalise, schema_depth
+from tercel.tools._schema import SchemaError, schema_depth
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _MAX_CACHED_SCHEMA_CHARS = 16 << 20
@@ -141,6 +142,14 @@ class Tool:
 ToolLike: TypeAlias = Tool | Callable[..., Any] | Mapping[str, Any]
 
 
+def is_untrusted(function: Callable[..., Any]) -> bool:
+    """Whether a `Tool` or a `@tool` function says so. The function need not be fit for a tool."""
+    if isinstance(function, Tool):
+        return function.untrusted
+    mark = peel(function).mark
+    return bool(mark and mark.options.get("untrusted"))
+
+
 def no_function(tool: Tool) -> ToolDefinitionError:
     return ToolDefinitionError(
         f'tool "{tool.name}" is only a schema, so it cannot be run.',
@@ -164,7 +173,7 @@ def _read_parameters(name: str, parameters: object) -> dict[str, Any]:
         return normalise(parameters)
     except SchemaError as error:
         message = f'tool "{name}" has an invalid schema: {error}.'
-        raise ToolDefinitionError(message, hint=error.hint) from None
+        raise ToolDefinitionError(message, code=error.code, hint=error.hint) from None
     except RecursionError:
         raise ToolDefinitionError(
             f'the schema of tool "{name}" is nested too deeply.',
