@@ -165,6 +165,8 @@ PIECES = [
         ".",
         "\\",
     ],
+    *["password: ", " --password ", "mysql -p", " curl -u a:", "<password>", "</password>"],
+    *["'", "sword", '<password a="b">', "<![CDATA[", '<a key="password" value="', "required"],
     *[" ", " ", "\n", "\u200b" * 150, "４", "是", "and so on " * 15, "\ud800"],
 ]
 CHAINS = {

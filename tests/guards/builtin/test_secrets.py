@@ -50,8 +50,22 @@ def test_a_vendor_s_token_is_replaced_whole(prefix, length):
         ("?access_token={}&page=2", filler(300), "CREDENTIAL"),
         ("Authorization: Bearer {}.", filler(20), "CREDENTIAL"),
         ("Authorization: Basic {}", segment("someone:something") + "=", "CREDENTIAL"),
+        *[
+            (around, "swordfish", "CREDENTIAL")
+            for around in (
+                *["password: {}", "db:\r\n  Password: {}\r\n  port: 1", "passwd: {} host: db"],
+                *["My password: {}, thanks", "psql --password {} -h db", "x --db-password '{}'"],
+                *["mysql -u root -p{} shop", "sshpass -p {} ssh db", "docker login -u a -p {}"],
+                *["curl -s -u ada:{} localhost", "redis-cli -a {} ping", "keytool -password {}"],
+                *["<password>{}</password>", '<w:Password Type="a#b">\n  {}\n</w:Password>'],
+                *["<dbPassword><![CDATA[{}]]></dbPassword>", '<add key="Password" value="{}"/>'],
+            )
+        ],
+        ("run --api-key {} now", filler(16), "CREDENTIAL"),
+        ("<ApiKey>{}</ApiKey>", filler(300), "CREDENTIAL"),
+        ("<passphrase>{}</passphrase>", "correct horse battery", "CREDENTIAL"),
     ],
-    ids=range(15),
+    ids=lambda value: value[:10].encode().hex(),
 )
 def test_a_secret_is_replaced_once_and_the_text_around_it_is_kept(around, secret, kind):
     redacted = around.format(f"[{kind}]")
@@ -74,8 +88,16 @@ def test_a_secret_is_replaced_once_and_the_text_around_it_is_kept(around, secret
         *["http://localhost:8080/a@b", "postgres://app:${PASSWORD}@db", "a bearer instrument's"],
         *["sk-learn-is-a-library-with-a-long-name", f"A key starts with {BEGIN}, as you know."],
         segment('{"page":2}') + ".abc.def",
+        *["Password: must have eight letters", "def login(password: SecretStr, user: str):"],
+        *["Reset your password: https://localhost/reset", "pwd: /home/ada", "token: expired"],
+        *["Use the --password flag.", "--password PASSWORD", "psql --no-password shop"],
+        *["login --password-stdin registry", "login --password --verbose", "mysql -p shop"],
+        *["mkdir -p build/docs", "docker run --name mongo -p 27017:27017", "sort -u a:bcde"],
+        *["Type login <password> and press enter", "<password/>text</a>", "<token>word</token>"],
+        *["<password>${DB}</password>", f"<NextToken>{filler(20)}</NextToken>"],
+        f"list --page-token {filler(20)}",
     ],
-    ids=range(16),
+    ids=lambda text: text[:10].encode().hex(),
 )
 def test_talk_of_secrets_and_placeholders_pass(text):
     assert check(text, GUARD).text == text

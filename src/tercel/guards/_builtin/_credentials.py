@@ -11,7 +11,6 @@ from tercel.guards._builtin._shapes import (
     Match,
     Shape,
     ShapeDetector,
-    follows,
     regex,
     when,
 )
@@ -77,13 +76,14 @@ URL_PASSWORD = ShapeDetector(
 )
 
 _NAME = (
-    r"(?i:(?P<password>pass(?:word|wd|phrase)|pwd|_pass)|secret(?:_key_base)?|token"
-    r"|(?:api|access|account|auth|encryption|private|secret|signing)[ _-]?key)"
+    r"(?P<name>(?i:(?P<password>pass(?:word|wd|phrase)|pwd|_pass)|secret(?:_key_base)?|token"
+    r"|(?:api|access|account|auth|encryption|private|secret|signing)[ _-]?key))"
 )
 _FIELD = regex(rf"{_NAME}$")
+_QUOTE = r"""(?P<quote>\\?["']|`|)"""
 _ASSIGNED = regex(
     rf"""{_NAME}(?:\\?["']\]?)?(?P<sign>[ \t]{{0,8}}(?::=|=>|=(?!=)|:)[ \t]{{0,8}}| is:? )"""
-    r"""(?P<quote>\\?["']|`|)"""
+    + _QUOTE
 )
 _BARE = rf"""(?:[^{BREAK}"'`,;&]|[,;&](?=[^{BREAK}"'`])(?!\w{{1,24}}[=:]))"""
 _VALUES = {
@@ -93,6 +93,8 @@ _VALUES = {
     "`": r"[^`\n]",
     '\\"': r'(?:(?!\\")[^\n])',
     "\\'": r"(?:(?!\\')[^\n])",
+    ">": r"[^<\r\n]",
+    "<![CDATA[": r"(?:(?!\]\]>)[^\n])",
 }
 _HEAD_CHARS = 32
 _HEADS = {quote: regex(f"{unit}{{0,{_HEAD_CHARS}}}+") for quote, unit in _VALUES.items()}
@@ -102,6 +104,32 @@ _CODE = regex(
 )
 _RANDOM = regex(r"(?=\S*[A-Za-z])(?=\S*\d)\S{6,}$|(?=\S*[a-z][A-Z])\S{20,}$")
 _CURSOR = regex(r"(?i)(?:page|next|continuation|sync)[_-]?$")
+# A plain word is a password only where a value would stand: last on its line, or in its entry.
+_ENTRY_END = regex(r"""(?<=[.!])|[ \t]{0,8}(?:[\r\n,;"'#]|\\[rn]|\Z|[\w-]{1,24}[:=])""")
+_PROSE = regex(
+    r"(?i)(?:required|optional|missing|empty|blank|unset|unknown|hidden|masked|removed|same|reset"
+    r"|(?:in)?(?:valid|correct)|wrong|weak|strong|expired|(?:un)?changed|updated|accepted|rejected"
+    r"|forgot(?:ten)?|enabled|disabled|bytes|text|varchar|\w*str|flags?|options?|argument|parameter"
+    r"|switch|value|with|when|will|that|then|from|instead|sets|takes|must|should)\W*$|\W*$|https?://"
+)
+_FLAG = regex(
+    rf"(?<![\w-])--?(?!(?:no|ask|prompt)-)(?:[a-z]{{1,16}}[_-]){{0,3}}?{_NAME}"
+    rf"[ \t]{{1,8}}(?!-){_QUOTE}"
+)
+# A short flag means a password only to these programs: to most, `-p` is a port or a path.
+_SHORT_FLAG = regex(
+    r"\b(?P<password>(?:mysql\w{0,8}|mariadb)\b[^\n|;&]{0,64}? -p"
+    r"|(?:mongo(?:sh|dump|restore)|(?:docker|podman|az) login)\b[^\n|;&]{0,64}? -p ?"
+    r"|sshpass -p ?|redis-cli\b[^\n|;&]{0,64}? -a "
+    rf"""|curl\b[^\n|;&]{{0,256}}? (?:-u ?|--user )["']?[^\s:"']{{1,64}}:)(?!-){_QUOTE}"""
+)
+_ELEMENT = regex(
+    rf"""<[\w:.-]{{0,32}}?{_NAME}(?:\s[^<>]{{0,160}}["'])?>\s{{0,16}}+(?P<quote><!\[CDATA\[|)"""
+)
+_END_TAG = regex(r"[^<\r\n]{0,64}+\s{0,16}</")
+_PROPERTY = regex(
+    rf"""\b(?:key|name)=["'][\w:.-]{{0,32}}?{_NAME}["']\s{{1,8}}value=(?P<quote>["'])"""
+)
 _HEADER = regex(
     r"""(?i:bearer|authorization["']?: ?["']?(?:basic|token)) """
     r"(?=[\w.~+/-]{1,64}?[\dA-Z])(?P<value>[\w~+/-]{2}[\w.~+/-]{9,}[\w~+/-]=*)"
@@ -113,21 +141,50 @@ def _is_credential(name: Match, value: str, is_literal: bool) -> bool:
     if len(value) < 4 or _PLACEHOLDER.match(value):
         return False
     if name["password"]:
-        is_folder = name["password"] == "PWD" and value.startswith("/")
+        is_folder = name["password"] in ("PWD", "pwd") and value.startswith("/")
         return not is_folder and (is_literal or bool(_RANDOM.match(value)))
-    return bool(_RANDOM.match(value)) and not follows(_CURSOR, name)
+    start = name.start("name")
+    is_cursor = _CURSOR.search(name.string, max(start - _HEAD_CHARS, 0), start)
+    return bool(_RANDOM.match(value)) and not is_cursor
+
+
+def _head(name: Match, quote: str) -> Match:
+    """The start of the value that follows `name`, which is enough to judge it by."""
+    head = _HEADS[quote].match(name.string, name.end())
+    assert head is not None
+    return head
+
+
+def _value(name: Match, quote: str, is_literal: bool) -> Span | None:
+    head = _head(name, quote)[0]
+    if (not quote and _CODE.match(head)) or not _is_credential(name, head, is_literal):
+        return None
+    whole = _WHOLES[quote].match(name.string, name.end())
+    assert whole is not None
+    return whole.span()
 
 
 def _confirm_assigned(match: Match) -> Span | None:
-    text, start, quote = match.string, match.end(), match["quote"]
-    head = _HEADS[quote].match(text, start)
-    assert head is not None
-    is_literal = bool(quote) or match["sign"] == "=" or head[0].isdigit()
-    if (not quote and _CODE.match(head[0])) or not _is_credential(match, head[0], is_literal):
-        return None
-    whole = _WHOLES[quote].match(text, start)
-    assert whole is not None
-    return whole.span()
+    quote, sign = match["quote"], match["sign"]
+    head = _head(match, quote)
+    is_last = len(head[0]) == _HEAD_CHARS or _ENTRY_END.match(match.string, head.end())
+    is_entry = sign.strip() == ":" and bool(is_last) and not _PROSE.match(head[0])
+    return _value(match, quote, bool(quote) or sign == "=" or head[0].isdigit() or is_entry)
+
+
+def _confirm_flag(match: Match) -> Span | None:
+    quote = match["quote"]
+    return _value(match, quote, bool(quote) or not _PROSE.match(_head(match, quote)[0]))
+
+
+def _confirm_markup(match: Match) -> Span | None:
+    """A tag with no end is a placeholder, as in `login <password> now`."""
+    if quote := match["quote"]:
+        return _value(match, quote, True)
+    head = _head(match, ">")
+    is_closed = len(head[0]) == _HEAD_CHARS and " " not in head[0]
+    is_closed = is_closed or bool(_END_TAG.match(match.string, head.start()))
+    return _value(match, ">", True) if is_closed else None
 
 
 def _is_credential_field(field: str, value: str) -> bool:
@@ -137,8 +194,13 @@ def _is_credential_field(field: str, value: str) -> bool:
 
 CREDENTIAL = ShapeDetector(
     "credential",
-    regex(r"(?i)pass|pwd|secret|token|key|bearer|authorization"),
-    [Shape(_ASSIGNED, _confirm_assigned), Shape(_HEADER)],
+    regex(r"""(?i:pass|pwd|secret|token|key|bearer|authorization)|(?<= )--?[pau]|["']>"""),
+    [
+        Shape(_ASSIGNED, _confirm_assigned),
+        Shape(_HEADER),
+        *(Shape(one, _confirm_flag) for one in (_FLAG, _SHORT_FLAG)),
+        *(Shape(one, _confirm_markup) for one in (_ELEMENT, _PROPERTY)),
+    ],
     reach=128,
     claims=_is_credential_field,
 )
