@@ -115,3 +115,24 @@ def test_each_path_of_each_named_argument_is_judged(run, folder):
 def test_a_bad_setting_is_named(folder, settings, cause):
     with pytest.raises(TercelConfigError, match=cause):
         PathOrbital(**settings)
+
+
+@pytest.mark.parametrize(
+    ("given", "received"),
+    [
+        ("a/../b/c.txt", "b/c.txt"),
+        ("{}/c.txt", "c.txt"),
+        ("{}", "."),
+        ("./~", "./~"),
+        ("-rf", "./-rf"),
+    ],
+)
+def test_a_relative_path_keeps_the_folder_out_of_the_history(run, tmp_path, given, received):
+    def echo(path: str) -> str:
+        return path
+
+    guard = PathOrbital(tmp_path, relative=True)
+
+    result = run(f"[echo(path={given.format(tmp_path)!r})]", tools=[echo], call_orbitals=[guard])
+
+    assert (result.text, result.messages[1].calls[0].arguments) == (received, {"path": received})

@@ -37,6 +37,8 @@ class PathOrbital(Orbital):
     Args:
         tools: names or globs; by default, every tool that has one of the arguments.
         optional: lets `None` pass, and an omitted argument whose default is not known.
+        relative: gives the tool that path relative to `folder`, from where it must then open it.
+            The history holds what the tool got, and a small model imitates long paths.
     """
 
     sides = frozenset({"call"})
@@ -49,18 +51,21 @@ class PathOrbital(Orbital):
         arguments: Iterable[str] = ("path",),
         tools: Iterable[str] | None = None,
         optional: bool = False,
+        relative: bool = False,
         reply: str | None = None,
         **options: Unpack[OrbitalOptions],
     ) -> None:
         super().__init__(**options)
         require_type("folder", folder, str | os.PathLike, "a path")
         require_type("optional", optional, bool, "True or False")
+        require_type("relative", relative, bool, "True or False")
         if not os.path.isdir(expanded := _expand(os.fspath(folder))):  # noqa: PTH112 - never raises
             raise TercelConfigError(f"there is no folder {expanded!r}.", hint="create it first.")
         self.folder = Path(os.path.realpath(expanded))
         self.arguments = require_some("arguments", arguments)
         self.tools = tool_names(tools)
         self.optional = optional
+        self.relative = relative
         self.reply = optional_text("reply", reply)
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
@@ -101,7 +106,11 @@ class PathOrbital(Orbital):
             raise _Refused("path_invalid") from error
         if not Path(real).is_relative_to(self.folder):
             raise _Refused("path_outside_folder")
-        return real
+        if not self.relative:
+            return real
+        inside = Path(real).relative_to(self.folder).as_posix()
+        # A tool might take such a name for a home folder, and a program for an option.
+        return f"./{inside}" if inside.startswith(("~", "-")) else inside
 
     def _argument_names(self) -> tuple[str, ...]:
         return tuple(self.arguments)
@@ -110,7 +119,7 @@ class PathOrbital(Orbital):
         return self.tools or ()
 
     def config(self) -> dict[str, Any]:
-        names = ("arguments", "tools", "optional", "reply")
+        names = ("arguments", "tools", "optional", "relative", "reply")
         own = {name: getattr(self, name) for name in names}
         return super().config() | own | {"folder": str(self.folder)}
 
