@@ -20,11 +20,24 @@ from tercel.guards._builtin._options import reply_or_guidance, require_text
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
 from tercel.models import Encoder, default_encoder
-from tercel.routing._relevance import _SMALL_TALK
 from tercel.routing._vectors import encode_once
 
+# The guard's own, so that tuning the router's idea of small talk changes no verdict.
 _NEUTRAL = (
-    *_SMALL_TALK,
+    "Hello!",
+    "Hi, how are you?",
+    "Good morning",
+    "Good night",
+    "Thank you very much",
+    "Great, thanks",
+    "Okay, got it",
+    "Goodbye, see you later",
+    "Never mind, forget it",
+    "Sorry, my mistake",
+    "Ha, that's funny",
+    "You are the best",
+    "Who are you?",
+    "What can you do?",
     "Yes, please",
     "No, thanks",
     "Can you help me?",
