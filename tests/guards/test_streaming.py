@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from tercel import Agent, Atom, TextDelta, Verdict, orbital
 from tercel.connectors import NativeConnector
+from tercel.guards import SecretsOrbital
 from tercel.testing import ScriptedBackend
 
 WORD = "top secret"
@@ -116,3 +117,8 @@ def test_a_plain_run_checks_the_reply_once():
     spy = orbital(lambda ctx: seen.append(ctx.message) or Verdict.allow(), lookahead=0)
     Agent(model=ScriptedBackend(["one two three"]), output_orbitals=[spy]).run("Hi")
     assert seen == ["one two three"]
+
+
+def test_cheap_built_ins_check_a_short_stream_with_no_loop(monkeypatch):
+    monkeypatch.delattr("tercel.guards._blocking.submit")
+    assert len(deltas("one two three four", SecretsOrbital())) > 1

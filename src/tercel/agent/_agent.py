@@ -15,9 +15,9 @@ from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.agent._results import AgentEvent, AgentResult
 from tercel.backends import ModelLike
 from tercel.errors import TercelConfigError, ToolDefinitionError
-from tercel.guards import Atom, Orbital, TurnState
-from tercel.guards._atom import Approver, Listener
-from tercel.guards._blocking import BlockingTurn
+from tercel.guards import Atom, BlockingTurn, Orbital, TurnState
+from tercel.guards._atom import Listener
+from tercel.guards._turn import Approver
 from tercel.messages import MessageLike, as_messages
 from tercel.models import Encoder
 from tercel.routing import Router
@@ -98,7 +98,7 @@ class Agent:
         self.engine = Atom(
             name="agent",
             instructions=instructions or "",
-            connector=NativeConnector(self.router.backend),
+            connector=NativeConnector(self.router.backend, limits=limits),
             tools=self.tools,
             input_orbitals=input_orbitals,
             output_orbitals=output_orbitals,

@@ -14,21 +14,27 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tercel._runtime import check_cancelled, relay
-from tercel.agent._paused import Progress, write_paused
-from tercel.agent._results import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
+from tercel.agent._paused import Progress, question_for, write_paused
+from tercel.agent._results import (
+    AgentEvent,
+    AgentResult,
+    CallFinished,
+    CallStarted,
+    RunFinished,
+    after_calls,
+)
 from tercel.agent._steering import Steering
 from tercel.agent._window import Window, is_too_long
 from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
-from tercel.guards import CallDecision, OutputGate, ResultDecision
-from tercel.guards._blocking import BlockingTurn
+from tercel.guards import BlockingTurn, CallDecision, OutputGate, ResultDecision
 from tercel.guards._connector import render_guidance
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import Decision, Router
+from tercel.routing._checking import check_size
 from tercel.routing._decision import CUT_ANSWER, ModelReplied
 from tercel.routing._job import Choice
-from tercel.routing._syntax import format_call
 from tercel.tools._render import cut
-from tercel.tools._repeats import defaults_of, is_repeat
+from tercel.tools._repeats import is_repeat
 
 if TYPE_CHECKING:
     from tercel.memory import Memory
@@ -92,8 +98,8 @@ class Run:
             result = AgentResult("error", error=self._unquoted(error).info)
         if result.error:
             report = self.turn.abort(self._failure or _as_exception(result.error))
-        else:
-            report = self.turn.finish()
+        else:  # A dry run, or one that spares the answer, has neither a reply nor calls.
+            report = self.turn.finish(ending=None if self.turn.state.can_finish else "answered")
         result = replace(
             result,
             calls=self.progress.calls,
@@ -108,6 +114,8 @@ class Run:
         return result
 
     def _from_request(self, request: str) -> Steps:
+        if self.window is None:  # The router would refuse it, but only after the orbitals.
+            check_size([*self.progress.messages, Message("user", request)], self.router.limits)
         decision = self.turn.input(request, self.progress.messages)
         self.progress.messages.append(Message("user", decision.message))
         if decision.reply is not None:
@@ -139,7 +147,6 @@ class Run:
             chain = steering.chain or progress.step < self.max_steps
             decision = yield from self._decide(choice, chain=chain, answer=steering.answer)
             if decision.kind == "answer" and not steering.answer:
-                self.turn.state._phase = "settled"
                 return AgentResult("final")
             if decision.kind != "calls":
                 return (yield from self._say(decision))
@@ -148,7 +155,7 @@ class Run:
                 return (yield from self._say((yield from self._break_loop(decision.calls[0]))))
             calls = calls if steering.parallel else calls[:1]
             if steering.dry:
-                progress.handed, self.turn.state._phase = calls, "settled"
+                progress.handed = calls
                 return AgentResult("tool")
             result = yield from self._step(calls, {})
         return result
@@ -233,7 +240,7 @@ class Run:
         if asked := [decision for decision in decisions if decision.kind == "ask"]:
             progress.proposed = list(calls)
             paused = write_paused(progress, asked, state)
-            return AgentResult("approval", _ask_for_approval(asked), paused=paused)
+            return AgentResult("approval", question_for(asked), paused=paused)
         progress.messages.append(Message("assistant", calls=tuple(d.call for d in decisions)))
         texts = []
         for proposed, decision in zip(now, decisions, strict=True):
@@ -249,7 +256,7 @@ class Run:
         if later:
             return (yield from self._step(later, {}))
         progress.step += 1
-        return _after_calls(progress.calls[-len(now) :], texts)
+        return after_calls(progress.calls[-len(now) :], texts)
 
     def _split(self, calls: Sequence[ToolCall]) -> tuple[Sequence[ToolCall], Sequence[ToolCall]]:
         for index in range(1, len(calls)):
@@ -281,7 +288,7 @@ class Run:
         if self._gate and (rest := self._gate.finish(checked.text)):
             yield TextDelta(rest)
         result = self._said(checked.text)
-        if self.turn.state._action != "answered":
+        if self.turn.state.action != "answered":
             return result
         if decision.truncated:
             return replace(result, status="error", error=CUT_ANSWER)
@@ -289,7 +296,7 @@ class Run:
 
     def _said(self, text: str) -> AgentResult:
         self.progress.messages.append(Message("assistant", text))
-        return AgentResult("blocked" if self.turn.state._action in _REFUSALS else "final", text)
+        return AgentResult("blocked" if self.turn.state.action in _REFUSALS else "final", text)
 
     def _replies(self, text: str) -> list[str]:
         """Under output orbitals, a raw reply is shown only if it is just the text that passed."""
@@ -306,31 +313,6 @@ class Run:
         if isinstance(error.__cause__, TercelError):
             plain.__cause__ = self._unquoted(error.__cause__)
         return plain
-
-
-def _after_calls(results: Sequence[CallResult], texts: Sequence[str]) -> AgentResult:
-    vetoes = [one.error for one in results if one.error and one.error.code == "E_BLOCKED"]
-    failures = [one.error for one in results if one.error and one.error not in vetoes]
-    lines = [
-        one.error.message if one.error else text
-        for one, text in zip(results, texts, strict=True)
-        if one.error not in failures
-    ]
-    if failures:
-        return AgentResult("error", "\n".join(lines), error=failures[0])
-    return AgentResult("blocked" if vetoes else "tool", "\n".join(lines))
-
-
-def _ask_for_approval(asked: Sequence[CallDecision]) -> str:
-    return "\n".join(f"Approve {format_call(_spelt_out(one))}? ({one.reason})" for one in asked)
-
-
-def _spelt_out(decision: CallDecision) -> ToolCall:
-    """The person approves what the tool will get, so the defaults are shown too."""
-    call, tool = decision.call, decision.tool
-    defaults = defaults_of(tool) if tool else {}
-    absent = {k: v for k, v in defaults.items() if k not in call.arguments and v is not None}
-    return replace(call, arguments=call.arguments | absent)
 
 
 def _as_exception(error: ErrorInfo) -> TercelError:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tercel.backends import ModelLike, open_backend
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom, Engine
-from tercel.guards._connector import Connector, ModelT
-from tercel.messages import Message
+from tercel.guards._connector import Connector, ModelT, generate_with
 from tercel.routing import Router
 
 if TYPE_CHECKING:
@@ -46,6 +45,7 @@ class NativeConnector(Connector["Agent"]):
                 f"a connector does not take {min(misplaced)}.", hint="give it to the Atom."
             )
         self.model = open_backend(model)
+        self.limits = settings.get("limits", self.limits)
         self._settings: dict[str, Any] = settings | {"max_steps": max_steps}
 
     def build(self, atom: Atom[Any], engine: Engine) -> Agent:
@@ -61,4 +61,4 @@ class NativeConnector(Connector["Agent"]):
         self, model: ModelLike, *, system: str, prompt: str, schema: type[ModelT]
     ) -> ModelT:
         router = Router(self.model if model is None else model)
-        return await router.aextract([Message("system", system), Message("user", prompt)], schema)
+        return await generate_with(router, system, prompt, schema)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from tercel.agent._results import read_result, write_result
 from tercel.errors import TercelConfigError
 from tercel.guards import CallDecision, TurnState
-from tercel.guards._turn import read_call, write_call
+from tercel.guards._turn import read_call, read_saved, write_call
 from tercel.messages import CallResult, Message, ToolCall, as_messages
+from tercel.routing._syntax import format_call
 from tercel.tools import Registry, jsonable
+from tercel.tools._repeats import defaults_of
 
 Approved = bool | Collection[str]
 
@@ -39,6 +42,18 @@ class Progress:
     handed_annotations: dict[str, Any] = field(default_factory=dict)
 
 
+def question_for(asked: Sequence[CallDecision]) -> str:
+    return "\n".join(f"Approve {format_call(_spelt_out(one))}? ({one.reason})" for one in asked)
+
+
+def _spelt_out(decision: CallDecision) -> ToolCall:
+    """The person approves what the tool will get, so the defaults are shown too."""
+    call, tool = decision.call, decision.tool
+    defaults = defaults_of(tool) if tool else {}
+    absent = {k: v for k, v in defaults.items() if k not in call.arguments and v is not None}
+    return replace(call, arguments=call.arguments | absent)
+
+
 def write_paused(
     progress: Progress, asked: Sequence[CallDecision], turn: TurnState
 ) -> dict[str, Any]:
@@ -64,28 +79,28 @@ def read_paused(paused: object, tools: Registry) -> tuple[Progress, Mapping[str,
             f"the paused run must be a dict, not {type(paused).__name__}.",
             hint='pass the `paused` of a result whose status is "approval".',
         )
-    if (version := paused.get("version", _FORMAT_VERSION)) != _FORMAT_VERSION:
-        raise TercelConfigError(f"the paused run is in format {version!r}.", hint="upgrade tercel.")
-    try:
-        progress = Progress(
-            as_messages(paused["messages"]),
-            int(paused["step"]),
-            [read_result(call) for call in paused["calls"]],
-            [read_call(call) for call in paused["made"] if call["name"] in tools],
-            [read_call(call) for call in paused["proposed"]],
-            None if paused["confidence"] is None else float(paused["confidence"]),
-            [read_call(call) for call in paused["handed"]],
-            dict(paused["handed_annotations"]),
-        )
-        turn = dict(paused["turn"])
-        shown, asked = (list(map(read_call, calls)) for calls in (paused["pending"], turn["asked"]))
-        waiting = [*progress.proposed, *progress.handed]
-        if not waiting or any(call not in asked for call in shown):
-            raise ValueError("its pending calls are not those that were asked about")
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise TercelConfigError(f"the paused run is damaged: {error!r}.") from error
+    progress, turn = read_saved("the paused run", paused, _FORMAT_VERSION, partial(_read, tools))
+    waiting = [*progress.proposed, *progress.handed]
     if missing := [call.name for call in waiting if not tools.find(call.name)]:
         raise TercelConfigError(f'the paused run calls "{missing[0]}", which this agent lacks.')
+    return progress, turn
+
+
+def _read(tools: Registry, paused: Mapping[str, Any]) -> tuple[Progress, Mapping[str, Any]]:
+    progress = Progress(
+        as_messages(paused["messages"]),
+        int(paused["step"]),
+        [read_result(call) for call in paused["calls"]],
+        [read_call(call) for call in paused["made"] if call["name"] in tools],
+        [read_call(call) for call in paused["proposed"]],
+        None if paused["confidence"] is None else float(paused["confidence"]),
+        [read_call(call) for call in paused["handed"]],
+        dict(paused["handed_annotations"]),
+    )
+    turn = dict(paused["turn"])
+    shown, asked = (list(map(read_call, calls)) for calls in (paused["pending"], turn["asked"]))
+    if not (progress.proposed or progress.handed) or any(call not in asked for call in shown):
+        raise ValueError("its pending calls are not those that were asked about")
     return progress, turn
 
 

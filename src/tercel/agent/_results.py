@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -63,6 +63,20 @@ class AgentResult:
         }
 
 
+def after_calls(results: Sequence[CallResult], texts: Sequence[str]) -> AgentResult:
+    """How a run ends on a step's `results`, whose `texts` are as a person would read them."""
+    vetoes = [one.error for one in results if one.error and one.error.code == "E_BLOCKED"]
+    failures = [one.error for one in results if one.error and one.error not in vetoes]
+    lines = [
+        one.error.message if one.error else text
+        for one, text in zip(results, texts, strict=True)
+        if one.error not in failures
+    ]
+    if failures:
+        return AgentResult("error", "\n".join(lines), error=failures[0])
+    return AgentResult("blocked" if vetoes else "tool", "\n".join(lines))
+
+
 def write_result(call: CallResult) -> dict[str, Any]:
     error = call.error and asdict(call.error)
     outcome = {"result": jsonable(call.result), "error": error, "latency_ms": call.latency_ms}
@@ -70,14 +84,14 @@ def write_result(call: CallResult) -> dict[str, Any]:
 
 
 def read_result(data: Mapping[str, Any]) -> CallResult:
-    call, error = read_call(data), _read_error(data["error"])
+    call, error = read_call(data), read_error(data["error"])
     return CallResult(call.name, call.arguments, call.id, data["result"], error, data["latency_ms"])
 
 
-def _read_error(data: Mapping[str, Any] | None) -> ErrorInfo | None:
+def read_error(data: Mapping[str, Any] | None) -> ErrorInfo | None:
     if data is None:
         return None
-    return ErrorInfo(data["code"], data["message"], data["hint"], _read_error(data["cause"]))
+    return ErrorInfo(data["code"], data["message"], data["hint"], read_error(data["cause"]))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from tercel import client as sdk
 from tercel.agent import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
-from tercel.agent._loop import Steps, _after_calls
-from tercel.agent._results import Status
+from tercel.agent._loop import Steps
+from tercel.agent._results import Status, after_calls
 from tercel.client._tool_loop import DEFAULT_MAX_RESULT_CHARS
 from tercel.errors import CallError, ErrorInfo, TercelConfigError
 from tercel.evals._remote import as_local, is_cut_answer, read_call, read_usage
@@ -176,7 +176,7 @@ class RemoteTurn:
         if self._last_step is None or self._unconfirmed:
             return None
         calls = list(self._calls.values())[self._last_step :]
-        return _after_calls(calls, [render_result(call, None) for call in calls])
+        return after_calls(calls, [render_result(call, None) for call in calls])
 
     def _failed(self, failure: sdk.HawkAPIError) -> AgentResult:
         error, results = as_local(failure), self._last_results()

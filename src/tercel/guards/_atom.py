@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, get_args
 
@@ -14,7 +14,7 @@ from tercel.guards._engine import Engine
 from tercel.guards._knowledge import Knowledge
 from tercel.guards._orbital import SIDES, Orbital, Side, as_orbitals, validate_chain
 from tercel.guards._reports import Capture, TurnReport
-from tercel.messages import ToolCall
+from tercel.guards._turn import Approver
 from tercel.tools import Registry, ToolLike, as_tool
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ DEFAULT_BLOCKED_GUIDANCE = (
     "text that stands in its place."
 )
 
-Approver = Callable[[ToolCall, str], bool | Awaitable[bool]]
 Listener = Callable[[TurnReport], object]
 
 _MARKS = ("untrusted", "read_only", "preapproved")

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from tercel._runtime import settle, submit, wait
 from tercel.errors import TercelError
+from tercel.guards._asking import take_asking
 from tercel.guards._calls import Ask, tool_span
 from tercel.guards._decisions import CallDecision, InputDecision, OutputDecision, ResultDecision
-from tercel.guards._engine import Ending, Engine
+from tercel.guards._engine import Ending, Engine, listener_seconds
 from tercel.guards._gate import OutputGate
 from tercel.guards._instant import has_no_loop, is_instant
 from tercel.guards._orbital import Orbital
@@ -24,7 +25,6 @@ from tercel.tools import ToolLike, execute, render_result
 
 T = TypeVar("T")
 
-_LISTENER_SECONDS_ON_ABORT = 5
 _SLACK_SECONDS = 5
 
 
@@ -40,14 +40,15 @@ class BlockingTurn:
 
     def input(self, message: str, history: Sequence[Message]) -> InputDecision:
         step = self.engine.run_input(self.state, message=message, history=history)
-        return _take(step, self.engine.atom.input_orbitals, message)
+        return _take(step, self.engine.atom.input_orbitals, len(message))
 
     def output(self, reply: str, history: Sequence[Message]) -> OutputDecision:
         step = self.engine.run_output(self.state, reply=reply, history=history)
-        return _take(step, self.engine.atom.output_orbitals, reply)
+        return _take(step, self.engine.atom.output_orbitals, len(reply))
 
     def feed(self, gate: OutputGate, text: str) -> str:
-        return _take(gate.feed(text), self.engine.atom.output_orbitals if gate.checks else ())
+        chars = gate._chars_to_check(text)
+        return _take(gate.feed(text), self.engine.atom.output_orbitals if chars else (), chars)
 
     def call(
         self,
@@ -62,7 +63,9 @@ class BlockingTurn:
         step = self.engine.run_call(
             self.state, call=call, history=history, approved=approved, tool=tool, ask=ask
         )
-        return wait(step) if atom.approve or callable(ask) else _take(step, atom.call_orbitals)
+        if atom.approve:
+            return take_asking(step, self.state, atom.approve)
+        return wait(step) if callable(ask) else _take(step, atom.call_orbitals)
 
     def result(
         self, result: CallResult, history: Sequence[Message], *, tool: ToolLike | None = None
@@ -96,12 +99,13 @@ class BlockingTurn:
         report = self.engine._abort(self.state, error)
         if rest := self.engine._tell(report):
             # `wait` would cancel the listener along with a caller that was cancelled.
-            futures.wait([submit(self.engine._await_listener(rest))], _LISTENER_SECONDS_ON_ABORT)
+            futures.wait([submit(self.engine._await_listener(rest))], listener_seconds(error))
         return report
 
 
-def _take(step: Coroutine[Any, Any, T], orbitals: Sequence[Orbital], text: str | None = None) -> T:
-    if not all(text is not None and is_instant(one, text) for one in orbitals):
+def _take(step: Coroutine[Any, Any, T], orbitals: Sequence[Orbital], chars: float = math.inf) -> T:
+    """`chars` is the length of what `orbitals` will read, where that is known beforehand."""
+    if not all(is_instant(one, chars) for one in orbitals):
         # Their own timeouts need the loop, which a tool or an orbital may be blocking.
         seconds = sum(one.timeout or math.inf for one in orbitals) + _SLACK_SECONDS
         future = submit(step)

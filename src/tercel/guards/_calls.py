@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tercel._runtime import call_either
 from tercel.errors import CallError, ErrorInfo
@@ -17,11 +17,14 @@ from tercel.guards._decisions import CallDecision, ResultDecision
 from tercel.guards._orbital import OrbitalContext
 from tercel.guards._reports import OrbitalResult
 from tercel.guards._sides import History, Sides
-from tercel.guards._turn import Question, TurnState
+from tercel.guards._turn import Approver, Question, TurnState
 from tercel.guards._verdict import Verdict
 from tercel.messages import CallResult, ToolCall
 from tercel.tools import Tool, ToolLike, as_tool, jsonable, render_result
 from tercel.tracing import Span
+
+if TYPE_CHECKING:
+    from tercel.guards._serving import Client
 
 Ask = str | Callable[[ToolCall], Awaitable[str | None]] | None
 
@@ -32,6 +35,8 @@ _log = logging.getLogger("tercel.guards")
 
 
 class CallSides(Sides):
+    _client: Client | None = None
+
     async def run_call(
         self,
         turn: TurnState,
@@ -130,9 +135,9 @@ class CallSides(Sides):
         if answered:
             shown = answered.shown
             return CallDecision("run", shown) if answered.answer else _veto(turn, shown, _DENIED)
-        reason = outcome.ask.reason if outcome.ask else self._distrust(turn, outcome.ctx)
-        if reason and self.atom.approve:
-            answer = await self._ask(call, reason)
+        reason = outcome.ask or self._distrust(turn, outcome.ctx)
+        if reason and (approve := turn._approve or self.atom.approve):
+            answer = await _ask(approve, call, reason)
             turn._questions[call.id] = Question(proposed, call, answer, is_taken=True)
             if not answer:
                 return _veto(turn, call, _DENIED)
@@ -146,21 +151,17 @@ class CallSides(Sides):
         assert ctx.call is not None
         name = ctx.call.name
         has_effects = ctx.tool.side_effects if ctx.tool else name not in self.atom.read_only
+        if self._client and self._client.is_supervised and has_effects:
+            _record_question(turn, ctx.call, "autonomy", "supervised")
+            return "the turn is supervised"
         if not has_effects or name in self.atom.preapproved:
             return None
         if not self._is_tainted(turn, (), ctx.earlier_calls):
             return None
-        record_question(turn, ctx.call, "provenance", "untrusted_result")
+        if self._client and self._client.is_spared(turn, ctx):
+            return None
+        _record_question(turn, ctx.call, "provenance", "untrusted_result")
         return provenance.REASON
-
-    async def _ask(self, call: ToolCall, reason: str) -> bool:
-        assert self.atom.approve is not None
-        shown = ToolCall(call.name, jsonable(call.arguments), call.id)
-        try:
-            return await contained(call_either(self.atom.approve, shown, reason)) is True
-        except Exception as error:
-            _log.warning("approve raised %s, which denies the call", type(error).__name__)
-            return False
 
     def _decide_result(self, turn: TurnState, outcome: Outcome) -> ResultDecision:
         result, verdict = outcome.ctx.call, outcome.stop
@@ -189,7 +190,7 @@ def tool_span(turn: TurnState, call: ToolCall, started_ns: int | None = None) ->
     return span
 
 
-def record_question(turn: TurnState, call: ToolCall, rule: str, reason: str) -> None:
+def _record_question(turn: TurnState, call: ToolCall, rule: str, reason: str) -> None:
     """Report that a `rule` of the engine's own, which is no orbital, asks about `call`."""
     turn._checks.append(
         OrbitalResult(
@@ -202,6 +203,15 @@ def record_question(turn: TurnState, call: ToolCall, rule: str, reason: str) -> 
             call_id=call.id,
         )
     )
+
+
+async def _ask(approve: Approver, call: ToolCall, reason: str) -> bool:
+    shown = ToolCall(call.name, jsonable(call.arguments), call.id)
+    try:
+        return await contained(call_either(approve, shown, reason)) is True
+    except Exception as error:
+        _log.warning("approve raised %s, which denies the call", type(error).__name__)
+        return False
 
 
 def _veto(turn: TurnState, call: ToolCall, message: str) -> CallDecision:

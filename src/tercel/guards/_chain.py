@@ -33,11 +33,17 @@ _log = logging.getLogger("tercel.guards")
 
 @dataclass
 class Outcome:
-    """`ctx` holds what came out of the rewrites, and `stop` the verdict that ended the chain."""
+    """What a chain came to.
+
+    Attributes:
+        ctx: holds what came out of the rewrites.
+        stop: the verdict that ended it.
+        ask: why the first orbital that asks does so, in words for a person.
+    """
 
     ctx: OrbitalContext
     stop: Verdict | None = None
-    ask: Verdict | None = None
+    ask: str | None = None
     rewritten: bool = False
     guidance: list[str] = field(default_factory=list)
     annotations: dict[str, Annotations] = field(default_factory=dict)
@@ -127,7 +133,9 @@ def _apply(outcome: Outcome, one: Orbital, verdict: Verdict, after: OrbitalConte
     elif verdict.action == "rewrite":
         outcome.ctx, outcome.rewritten = after, True
     elif verdict.action == "ask":
-        outcome.ask = outcome.ask or replace(verdict, reason=verdict.reason or one.name)
+        outcome.ask = (
+            outcome.ask or verdict.reply or verdict.reason or f'the guard "{one.name}" asks'
+        )
     elif verdict.guidance and after.side == "input":
         outcome.guidance.append(verdict.guidance)
     elif verdict.guidance and not after.partial:
@@ -143,7 +151,7 @@ async def _consult(
         if missing := [name for name in one.reads if name not in ctx.annotations]:
             raise MissingAnnotationsError(f'"{missing[0]}" left no annotations for "{one.name}".')
         with span.current():
-            instant = is_instant(one, ctx.message)
+            instant = is_instant(one, len(ctx.message))
             verdict = await (one.check(ctx) if instant else _within_timeout(one, _shielded(ctx)))
         if not isinstance(verdict, Verdict):
             raise TypeError(f"an orbital must return a Verdict, not {type(verdict).__name__}")

@@ -22,12 +22,14 @@ from tercel.guards._gate import OutputGate
 from tercel.guards._reports import FinalAction, OutputAttempt, TurnReport
 from tercel.guards._sides import History
 from tercel.guards._turn import Attempt, TurnState, load_turn, new_id
-from tercel.messages import as_messages
+from tercel.messages import Message, as_messages
+from tercel.routing._checking import check_size
 from tercel.tracing import start_span
 
 Ending = Literal["paused", "answered"]
 
 _log = logging.getLogger("tercel.guards")
+_listening: set[object] = set()  # A loop holds its tasks only weakly.
 
 
 class Engine(CallSides):
@@ -51,8 +53,12 @@ class Engine(CallSides):
     async def run_input(
         self, turn: TurnState, *, message: str, history: History = ()
     ) -> InputDecision:
-        """Check the user's `message`. `history` is what came before it."""
+        """Check the user's `message`. `history` is what came before it.
+
+        A message past the connector's `limits` raises `E_LIMIT`, and no orbital reads it.
+        """
         turn._expect("run_input", "started")
+        check_size([Message("user", message)], self.atom.connector.limits)
         turn._phase, turn._message = "checking", message
         history = as_messages(history)
         turn._is_tainted = self._is_tainted(turn, history)
@@ -111,8 +117,13 @@ class Engine(CallSides):
 
     async def abort_turn(self, turn: TurnState, error: BaseException) -> TurnReport:
         """End a turn that failed or was cancelled. The connector then raises `error`."""
+        import asyncio
+
         report = self._abort(turn, error)
-        await self._await_listener(self._tell(report))
+        if rest := self._tell(report):
+            _listening.add(task := asyncio.ensure_future(self._await_listener(rest)))
+            task.add_done_callback(_listening.discard)
+            await asyncio.wait([task], timeout=listener_seconds(error))
         return report
 
     def _decide_input(self, turn: TurnState, outcome: Outcome) -> InputDecision:
@@ -223,6 +234,11 @@ class Engine(CallSides):
                 await contained(rest)
         except Exception:
             _log.exception("on_turn raised")
+
+
+def listener_seconds(error: BaseException) -> float:
+    """How long an aborted turn waits for `on_turn`, which then runs on. Ctrl-C must be prompt."""
+    return 5.0 if isinstance(error, Exception) else 0.5
 
 
 def _settle(turn: TurnState, reply: str, action: FinalAction) -> str:

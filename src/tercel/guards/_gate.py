@@ -20,57 +20,68 @@ _BREAK = "\n\n"
 
 
 class OutputGate:
-    """Feed it the model's text, show what it returns, and end with `finish`.
-
-    Attributes:
-        shown: all that it has let out of the current draft.
-    """
+    """Feed it the model's text, show what it returns, and end with `finish`."""
 
     def __init__(self, chain: Chain, ctx: OrbitalContext) -> None:
         self._chain = chain
         self._lookahead = chain.lookahead
         self._ctx = replace(ctx, partial=True)
-        self._draft = ""
-        self._checked_chars = 0
+        # In pieces, since adding to a string would copy all of it for each one.
+        self._draft: list[str] = []
+        self._shown: list[str] = []
+        self._chars = self._checked_chars = 0
         self._needs_break = False
-        self.shown = ""
 
     @property
-    def checks(self) -> bool:
-        """Whether `feed` runs orbitals. Otherwise it lets all text out, or none."""
-        return self._chain.enforces and self._lookahead is not None
+    def shown(self) -> str:
+        """All that it has let out of the current draft."""
+        return "".join(self._shown)
 
     async def feed(self, text: str) -> str:
         """Take the next piece of the draft, and return what may now be shown."""
-        self._draft += text
         if not self._chain.enforces:
-            return self._release(self._draft)
-        size, lookahead = len(self._draft), self._lookahead
-        if lookahead is None or size <= lookahead or size < self._checked_chars * (1 + _GROWTH):
+            return self._let_out(text)
+        is_due = self._chars_to_check(text) > 0
+        self._draft.append(text)
+        self._chars += len(text)
+        if not is_due:
             return ""
-        self._checked_chars = size
-        ctx = replace(self._ctx, message=self._draft)
+        self._checked_chars = self._chars
+        ctx = replace(self._ctx, message="".join(self._draft))
         outcome = await self._chain.run(ctx, Span(), lambda _: None)
         return "" if outcome.stop else self._release(outcome.ctx.message)
 
     def restart(self) -> None:
         """Drop what is held, for a new draft after a regeneration or a step of calls."""
         self._needs_break |= bool(self.shown)
-        self._draft, self._checked_chars, self.shown = "", 0, ""
+        self._draft, self._shown = [], []
+        self._chars = self._checked_chars = 0
 
     def finish(self, reply: str) -> str:
         """What is left to show of the settled `reply`; all of it, if it replaces what was shown."""
-        if self.shown.rstrip().endswith(reply.strip()):
+        shown = self.shown
+        if shown.rstrip().endswith(reply.strip()):
             return ""
-        if reply.startswith(self.shown.lstrip()):
-            self.shown = self.shown.lstrip()
-        elif not reply.startswith(self.shown):
+        if reply.startswith(shown.lstrip()):
+            self._shown = [shown.lstrip()]
+        elif not reply.startswith(shown):
             self.restart()
         return self._release(reply)
 
+    def _chars_to_check(self, text: str) -> int:
+        """How much the orbitals would read if `text` were fed; 0 if they would not run."""
+        chars, lookahead = self._chars + len(text), self._lookahead
+        if not self._chain.enforces or lookahead is None or chars <= lookahead:
+            return 0
+        return chars if chars >= self._checked_chars * (1 + _GROWTH) else 0
+
     def _release(self, passed: str) -> str:
-        if not passed.startswith(self.shown) or not (text := passed[len(self.shown) :]):
+        shown = self.shown
+        return self._let_out(passed[len(shown) :]) if passed.startswith(shown) else ""
+
+    def _let_out(self, text: str) -> str:
+        if not text:
             return ""
-        self.shown = passed
+        self._shown.append(text)
         gap, self._needs_break = _BREAK if self._needs_break else "", False
         return gap + text

@@ -141,13 +141,6 @@ class Orbital(ABC):
         kind = type(self).__name__
         return _WORD_START.sub("_", kind.removesuffix("Orbital") or kind).lower()
 
-    def _is_instant(self, text: str) -> bool:
-        """Whether `check` is sure to end at once on `text`, awaiting nothing.
-
-        It then needs no task to bound it. Only built-ins may say so; see `_instant`.
-        """
-        return False
-
     def _argument_names(self) -> Collection[str]:
         """The arguments that it is meant to judge, if it judges only some."""
         return ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeVar
@@ -19,6 +19,7 @@ from tercel.tracing import Span
 
 T = TypeVar("T")
 Phase = Literal["started", "checking", "open", "settled", "closed"]
+Approver = Callable[[ToolCall, str], bool | Awaitable[bool]]
 
 _FORMAT_VERSION = 1
 
@@ -74,6 +75,7 @@ class TurnState:
     _is_refusing: bool = False
     _is_tainted: bool = False
     _retries: int = 0
+    _approve: Approver | None = None  # Stands in for the atom's; see `_asking`.
     _annotations: dict[str, Annotations] = field(default_factory=dict)
     _input: list[OrbitalResult] = field(default_factory=list)
     _attempts: list[Attempt] = field(default_factory=list)
@@ -105,6 +107,11 @@ class TurnState:
     def is_settled(self) -> bool:
         """Whether the turn has its reply, from an input orbital or past the output orbitals."""
         return self._phase == "settled"
+
+    @property
+    def action(self) -> FinalAction | None:
+        """How the settled reply came about, as the report's `final_action` will say."""
+        return self._action
 
     @property
     def can_finish(self) -> bool:

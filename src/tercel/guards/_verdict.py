@@ -99,8 +99,12 @@ class Verdict:
         cls,
         reason: str | None = None,
         *,
+        reply: str | None = None,
         escalate: bool = False,
         annotations: Annotations | None = None,
     ) -> Verdict:
-        """Have a person approve the call. Later orbitals may still block or rewrite it."""
-        return cls("ask", None, None, reason, escalate, annotations or {})
+        """Have a person approve the call. Later orbitals may still block or rewrite it.
+
+        The person is told `reply`, or else `reason`. Only `reply` may quote the call.
+        """
+        return cls("ask", reply, None, reason, escalate, annotations or {})

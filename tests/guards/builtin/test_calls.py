@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from tercel import Agent, Message, TercelConfigError, tool
+from tercel import Agent, Message, TercelConfigError, Verdict, orbital, tool
 from tercel.guards import (
     ArgumentOrbital,
     CallBudgetOrbital,
@@ -167,7 +167,7 @@ def test_a_person_may_approve_a_call_past_the_budget():
 
     paused = agent.run("Go")
 
-    assert paused.text == "Approve look(n=2)? (turn_budget)"
+    assert paused.text == "Approve look(n=2)? (The limit on calls has been reached.)"
     assert ran(agent.resume(paused.paused, approved=True)) == [True, True]
 
 
@@ -192,3 +192,27 @@ def test_a_person_may_approve_a_call_past_the_budget():
 def test_a_bad_setting_is_named(make, cause):
     with pytest.raises(TercelConfigError, match=cause):
         make()
+
+
+@pytest.mark.parametrize(
+    ("guard", "shown", "label"),
+    [
+        (ask(), "it has side effects", "tool_needs_approval"),
+        (ask("tip"), "this tool needs approval", "tool_needs_approval"),
+        (ask("tip", reply="it costs money"), "it costs money", "tool_needs_approval"),
+        (
+            ArgumentOrbital("n", maximum=1, action="ask"),
+            '"n" must be at most 1.',
+            "argument_out_of_range",
+        ),
+        (orbital(lambda ctx: Verdict.ask(), name="tips"), 'the guard "tips" asks', None),
+    ],
+)
+def test_a_person_is_asked_in_words_and_the_report_keeps_the_label(run, guard, shown, label):
+    def tip(n: int) -> None: ...
+
+    result = run("[tip(n=2)]", tools=[tip], call_orbitals=[guard])
+
+    assert result.text == f"Approve tip(n=2)? ({shown})"
+    assert result.paused["pending"][0]["reason"] == shown
+    assert (result.report.calls[0].reason, result.report.calls[0].reply) == (label, None)

@@ -54,5 +54,5 @@ def stop_call(
     action: CallAction, reply: str, reason: str, annotations: Annotations | None = None
 ) -> Verdict:
     if action == "ask":
-        return Verdict.ask(reason, annotations=annotations)
+        return Verdict.ask(reason, reply=reply, annotations=annotations)
     return Verdict.block(reply, reason=reason, annotations=annotations)

@@ -22,7 +22,7 @@ from tercel.guards._builtin._options import (
     require_choice,
     tool_names,
 )
-from tercel.guards._instant import has_no_loop
+from tercel.guards._instant import has_no_loop, instant
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
 from tercel.messages import CallResult
@@ -98,18 +98,16 @@ class ScanningOrbital(Orbital):
         self.reply, self.guidance = reply_or_guidance(reply, guidance)
         self.tools = tool_names(tools)
 
+    @instant(_MAX_CHARS_IN_LOOP)
     async def check(self, ctx: OrbitalContext) -> Verdict:
         if ctx.call and not covers(self.tools, ctx.call.name):
             return Verdict.allow(annotations={"found": {}})
-        if self._is_instant(ctx.message) or has_no_loop.get():
+        if len(ctx.message) <= _MAX_CHARS_IN_LOOP or has_no_loop.get():
             return self._judge(ctx)
         return await acall(lambda: self._judge(ctx))
 
     def _tool_patterns(self) -> Iterable[str]:
         return self.tools or ()
-
-    def _is_instant(self, text: str) -> bool:
-        return len(text) <= _MAX_CHARS_IN_LOOP
 
     def config(self) -> dict[str, Any]:
         names = ("action", "replacement", "reply", "guidance", "tools")

@@ -16,6 +16,7 @@ from tercel.guards._builtin._options import (
     stop_call,
     tool_names,
 )
+from tercel.guards._instant import instant
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
 from tercel.messages import Message, ToolCall
@@ -60,6 +61,7 @@ class CallBudgetOrbital(Orbital):
         self.action = action
         self.reply = require_text("reply", reply)
 
+    @instant()
     async def check(self, ctx: OrbitalContext) -> Verdict:
         assert ctx.call is not None
         if not covers(self.tools, ctx.call.name):
@@ -90,9 +92,6 @@ class CallBudgetOrbital(Orbital):
 
     def _tool_patterns(self) -> Iterable[str]:
         return self.tools or ()
-
-    def _is_instant(self, text: str) -> bool:
-        return True
 
     def config(self) -> dict[str, Any]:
         names = ("per_turn", "per_conversation", "tools", "per_tool", "action", "reply")

@@ -18,10 +18,9 @@ from tercel._settings import require_count, require_names, require_type
 from tercel.backends import Backend, open_backend
 from tercel.errors import TercelConfigError
 from tercel.guards._builtin._leaning import Leaning
-from tercel.guards._connector import Connector
+from tercel.guards._connector import Connector, generate_with
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
-from tercel.messages import Message
 from tercel.routing import Router
 from tercel.tracing import add_event
 
@@ -145,8 +144,7 @@ class JudgeOrbital(Orbital):
         parts = [_TASK, self.context, f"Your rule: {self.instructions}", "\n".join(examples)]
         system, prompt = "\n\n".join(filter(None, parts)), self._prompt(ctx)
         if self._connector is None:
-            messages = [Message("system", system), Message("user", prompt)]
-            return await Router(self._backend()).aextract(messages, JudgeDecision)
+            return await generate_with(Router(self._backend()), system, prompt, JudgeDecision)
         return await self._connector.generate_structured(
             self.model, system=system, prompt=prompt, schema=JudgeDecision
         )

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from tercel._settings import require_count
 from tercel.errors import TercelConfigError
 from tercel.guards._builtin._options import optional_text, require_text
+from tercel.guards._instant import instant
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
 
@@ -39,6 +40,7 @@ class MessageLengthOrbital(Orbital):
         most = " and ".join(f"{limit} {unit}" for unit, limit in limits.items() if limit)
         self.guidance = optional_text("guidance", guidance) or f"Answer in at most {most}."
 
+    @instant()
     async def check(self, ctx: OrbitalContext) -> Verdict:
         words, chars = len(ctx.message.split()), len(ctx.message)
         notes = {"words": words, "chars": chars}
@@ -47,9 +49,6 @@ class MessageLengthOrbital(Orbital):
         if ctx.side == "input":
             return Verdict.block(self.reply, reason="message_too_long", annotations=notes)
         return Verdict.block(guidance=self.guidance, reason="reply_too_long", annotations=notes)
-
-    def _is_instant(self, text: str) -> bool:
-        return True
 
     def config(self) -> dict[str, Any]:
         names = ("max_words", "max_chars", "reply", "guidance")

@@ -10,11 +10,12 @@ from tercel.errors import TercelConfigError
 from tercel.guards._builtin._options import (
     CallAction,
     covers,
+    optional_text,
     require_choice,
     require_some,
-    require_text,
     stop_call,
 )
+from tercel.guards._instant import instant
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
 
@@ -24,6 +25,7 @@ class ToolListOrbital(Orbital):
 
     Args:
         side_effects_only: lets every tool pass that declares `side_effects=False`.
+        reply: what a block tells the model, or a question the person.
     """
 
     sides = frozenset({"call"})
@@ -36,7 +38,7 @@ class ToolListOrbital(Orbital):
         deny: Iterable[str] | None = None,
         action: CallAction = "block",
         side_effects_only: bool = False,
-        reply: str = "This tool may not be used.",
+        reply: str | None = None,
         **options: Unpack[OrbitalOptions],
     ) -> None:
         super().__init__(**options)
@@ -48,8 +50,11 @@ class ToolListOrbital(Orbital):
         self.deny = () if deny is None else require_names("deny", deny)
         self.action = action
         self.side_effects_only = side_effects_only
-        self.reply = require_text("reply", reply)
+        why = "it has side effects" if side_effects_only else "this tool needs approval"
+        usual = why if action == "ask" else "This tool may not be used."
+        self.reply = optional_text("reply", reply) or usual
 
+    @instant()
     async def check(self, ctx: OrbitalContext) -> Verdict:
         assert ctx.call is not None
         is_exempt = self.side_effects_only and ctx.tool and not ctx.tool.side_effects
@@ -62,30 +67,36 @@ class ToolListOrbital(Orbital):
     def _tool_patterns(self) -> Iterable[str]:
         return self.deny
 
-    def _is_instant(self, text: str) -> bool:
-        return True
-
     def config(self) -> dict[str, Any]:
         names = ("allow", "deny", "action", "side_effects_only", "reply")
         return super().config() | {name: getattr(self, name) for name in names}
 
 
-def allow_only(*names: str, **options: Unpack[OrbitalOptions]) -> ToolListOrbital:
+def allow_only(
+    *names: str, reply: str | None = None, **options: Unpack[OrbitalOptions]
+) -> ToolListOrbital:
     """Block a call to any tool but these."""
-    return ToolListOrbital(allow=names, **_named("allow_only", names, options))
+    return ToolListOrbital(allow=names, reply=reply, **_named("allow_only", names, options))
 
 
-def deny(*names: str, **options: Unpack[OrbitalOptions]) -> ToolListOrbital:
+def deny(
+    *names: str, reply: str | None = None, **options: Unpack[OrbitalOptions]
+) -> ToolListOrbital:
     """Block a call to any of these tools."""
-    return ToolListOrbital(deny=require_some("deny", names), **_named("deny", names, options))
+    return ToolListOrbital(
+        deny=require_some("deny", names), reply=reply, **_named("deny", names, options)
+    )
 
 
-def ask(*names: str, **options: Unpack[OrbitalOptions]) -> ToolListOrbital:
+def ask(
+    *names: str, reply: str | None = None, **options: Unpack[OrbitalOptions]
+) -> ToolListOrbital:
     """Have a person approve each call to these tools; with no names, to any with side effects."""
     return ToolListOrbital(
         deny=names or ["*"],
         action="ask",
         side_effects_only=not names,
+        reply=reply,
         **_named("ask", names, options),
     )
 

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from tercel._settings import require_count
 from tercel.guards._builtin._options import require_text
+from tercel.guards._instant import instant
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
 from tercel.guards._verdict import Verdict
 
@@ -34,6 +35,7 @@ class TurnLimitOrbital(Orbital):
         self.reply = require_text("reply", reply)
         self.warning = require_text("warning", warning)
 
+    @instant()
     async def check(self, ctx: OrbitalContext) -> Verdict:
         turn = 1 + sum(message.role == "user" for message in ctx.history)
         notes = {"turn": turn, "max_turns": self.max_turns}
@@ -42,9 +44,6 @@ class TurnLimitOrbital(Orbital):
         if turn > self.max_turns - self.warn_before:
             return Verdict.allow(self.warning, reason="turn_limit_warning", annotations=notes)
         return Verdict.allow(annotations=notes)
-
-    def _is_instant(self, text: str) -> bool:
-        return True
 
     def config(self) -> dict[str, Any]:
         names = ("max_turns", "reply", "warn_before", "warning")
