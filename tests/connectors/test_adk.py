@@ -22,7 +22,7 @@ from pydantic import BaseModel
 
 from tercel import Atom, Injected, Message, ToolCall, Verdict, orbital, tool
 from tercel.connectors import ADKConnector
-from tercel.connectors.adk._content import call_part, read_history, reply_text, to_messages
+from tercel.connectors.adk._messages import call_part, read_history, read_messages, reply_text
 from tercel.errors import CallError, TercelConfigError
 from tercel.testing.contract import ConnectorContract, Conversation, Harness, ModelFailure, Script
 
@@ -44,7 +44,7 @@ class Played(BaseLlm):
 
     async def generate_content_async(self, llm_request, stream=False):
         system = Message("system", llm_request.config.system_instruction)
-        reply = self.script.reply([system, *to_messages(llm_request.contents)])
+        reply = self.script.reply([system, *read_messages(llm_request.contents)])
         whole = content(reply) if isinstance(reply, str) else content(*reply)
         for part in whole.parts if stream else ():
             for word in re.findall(r"\s*\S+", part.text or ""):

@@ -2,8 +2,10 @@
 
 import pytest
 
-from tercel import TercelConfigError, connectors
+from tercel import Atom, Limits, Router, TercelConfigError, TercelError, connectors, orbital
 from tercel.connectors._shared import Arrival, as_model
+from tercel.guards import BlockingTurn
+from tercel.testing import ScriptedBackend
 
 NAMES = [f"{name}Connector" for name in ("PydanticAI", "LangChain", "OpenAIAgents", "MAF", "ADK")]
 
@@ -42,3 +44,13 @@ def test_any_other_text_is_the_frameworks_name(name):
 def test_one_message_stands_in_for_the_new_ones(is_stored, replaced):
     roles = ["user", "assistant", "user", "system", "user", "system"]
     assert Arrival(roles, str, is_stored=is_stored).replaced("*") == replaced
+
+
+def test_a_message_past_the_models_limit_reaches_no_orbital(connector):
+    seen, router = [], Router(ScriptedBackend([]), limits=Limits(max_request_bytes=10))
+    made = connector(router)
+    atom = Atom(name="a", instructions="", connector=made, input_orbitals=[orbital(seen.append)])
+    engine = atom.create_engine()
+    with pytest.raises(TercelError, match="E_LIMIT"):
+        BlockingTurn(engine, engine.start_turn()).input("é" * 6, ())
+    assert (seen, made.model.router) == ([], router)

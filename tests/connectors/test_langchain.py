@@ -13,7 +13,7 @@ from langgraph.types import Command
 from langsmith import tracing_context
 
 from tercel.connectors import LangChainConnector
-from tercel.connectors.langchain._messages import from_call, last_chunk, to_messages
+from tercel.connectors.langchain._messages import from_call, last_chunk, read_messages
 from tercel.testing import contract
 
 
@@ -38,7 +38,7 @@ class Played(BaseChatModel):
 
     def _reply(self, messages, offered=(), forced=False):
         self.received.append((messages, offered))
-        reply = self.script.reply(to_messages(messages))
+        reply = self.script.reply(read_messages(messages))
         if isinstance(reply, AIMessage):
             return reply
         if not isinstance(reply, str):
@@ -96,7 +96,7 @@ class Thread(contract.Conversation):
         return self.keep(await self.agent.ainvoke(answer, self.config))
 
     async def history(self):
-        return to_messages((await self.agent.aget_state(self.config)).values["messages"])
+        return read_messages((await self.agent.aget_state(self.config)).values["messages"])
 
     async def stored(self):
         saver = self.agent.checkpointer

@@ -47,7 +47,7 @@ from pydantic_ai.usage import RequestUsage
 
 from tercel import Atom, Injected, Message, Verdict, orbital, tool
 from tercel.connectors import PydanticAIConnector
-from tercel.connectors.pydantic_ai._messages import read_history
+from tercel.connectors.pydantic_ai._messages import read_messages
 from tercel.errors import TercelConfigError
 from tercel.guards import DEFAULT_BLOCKED_PLACEHOLDER, JudgeOrbital
 from tercel.messages import ToolCall
@@ -61,7 +61,7 @@ def played(script):
     """A model that plays `script`, whose steps may also hold Pydantic AI's own parts."""
 
     def parts(messages, info):
-        reply = script.reply([Message("system", info.instructions or ""), *read_history(messages)])
+        reply = script.reply([Message("system", info.instructions or ""), *read_messages(messages)])
         if not isinstance(reply, str):
             return [
                 ToolCallPart(one.name, one.arguments, one.id) if isinstance(one, ToolCall) else one
@@ -133,7 +133,7 @@ class Chat(Conversation):
         return self.send_sync(None, deferred_tool_results=self.answers(approved))
 
     async def history(self):
-        return read_history(self.messages)
+        return read_messages(self.messages)
 
     async def stored(self):
         return self.text()
@@ -492,7 +492,7 @@ class TestText:
         history = [ModelRequest.user_text_prompt(text) for text in ("contraband", "Hi")]
         for prompt in (None, ["And", "this"]):
             result = desk.agent.run_sync(prompt, message_history=history)
-            said = [one.content for one in read_history(result.all_messages())]
+            said = [one.content for one in read_messages(result.all_messages())]
             assert said == [DEFAULT_BLOCKED_PLACEHOLDER, "No."]
         assert desk.agent.run_sync(message_history=history[1:]).output == "Hello."
 
@@ -572,7 +572,7 @@ class TestText:
         judge = JudgeOrbital(instructions="Block smuggling.")
         desk = Desk(json.dumps({**decision, "guidance": None}), input_orbitals=[judge])
         assert asyncio.run(desk.send("contraband")) == "No."
-        assert [one.content for one in read_history(desk.captured[0])] == [
+        assert [one.content for one in read_messages(desk.captured[0])] == [
             DEFAULT_BLOCKED_PLACEHOLDER,
             "No.",
         ]

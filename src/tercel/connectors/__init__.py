@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from tercel.agent._native import NativeConnector
 from tercel.connectors._shared import Draft, aborting, guarded_response, injected_values, perform
-from tercel.guards._connector import AgentT, Connector, ModelT, render_guidance
-from tercel.routing._chat import ChatRequest, achat, chat
+from tercel.guards._connector import Connector, render_guidance
 
 if TYPE_CHECKING:
     from tercel.connectors.adk import ADKConnector as ADKConnector
@@ -19,15 +18,10 @@ if TYPE_CHECKING:
 
 # The frameworks' connectors are left out, so that `import *` needs no extra.
 __all__ = [
-    "AgentT",
-    "ChatRequest",
     "Connector",
     "Draft",
-    "ModelT",
     "NativeConnector",
     "aborting",
-    "achat",
-    "chat",
     "guarded_response",
     "injected_values",
     "perform",

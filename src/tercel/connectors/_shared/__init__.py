@@ -1,8 +1,8 @@
 """What is the same in every framework. `tercel.connectors` exports the part that others need."""
 
 from tercel.connectors._shared import _refusals as refusals
-from tercel.connectors._shared._arrival import Arrival
-from tercel.connectors._shared._models import AnyModel, as_model, read_response_format
+from tercel.connectors._shared._arrival import Arrival, read_role
+from tercel.connectors._shared._models import AnyModel, as_model, limits_of, read_response_format
 from tercel.connectors._shared._steps import (
     TOOL_ASKS,
     Attempt,
@@ -11,9 +11,12 @@ from tercel.connectors._shared._steps import (
     distinct_ids,
     guarded_response,
     perform,
+    raised,
+    result_of,
+    with_guidance,
 )
 from tercel.guards._chain import as_json
-from tercel.guards._connector import Connector, ModelT, render_guidance
+from tercel.guards._connector import Connector, ModelT, generate_with, render_guidance
 from tercel.guards._turn import read_call, read_saved, write_call
 from tercel.tools._injected import injected_values
 
@@ -29,13 +32,19 @@ __all__ = [
     "as_json",
     "as_model",
     "distinct_ids",
+    "generate_with",
     "guarded_response",
     "injected_values",
+    "limits_of",
     "perform",
+    "raised",
     "read_call",
     "read_response_format",
+    "read_role",
     "read_saved",
     "refusals",
     "render_guidance",
+    "result_of",
+    "with_guidance",
     "write_call",
 ]

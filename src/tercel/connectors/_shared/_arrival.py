@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
+from tercel.messages import Role
+
 T = TypeVar("T")
+
+_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
+
+
+def read_role(role: str) -> Role:
+    """Who says a message's words. A role that is not known is the user's, whose text is checked."""
+    return _ROLES.get(role, "user")
 
 
 class Arrival(Generic[T]):

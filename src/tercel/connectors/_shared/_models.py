@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from tercel._settings import DEFAULT_LIMITS, Limits
 from tercel.backends import Backend, ModelLike
 from tercel.errors import TercelConfigError
 from tercel.routing import Router
@@ -41,6 +42,12 @@ def as_model(
     raise TercelConfigError(
         f"model must be one of the framework's, or a router, a backend or a spec, not {model!r}."
     )
+
+
+def limits_of(model: object) -> Limits:
+    """Those of a `TercelModel`, and the usual ones for any other."""
+    router = getattr(model, "router", None)
+    return router.limits if isinstance(router, Router) else DEFAULT_LIMITS
 
 
 def read_response_format(wanted: Any) -> Mapping[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -9,9 +10,11 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from tercel._runtime import acall
+from tercel.errors import ErrorInfo
 from tercel.guards import BlockingTurn, CallDecision, Engine, ResultDecision, TurnState
 from tercel.guards._connector import render_guidance
-from tercel.messages import Message, new_call_id
+from tercel.messages import CallResult, Message, ToolCall, new_call_id
+from tercel.tools._render import describe_exception
 
 ResponseT = TypeVar("ResponseT")
 
@@ -66,6 +69,11 @@ async def guarded_response(
         return
 
 
+def with_guidance(system: str | None, guidance: str) -> str:
+    """A system prompt, followed by what `guarded_response` gave an attempt."""
+    return "\n\n".join(filter(None, (system, guidance)))
+
+
 def distinct_ids(
     ids: Iterable[str | None], history: Iterable[Message] = (), new: Callable[[], str] = new_call_id
 ) -> list[str]:
@@ -86,6 +94,20 @@ async def perform(
 ) -> ResultDecision:
     """Carry out a `run` or a `skip` of one of the atom's tools, result orbitals included."""
     return await acall(partial(BlockingTurn(engine, turn).perform, decision, history, context))
+
+
+def result_of(
+    call: ToolCall, started: float, value: Any = None, failure: str | None = None
+) -> CallResult:
+    """What came of a call that the framework has run since `started`, by `time.perf_counter`."""
+    error = None if failure is None else ErrorInfo("E_TOOL_EXCEPTION", failure)
+    latency_ms = (time.perf_counter() - started) * 1000
+    return CallResult(call.name, call.arguments, call.id, value, error, latency_ms)
+
+
+def raised(name: str, error: BaseException) -> str:
+    """The failure of one of the framework's tools, in the words used for the atom's."""
+    return f'tool "{name}" raised {describe_exception(error)}'
 
 
 @asynccontextmanager

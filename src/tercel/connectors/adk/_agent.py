@@ -12,9 +12,9 @@ from google.adk.models import BaseLlm
 from pydantic import Field
 
 from tercel.connectors._shared import refusals
-from tercel.connectors.adk._content import reply_text, saying
+from tercel.connectors.adk._messages import reply_text, saying
 from tercel.connectors.adk._plugin import GuardPlugin, Run
-from tercel.connectors.adk._reply import GuardedModel
+from tercel.connectors.adk._replies import GuardedModel
 
 
 class GuardedAgent(LlmAgent):

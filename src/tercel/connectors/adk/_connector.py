@@ -13,9 +13,9 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.tools.base_toolset import BaseToolset
 from pydantic import ValidationError
 
-from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
+from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, limits_of, refusals
 from tercel.connectors.adk._agent import GuardedAgent
-from tercel.connectors.adk._content import reply_text, saying
+from tercel.connectors.adk._messages import reply_text, saying
 from tercel.connectors.adk._model import TercelModel
 from tercel.connectors.adk._plugin import GuardPlugin
 from tercel.connectors.adk._refusals import check_options, check_tools, name_of
@@ -38,6 +38,7 @@ class ADKConnector(Connector[App]):
     def __init__(self, model: BaseLlm | AnyModel = None, **options: Any) -> None:
         refusals.check_options(options, _OPTIONS)
         self.model = _as_model(model)
+        self.limits = limits_of(self.model)
         self._tools = _listed(options.pop("tools", None))
         self._options = options
         self.tool_names = [name_of(one) for one in self._tools if not isinstance(one, BaseToolset)]

@@ -13,14 +13,14 @@ from google.genai import types
 from pydantic import PrivateAttr
 
 from tercel.connectors._shared import AnyModel, refusals
-from tercel.connectors.adk._content import (
+from tercel.connectors.adk._messages import (
     call_part,
     json_schema,
     parts_of,
+    read_messages,
     require_text,
     saying,
     system_text,
-    to_messages,
 )
 from tercel.connectors.adk._refusals import hosted_tool
 from tercel.connectors.adk._tools import describe
@@ -54,6 +54,10 @@ class TercelModel(BaseLlm):
         self._router = as_router(model, settings)
 
     @property
+    def router(self) -> Router:
+        return self._router
+
+    @property
     def capabilities(self) -> LlmCapabilities:
         # Otherwise ADK asks for structure through a tool, whose call grounding would refuse.
         return LlmCapabilities(output_schema_and_tools=True)
@@ -82,7 +86,7 @@ def _read(request: LlmRequest) -> ChatRequest:
     calling = config.tool_config and config.tool_config.function_calling_config
     calling = calling or types.FunctionCallingConfig()
     return ChatRequest(
-        [*system, *to_messages(request.contents)],
+        [*system, *read_messages(request.contents)],
         _tools(request),
         _CHOICES.get(calling.mode, "auto"),
         schema=_answer_schema(config),

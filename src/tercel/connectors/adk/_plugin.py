@@ -17,8 +17,8 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from tercel.connectors._shared import aborting, refusals
-from tercel.connectors.adk._content import (
+from tercel.connectors._shared import aborting, raised, refusals
+from tercel.connectors.adk._messages import (
     Response,
     parts_of,
     read_history,
@@ -27,13 +27,12 @@ from tercel.connectors.adk._content import (
     saying,
     user_text,
 )
-from tercel.connectors.adk._pause import Pause, read_answers
+from tercel.connectors.adk._paused import Paused, read_answers
 from tercel.connectors.adk._refusals import check_run_config
-from tercel.connectors.adk._reply import Replies
-from tercel.connectors.adk._step import Steps
+from tercel.connectors.adk._replies import Replies
+from tercel.connectors.adk._steps import Steps
 from tercel.errors import CallError, TercelConfigError
 from tercel.guards import Engine, TurnState
-from tercel.tools._render import describe_exception
 
 Context = InvocationContext | ReadonlyContext
 
@@ -52,7 +51,7 @@ class Run:
     replies: Replies
     steps: Steps
     reply: str | None = None
-    pause: Pause | None = None
+    pause: Paused | None = None
     answers: dict[str, ToolConfirmation] = field(default_factory=dict)
     is_delivered: bool = False
 
@@ -165,7 +164,7 @@ class GuardPlugin(BasePlugin):
         is_unknown = type(tool) is BaseTool  # ADK's stand-in, for which it has its own words.
         if is_unknown or isinstance(error, TercelConfigError):
             return None
-        return {"error": f'tool "{tool.name}" raised {describe_exception(error)}'}
+        return {"error": raised(tool.name, error)}
 
     def _resume(self, ctx: InvocationContext, message: types.Content) -> None:
         if (answered := read_answers(ctx.session.events, message)) is None:

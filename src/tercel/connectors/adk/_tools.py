@@ -11,7 +11,7 @@ from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from tercel.connectors._shared import injected_values
-from tercel.connectors.adk._content import Response, json_schema
+from tercel.connectors.adk._messages import Response, json_schema
 from tercel.tools import Tool, as_tool
 
 

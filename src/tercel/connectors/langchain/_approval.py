@@ -15,7 +15,7 @@ from langgraph.types import interrupt
 from pydantic import BaseModel, Field, create_model
 
 from tercel.connectors._shared import read_call, refusals, write_call
-from tercel.connectors.langchain._messages import from_call, last_step, to_call, to_messages
+from tercel.connectors.langchain._messages import from_call, last_step, read_messages, to_call
 from tercel.connectors.langchain._run import SAVED_KEY, UNTRUSTED_KEY, Run, muted
 from tercel.guards import CallDecision
 from tercel.messages import CallResult, Message, ToolCall
@@ -36,7 +36,7 @@ def check_step(run: Run, state: State, natives: Registry) -> dict[str, Any] | No
     calls = [to_call(call) for call in made.tool_calls if call["id"] not in answered]
     if not calls:
         return None
-    history = to_messages(state["messages"])
+    history = read_messages(state["messages"])
     decisions = [_check(run, call, history, natives) for call in calls]
     if not (asked := [decision for decision in decisions if decision.kind == "ask"]):
         return _clear(run, state, calls, decisions)
@@ -53,7 +53,7 @@ def answer_step(run: Run, state: State, natives: Registry) -> dict[str, Any] | N
     if not (pending := saved.get("pending")):
         return None
     answers = dict(zip((call["id"] for call in pending), _ask(pending), strict=True))
-    calls, history = list(map(read_call, saved["proposed"])), to_messages(state["messages"])
+    calls, history = list(map(read_call, saved["proposed"])), read_messages(state["messages"])
     decisions = [recheck(run, call, history, natives, answers.get(call.id)) for call in calls]
     return _clear(run, state, calls, decisions)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Any
 
 from langchain.agents.middleware.types import ToolCallRequest
@@ -12,18 +11,17 @@ from langchain_core.messages import ToolMessage, convert_to_messages
 from langchain_core.tools import StructuredTool
 from langgraph.types import Command
 
-from tercel.connectors._shared import read_call, refusals
+from tercel.connectors._shared import read_call, refusals, result_of
 from tercel.connectors.langchain._approval import recheck, result_message
 from tercel.connectors.langchain._messages import (
     from_call,
+    read_messages,
     require_text,
     text_of,
     to_call,
-    to_messages,
 )
 from tercel.connectors.langchain._run import SAVED_KEY, Run, muted
-from tercel.errors import ErrorInfo
-from tercel.messages import CallResult, ToolCall
+from tercel.messages import ToolCall
 from tercel.tools import Registry
 
 Outcome = ToolMessage | Command[Any]
@@ -60,7 +58,7 @@ def carry_out_hidden(
 
 def carry_out(run: Run, request: ToolCallRequest, handler: Handler, natives: Registry) -> Outcome:
     """Pass a cleared call to the other middleware and the tool, and check what comes back."""
-    call, history = to_call(request.tool_call), to_messages(request.state["messages"])
+    call, history = to_call(request.tool_call), read_messages(request.state["messages"])
     if call.id not in run.cleared:  # The run that cleared it was paused, or failed.
         saved = request.state.get(SAVED_KEY) or {}
         if call not in map(read_call, saved.get("cleared", ())):
@@ -78,7 +76,10 @@ def carry_out(run: Run, request: ToolCallRequest, handler: Handler, natives: Reg
     message = _message_in(outcome, call)
     if run.engine.enforces("result"):
         require_text("result orbitals", [message])
-    result = _result_of(call, message, (time.perf_counter() - started) * 1000)
+    if message.status == "error":
+        result = result_of(call, started, failure=text_of(message))
+    else:
+        result = result_of(call, started, text_of(message))
     checked = run.turn.result(result, history, tool=cleared.tool)
     # An artifact, or the rest of a command's update, may be another copy of the original.
     return outcome if checked.kind == "accept" else result_message(checked.result)
@@ -94,7 +95,7 @@ def perform(run: Run, request: ToolCallRequest) -> ToolMessage:
     """Run one of the atom's tools: once, however often other middleware asks."""
     call = to_call(request.tool_call)
     if call.id not in run.performed:
-        history, context = to_messages(request.state["messages"]), request.runtime.context
+        history, context = read_messages(request.state["messages"]), request.runtime.context
         decision = run.turn.perform(run.cleared[call.id], history, run.injected(context))
         run.performed[call.id] = decision.result
     return result_message(run.performed[call.id])
@@ -113,10 +114,3 @@ def _message_in(outcome: object, call: ToolCall) -> ToolMessage:
         "it returned a handoff or further messages",
         "return a value, or a Command whose update has one ToolMessage.",
     )
-
-
-def _result_of(call: ToolCall, message: ToolMessage, latency_ms: float) -> CallResult:
-    result = CallResult(call.name, call.arguments, call.id, latency_ms=latency_ms)
-    if message.status == "error":
-        return replace(result, error=ErrorInfo("E_TOOL_EXCEPTION", text_of(message)))
-    return replace(result, result=text_of(message))

@@ -16,9 +16,17 @@ from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_native_tool
 from langchain_core.utils.function_calling import convert_to_openai_function
 
-from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
+from tercel.connectors._shared import (
+    AnyModel,
+    Connector,
+    ModelT,
+    as_model,
+    generate_with,
+    limits_of,
+    refusals,
+)
 from tercel.connectors.langchain._graph import Graph, GuardedGraph
-from tercel.connectors.langchain._messages import AtomTool, to_messages
+from tercel.connectors.langchain._messages import AtomTool
 from tercel.connectors.langchain._middleware import Approval, Core, Guard
 from tercel.connectors.langchain._model import TercelModel
 from tercel.connectors.langchain._refusals import require_guardable
@@ -40,6 +48,7 @@ class LangChainConnector(Connector[Graph]):
     def __init__(self, model: BaseChatModel | AnyModel = None, **options: Any) -> None:
         refusals.check_options(options, _OPTIONS)
         self.model = _as_chat_model(model)
+        self.limits = limits_of(self.model)
         self._tools = list(map(_as_tool, options.pop("tools", None) or ()))
         self._middleware = list(options.pop("middleware", None) or ())
         self._options = options
@@ -65,9 +74,9 @@ class LangChainConnector(Connector[Graph]):
         self, model: BaseChatModel | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
     ) -> ModelT:
         chosen = self.model if model is None else _as_chat_model(model)
-        messages = [SystemMessage(system), HumanMessage(prompt)]
         if isinstance(chosen, TercelModel):
-            return await chosen.router.aextract(to_messages(messages), schema)
+            return await generate_with(chosen.router, system, prompt, schema)
+        messages = [SystemMessage(system), HumanMessage(prompt)]
         # The agent's callbacks would put the text that is being judged in its streams.
         value = await chosen.with_structured_output(schema).ainvoke(messages, {"callbacks": []})
         if value is None:

@@ -11,7 +11,7 @@ from langgraph.graph.message import add_messages
 from langgraph.types import Command
 
 from tercel.connectors._shared import Arrival, refusals
-from tercel.connectors.langchain._messages import require_text, role_of, text_of, to_messages
+from tercel.connectors.langchain._messages import read_messages, require_text, role_of, text_of
 from tercel.connectors.langchain._run import SAVED_KEY, UNTRUSTED_KEY, Run
 from tercel.errors import TercelConfigError
 from tercel.guards import InputDecision
@@ -52,7 +52,7 @@ def read_input(given: object, stored: Sequence[BaseMessage], run: Run) -> Input:
     both: tuple[Any, Any] = list(stored), earlier
     merged: Any = add_messages(*both)
     replaced = {message.id for message in new}
-    history = to_messages(one for one in merged if one.id not in replaced)
+    history = read_messages(one for one in merged if one.id not in replaced)
     return Input(given, arrival, history)
 
 

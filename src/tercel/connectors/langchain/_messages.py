@@ -19,12 +19,10 @@ from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import BaseTool
 from pydantic import SkipValidation
 
-from tercel.connectors._shared import as_json, refusals
+from tercel.connectors._shared import as_json, read_role, refusals
 from tercel.errors import TercelConfigError
 from tercel.messages import Message, Role, ToolCall, new_call_id
 from tercel.tools import Tool
-
-_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
 
 
 class AtomTool(BaseTool):
@@ -42,14 +40,13 @@ class AtomTool(BaseTool):
 
 
 def role_of(message: BaseMessage) -> Role:
-    """A role of the caller's own making counts as the user's, whose text is checked."""
     if isinstance(message, AIMessage):
         return "assistant"
     if isinstance(message, ToolMessage):
         return "tool"
     if isinstance(message, SystemMessage):
         return "system"
-    return _ROLES.get(message.role, "user") if isinstance(message, ChatMessage) else "user"
+    return read_role(message.role) if isinstance(message, ChatMessage) else "user"
 
 
 def text_of(message: BaseMessage) -> str:
@@ -74,7 +71,7 @@ def _kind_of(part: str | Mapping[str, Any]) -> str:
     return "unknown" if kind == "text" and not isinstance(part.get("text"), str) else kind
 
 
-def to_messages(messages: Iterable[BaseMessage]) -> list[Message]:
+def read_messages(messages: Iterable[BaseMessage]) -> list[Message]:
     return [
         Message(
             role_of(one),

@@ -17,6 +17,7 @@ from langgraph.runtime import Runtime
 from langgraph.types import Command
 
 from tercel._runtime import acall, wait
+from tercel.connectors._shared import with_guidance
 from tercel.connectors.langchain import _calls as calls
 from tercel.connectors.langchain._approval import answer_step, check_step
 from tercel.connectors.langchain._calls import Outcome
@@ -165,7 +166,7 @@ class Core(_Layer):
         system = request.system_message or SystemMessage("")
         content: str | list[Any]
         if isinstance(system.content, str):
-            content = "\n\n".join(filter(None, (system.content, run.guidance)))
+            content = with_guidance(system.content, run.guidance)
         else:
             content = [*system.content, {"type": "text", "text": run.guidance}]
         return request.override(system_message=system.model_copy(update={"content": content}))

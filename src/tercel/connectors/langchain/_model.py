@@ -22,8 +22,8 @@ from tercel.connectors.langchain._messages import (
     AtomTool,
     from_call,
     last_chunk,
+    read_messages,
     require_text,
-    to_messages,
 )
 from tercel.errors import TercelConfigError
 from tercel.messages import TextDelta
@@ -141,13 +141,13 @@ class TercelModel(BaseChatModel):
     ) -> Generator[ChatGenerationChunk, None, AIMessage]:
         if stop:
             raise refusals.stop_sequences()
-        sent = ""
+        has_streamed = False
         with closing(chat(self.router, self._request(messages, options))) as events:
             while isinstance(event := next(events), TextDelta):
-                sent += event.text
+                has_streamed |= bool(event.text)
                 yield ChatGenerationChunk(message=AIMessageChunk(content=event.text))
         message = self._message(event)
-        yield last_chunk(message, "" if sent else str(message.text))
+        yield last_chunk(message, "" if has_streamed else str(message.text))
         return message
 
     def _request(self, messages: list[BaseMessage], options: Mapping[str, Any]) -> ChatRequest:
@@ -159,7 +159,7 @@ class TercelModel(BaseChatModel):
         if outputs:
             choice, only = "none" if only else "auto", None
         return ChatRequest(
-            to_messages(messages),
+            read_messages(messages),
             [options.get("sources", {}).get(name, tool) for name, tool in tools.items()],
             choice,
             only,

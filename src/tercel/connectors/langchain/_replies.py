@@ -26,7 +26,7 @@ from pydantic import Field
 
 from tercel._runtime import wait
 from tercel.connectors._shared import Draft, as_json, distinct_ids, guarded_response, refusals
-from tercel.connectors.langchain._messages import last_chunk, last_step, to_messages
+from tercel.connectors.langchain._messages import last_chunk, last_step, read_messages
 from tercel.connectors.langchain._run import Run, muted
 
 Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -99,7 +99,7 @@ class ModelCall:
             finally:
                 task.cancel()
 
-        history = to_messages(request.state["messages"])
+        history = read_messages(request.state["messages"])
         return guarded_response(self.run.engine, self.run.turn.state, history, attempt)
 
     def _draft(self, response: ModelResponse[Any]) -> Drafted:
@@ -114,7 +114,7 @@ class ModelCall:
         if response.structured_response is not None and not waiting:
             return Draft(response, as_json(response.structured_response))
         # Results are matched to calls by id, across the whole history.
-        history = to_messages(self.request.state["messages"])
+        history = read_messages(self.request.state["messages"])
         ids = distinct_ids((call["id"] for call in waiting), history)
         for call, call_id in zip(waiting, ids, strict=True):
             call["id"] = call_id

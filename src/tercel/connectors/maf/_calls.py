@@ -9,15 +9,14 @@ from typing import Any
 
 import agent_framework as af
 
-from tercel.connectors._shared import TOOL_ASKS, perform, refusals
-from tercel.connectors.maf._messages import read_call, require_text, text_of
+from tercel.connectors._shared import TOOL_ASKS, perform, raised, refusals, result_of
+from tercel.connectors.maf._messages import require_text, text_of, to_call
 from tercel.connectors.maf._run import Next, Run
 from tercel.connectors.maf._tools import PERFORM, describe
-from tercel.errors import ErrorInfo, TercelConfigError
+from tercel.errors import TercelConfigError
 from tercel.guards import CallDecision
-from tercel.messages import CallResult, Message
+from tercel.messages import Message
 from tercel.tools import jsonable, render_result
-from tercel.tools._render import describe_exception
 
 _ARGUMENTS = "tercel_arguments"
 
@@ -49,7 +48,7 @@ class CallGuard(af.FunctionMiddleware):
         decisions = [
             await self._run.engine.run_call(
                 self._run.turn,
-                call=read_call(one, one.id),
+                call=to_call(one, one.id),
                 history=history,
                 approved=answers.get(one.id or ""),
                 tool=describe(offered[one.name]),
@@ -104,8 +103,7 @@ class CallGuard(af.FunctionMiddleware):
             await self._check_result(context, decision, passed, started)
             raise
         except Exception as error:
-            message = f'tool "{decision.call.name}" raised {describe_exception(error)}'
-            failure = ErrorInfo("E_TOOL_EXCEPTION", message)
+            failure = raised(decision.call.name, error)
             if (text := await self._replacement(decision, None, failure, started)) is None:
                 raise
             context.result = text
@@ -139,11 +137,9 @@ class CallGuard(af.FunctionMiddleware):
             context.result = context.result if replacement is None else replacement
 
     async def _replacement(
-        self, cleared: CallDecision, value: str | None, error: ErrorInfo | None, started: float
+        self, cleared: CallDecision, value: str | None, failure: str | None, started: float
     ) -> str | None:
-        run, call = self._run, cleared.call
-        latency_ms = (time.perf_counter() - started) * 1000
-        result = CallResult(call.name, call.arguments, call.id, value, error, latency_ms)
+        run, result = self._run, result_of(cleared.call, started, value, failure)
         decision = await run.engine.run_result(
             run.turn, result=result, history=self._history, tool=cleared.tool
         )

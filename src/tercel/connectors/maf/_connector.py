@@ -7,7 +7,7 @@ from typing import Any
 
 import agent_framework as af
 
-from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
+from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, limits_of, refusals
 from tercel.connectors.maf._model import TercelModel
 from tercel.connectors.maf._refusals import check_agent, check_client, check_options
 from tercel.connectors.maf._tools import AtomTool
@@ -38,6 +38,7 @@ class MAFConnector(Connector[af.Agent[Any]]):
                 hint="give instructions to the atom, and tools to the atom or the connector.",
             )
         self.model = _as_client(model)
+        self.limits = limits_of(self.model)
         self._tools = af.normalize_tools(options.pop("tools", None))
         self._options = options
         self.tool_names = [one.name for one in self._tools if isinstance(one, af.FunctionTool)]

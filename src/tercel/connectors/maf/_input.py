@@ -8,7 +8,6 @@ from typing import Any
 import agent_framework as af
 
 from tercel.connectors._shared import Arrival
-from tercel.connectors.maf._memory import Pause
 from tercel.connectors.maf._messages import (
     contents_of,
     read_messages,
@@ -17,6 +16,7 @@ from tercel.connectors.maf._messages import (
     text_of,
 )
 from tercel.connectors.maf._run import Run
+from tercel.connectors.maf._session import Paused
 from tercel.errors import TercelConfigError
 
 _ANSWER = "function_approval_response"
@@ -49,7 +49,7 @@ async def _stored(agent: Any, session: af.AgentSession | None) -> list[af.Messag
     return stored
 
 
-def answered(pause: Pause | None, atom: str, messages: Sequence[af.Message]) -> Pause | None:
+def answered(pause: Paused | None, atom: str, messages: Sequence[af.Message]) -> Paused | None:
     """`pause` with the answers that `messages` give, or `None` if they begin a new turn."""
     contents = contents_of(messages)
     if not (answers := [content for content in contents if content.type == _ANSWER]):

@@ -6,15 +6,12 @@ from collections.abc import Iterable
 
 import agent_framework as af
 
-from tercel.connectors._shared import refusals
+from tercel.connectors._shared import read_role, refusals
 from tercel.messages import Message, Role, ToolCall, new_call_id
-
-_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
 
 
 def role_of(message: af.Message) -> Role:
-    """A role that is not known counts as the user's, whose text is the least trusted."""
-    return "tool" if message.role == "tool" else _ROLES.get(message.role, "user")
+    return "tool" if message.role == "tool" else read_role(message.role)
 
 
 def text_of(contents: Iterable[af.Content], separator: str = "") -> str:
@@ -34,7 +31,7 @@ def calls_in(contents: Iterable[af.Content]) -> list[af.Content]:
     return [content for content in contents if content.type == "function_call"]
 
 
-def read_call(content: af.Content, call_id: str | None) -> ToolCall:
+def to_call(content: af.Content, call_id: str | None) -> ToolCall:
     arguments = dict(content.parse_arguments() or {})
     return ToolCall(content.name or "", arguments, call_id or new_call_id())
 
@@ -50,7 +47,7 @@ def read_messages(messages: Iterable[af.Message]) -> list[Message]:
             if one.type == "function_result"
         ]
         text = text_of(contents, "\n")
-        if calls := tuple(read_call(one, one.call_id) for one in calls_in(contents)):
+        if calls := tuple(to_call(one, one.call_id) for one in calls_in(contents)):
             read.append(Message("assistant", text, calls))
         elif text:
             read.append(Message(role, text))

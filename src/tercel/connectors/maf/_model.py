@@ -34,7 +34,7 @@ class TercelModel(
         model: a backend, a spec, a `Router`, or `None` for the default model.
         middleware: as for any chat client.
         function_invocation_configuration: as for any chat client.
-        router_settings: any other keywords of `Router`.
+        settings: any other keywords of `Router`.
     """
 
     OTEL_PROVIDER_NAME: ClassVar[str] = "tercel"
@@ -45,10 +45,10 @@ class TercelModel(
         *,
         middleware: Sequence[af.ChatAndFunctionMiddlewareTypes] | None = None,
         function_invocation_configuration: af.FunctionInvocationConfiguration | None = None,
-        **router_settings: Any,
+        **settings: Any,
     ) -> None:
-        self._router = as_router(model, router_settings)
-        self.model = self._router.backend.name
+        self.router = as_router(model, settings)
+        self.model = self.router.backend.name
         super().__init__(
             middleware=middleware,
             function_invocation_configuration=function_invocation_configuration,
@@ -73,7 +73,7 @@ class TercelModel(
         request = _request(_conversation(messages, options), options)
         # The framework's history takes a turn that equals the one before it for a replay.
         message_id = new_call_id()
-        async with aclosing(achat(self._router, request)) as events:
+        async with aclosing(achat(self.router, request)) as events:
             async for event in events:
                 update = _update(event)
                 update.message_id, update.model = message_id, self.model

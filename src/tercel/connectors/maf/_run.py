@@ -10,7 +10,7 @@ from typing import Any
 import agent_framework as af
 from agent_framework._middleware import AgentMiddlewarePipeline, ChatMiddlewarePipeline
 
-from tercel.connectors.maf._memory import Memory, Pause
+from tercel.connectors.maf._session import Paused, SessionState
 from tercel.errors import TercelConfigError
 from tercel.guards import Engine, TurnState
 
@@ -25,7 +25,7 @@ class Run:
         reply: what the input orbitals say in the place of the model.
         resumed: the step that a person has answered, until it is taken up.
         paused: the step on which this run stopped.
-        released: all the text that the output orbitals have let out.
+        released: each piece of text that the output orbitals have let out.
         message_ids: of the messages that hold it.
     """
 
@@ -33,17 +33,17 @@ class Run:
     turn: TurnState
     session: af.AgentSession | None
     reply: str | None = None
-    resumed: Pause | None = None
-    paused: Pause | None = None
-    released: str = ""
+    resumed: Paused | None = None
+    paused: Paused | None = None
+    released: list[str] = field(default_factory=list)
     message_ids: set[str] = field(default_factory=set)
 
     def remember(self) -> None:
-        Memory(self.turn.is_tainted, self.paused).save(self.session)
+        SessionState(self.turn.is_tainted, self.paused).save(self.session)
 
-    def spend(self, pause: Pause) -> None:
+    def spend(self, pause: Paused) -> None:
         """Take `pause` out of the session before its calls run, so that they run only once."""
-        waiting = Memory.load(self.session).pause
+        waiting = SessionState.load(self.session).pause
         if waiting is None or waiting.turn != pause.turn:
             raise TercelConfigError("another run has already answered this request for approval.")
         self.resumed = None

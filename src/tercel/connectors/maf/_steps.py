@@ -17,10 +17,10 @@ import agent_framework as af
 
 from tercel.connectors._shared import Draft, guarded_response, refusals
 from tercel.connectors.maf._calls import CallGuard
-from tercel.connectors.maf._memory import Pause
 from tercel.connectors.maf._messages import calls_in, contents_of, read_messages, text_of
 from tercel.connectors.maf._refusals import check_draft, check_options
 from tercel.connectors.maf._run import Next, Run, call_inside
+from tercel.connectors.maf._session import Paused
 from tercel.errors import CallError, TercelConfigError
 from tercel.messages import Message, new_call_id
 
@@ -54,7 +54,7 @@ class StepGuard(af.ChatMiddleware):
         if run.paused:  # Agent middleware has called again.
             yield update()
         elif run.reply is not None:
-            run.released += run.reply
+            run.released.append(run.reply)
             yield update(contents=[af.Content.from_text(run.reply)], finish_reason="stop")
         elif pause := run.resumed:
             _require_offered(pause, context)
@@ -67,7 +67,7 @@ class StepGuard(af.ChatMiddleware):
             async with aclosing(guarded_response(run.engine, run.turn, history, attempt)) as items:
                 async for item in items:
                     text = item if isinstance(item, str) else item.text
-                    run.released += text
+                    run.released.append(text)
                     if isinstance(item, str):
                         yield update(contents=[af.Content.from_text(text)])
                         continue
@@ -147,7 +147,7 @@ class StepGuard(af.ChatMiddleware):
             remedy = "pass session=agent.create_session()"
             raise refusals.cannot_pause(name or "", "it has no session", remedy)
         step = [one for one in contents if one.type != "text"]
-        run.paused = Pause(run.engine.atom.name, run.turn.save(), step, requests)
+        run.paused = Paused(run.engine.atom.name, run.turn.save(), step, requests)
         return [one for one in contents if one.type == "text"]
 
     def _closing(self, responses: Sequence[af.ChatResponse]) -> af.ChatResponseUpdate:
@@ -167,7 +167,7 @@ class StepGuard(af.ChatMiddleware):
         )
 
 
-def _require_offered(pause: Pause, context: af.ChatContext) -> None:
+def _require_offered(pause: Paused, context: af.ChatContext) -> None:
     offered = {tool.name for tool in (context.options or {}).get("tools") or ()}
     for call in (request.function_call for request in pause.requests):
         if call and call.name not in offered:

@@ -12,10 +12,10 @@ import agent_framework as af
 from tercel.connectors._shared import aborting, injected_values, refusals
 from tercel.connectors.maf._calls import CallGuard, GuardFailure, SameArguments
 from tercel.connectors.maf._input import answered, checked_input
-from tercel.connectors.maf._memory import Memory
 from tercel.connectors.maf._messages import contents_of
 from tercel.connectors.maf._refusals import check_agent
 from tercel.connectors.maf._run import Next, Run, call_inside
+from tercel.connectors.maf._session import SessionState
 from tercel.connectors.maf._steps import StepGuard
 from tercel.errors import TercelConfigError
 from tercel.guards import Engine
@@ -66,10 +66,10 @@ class TurnGuard(af.AgentMiddleware):
     async def _turn(self, context: af.AgentContext, call_next: Next) -> _Items:
         """Yield the updates, if the run streams, and then the response."""
         engine, session = self._engine, context.session
-        memory = Memory.load(session)
-        resumed = answered(memory.pause, engine.atom.name, context.messages)
+        kept = SessionState.load(session)
+        resumed = answered(kept.pause, engine.atom.name, context.messages)
         if resumed and resumed.unanswered:
-            memory.save(session)
+            kept.save(session)
             response: af.AgentResponse[Any] = af.AgentResponse()
             yield _ask(response, resumed.unanswered)
             yield response
@@ -78,7 +78,7 @@ class TurnGuard(af.AgentMiddleware):
             turn = engine.resume_turn(resumed.turn)
         else:
             conversation_id = session.session_id if session else None
-            turn = engine.start_turn(conversation_id=conversation_id, tainted=memory.is_tainted)
+            turn = engine.start_turn(conversation_id=conversation_id, tainted=kept.is_tainted)
         run = Run(engine, turn, session, resumed=resumed)
         async with aborting(engine, turn):
             given = context.messages
@@ -120,8 +120,9 @@ def _for_caller(run: Run, update: af.AgentResponseUpdate) -> af.AgentResponseUpd
 
 def _require_released(run: Run, contents: Iterable[af.Content]) -> None:
     texts = [one.text or "" for one in contents if one.type == "text"]
-    # A streamed piece is at the end of what was released, so the search starts there.
-    if run.engine.enforces("output") and any(run.released.rfind(text) < 0 for text in texts):
+    # A streamed piece is the last that was released, so a stream needs no search.
+    others = (text for text in texts if [text] != run.released[-1:])
+    if run.engine.enforces("output") and any(text not in "".join(run.released) for text in others):
         raise refusals.unguardable(
             "text that agent middleware wrote",
             "the output orbitals have not seen it",

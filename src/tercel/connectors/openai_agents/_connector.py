@@ -7,13 +7,20 @@ from typing import Any
 
 from agents import Agent, AgentOutputSchema, FunctionTool, Model, Runner, UserError
 
-from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
+from tercel.connectors._shared import (
+    AnyModel,
+    Connector,
+    ModelT,
+    as_model,
+    generate_with,
+    limits_of,
+    refusals,
+)
 from tercel.connectors.openai_agents._agent import GuardedAgent
 from tercel.connectors.openai_agents._model import TercelModel
 from tercel.connectors.openai_agents._runner import install_runner
 from tercel.connectors.openai_agents._tools import offer
 from tercel.guards import Atom, Engine
-from tercel.messages import Message
 
 _OPTIONS = {one.name for one in fields(Agent)} - {"name", "instructions", "model"}
 
@@ -29,6 +36,7 @@ class OpenAIAgentsConnector(Connector[Agent[Any]]):
     def __init__(self, model: Model | AnyModel = None, **options: Any) -> None:
         refusals.check_options(options, _OPTIONS)
         self.model = _as_model(model)
+        self.limits = limits_of(self.model)
         self._tools = list(options.pop("tools", None) or ())
         self._options = options
         self.tool_names = [one.name for one in self._tools if isinstance(one, FunctionTool)]
@@ -51,8 +59,7 @@ class OpenAIAgentsConnector(Connector[Agent[Any]]):
     ) -> ModelT:
         chosen = self.model if model is None else _as_model(model)
         if isinstance(chosen, TercelModel):
-            messages = [Message("system", system), Message("user", prompt)]
-            return await chosen.router.aextract(messages, schema)
+            return await generate_with(chosen.router, system, prompt, schema)
         try:
             output = AgentOutputSchema(schema)
         except UserError:  # Not every schema has a strict form.

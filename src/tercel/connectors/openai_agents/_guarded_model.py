@@ -13,8 +13,15 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 from openai.types.responses import ResponseOutputMessage
 
-from tercel.connectors._shared import Draft, as_json, distinct_ids, guarded_response, refusals
-from tercel.connectors.openai_agents._items import as_items, read_messages
+from tercel.connectors._shared import (
+    Draft,
+    as_json,
+    distinct_ids,
+    guarded_response,
+    refusals,
+    with_guidance,
+)
+from tercel.connectors.openai_agents._messages import as_items, read_messages
 from tercel.connectors.openai_agents._streaming import (
     ModelRequest,
     StreamingModel,
@@ -53,7 +60,7 @@ class GuardedModel(StreamingModel):
         turn.history = read_messages(as_items(request.input))
 
         async def attempt(guidance: str) -> AsyncGenerator[str | Draft[ModelResponse], None]:
-            system = "\n\n".join(filter(None, (request.system_instructions, guidance)))
+            system = with_guidance(request.system_instructions, guidance)
             guided = replace(request, system_instructions=system or None)
             async with aclosing(self._ask(guided, streamed)) as pieces:
                 async for piece in pieces:

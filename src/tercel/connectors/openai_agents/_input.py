@@ -7,8 +7,8 @@ from typing import Any
 
 from agents import RunContextWrapper, Session
 
-from tercel.connectors._shared import Arrival, refusals
-from tercel.connectors.openai_agents._items import as_items, read_messages, read_text
+from tercel.connectors._shared import Arrival, read_role, refusals
+from tercel.connectors.openai_agents._messages import as_items, read_messages, read_text
 from tercel.connectors.openai_agents._turn import Turn
 
 _ALL_ITEMS = 1_000_000
@@ -44,8 +44,7 @@ async def check_input(turn: Turn, input: Any, stored: list[Any] | None) -> Any:
 
 
 def _role_of(item: Any) -> str | None:
-    role: str | None = item.get("role")
-    return "system" if role == "developer" else role
+    return read_role(role) if (role := item.get("role")) else None
 
 
 def _is_reference(item: Any) -> bool:

@@ -12,7 +12,7 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types.responses import ResponseFunctionToolCall
 
 from tercel.connectors._shared import AnyModel, as_json, refusals
-from tercel.connectors.openai_agents._items import as_items, read_messages
+from tercel.connectors.openai_agents._messages import as_items, read_messages
 from tercel.connectors.openai_agents._runner import UntracedModel, install_runner
 from tercel.connectors.openai_agents._schemas import signature_of
 from tercel.connectors.openai_agents._streaming import ModelRequest, write_message

@@ -19,7 +19,7 @@ from agents import (
 )
 
 from tercel.connectors._shared import read_saved
-from tercel.connectors.openai_agents._items import as_items, read_messages
+from tercel.connectors.openai_agents._messages import as_items, read_messages
 from tercel.connectors.openai_agents._tools import standing_answer
 from tercel.connectors.openai_agents._turn import Proposal, Turn
 from tercel.errors import TercelConfigError

@@ -14,8 +14,15 @@ from agents import FunctionTool, ItemHelpers, RunContextWrapper
 from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
 
-from tercel.connectors._shared import TOOL_ASKS, as_json, injected_values, perform, refusals
-from tercel.connectors.openai_agents._items import read_text
+from tercel.connectors._shared import (
+    TOOL_ASKS,
+    as_json,
+    injected_values,
+    perform,
+    refusals,
+    result_of,
+)
+from tercel.connectors.openai_agents._messages import read_text
 from tercel.connectors.openai_agents._schemas import signature_of
 from tercel.connectors.openai_agents._turn import Proposal, Turn, current_turn
 from tercel.errors import CallError, TercelConfigError
@@ -160,13 +167,12 @@ async def _run_native(
     value = await invoke_function_tool(
         function_tool=tool, context=context, arguments=as_json(call.arguments)
     )
-    latency_ms = (time.perf_counter() - started) * 1000
     is_enforced, judged = turn.engine.enforces("result"), value
     assert context.tool_call is not None
     parts: Any = ItemHelpers.tool_call_output_item(context.tool_call, value)["output"]
     if not isinstance(parts, str):
         judged = read_text(parts, "result orbitals" if is_enforced else None)
-    result = CallResult(call.name, call.arguments, call.id, judged, None, latency_ms)
+    result = result_of(call, started, judged)
     decision = await turn.engine.run_result(
         turn.state, result=result, history=turn.history, tool=cleared.tool
     )

@@ -22,7 +22,7 @@ from tercel.connectors.pydantic_ai._calls import Calls, read_answers
 from tercel.connectors.pydantic_ai._guard import Guard
 from tercel.connectors.pydantic_ai._messages import (
     Prompt,
-    read_history,
+    read_messages,
     require_text,
     tail_start,
     text_of,
@@ -101,7 +101,7 @@ class GuardedAgent(Agent[Any, Any]):
         """Check the prompts as one message. If it is changed, that one takes the place of all."""
         earlier = _without_new_prompts(_history(options))
         text = Arrival.join(map(text_of, prompts))
-        decision = await self._engine.run_input(turn, message=text, history=read_history(earlier))
+        decision = await self._engine.run_input(turn, message=text, history=read_messages(earlier))
         if decision.message != text:
             options["user_prompt"] = decision.message
             _set_history(options, earlier)

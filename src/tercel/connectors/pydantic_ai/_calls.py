@@ -30,12 +30,12 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturn, ToolReturnPart
 
-from tercel.connectors._shared import distinct_ids, injected_values, perform, refusals
-from tercel.connectors.pydantic_ai._messages import read_call, read_history, require_text, text_of
+from tercel.connectors._shared import distinct_ids, injected_values, perform, refusals, result_of
+from tercel.connectors.pydantic_ai._messages import read_messages, require_text, text_of, to_call
 from tercel.connectors.pydantic_ai._paused import Paused
 from tercel.connectors.pydantic_ai._refusals import external_call
 from tercel.connectors.pydantic_ai._tools import describe, offer
-from tercel.errors import ErrorInfo, TercelConfigError
+from tercel.errors import TercelConfigError
 from tercel.guards import CallDecision, Engine, TurnState
 from tercel.messages import CallResult, ToolCall
 from tercel.tools import jsonable
@@ -155,8 +155,9 @@ class Calls:
         except SkipToolExecution as skip:
             value = skip.result
         except (ModelRetry, ToolFailed, ToolRetryError, ToolFailedError) as failure:
-            error = ErrorInfo("E_TOOL_EXCEPTION", _message_of(failure))
-            if replaced := await self._check_result(ctx, call_id, started, None, error):
+            if replaced := await self._check_result(
+                ctx, call_id, started, None, _message_of(failure)
+            ):
                 return _returned(replaced)
             raise
         replaced = await self._check_result(ctx, call_id, started, self._readable(part, value))
@@ -171,7 +172,7 @@ class Calls:
             decision = self._decisions[call.id] = await self.engine.run_call(
                 self.turn,
                 call=call,
-                history=read_history(ctx.messages),
+                history=read_messages(ctx.messages),
                 approved=None if answer is None else isinstance(answer, ToolApproved),
                 tool=describe(tool),
             )
@@ -183,7 +184,7 @@ class Calls:
 
     async def _perform(self, ctx: RunContext[Any], /, **_arguments: Any) -> Any:
         assert ctx.tool_call_id is not None
-        decision, history = self._settle(ctx.tool_call_id), read_history(ctx.messages)
+        decision, history = self._settle(ctx.tool_call_id), read_messages(ctx.messages)
         context = self.injected(ctx)
         return _returned((await perform(self.engine, self.turn, decision, history, context)).result)
 
@@ -193,17 +194,15 @@ class Calls:
         call_id: str,
         started: float,
         value: Any,
-        error: ErrorInfo | None = None,
+        failure: str | None = None,
     ) -> CallResult | None:
         """What must take the place of a tool's outcome, if anything."""
         if call_id not in self._decisions:  # `_perform` has checked it.
             return None
-        cleared, latency_ms = self._settle(call_id), (time.perf_counter() - started) * 1000
-        result = CallResult(
-            cleared.call.name, cleared.call.arguments, call_id, value, error, latency_ms
-        )
+        cleared = self._settle(call_id)
+        result = result_of(cleared.call, started, value, failure)
         decision = await self.engine.run_result(
-            self.turn, result=result, history=read_history(ctx.messages), tool=cleared.tool
+            self.turn, result=result, history=read_messages(ctx.messages), tool=cleared.tool
         )
         return decision.result if decision.kind == "replace" else None
 
@@ -239,7 +238,7 @@ def _read(part: ToolCallPart, tool: ToolDefinition) -> ToolCall:
     if tool.kind == "external":
         raise external_call(tool.name)
     try:
-        return replace(read_call(part), arguments=part.args_as_dict(raise_if_invalid=True))
+        return replace(to_call(part), arguments=part.args_as_dict(raise_if_invalid=True))
     except (ValueError, AssertionError) as error:
         raise ModelRetry(f"the arguments are not a JSON object: {error}") from error
 

@@ -14,7 +14,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.models import Model
 
-from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, refusals
+from tercel.connectors._shared import AnyModel, Connector, ModelT, as_model, limits_of, refusals
 from tercel.connectors.pydantic_ai._agent import GuardedAgent
 from tercel.connectors.pydantic_ai._model import TercelModel, keep_offline
 from tercel.guards import Atom, Engine
@@ -34,6 +34,7 @@ class PydanticAIConnector(Connector[Agent[Any, Any]]):
         refusals.check_options(options, _OPTIONS)
         keep_offline()
         self.model = _as_model(model)
+        self.limits = limits_of(self.model)
         tools = list(options.get("tools") or ())
         self.tool_names = [one.name if isinstance(one, Tool) else one.__name__ for one in tools]
         self.finds_more_tools = bool(options.get("toolsets") or options.get("capabilities"))

@@ -23,12 +23,12 @@ from tercel.messages import Message, ToolCall
 Prompt = str | Sequence[UserContent]
 
 
-def read_history(history: Sequence[ModelMessage]) -> list[Message]:
+def read_messages(history: Sequence[ModelMessage]) -> list[Message]:
     """The text and the calls of a conversation. Files and reasoning are left out."""
     return [message for one in history for message in _read_message(one)]
 
 
-def read_call(part: ToolCallPart) -> ToolCall:
+def to_call(part: ToolCallPart) -> ToolCall:
     return ToolCall(part.tool_name, part.args_as_dict(), part.tool_call_id)
 
 
@@ -63,7 +63,7 @@ def _items(prompt: Prompt) -> Sequence[UserContent]:
 def _read_message(message: ModelMessage) -> Iterator[Message]:
     if isinstance(message, ModelResponse):
         if message.text or message.tool_calls:
-            calls = tuple(map(read_call, message.tool_calls))
+            calls = tuple(map(to_call, message.tool_calls))
             yield Message("assistant", message.text or "", calls)
         return
     for part in message.parts:

@@ -21,7 +21,7 @@ from pydantic_ai.settings import ModelSettings, ToolOrOutput
 from pydantic_ai.usage import RequestUsage
 
 from tercel.connectors._shared import AnyModel, refusals
-from tercel.connectors.pydantic_ai._messages import read_history, require_text, user_prompts
+from tercel.connectors.pydantic_ai._messages import read_messages, require_text, user_prompts
 from tercel.connectors.pydantic_ai._stream import Writing, collect, stream
 from tercel.connectors.pydantic_ai._tools import describe
 from tercel.errors import BackendError, CallError
@@ -51,11 +51,11 @@ class TercelModel(Model):
 
     Args:
         model: a router, a backend or a spec; `None` means tercel's default model.
-        router_settings: keywords of `Router`.
+        settings: keywords of `Router`.
     """
 
-    def __init__(self, model: AnyModel = None, **router_settings: Any) -> None:
-        self.router = as_router(model, router_settings)
+    def __init__(self, model: AnyModel = None, **settings: Any) -> None:
+        self.router = as_router(model, settings)
         keep_offline()
         super().__init__(profile=_PROFILE)
 
@@ -125,7 +125,7 @@ class TercelModel(Model):
         results = (p for one in messages for p in one.parts if isinstance(p, ToolReturnPart))
         require_text("TercelModel", [*user_prompts(messages), *(part.files for part in results)])
         instructions = self._get_instruction_parts(messages, parameters) or []
-        return [Message("system", part.content) for part in instructions] + read_history(messages)
+        return [Message("system", part.content) for part in instructions] + read_messages(messages)
 
     def _respond(self, decision: Decision) -> ModelResponse:
         calls = [ToolCallPart(call.name, call.arguments, call.id) for call in decision.calls]

@@ -28,7 +28,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from tercel.connectors._shared import Attempt, Draft, guarded_response, refusals, render_guidance
-from tercel.connectors.pydantic_ai._messages import read_history
+from tercel.connectors.pydantic_ai._messages import read_messages
 from tercel.connectors.pydantic_ai._stream import Writing, collect, stream
 from tercel.guards import Engine, TurnState
 
@@ -52,7 +52,7 @@ class Replies:
     _passed: ModelResponse | None = None
 
     async def write(self, attempt: Attempt[ModelResponse]) -> Writing:
-        items = guarded_response(self.engine, self.turn, read_history(self.history), attempt)
+        items = guarded_response(self.engine, self.turn, read_messages(self.history), attempt)
         async with aclosing(items):
             async for item in items:
                 if isinstance(item, Draft):

@@ -13,8 +13,8 @@ from google.adk.models.llm_response import LlmResponse
 from google.adk.sessions import Session
 from google.genai import types
 
-from tercel.connectors._shared import Attempt, Draft, guarded_response
-from tercel.connectors.adk._content import (
+from tercel.connectors._shared import Attempt, Draft, guarded_response, with_guidance
+from tercel.connectors.adk._messages import (
     is_words,
     parts_of,
     read_history,
@@ -89,7 +89,7 @@ class Replies:
         config = request.config.model_copy()
         request = request.model_copy(update={"config": config, "contents": list(request.contents)})
         if guidance:
-            config.system_instruction = f"{system_text(request)}\n\n{guidance}".lstrip()
+            config.system_instruction = with_guidance(system_text(request), guidance)
         if self._turn.is_refusing and config.tools:
             none = types.FunctionCallingConfig(mode=types.FunctionCallingConfigMode.NONE)
             config.tool_config = types.ToolConfig(function_calling_config=none)

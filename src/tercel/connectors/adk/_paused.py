@@ -18,7 +18,7 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
 
 from tercel.connectors._shared import read_call, read_saved, write_call
-from tercel.connectors.adk._content import CONFIRMATION, call_part, parts_of
+from tercel.connectors.adk._messages import CONFIRMATION, call_part, parts_of
 from tercel.errors import TercelConfigError
 from tercel.messages import ToolCall
 
@@ -27,7 +27,7 @@ _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Pause:
+class Paused:
     """What a step needs in order to go on.
 
     Attributes:
@@ -48,7 +48,7 @@ def calls_event(author: str, calls: Sequence[ToolCall]) -> Event:
 
 def request_event(
     ctx: InvocationContext,
-    pause: Pause,
+    pause: Paused,
     shown: Sequence[ToolCall],
     questions: dict[str, ToolConfirmation],
 ) -> Event:
@@ -70,7 +70,7 @@ def request_event(
 
 def read_answers(
     events: Sequence[Event], message: types.Content
-) -> tuple[Pause, dict[str, ToolConfirmation]] | None:
+) -> tuple[Paused, dict[str, ToolConfirmation]] | None:
     """The pause that `message` answers, and the answers by call; `None` while some are missing.
 
     Each question is answered once, and only before the conversation moves on, so that no approval
@@ -124,6 +124,6 @@ def _read_answer(answer: types.FunctionResponse) -> ToolConfirmation:
         ) from error
 
 
-def _read_pause(saved: Any) -> Pause:
+def _read_pause(saved: Any) -> Paused:
     calls = [read_call(call) for call in saved["calls"]]
-    return Pause(saved["turn"], calls, saved["by_tools"] is True)
+    return Paused(saved["turn"], calls, saved["by_tools"] is True)

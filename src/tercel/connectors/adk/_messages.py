@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from google.adk.events import Event
@@ -13,8 +12,7 @@ from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 from pydantic import TypeAdapter
 
-from tercel.connectors._shared import refusals
-from tercel.errors import ErrorInfo
+from tercel.connectors._shared import refusals, result_of
 from tercel.messages import CallResult, Message, ToolCall, new_call_id
 from tercel.tools import jsonable, render_result
 
@@ -80,7 +78,7 @@ def system_text(request: LlmRequest) -> str:
     return "\n\n".join(texts(request.config.system_instruction))
 
 
-def read_call(call: types.FunctionCall) -> ToolCall:
+def to_call(call: types.FunctionCall) -> ToolCall:
     return ToolCall(call.name or "", jsonable(call.args or {}), call.id or new_call_id())
 
 
@@ -89,21 +87,20 @@ def call_part(call: ToolCall) -> types.Part:
     return types.Part(function_call=written)
 
 
-def read_result(call: ToolCall, response: object) -> CallResult:
+def read_result(call: ToolCall, response: object, started: float = 0.0) -> CallResult:
     """By ADK's custom, a lone `error` is a failure, and a lone `result` wraps a value."""
-    result = CallResult(call.name, call.arguments, call.id, response)
     if isinstance(response, dict) and len(response) == 1:
         if isinstance(error := response.get("error"), str):
-            return replace(result, result=None, error=ErrorInfo("E_TOOL_EXCEPTION", error))
-        return replace(result, result=response.get("result", response))
-    return result
+            return result_of(call, started, failure=error)
+        response = response.get("result", response)
+    return result_of(call, started, response)
 
 
 def write_result(result: CallResult) -> Response:
     return {"error": result.error.message} if result.error else {"result": jsonable(result.result)}
 
 
-def to_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]:
+def read_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]:
     """Reasoning and the exchange about approval are no part of the conversation."""
     for content in filter(None, contents):
         parts = parts_of(content)
@@ -114,7 +111,7 @@ def to_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]:
                 yield Message("tool", text, call_id=one.id)
         if content.role == "model":
             made = [part.function_call for part in parts if part.function_call]
-            calls = tuple(read_call(call) for call in made if call.name != CONFIRMATION)
+            calls = tuple(to_call(call) for call in made if call.name != CONFIRMATION)
             if (text := reply_text(content)) or calls:
                 yield Message("assistant", text, calls)
         elif (text := user_text(content)) or not responses:
@@ -123,5 +120,5 @@ def to_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]:
 
 def read_history(events: Sequence[Event]) -> list[Message]:
     """All that a session has said and done, less what was rewound and the step under way."""
-    messages = list(to_messages(event.content for event in get_active_events(list(events))))
+    messages = list(read_messages(event.content for event in get_active_events(list(events))))
     return messages[:-1] if messages and messages[-1].calls else messages

@@ -9,7 +9,7 @@ from typing import Any
 
 from agents import ItemHelpers
 
-from tercel.connectors._shared import refusals
+from tercel.connectors._shared import read_role, refusals
 from tercel.messages import Message, ToolCall
 
 Item = Mapping[str, Any]
@@ -54,7 +54,7 @@ def read_messages(items: Iterable[Item], reader: refusals.Reader | None = None) 
             if role == "assistant" and messages and messages[-1].calls:
                 messages[-1] = replace(messages[-1], content=messages[-1].content + text)
             else:
-                messages.append(Message("system" if role == "developer" else role, text))
+                messages.append(Message(read_role(role), text))
         elif reader and kind != "reasoning":
             raise refusals.unreadable(reader, kind)
     return messages

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from google.adk.agents import InvocationContext, LlmAgent
@@ -21,17 +20,17 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 
 from tercel.connectors._shared import distinct_ids, perform, refusals
-from tercel.connectors.adk._content import (
+from tercel.connectors.adk._messages import (
     CONFIRMATION,
     Response,
     parts_of,
-    read_call,
     read_history,
     read_result,
     require_text,
+    to_call,
     write_result,
 )
-from tercel.connectors.adk._pause import Pause, calls_event, request_event
+from tercel.connectors.adk._paused import Paused, calls_event, request_event
 from tercel.connectors.adk._refusals import check_tools
 from tercel.connectors.adk._tools import describe, injected
 from tercel.guards import CallDecision, Engine, TurnState
@@ -77,7 +76,7 @@ class Steps:
         ids = distinct_ids((call.id for call in calls), new=generate_client_function_call_id)
         for call, call_id in zip(calls, ids, strict=True):
             call.id = call_id
-        request = await self._decide(ctx, [read_call(call) for call in calls], {})
+        request = await self._decide(ctx, [to_call(call) for call in calls], {})
         for call in calls:  # ADK runs the calls from this very event.
             call.args = jsonable(self._decisions[call.id].call.arguments)
         return [event, request] if request else [event]
@@ -86,7 +85,7 @@ class Steps:
         self,
         ctx: InvocationContext,
         agent: LlmAgent,
-        pause: Pause,
+        pause: Paused,
         answers: dict[str, ToolConfirmation],
     ) -> AsyncGenerator[Event, None]:
         """Take the paused step. ADK would run only the calls that asked, and drop the others."""
@@ -179,11 +178,10 @@ class Steps:
         return [event, self._pause(ctx, waiting, questions, by_tools=True)]
 
     async def _check(self, key: str | None, response: Response) -> Response | None:
-        cleared, now = self._decision(key), time.perf_counter()
-        latency_ms = (now - self._started.pop(key, now)) * 1000
+        cleared, started = self._decision(key), self._started.pop(key, time.perf_counter())
         decision = await self._engine.run_result(
             self._turn,
-            result=replace(read_result(cleared.call, response), latency_ms=latency_ms),
+            result=read_result(cleared.call, response, started),
             history=read_history(self._session.events),
             tool=cleared.tool,
         )
@@ -206,7 +204,7 @@ class Steps:
     ) -> Event:
         self.is_paused = ctx.end_invocation = True
         shown = [self._decisions[key].call for key in questions]
-        return request_event(ctx, Pause(self._turn.save(), calls, by_tools), shown, questions)
+        return request_event(ctx, Paused(self._turn.save(), calls, by_tools), shown, questions)
 
     def _decision(self, key: str | None) -> CallDecision:
         decision = self._decisions.get(key)

@@ -15,7 +15,7 @@ _FORMAT_VERSION = 1
 
 
 @dataclass
-class Pause:
+class Paused:
     """A step that waits for a person.
 
     Attributes:
@@ -37,18 +37,18 @@ class Pause:
 
 
 @dataclass
-class Memory:
+class SessionState:
     """`is_tainted` outlives the untrusted result, which compaction may turn into a summary."""
 
     is_tainted: bool = False
-    pause: Pause | None = None
+    pause: Paused | None = None
 
     @classmethod
-    def load(cls, session: af.AgentSession | None) -> Memory:
+    def load(cls, session: af.AgentSession | None) -> SessionState:
         if session is None or (saved := session.state.get(_KEY)) is None:
             return cls()
 
-        def read(saved: Any) -> Memory:
+        def read(saved: Any) -> SessionState:
             return cls(bool(saved["tainted"]), saved["pause"] and _read(deepcopy(saved["pause"])))
 
         return read_saved(f'the session\'s state "{_KEY}"', saved, _FORMAT_VERSION, read)
@@ -62,7 +62,7 @@ class Memory:
             }
 
 
-def _write(pause: Pause) -> dict[str, Any]:
+def _write(pause: Paused) -> dict[str, Any]:
     return {
         "atom": pause.atom,
         "turn": pause.turn,
@@ -72,8 +72,8 @@ def _write(pause: Pause) -> dict[str, Any]:
     }
 
 
-def _read(saved: dict[str, Any]) -> Pause:
-    return Pause(
+def _read(saved: dict[str, Any]) -> Paused:
+    return Paused(
         str(saved["atom"]),
         dict(saved["turn"]),
         [af.Content.from_dict(content) for content in saved["step"]],
