@@ -181,3 +181,12 @@ def test_a_smaller_sample_is_the_start_of_a_larger_one_whatever_the_order(tools)
     assert sample(cases, 5) == sample(reversed(cases), 20)[:5]
     assert sample(cases, 5) != sample(cases, 5, seed=1)
     assert len(sample(cases, 100)) == 40
+
+
+@pytest.mark.parametrize("name", ["cases.csv", "cases.jsonl"])
+def test_files_that_were_joined_with_their_boms_are_one(load, samples, expected, name):
+    lines = (samples / name).read_text(encoding="utf-8").splitlines(keepends=True)
+    header = [lines.pop(0)] if name.endswith(".csv") else []
+    halves = ("".join(header + half).encode("utf-8-sig") for half in (lines[:2], lines[2:]))
+
+    assert contents(load(b"".join(halves), name)) == expected

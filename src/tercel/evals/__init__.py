@@ -2,7 +2,7 @@
 
 from tercel.evals._bfcl import BFCL_CATEGORIES, load_bfcl
 from tercel.evals._calibrate import Calibration, calibrate
-from tercel.evals._case import Case, Label, Verdict, sample
+from tercel.evals._case import Case, Label, sample
 from tercel.evals._cases import CaseError, as_cases, load_cases
 from tercel.evals._compare import Change, Comparison, compare
 from tercel.evals._evaluate import evaluate
@@ -25,7 +25,6 @@ __all__ = [
     "Run",
     "Share",
     "Summary",
-    "Verdict",
     "as_cases",
     "calibrate",
     "compare",

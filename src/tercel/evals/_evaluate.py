@@ -7,15 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tercel import __version__
+from tercel._files import writing
 from tercel.backends import ModelLike
 from tercel.errors import CallError, TercelConfigError, TercelError
 from tercel.evals._case import Case, digest
 from tercel.evals._outcome import Outcome
-from tercel.evals._run import Run, append, holds_run, load_run, writing
+from tercel.evals._run import Run, append, holds_run, load_run
 from tercel.messages import ToolCall
 from tercel.routing import Decision, Router
 from tercel.tools import Tool, execute, jsonable, render_result
@@ -65,7 +67,8 @@ def evaluate(
     model = router.backend.name if isinstance(router, Router) else router.model
     run = Run(model, (), _settings(router, run_tools), len(listed))
     with _reserved(path):
-        done = _start(path, run, blanks, resume) if path else {}
+        done = _kept(path, run, blanks) if path and resume and holds_run(path) else {}
+        is_begun = False
         for outcome in done.values():
             on_outcome(outcome)
         if len(done) < len(blanks):
@@ -73,11 +76,14 @@ def evaluate(
         for case, blank in zip(listed, blanks, strict=True):
             if blank.key not in done:
                 outcome = done[blank.key] = _attempt(router, case, blank, run_tools, context)
-                if path:
+                if path and is_begun:
                     append(path, outcome)
+                elif path:  # Not sooner: a start that fails must spare the run that is there.
+                    replace(run, outcomes=tuple(done.values())).save(path)
+                is_begun = True
                 on_outcome(outcome)
         run = replace(run, outcomes=tuple(done[blank.key] for blank in blanks))
-        if path:
+        if path and not (is_begun and list(done) == [blank.key for blank in blanks]):
             run.save(path)
     return run
 
@@ -115,19 +121,17 @@ def _load(router: Router | RemoteRouter) -> None:
 def _blanks(cases: Sequence[Case]) -> Iterator[Outcome]:
     """For each case, the part of its outcome that is known beforehand."""
     repeats: Counter[str] = Counter()
-    digests: dict[Tool, str] = {}
+    tools_keys: dict[int, str] = {}  # By identity: most cases share one list of tools.
+    describe = cache(lambda t: digest([t.name, t.description, t.parameters, t.examples]))
     for case in cases:
         key = case.key
         repeats[key] += 1
-        for tool in case.tools:
-            if tool not in digests:
-                digests[tool] = digest(
-                    [tool.name, tool.description, tool.parameters, tool.examples]
-                )
+        if id(case.tools) not in tools_keys:
+            tools_keys[id(case.tools)] = digest([describe(tool) for tool in case.tools])
         yield Outcome(
             id=case.id,
             key=key if repeats[key] == 1 else f"{key}-{repeats[key]}",
-            tools_key=digest([digests[tool] for tool in case.tools]),
+            tools_key=tools_keys[id(case.tools)],
             query=case.query,
             history=tuple(message.to_dict() for message in case.messages[:-1]),
             tags=case.tags,
@@ -159,9 +163,9 @@ def _reserved(path: Path | None) -> Iterator[None]:
         lock.release()
 
 
-def _start(path: Path, run: Run, blanks: Sequence[Outcome], resume: bool) -> dict[str, Outcome]:
-    """Make the file ready for more outcomes, and return those of its own that still hold."""
-    earlier = load_run(path) if resume and holds_run(path) else run
+def _kept(path: Path, run: Run, blanks: Sequence[Outcome]) -> dict[str, Outcome]:
+    """The outcomes in the file that still hold."""
+    earlier = load_run(path)
     before, now = ({"model": one.model, **one.settings} for one in (earlier, run))
     for name in now:
         if before.get(name) != now[name]:
@@ -170,13 +174,11 @@ def _start(path: Path, run: Run, blanks: Sequence[Outcome], resume: bool) -> dic
                 hint="use the same settings, or leave out --resume to start again.",
             )
     known = {(one.key, one.tools_key): one for one in earlier.outcomes}
-    kept = {
+    return {
         blank.key: replace(found, id=blank.id, tags=blank.tags)
         for blank in blanks
         if (found := known.get((blank.key, blank.tools_key)))
     }
-    replace(run, outcomes=tuple(kept.values())).save(path)
-    return kept
 
 
 def _attempt(

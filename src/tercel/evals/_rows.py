@@ -60,13 +60,13 @@ def _read_text(file: Path, encoding: str | None) -> str:
 
 
 def _json_rows(text: str) -> Iterator[Row]:
+    is_array = text.lstrip().startswith("[")
     for number, line in enumerate(text.split("\n"), 1):
-        if number == 1 and line.lstrip().startswith("["):
-            yield Row(
-                number, problem="this is a JSON array; write one case a line, with no commas."
-            )
-            return
-        if line.strip():
+        if line := line.removeprefix("\ufeff").rstrip():  # Each of two joined files has a BOM.
+            if is_array:
+                problem = "this is a JSON array; write one case a line, with no commas."
+                yield Row(number, problem=problem)
+                return
             try:
                 yield Row(number, _json(line, "the line"))
             except TercelConfigError as error:
@@ -124,7 +124,7 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().lower() for cell in cells]
+    return [cell.strip().removeprefix("\ufeff").lower() for cell in cells]
 
 
 def _fields(header: list[str], cells: list[str]) -> dict[str, Any]:

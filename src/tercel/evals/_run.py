@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tercel._files import write_whole, writing
 from tercel.errors import TercelConfigError
 from tercel.evals._outcome import Outcome
 from tercel.evals._summary import Summary, summarise
@@ -100,29 +100,6 @@ def holds_run(path: Path) -> bool:
 def append(path: Path, outcome: Outcome) -> None:
     with writing(path), path.open("ab") as file:
         file.write(_lines([asdict(outcome)]))
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
-            path.write_bytes(content)
-            return
-        target = path.resolve()
-        partial = target.with_name(f".{secrets.token_hex(8)}.partial")
-        try:
-            partial.write_bytes(content)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TercelConfigError(f"cannot write {path}: {error.strerror}.") from error
 
 
 def _as_header(line: bytes) -> dict[str, Any] | None:

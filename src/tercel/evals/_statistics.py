@@ -63,7 +63,10 @@ def paired_change(gained: int, lost: int, total: int) -> Estimate:
 def paired_p_value(gained: int, lost: int) -> float:
     """McNemar's exact test: how often chance alone splits the changed cases this unevenly."""
     changed = gained + lost
-    tail = sum(math.comb(changed, k) for k in range(min(gained, lost) + 1))
+    tail = ways = 1
+    for k in range(min(gained, lost)):  # `math.comb` for each would take minutes on a large run.
+        ways = ways * (changed - k) // (k + 1)
+        tail += ways
     return min(1.0, 2 * tail / (1 << changed))
 
 

@@ -1,0 +1,51 @@
+"""Writing users' files, so that a failure spares what they held."""
+
+from __future__ import annotations
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tercel.errors import TercelConfigError, TercelError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def write_whole(path: Path, content: bytes, *, mode: int | None = None) -> None:
+    """Replace a file in one step, or leave it as it was. It keeps its permissions, if no `mode`."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            partial.touch(0o666 if mode is None else mode)
+            with partial.open("wb") as file:
+                if mode is None:
+                    with suppress(OSError):  # It is new, or its file system has no permissions.
+                        shutil.copymode(target, partial)
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # Some file systems tell only now that they are full.
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a failure to write `path`. A full disk is no mistake of the caller's."""
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot write {path}: {error.strerror}."
+        if error.errno in _NO_ROOM:
+            hint = "free some space, or name a file on another disk."
+            raise TercelError(message, code="E_STORAGE", hint=hint) from error
+        raise TercelConfigError(message) from error
