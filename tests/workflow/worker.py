@@ -55,8 +55,10 @@ class Scene:
 
 
 if __name__ == "__main__":
-    database, folder = sys.argv[1:]
+    database, folder, *closes = sys.argv[1:]
     scene = Scene(folder, is_stuck=True)
     runner = DurableRunner([scene.line, scene.spread], database=database, concurrency=1)
     scene.mark("ready")
     sys.stdin.read()
+    if closes:
+        runner.close()

@@ -5,23 +5,25 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tercel._runtime import call_either
 from tercel.errors import TercelConfigError
+from tercel.tools._tool import is_untrusted
 from tercel.workflow._errors import WorkflowError, WorkflowPaused
 from tercel.workflow._flow import run_here
 from tercel.workflow._plan import Action, Plan
 from tercel.workflow._progress import Progress, read_state
-from tercel.workflow._tasks import Asked, Done, Failed, Outcome, Task, question
+from tercel.workflow._tasks import Asked, Done, Failed, Outcome, Task, failure_from, question
 
 
 def calling(function: Callable[..., Any], what: str, *, as_truth: bool = False) -> Action:
-    takes_input = _takes_input(function, what)
+    takes_input, is_tainted = _takes_input(function, what), is_untrusted(function)
 
     async def call(task: Task) -> Outcome:
         value = await call_either(function, *[task.value] * takes_input)
-        return Done(bool(value) if as_truth else value)
+        return Done(bool(value)) if as_truth else Done(value, is_tainted)
 
     return call
 
@@ -54,16 +56,15 @@ def asking(reason: str | None) -> Action:
 
 def nesting(plan: Plan) -> Action:
     async def run(task: Task) -> Outcome:
-        if task.answers is None:
-            progress = Progress(plan, task.value)
+        if task.saved is None:
+            progress = Progress(plan, task.value, is_input_tainted=task.is_tainted)
         else:
             progress = read_state(plan, task.saved, task.answers)
         try:
-            return Done(await run_here(progress))
+            return Done(await run_here(progress), progress.is_any_tainted(plan.last))
         except WorkflowPaused as pause:
             return Asked(pause.pending, pause.state)
-        except WorkflowError as error:
-            error.safe_to_repeat = False  # A retry would run its finished steps again.
-            raise
+        except WorkflowError as error:  # A retry would run its finished steps again.
+            return replace(failure_from(error), is_final=True, saved=error.state)
 
     return run

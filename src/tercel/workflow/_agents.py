@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 from tercel._runtime import call_either
 from tercel.agent import Agent
 from tercel.errors import ErrorInfo, TercelError
+from tercel.messages import Message
+from tercel.tools._injected import read_context
 from tercel.workflow._plan import Action
 from tercel.workflow._retry import loaded_sdk
 from tercel.workflow._tasks import (
@@ -28,21 +30,26 @@ if TYPE_CHECKING:
 
 Remote: TypeAlias = "RemoteAgent | AsyncRemoteAgent"
 
+# A history that carries the mark and nothing else, so the model is asked the same either way.
+_TAINTED = (Message("system", untrusted=True),)
+
 
 def prompting(agent: Agent, context: Mapping[str, Any] | None) -> Action:
-    values = agent._injected(context)
+    values = read_context(agent.tools, context)
 
     async def prompt(task: Task) -> Outcome:
         if task.answers is not None:
             result = await agent.aresume(task.saved, approved=_approved(task), context=values)
         elif isinstance(task.value, str):
-            result = await agent.arun(task.value, context=values)
+            history = _TAINTED if task.is_tainted else None
+            result = await agent.arun(task.value, history=history, context=values)
         else:
             return _not_text(task)
         if result.paused is not None:
             return Asked([_about(call) for call in result.paused["pending"]], result.paused)
         had_effect = any(agent.tools.get(call.name).side_effects for call in result.calls)
-        return _ended(result.status, result.text, result.error, had_effect)
+        done = Done(result.text, any(message.untrusted for message in result.messages))
+        return _failure(result.status, result.text, result.error, had_effect) or done
 
     return prompt
 
@@ -66,7 +73,7 @@ def prompting_remotely(template: Remote) -> Action:
         if reply.approval_id is not None:
             return await _waiting(agent, reply)
         had_effect = bool(reply.calls or agent.config.tools)
-        return _ended(reply.status, reply.response, None, had_effect)
+        return _failure(reply.status, reply.response, None, had_effect) or Done(reply.response)
 
     return prompt
 
@@ -100,7 +107,9 @@ def _not_text(task: Task) -> Failed:
     )
 
 
-def _ended(status: str | None, text: str, error: ErrorInfo | None, had_effect: bool) -> Outcome:
+def _failure(
+    status: str | None, text: str, error: ErrorInfo | None, had_effect: bool
+) -> Failed | None:
     """A refusal or a question must not reach the next step as if it were the answer."""
     if status == "blocked":
         return Failed(f"was refused by a guard: {text}", "E_BLOCKED")
@@ -111,4 +120,4 @@ def _ended(status: str | None, text: str, error: ErrorInfo | None, had_effect: b
         # Another attempt would start from the request, and repeat the effect.
         problem = f"failed: {info.message}"
         return Failed(problem, hint=info.hint, raised=as_error(info), is_final=had_effect)
-    return Done(text)
+    return None

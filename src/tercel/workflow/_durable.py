@@ -99,12 +99,16 @@ class DurableRunner:
         deadline = time.monotonic() + (
             math.inf if timeout_seconds is None else require_seconds("the timeout", timeout_seconds)
         )
-        leg = self._latest(run_id)
-        while leg.status == "running":
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f'the run "{run_id}" is still going.')
-            settle(futures.Future(), _POLL_SECONDS)  # A sleep that an async caller can cancel.
-            leg = self._latest(run_id, leg.number)
+        try:
+            leg = self._latest(run_id, 0, deadline)
+            while leg.status == "running":
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f'the run "{run_id}" is still going.')
+                settle(futures.Future(), _POLL_SECONDS)  # A sleep that an async caller can cancel.
+                leg = self._latest(run_id, leg.number, deadline)
+        except KeyboardInterrupt as interrupt:  # The caller of `run` may not know the id.
+            interrupt.add_note(f'The run "{run_id}" is kept, and goes on wherever it has a worker.')
+            raise
         try:
             return _output_of(leg)
         except (WorkflowError, WorkflowPaused) as stop:
@@ -200,8 +204,8 @@ class DurableRunner:
             )
         return known
 
-    def _latest(self, run_id: str, known: int = 0) -> Leg:
-        if (leg := self._worker.latest(require_name("run_id", run_id), known)) is None:
+    def _latest(self, run_id: str, known: int = 0, deadline: float = math.inf) -> Leg:
+        if (leg := self._worker.latest(require_name("run_id", run_id), known, deadline)) is None:
             raise TercelConfigError(f'there is no run "{run_id}".', code="E_UNKNOWN_RUN")
         return leg
 

@@ -22,7 +22,6 @@ class WorkflowError(TercelError):
 
     code = "E_STEP_FAILED"
     run_id: str | None = None
-    safe_to_repeat = True
 
     def __init__(
         self,

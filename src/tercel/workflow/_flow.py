@@ -8,6 +8,7 @@ therefore replay this code after a crash.
 from __future__ import annotations
 
 import asyncio
+import heapq
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -20,7 +21,7 @@ from tercel.workflow._errors import WorkflowError, WorkflowPaused
 from tercel.workflow._perform import perform
 from tercel.workflow._plan import Plan, Step
 from tercel.workflow._progress import Progress, write_state
-from tercel.workflow._tasks import Asked, Failed, Outcome, Task, failure_from
+from tercel.workflow._tasks import Asked, Done, Failed, Outcome, Task, failure_from
 
 
 class Pool(Protocol):
@@ -42,6 +43,11 @@ class Flow:
         self._running: Counter[str] = Counter()
         self._sizes: dict[str, int] = {}
         self._failures: list[WorkflowError] = []
+        self._unmet = {s.name: len({*s.needs} - progress.finished) for s in progress.left}
+        # A heap of the steps that may have a task to start, so that no event looks at them all.
+        self._due: list[tuple[int, str]] = []
+        for name in self._unmet:
+            self._wake(name)
 
     async def run(self, run_id: str | None = None) -> Any:
         """Return the workflow's output, or raise `WorkflowError` or `WorkflowPaused`."""
@@ -50,7 +56,7 @@ class Flow:
         span = start_span(f"tercel.workflow {plan.name}", attributes, plan.tracer_provider)
         with span, span.current():
             await self._start_ready()
-            while self._running.total():
+            while self._running:
                 self._record(*await self._pool.next_ended())
                 await self._start_ready()
             stop = self._stop()
@@ -61,14 +67,22 @@ class Flow:
             raise stop
         return self._progress.output
 
+    def _wake(self, name: str) -> None:
+        if not self._unmet[name]:
+            heapq.heappush(self._due, (self._progress.plan.ranks[name], name))
+
+    def _finish(self, name: str, output: Any) -> None:
+        self._progress.finish(name, output)
+        for follower in self._progress.plan.followers[name]:
+            self._unmet[follower] -= 1
+            self._wake(follower)
+
     async def _start_ready(self) -> None:
         progress = self._progress
-        for step in progress.left:
-            name = step.name
-            if self._failures or not progress.finished.issuperset(step.needs):
-                continue
+        while self._due and not self._failures:
+            _, name = heapq.heappop(self._due)
             if name not in self._unstarted:
-                self._unstarted[name] = deque(await self._tasks(step))
+                self._unstarted[name] = deque(await self._tasks(progress.plan.steps[name]))
             while self._unstarted[name] and self._running[name] < self._concurrency[name]:
                 task = self._unstarted[name].popleft()
                 progress.asked.pop(task.place, None)
@@ -77,13 +91,14 @@ class Flow:
 
     async def _tasks(self, step: Step) -> list[Task]:
         progress = self._progress
-        whole = Task(step.name, progress.input_of(step))
+        is_tainted = progress.is_any_tainted(step.needs)
+        whole = Task(step.name, progress.input_of(step), is_tainted=is_tainted)
         if step.condition and step.name not in progress.admitted:
             return [replace(whole, is_condition=True)]
         tasks = []
         for task in await self._split(whole) if step.is_map else [whole]:
             if (asked := progress.asked.get(task.place)) is None:
-                tasks.append(task)
+                tasks.append(replace(task, saved=progress.begun.get(task.place)))
             elif answers := progress.answers.get(task.place):
                 tasks.append(replace(task, answers=answers, saved=asked.saved))
         return tasks
@@ -102,18 +117,22 @@ class Flow:
         self._sizes[whole.step] = len(values)
         done = self._progress.items.setdefault(whole.step, {})
         self._gather(whole.step)
-        return [Task(whole.step, v, index) for index, v in enumerate(values) if index not in done]
+        return [replace(whole, value=v, item=n) for n, v in enumerate(values) if n not in done]
 
     def _gather(self, name: str) -> None:
         items = self._progress.items[name]
         if len(items) == self._sizes[name]:
-            self._progress.finish(name, [items[index] for index in sorted(items)])
+            self._finish(name, [items[index] for index in sorted(items)])
 
     def _record(self, task: Task, outcome: Outcome) -> None:
         progress = self._progress
         self._running[task.step] -= 1
+        if not self._running[task.step]:
+            del self._running[task.step]
         if isinstance(outcome, Failed):
             self._fail(task, outcome)
+            if outcome.saved is not None:
+                progress.begun[task.place] = outcome.saved
         elif isinstance(outcome, Asked):
             progress.asked[task.place] = outcome
         elif task.is_condition and outcome.value:
@@ -121,11 +140,20 @@ class Flow:
             del self._unstarted[task.step]
         elif task.is_condition:
             progress.skipped.add(task.step)
-            progress.finish(task.step, task.value)
-        elif task.item is None:
-            progress.finish(task.step, outcome.value)
+            self._finish(task.step, task.value)
         else:
-            progress.items[task.step][task.item] = outcome.value
+            self._keep(task, outcome)
+        self._wake(task.step)
+
+    def _keep(self, task: Task, done: Done) -> None:
+        progress = self._progress
+        progress.begun.pop(task.place, None)
+        if done.is_tainted:
+            progress.tainted.add(task.step)
+        if task.item is None:
+            self._finish(task.step, done.value)
+        else:
+            progress.items[task.step][task.item] = done.value
             self._gather(task.step)
 
     def _fail(self, task: Task, failed: Failed) -> None:

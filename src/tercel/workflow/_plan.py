@@ -42,6 +42,8 @@ class Plan:
 
     Attributes:
         steps: by name, each after those that it needs.
+        ranks: each step's place in that order.
+        followers: the steps that need each one.
         last: the steps that no other needs, whose outputs are the workflow's.
         fingerprint: the same for two plans if one can go on with a run that the other began.
     """
@@ -57,8 +59,12 @@ class Plan:
         self.tracer_provider = tracer_provider
         self.steps = _in_order({step.name: step for step in steps})
         self.concurrency = {step.name: step.concurrency for step in steps}
-        needed = {name for step in steps for name in step.needs}
-        self.last = [step.name for step in steps if step.name not in needed]
+        self.ranks = {name: rank for rank, name in enumerate(self.steps)}
+        self.followers: dict[str, list[str]] = {name: [] for name in self.steps}
+        for step in steps:
+            for need in step.needs:
+                self.followers[need].append(step.name)
+        self.last = [step.name for step in steps if not self.followers[step.name]]
         shape = [(s.name, s.kind, s.needs, s.joins, s.is_map, bool(s.condition)) for s in steps]
         described = json.dumps([name, version, shape])
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,9 @@ class Progress:
         items: the finished items of unfinished maps.
         asked: the tasks that wait for answers.
         answers: for each of those that has them, by the ids that it gave its questions.
+        begun: what each task that failed part-way can go on from.
+        tainted: the steps whose outputs may hold text from an untrusted result.
+        is_input_tainted: the same of `input`, in a nested workflow.
     """
 
     plan: Plan
@@ -40,6 +43,9 @@ class Progress:
     items: dict[str, dict[int, Any]] = field(default_factory=dict)
     asked: dict[Place, Asked] = field(default_factory=dict)
     answers: dict[Place, dict[str, bool]] = field(default_factory=dict)
+    begun: dict[Place, Any] = field(default_factory=dict)
+    tainted: set[str] = field(default_factory=set)
+    is_input_tainted: bool = False
 
     @property
     def results(self) -> dict[str, Any]:
@@ -64,10 +70,16 @@ class Progress:
             return self.input
         return self._joined(step.needs) if step.joins else self.outputs[step.needs[0]]
 
+    def is_any_tainted(self, names: Sequence[str]) -> bool:
+        """Whether these steps' outputs are, or with no names, as in `needs`, the input."""
+        return not self.tainted.isdisjoint(names) if names else self.is_input_tainted
+
     def finish(self, name: str, output: Any) -> None:
         self.finished.add(name)
         self.outputs[name] = output
         self.items.pop(name, None)
+        if self.is_any_tainted(self.plan.steps[name].needs):
+            self.tainted.add(name)
 
     def _joined(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self.outputs[name] for name in names if name not in self.skipped}
@@ -99,6 +111,9 @@ def write_state(progress: Progress, status: str) -> dict[str, Any]:
         },
         "asked": [[*place, asked.saved] for place, asked in progress.asked.items()],
         "pending": _pending(progress),
+        "begun": [[*place, saved] for place, saved in progress.begun.items()],
+        "tainted": sorted(progress.tainted),
+        "input_tainted": progress.is_input_tainted,
     }
 
 
@@ -113,8 +128,8 @@ def _saved(value: Any, step: str | None) -> Any:
 
 
 def _pending(progress: Progress) -> list[dict[str, Any]]:
-    order = list(progress.plan.steps)
-    places = sorted(progress.asked, key=lambda place: (order.index(place[0]), place[1]))
+    ranks = progress.plan.ranks
+    places = sorted(progress.asked, key=lambda place: (ranks[place[0]], place[1]))
     return [
         _saved(one, step) | {"id": _full_id((step, item), one["id"]), "step": step, "item": item}
         for step, item in places
@@ -167,6 +182,9 @@ def _read(plan: Plan, state: Mapping[str, Any]) -> Progress:
             for name, items in state["items"].items()
         },
         {(step, item): Asked([], saved) for step, item, saved in state["asked"]},
+        begun={(step, item): saved for step, item, saved in state["begun"]},
+        tainted=set(state["tainted"]),
+        is_input_tainted=bool(state["input_tainted"]),
     )
     for one in state["pending"]:
         place = one["step"], one["item"]
@@ -185,7 +203,7 @@ def _answers(progress: Progress, approved: Approved) -> dict[Place, dict[str, bo
         place: {_full_id(place, one["id"]): one["id"] for one in asked.questions}
         for place, asked in progress.asked.items()
     }
-    given = _by_id(approved, [full for keys in ids.values() for full in keys])
+    given = _by_id(approved, {full for keys in ids.values() for full in keys})
     answers = {}
     for place, keys in ids.items():
         missing = [full for full in keys if full not in given]
@@ -198,17 +216,18 @@ def _answers(progress: Progress, approved: Approved) -> dict[Place, dict[str, bo
     return answers
 
 
-def _by_id(approved: Approved, pending: list[str]) -> dict[str, bool]:
+def _by_id(approved: Approved, pending: set[str]) -> dict[str, bool]:
     if isinstance(approved, bool):
         return dict.fromkeys(pending, approved)
     if isinstance(approved, Mapping) and all(isinstance(one, bool) for one in approved.values()):
         given = dict(approved)
     elif isinstance(approved, list | tuple | set | frozenset):
-        given = {key: key in approved for key in pending}
+        chosen = {key for key in approved if isinstance(key, str)}
+        given = {key: key in chosen for key in pending}
     else:
         raise TercelConfigError(
             f"approved must be True, False, a list of ids or a dict of booleans, not {approved!r}."
         )
-    if unknown := [key for key in approved if key not in pending]:
+    if unknown := [key for key in approved if not isinstance(key, str) or key not in pending]:
         raise TercelConfigError(f"nothing with the id {unknown[0]!r} waits for approval.")
     return given

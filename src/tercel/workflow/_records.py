@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from tercel.agent._results import _read_error
+from tercel.agent._results import read_error
 from tercel.errors import TercelConfigError, TercelError
 from tercel.messages import well_formed
 from tercel.workflow._errors import WorkflowError, WorkflowPaused
@@ -21,14 +21,14 @@ Record = dict[str, Any]
 def write_outcome(outcome: Outcome) -> Record:
     try:
         if isinstance(outcome, Done):
-            return {"done": saveable(outcome.value)}
+            return {"done": saveable(outcome.value), "tainted": outcome.is_tainted}
         if isinstance(outcome, Asked):
             return {"asked": saveable(outcome.questions), "saved": saveable(outcome.saved)}
     except NotJSONError as error:
         outcome = Failed(f"gave an output that cannot be saved: {error}.", "E_NOT_JSON", JSON_HINT)
     failed = {"problem": outcome.problem, "code": outcome.code, "hint": outcome.hint}
     cause = asdict(outcome.raised.info) if isinstance(outcome.raised, TercelError) else None
-    return {"failed": _encodable(failed), "cause": _encodable(cause)}
+    return {"failed": _encodable(failed), "cause": _encodable(cause), "saved": outcome.saved}
 
 
 def _encodable(value: Any) -> Any:
@@ -39,11 +39,13 @@ def _encodable(value: Any) -> Any:
 
 def read_outcome(record: Mapping[str, Any]) -> Outcome:
     if "done" in record:
-        return Done(record["done"])
+        return Done(record["done"], record["tainted"])
     if "asked" in record:
         return Asked(record["asked"], record["saved"])
-    cause = _read_error(record["cause"])
-    return Failed(**record["failed"], raised=as_error(cause) if cause else None)
+    cause = read_error(record["cause"])
+    return Failed(
+        **record["failed"], raised=as_error(cause) if cause else None, saved=record["saved"]
+    )
 
 
 def write_output(output: Any) -> Record:
@@ -84,5 +86,5 @@ def read_ending(record: Mapping[str, Any]) -> Any:
     error.partial = {name: dict(items) for name, items in record["partial"].items()}
     for note in record["notes"]:
         error.add_note(note)
-    cause = _read_error(info["cause"])
+    cause = read_error(info["cause"])
     raise error from (as_error(cause) if cause else None)

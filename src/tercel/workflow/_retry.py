@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from tercel._settings import require_count
+from tercel._settings import is_number, require_count
 from tercel.errors import TercelConfigError
 from tercel.wire import retry_delay
 
@@ -71,6 +71,6 @@ def loaded_sdk() -> Any:
 
 
 def require_seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+    if not is_number(value) or not 0 <= value < math.inf:
         raise TercelConfigError(f"{name} must be a number of seconds, not {value!r}.")
     return float(value)

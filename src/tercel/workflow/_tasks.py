@@ -15,7 +15,8 @@ Place = tuple[str, int | None]
 class Task:
     """One step, one item of a map, or a step's condition.
 
-    With `answers`, by the ids of its questions, it goes on from what it `saved` when it asked them.
+    It goes on from what it `saved` when it failed, or when it asked the questions that `answers`
+    has by their ids. `is_tainted` says that `value` may hold text from an untrusted result.
     """
 
     step: str
@@ -24,6 +25,7 @@ class Task:
     is_condition: bool = False
     answers: dict[str, bool] | None = None
     saved: Any = None
+    is_tainted: bool = False
 
     @property
     def place(self) -> Place:
@@ -32,7 +34,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Done:
+    """`is_tainted` if the task met an untrusted result. Its input's taint passes on anyway."""
+
     value: Any
+    is_tainted: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,17 @@ class Asked:
 
 @dataclass(frozen=True)
 class Failed:
-    """`problem` completes a sentence that starts with the step's name. `is_final` bars a retry."""
+    """`problem` completes a sentence that starts with the step's name.
+
+    `is_final` bars a retry. `saved` is what a resumption can go on from.
+    """
 
     problem: str
     code: str = "E_STEP_FAILED"
     hint: str | None = None
     raised: BaseException | None = None
     is_final: bool = False
+    saved: Any = None
 
 
 Outcome = Done | Asked | Failed

@@ -1,15 +1,22 @@
-"""This process's DBOS: starting it, asking it about runs, and stopping it."""
+"""This process's DBOS: starting it, asking it about runs, and stopping it.
+
+DBOS tries a database that has gone away again and again, in silence and without end. That is right
+for a run. What must not wait with it is a caller's timeout, `close`, and the process's exit.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import logging
+import math
 import os
 import secrets
 import sqlite3
-import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from concurrent import futures
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,7 +24,7 @@ import sqlalchemy as sa
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, SetWorkflowID, WorkflowStatus
 from dbos import error as dbos_errors
 
-from tercel._runtime import settle, spawn
+from tercel._runtime import cancel_when, settle, spawn
 from tercel.errors import TercelConfigError
 from tercel.storage import StorageError
 from tercel.storage._database import (
@@ -30,6 +37,7 @@ from tercel.storage._database import (
 )
 from tercel.workflow import _legs
 from tercel.workflow._plan import Plan
+from tercel.workflow._pool import Phase, pool_class
 from tercel.workflow._records import FORMAT_VERSION, Record
 from tercel.workflow._roster import FileRoster, PostgresRoster, Roster
 
@@ -39,6 +47,7 @@ T = TypeVar("T")
 _RUNS_POLL_SECONDS = 1.0
 _TASKS_POLL_SECONDS = 0.25
 _SWEEP_SECONDS = 3.0
+_PATIENCE_SECONDS = 5.0
 _UNFINISHED = ["ENQUEUED", "PENDING"]
 _DATABASE_ERRORS = (sa.exc.SQLAlchemyError, sqlite3.Error, OSError, dbos_errors.DBOSException)
 
@@ -73,13 +82,15 @@ class Worker:
         self._database = address.set(query={}).render_as_string()
         self._plans = plans
         self._works = concurrency is not None
-        self._stopping = threading.Event()
+        self._stopping: futures.Future[None] = futures.Future()
+        self._phase: Phase = "opening"
+        self._is_away = False
         self._drain_seconds = 0
-        self._undo = self._ask(lambda: self._open(address, concurrency))
+        self._undo = self._call(lambda: self._open(address, concurrency))
 
     def close(self, drain_seconds: int) -> None:
         self._drain_seconds = drain_seconds
-        self._ask(self._undo.close)
+        self._call(self._undo.close)
 
     def enqueue(self, plan: Plan, number: int, order: Record) -> bool:
         """Add a run's next leg, and say whether this call was the first to add it."""
@@ -105,11 +116,13 @@ class Worker:
         order: Record = row.input["args"][0]
         return order
 
-    def latest(self, run_id: str, known: int = 0) -> Leg | None:
-        """The run's latest leg, whose number is at least `known`."""
+    def latest(self, run_id: str, known: int = 0, deadline: float = math.inf) -> Leg | None:
+        """The run's latest leg, whose number is at least `known`. See `_ask` for `deadline`."""
         while True:
             ids = [_leg_id(run_id, known), _leg_id(run_id, known + 1)]
-            legs = [_as_leg(row) for row in self._rows(workflow_ids=ids, load_output=True)]
+            legs = [
+                _as_leg(row) for row in self._rows(deadline, workflow_ids=ids, load_output=True)
+            ]
             if len(legs) < len(ids):
                 return legs[0] if legs else None
             known += 1
@@ -129,17 +142,31 @@ class Worker:
         names = [_leg_id(latest.run_id, number) for number in range(latest.number + 1)]
         self._ask(lambda: DBOS.delete_workflows(names, delete_children=True))
 
-    def _rows(self, **filters: Any) -> list[WorkflowStatus]:
+    def _rows(self, deadline: float = math.inf, **filters: Any) -> list[WorkflowStatus]:
         filters = {"load_input": False, "load_output": False} | filters
-        return self._ask(lambda: DBOS.list_workflows(**filters))
+        return self._ask(lambda: DBOS.list_workflows(**filters), deadline)
 
-    def _ask(self, function: Callable[[], T]) -> T:
-        # DBOS refuses a thread with a running loop, and its async calls take over the loop's
-        # executor. So it is called in a thread of its own, outside any workflow of its.
-        future = contextvars.Context().run(spawn, function)
-        settle(future)
+    def _ask(self, function: Callable[[], T], deadline: float = math.inf) -> T:
+        """Wait for the database. If it is still silent after `deadline`, raise `TimeoutError`."""
+        future = _apart(function)
+        while not settle(future, _PATIENCE_SECONDS):
+            self._note_absence()
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"the database {self._database} does not answer.")
+        self._is_away = False
         with self._explaining():
             return future.result()
+
+    def _call(self, function: Callable[[], T]) -> T:
+        """For starting and stopping, which may be slow with a database that is well."""
+        settle(future := _apart(function))
+        with self._explaining():
+            return future.result()
+
+    def _note_absence(self) -> None:
+        if not self._is_away:
+            self._is_away = True
+            _log.warning("the database %s does not answer; runs wait for it", self._database)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -174,7 +201,8 @@ class Worker:
                 self._adopt(roster)
                 self._warn_of_other_definitions()
                 undo.callback(spawn(lambda: self._watch(roster)).result)
-                undo.callback(self._stopping.set)
+                undo.callback(self._stopping.set_result, None)
+            self._phase = "open"
             return undo.pop_all()
 
     def _config(self, address: sa.URL) -> DBOSConfig:
@@ -189,7 +217,10 @@ class Worker:
             "executor_id": self._id,
             "enable_otlp": False,
             "use_listen_notify": False,
-            "db_engine_kwargs": {"hide_parameters": True},
+            "db_engine_kwargs": {
+                "hide_parameters": True,
+                "poolclass": pool_class(lambda: self._phase),
+            },
             "log_level": "ERROR",
         }
 
@@ -213,22 +244,27 @@ class Worker:
 
     def _destroy(self) -> None:
         DBOS.destroy(workflow_completion_timeout_sec=self._drain_seconds)
+        self._phase = "closed"
         _legs.plans.clear()
 
     def _watch(self, roster: Roster) -> None:
-        while not self._stopping.wait(_SWEEP_SECONDS):
-            try:
-                # After the database's restart, the others need time to take their locks again.
-                if roster.attend():
-                    self._adopt(roster)
-            except Exception as error:
-                _log.warning("cannot look for lost workers: %s", type(error).__name__)
+        cancel_when(self._stopping)
+        with suppress(asyncio.CancelledError):
+            while not futures.wait([self._stopping], _SWEEP_SECONDS).done:
+                try:
+                    # After the database's restart, the others need time to take their locks again.
+                    if roster.attend():
+                        self._adopt(roster)
+                except sa.exc.OperationalError:
+                    self._note_absence()
+                except Exception as error:
+                    _log.warning("cannot look for lost workers: %s", type(error).__name__)
 
     def _adopt(self, roster: Roster) -> None:
         """Put the work of dead workers back on its queues."""
         busy = {row.executor_id for row in self._rows(status="PENDING")} - {self._id}
         if gone := [worker for worker in busy if worker and roster.is_gone(worker)]:
-            DBOS.recover_workflows(gone)
+            self._ask(lambda: DBOS.recover_workflows(gone))
 
     def _warn_of_other_definitions(self) -> None:
         own = {_legs.queue_name(plan, "runs") for plan in self._plans.values()}
@@ -239,6 +275,12 @@ class Worker:
                 'runs of another definition of "%s" are unfinished, and need a worker that has it',
                 name,
             )
+
+
+def _apart(function: Callable[[], T]) -> futures.Future[T]:
+    # DBOS refuses a thread with a running loop, and its async calls take over the loop's
+    # executor. So it is called in a thread of its own, outside any workflow of its.
+    return contextvars.Context().run(spawn, function)
 
 
 def _leg_id(run_id: str, number: int) -> str:

@@ -58,6 +58,7 @@ class Workflow:
         self.version = version
         self._tracer_provider = tracer_provider
         self._steps: dict[str, Step] = {}
+        self._numbers: dict[str, int] = {}
 
     def step(
         self,
@@ -139,7 +140,7 @@ class Workflow:
         """Check the steps, and return a copy that later changes to this workflow do not reach."""
         self._plan()
         built = copy.copy(self)
-        built._steps = dict(self._steps)
+        built._steps, built._numbers = dict(self._steps), dict(self._numbers)
         return built
 
     def run(self, input: Any = None) -> Any:
@@ -197,8 +198,11 @@ class Workflow:
 
     def _name(self, name: object, stem: str) -> str:
         if name is None:
-            names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-            return next(one for one in names if one not in self._steps)
+            name = stem
+            while name in self._steps:
+                self._numbers[stem] = number = self._numbers.get(stem, 1) + 1
+                name = f"{stem}_{number}"
+            return name
         name = require_name("a step's name", name)
         if name in self._steps:
             raise TercelConfigError(f'there are two steps named "{name}".')
@@ -215,7 +219,7 @@ class Workflow:
     ) -> Self:
         joins = not isinstance(after, str | None)
         if after is None:
-            needs = tuple(self._steps)[-1:]
+            needs = tuple(itertools.islice(reversed(self._steps), 1))
         elif isinstance(after, set | frozenset):  # Its order differs between processes.
             needs = tuple(sorted(require_names("after", after)))
         else:
