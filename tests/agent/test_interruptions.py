@@ -85,6 +85,17 @@ def press_ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
+def press_ctrl_c_in_a_wait():
+    """Once the main thread has been seen waiting in one place twice running."""
+    last = None
+    while not threading.Event().wait(0.02):
+        frame = sys._current_frames()[threading.main_thread().ident]
+        if (frame, frame.f_lasti) == last and frame.f_code.co_name in ("wait", "take_asking"):
+            break
+        last = frame, frame.f_lasti
+    press_ctrl_c()
+
+
 @pytest.fixture
 def _ctrl_c():
     if not hasattr(signal, "pthread_kill"):
@@ -138,7 +149,7 @@ async def cancel_on_arrival(desk, work):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("drive", [lambda agent: agent.run("Pay"), streamed, blocking_turn])
 def test_ctrl_c_ends_whatever_a_run_waits_for(drive, place):
-    desk = Desk(place, lambda: threading.Timer(0.05, press_ctrl_c).start())
+    desk = Desk(place, threading.Thread(target=press_ctrl_c_in_a_wait).start)
 
     with pytest.raises(KeyboardInterrupt):
         drive(desk.agent)
