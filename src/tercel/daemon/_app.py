@@ -32,6 +32,7 @@ from tercel.guards import Atom
 from tercel.storage import Database, StorageError
 from tercel.storage._database import DatabaseLike
 from tercel.storage._errors import NOT_WRITABLE
+from tercel.tools._injected import read_context
 
 # A router that is listed here gets the key, the body's checks, the errors and the metrics.
 _ROUTERS = (
@@ -68,7 +69,7 @@ def create_app(
     """
     agent = as_agent(agent, "the daemon cannot serve")
     access = Access(api_key, keyless=keyless, hosts=allowed_hosts)
-    jobs, values = Jobs(concurrency, max_queue), agent._injected(context)
+    jobs, values = Jobs(concurrency, max_queue), read_context(agent.tools, context)
     store = database if isinstance(database, Database) else Database(database)
     daemon = Daemon(agent, store, access, jobs, values)
 

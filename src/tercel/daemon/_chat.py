@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tercel.agent._loop import Run, Steps
 from tercel.agent._paused import Approved, Progress, answers_for, read_paused
-from tercel.daemon._http import ApiError, Data
+from tercel.daemon._http import ApiError, Data, invalid_chat
 from tercel.daemon._limits import check_results, check_tools
 from tercel.daemon._playing import play
 from tercel.daemon._preface import check_preface
@@ -33,13 +33,13 @@ def chat(visit: Visit, request: ChatRequest) -> Data:
         raise ApiError(400, "invalid_session_id", message)
     if request.prompt.strip() and results:
         message = 'a request has a "prompt" or "tool_results", not both.'
-        raise ApiError(400, "invalid_chat_request", message, "send the results with no prompt.")
+        raise invalid_chat(message, "send the results with no prompt.")
     if not request.prompt.strip() and (request.dry_run or not results):
-        raise ApiError(400, "invalid_chat_request", '"prompt" is empty.')
+        raise invalid_chat('"prompt" is empty.')
     if request.dry_run:
         return _dry_run(visit, request)
     if request.answer is False:
-        raise ApiError(400, "invalid_chat_request", '"answer" can be false only in a "dry_run".')
+        raise invalid_chat('"answer" can be false only in a "dry_run".')
     if results:
         return _take_results(visit, request, results)
     return visit.repeat() or _take_prompt(visit, request)
@@ -136,7 +136,7 @@ def _take_results(visit: Visit, request: ChatRequest, results: Sequence[ToolResu
     if odd := sorted(by_id.keys() ^ {call["id"] for call in pause.calls}):
         fault = "answers no call" if odd[0] in by_id else "has no result"
         message = f'in "tool_results", the id "{odd[0]}" {fault}.'
-        raise ApiError(400, "invalid_chat_request", message, gone.info.hint)
+        raise invalid_chat(message, gone.info.hint)
     made = [_as_result(call, by_id[call["id"]]) for call in pause.calls]
     return _go_on(visit, pause, request, lambda run: run.receive(made), gone)
 

@@ -16,11 +16,11 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tercel.connectors._shared import Arrival, as_json
+from tercel.connectors._shared import Arrival
 from tercel.guards import Engine, InputDecision, OrbitalResult, TurnState
+from tercel.guards._serving import annotate, check_earlier, earlier_turn
 from tercel.guards._sides import Transcript
 from tercel.messages import CallResult, Message, ToolCall
-from tercel.tracing import Span
 
 _REMEMBERED_REPLIES = 50_000
 
@@ -96,15 +96,9 @@ class History:
         self, text: str, indexes: Sequence[int] = (), turn: TurnState | None = None
     ) -> str | None:
         """`text` as the input orbitals leave it, or `None` if one of them stops it."""
-        engine = self.engine
-        if not (engine.atom.input_orbitals and text.strip()):
+        if not (self.engine.atom.input_orbitals and text.strip()):
             return text
-        turn = turn or self._aside()
-        # `run_input` would search the whole history for untrusted results, for each message.
-        ctx = engine._context(turn, "input", text, self._seen)
-        outcome = await engine._chains["input"].run(ctx, Span(), self.verdicts.append)
-        decision = engine._decide_input(turn, outcome)
-        passed = decision.message if decision.kind == "proceed" else None
+        passed = await check_earlier(self.engine, turn or self._aside(), text, self._seen)
         self.altered += indexes if passed != text else []
         return passed
 
@@ -120,7 +114,6 @@ class History:
                 text = await self.passed(message.content, indexes, turn)
                 self._add(Message("user", self._or_placeholder(text)))
             else:
-                turn._phase = "open"  # Whatever became of its request, its results are checked.
                 await self._add_step(turn, indexes, message)
 
     def _add(self, message: Message) -> None:
@@ -128,8 +121,7 @@ class History:
         self._seen.extend([message])
 
     def _aside(self) -> TurnState:
-        """A turn that is never traced or reported."""
-        return TurnState(self.turn.turn_id, self.turn.conversation_id, _checks=self.verdicts)
+        return earlier_turn(self.turn, self.verdicts)
 
     def _or_placeholder(self, text: str | None) -> str:
         return self.engine.atom.blocked_placeholder if text is None else text
@@ -155,21 +147,11 @@ class History:
             return engine.atom.blocked_placeholder if engine.enforces("result") else message.content
         call = calls.popleft()
         if engine.atom.result_orbitals:
-            await self._annotate(turn, call)
+            await annotate(engine, turn, call, self._seen)
         elif turn is not self.turn:  # This turn's results also count towards its budget of calls.
             return message.content
         result = CallResult(call.name, call.arguments, call.id, message.content)
         return (await engine.run_result(turn, result=result, history=self._seen)).text
-
-    async def _annotate(self, turn: TurnState, call: ToolCall) -> None:
-        """Recover what the call orbitals said of `call`, which result orbitals may read.
-
-        The call has been made, so their verdicts are void, and `run_call` would ask for approval.
-        """
-        engine, tool = self.engine, self.engine.tools.find(call.name)
-        ctx = engine._context(turn, "call", as_json(call.arguments), self._seen, call, tool)
-        outcome = await engine._chains["call"].run(ctx, Span(), lambda _: None)
-        turn._call_annotations[call.id] = outcome.annotations
 
 
 def _entries(given: Sequence[Message]) -> list[_Entry]:

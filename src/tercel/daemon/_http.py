@@ -74,6 +74,10 @@ class JsonReply(Response):
         return to_json(content).encode()
 
 
+def invalid_chat(message: str, hint: str | None = None) -> ApiError:
+    return ApiError(400, "invalid_chat_request", message, hint)
+
+
 def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():

@@ -8,7 +8,7 @@ from typing import Any
 
 from tercel._settings import Limits
 from tercel.connectors._shared import read_response_format
-from tercel.daemon._http import ApiError, Data
+from tercel.daemon._http import Data, invalid_chat
 from tercel.daemon._limits import check_history, check_tools
 from tercel.daemon._openai_tools import ClientTools
 from tercel.daemon._openai_wire import CompletionMessage, CompletionRequest
@@ -58,19 +58,15 @@ def read_order(body: CompletionRequest, limits: Limits) -> Order:
     return Order(messages, tools, request, stops if schema is None else ())
 
 
-def _invalid(message: str, hint: str | None = None) -> ApiError:
-    return ApiError(400, "invalid_chat_request", message, hint)
-
-
 def _refuse_unsupported(body: CompletionRequest) -> None:
     if body.n != 1:
-        raise _invalid('"n" must be 1: decoding is greedy, so all choices would be the same.')
+        raise invalid_chat('"n" must be 1: decoding is greedy, so all choices would be the same.')
     if body.logprobs:
-        raise _invalid('"logprobs" are not given.', 'the reply has "tercel.confidence".')
+        raise invalid_chat('"logprobs" are not given.', 'the reply has "tercel.confidence".')
     if body.functions:
-        raise _invalid('"functions" is not read.', 'send them as "tools".')
+        raise invalid_chat('"functions" is not read.', 'send them as "tools".')
     if body.web_search_options is not None:
-        raise _invalid('"web_search_options" cannot be met.', "offer a tool that searches.")
+        raise invalid_chat('"web_search_options" cannot be met.', "offer a tool that searches.")
 
 
 def _read_message(index: int, message: CompletionMessage) -> Message:
@@ -80,7 +76,7 @@ def _read_message(index: int, message: CompletionMessage) -> Message:
     try:
         return Message.from_dict(message.model_dump() | {"content": content})
     except TercelConfigError as error:
-        raise _invalid(f"in messages[{index}], {error.message}") from error
+        raise invalid_chat(f"in messages[{index}], {error.message}") from error
 
 
 def _check_order(messages: Sequence[Message]) -> None:
@@ -90,7 +86,7 @@ def _check_order(messages: Sequence[Message]) -> None:
     for index, message in spoken:
         if message.role == "tool":
             if message.call_id not in waiting:
-                raise _invalid(f"messages[{index}] is a result, and answers no call before it.")
+                raise invalid_chat(f"messages[{index}] is a result, and answers no call before it.")
             waiting.remove(message.call_id)
         elif waiting:
             break
@@ -98,12 +94,12 @@ def _check_order(messages: Sequence[Message]) -> None:
             waiting = [call.id for call in message.calls]
     if waiting:
         hint = 'follow "tool_calls" with one message of the role "tool" for each.'
-        raise _invalid(f'the call "{waiting[0]}" has no result.', hint)
+        raise invalid_chat(f'the call "{waiting[0]}" has no result.', hint)
     requests = [one.content for _, one in spoken if one.role == "user"]
     if not requests or not requests[-1].strip():
-        raise _invalid("the user's last message is missing or empty.")
+        raise invalid_chat("the user's last message is missing or empty.")
     if spoken[-1][1].role == "assistant":
-        raise _invalid("the last message is the assistant's, and a reply cannot be continued.")
+        raise invalid_chat("the last message is the assistant's, and a reply cannot be continued.")
 
 
 def _read_choice(choice: Choice | Data, tools: Registry) -> tuple[Choice, list[str] | None]:
@@ -117,9 +113,9 @@ def _read_choice(choice: Choice | Data, tools: Registry) -> tuple[Choice, list[s
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
             names = [_read_name(one, tools) for one in allowed]
         case _:
-            raise _invalid('"tool_choice" must be auto, none, required, a function or a list.')
+            raise invalid_chat('"tool_choice" must be auto, none, required, a function or a list.')
     if mode == "required" and not (tools if names is None else names):
-        raise _invalid('"tool_choice" requires a call, and there is no tool to call.')
+        raise invalid_chat('"tool_choice" requires a call, and there is no tool to call.')
     return mode, names
 
 
@@ -127,15 +123,17 @@ def _read_name(entry: object, tools: Registry) -> str:
     match entry:
         case {"function": {"name": str(name)}}:
             if not tools.find(name):
-                raise _invalid(f'"tool_choice" names "{name}", which is not among the "tools".')
+                raise invalid_chat(f'"tool_choice" names "{name}", which is not among the "tools".')
             return name
-    raise _invalid('"tool_choice" must name a tool as {"function": {"name": ...}}.')
+    raise invalid_chat('"tool_choice" must name a tool as {"function": {"name": ...}}.')
 
 
 def _read_format(wanted: Data | None, limits: Limits) -> Mapping[str, Any] | None:
     """The schema in the one dialect that grammars are built from, as a tool's would be."""
     if wanted is not None and wanted.get("type") not in ("text", "json_object", "json_schema"):
-        raise _invalid('the "type" of "response_format" must be text, json_object or json_schema.')
+        raise invalid_chat(
+            'the "type" of "response_format" must be text, json_object or json_schema.'
+        )
     if (schema := read_response_format(wanted)) is None:
         return None
     is_record = bool(schema.get("properties") or schema.get("$ref"))
@@ -152,5 +150,7 @@ def _read_format(wanted: Data | None, limits: Limits) -> Mapping[str, Any] | Non
 def _read_stops(given: str | list[str]) -> tuple[str, ...]:
     stops = tuple(filter(None, [given] if isinstance(given, str) else given))
     if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARS for stop in stops):
-        raise _invalid(f'"stop" takes {_MAX_STOPS} texts of up to {_MAX_STOP_CHARS} characters.')
+        raise invalid_chat(
+            f'"stop" takes {_MAX_STOPS} texts of up to {_MAX_STOP_CHARS} characters.'
+        )
     return stops

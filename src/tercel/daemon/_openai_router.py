@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from typing import Any
+from collections.abc import AsyncGenerator, Generator
+from typing import Any, cast
 
 from tercel._runtime import relay
-from tercel.messages import Usage
+from tercel.messages import TextDelta, Usage
 from tercel.routing import Decision, Router
+from tercel.routing._chat import ChatRequest, achat
 from tercel.routing._decision import ModelReplied
 from tercel.routing._passes import Event
-from tercel.routing._shapes import Shape, T
 from tercel.tracing import Span
 
 
-class TurnRouter(Router):
-    """`usage` also counts the passes of a decision that fails."""
+class TurnRouter:
+    """Stands between `achat` and `router`, to trace under `span` and to count each pass.
+
+    Attributes:
+        usage: also counts the passes of a decision that fails.
+    """
 
     def __init__(self, router: Router, span: Span) -> None:
-        vars(self).update(vars(router))
-        self.usage, self._span = Usage(), span
+        self.limits, self.usage = router.limits, Usage()
+        self._router, self._span = router, span
+
+    def chat(self, request: ChatRequest) -> AsyncGenerator[TextDelta | Decision, None]:
+        return achat(cast(Router, self), request)
 
     def _decide(self, *given: Any, **options: Any) -> Generator[Event, None, Decision]:
-        options["parent"] = self._span
-        return relay(super()._decide(*given, **options), self._count)
+        return relay(self._router._decide(*given, **options, parent=self._span), self._count)
 
-    def _extract(
-        self, request: Any, shape: Shape[T], max_tokens: int | None = None
-    ) -> Generator[Event, None, tuple[T, str]]:
-        return relay(super()._extract(request, shape, max_tokens), self._count)
+    def _extract(self, *given: Any) -> Generator[Event, None, tuple[Any, str]]:
+        return relay(self._router._extract(*given), self._count)
 
     def _count(self, event: Event) -> Event:
         if isinstance(event, ModelReplied):

@@ -19,12 +19,12 @@ from tercel.daemon._history import History, OwnWords
 from tercel.daemon._openai_request import Order
 from tercel.daemon._openai_router import TurnRouter
 from tercel.daemon._openai_stops import Stops
-from tercel.daemon._terms import client_engine
 from tercel.errors import CallError
 from tercel.guards import CallDecision
+from tercel.guards._serving import for_client, span_of
 from tercel.messages import Message, TextDelta, ToolCall
 from tercel.routing import Decision
-from tercel.routing._chat import ChatRequest, _made_this_turn, achat, finish_reason
+from tercel.routing._chat import ChatRequest, _made_this_turn, finish_reason
 from tercel.routing._shapes import schema_shape
 from tercel.tools import render_result
 from tercel.tools._repeats import is_repeat
@@ -51,10 +51,10 @@ class Turn:
         self, agent: Agent, order: Order, own_words: OwnWords, show: Callable[[str], None]
     ) -> None:
         self._order, self._show = order, show
-        self._engine = client_engine(agent, order.tools.registry)
+        self._engine = for_client(agent.engine, order.tools.registry)
         self.state = self._engine.start_turn()
         self.history = History(self._engine, self.state, own_words)
-        self.router = TurnRouter(agent.router, self.state._span)
+        self.router = TurnRouter(agent.router, span_of(self.state))
 
     async def take(self) -> Outcome:
         async with aborting(self._engine, self.state):
@@ -103,14 +103,14 @@ class Turn:
     @property
     def _is_overruled(self) -> bool:
         """Whether the reply is a refusal, or an orbital's own."""
-        return self.state._action not in (None, "answered")
+        return self.state.action not in (None, "answered")
 
     async def _write(
         self, request: ChatRequest, guidance: str
     ) -> AsyncGenerator[str | Draft[Decision], None]:
         messages = [*self.history.messages, *([Message("system", guidance)] if guidance else [])]
         try:
-            async with aclosing(achat(self.router, replace(request, messages=messages))) as events:
+            async with aclosing(self.router.chat(replace(request, messages=messages))) as events:
                 async for event in events:
                     if isinstance(event, TextDelta):
                         yield event.text
@@ -158,7 +158,7 @@ class Turn:
 
     def _said(self, decision: Decision, text: str) -> Outcome:
         if self._is_overruled:
-            is_answer = self.state._action == "orbital_response"
+            is_answer = self.state.action == "orbital_response"
             return self._guarded("final" if is_answer else "blocked", text)
         if text != decision.text and self._breaks_schema(text):
             return self._guarded("blocked", "A guard's change to the reply broke its schema.")

@@ -19,13 +19,12 @@ from tercel.daemon._replies import call_record, error_record, guard_record, guar
 from tercel.daemon._terms import Terms
 from tercel.daemon._transcript import unanswered
 from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.guards import TurnState
-from tercel.guards._blocking import BlockingTurn
+from tercel.guards import BlockingTurn, TurnState
 from tercel.guards._turn import write_call
-from tercel.memory._tools import SCOPE_KEY
 from tercel.messages import CallResult, Message
 from tercel.storage._sessions import Session
 from tercel.tools import render_result
+from tercel.wire._memory import SCOPE_KEY
 
 _UNKNOWN = "the turn was stopped during this call, which may have had its effect."
 _NOT_MADE = "the turn was stopped before this call was made."

@@ -13,9 +13,9 @@ from tercel.daemon._http import ApiError, Data, JsonReply, timestamp
 from tercel.daemon._transcript import to_wire
 from tercel.daemon._visits import new_session_id
 from tercel.memory._checks import scope_name
-from tercel.memory._tools import SCOPE_KEY
 from tercel.storage._sessions import AMOUNTS, Session
 from tercel.wire import _hawk as wire
+from tercel.wire._memory import SCOPE_KEY
 
 router = APIRouter(prefix="/v1", tags=["sessions"])
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tercel.agent import Agent
 from tercel.agent._steering import Steering
-from tercel.daemon._http import ApiError, Data
-from tercel.guards import Engine, OrbitalContext, OrbitalResult, TurnState
-from tercel.guards import _provenance as provenance
-from tercel.guards._calls import record_question
-from tercel.messages import Message, ToolCall
+from tercel.daemon._http import Data, invalid_chat
+from tercel.guards import Engine, OrbitalResult, TurnState
+from tercel.guards._serving import Marks, for_client, marks_after, restore_marks
+from tercel.messages import Message
 from tercel.routing._job import Choice
 from tercel.tools import Registry, Tool, as_tool
 from tercel.wire._hawk import ChatRequest
@@ -51,10 +50,9 @@ class Terms:
 
     def restore_marks(self, state: TurnState, about: Data) -> None:
         """Tell the turn what this request distrusts, and what `marks_to_keep` left in `about`."""
-        state._untrusted |= {*self.untrusted, *about.get("untrusted", ())}
-        state._is_tainted |= about.get("tainted", False)
-        if isinstance(self.engine, _RequestEngine):
-            self.engine.has_read_marked = about.get("read_marked", False)
+        kept = _marks_in(about)
+        marks = kept._replace(untrusted=[*self.untrusted, *kept.untrusted])
+        restore_marks(self.engine, state, marks)
 
 
 def terms_for(agent: Agent, request: ChatRequest) -> Terms:
@@ -69,7 +67,7 @@ def terms_for(agent: Agent, request: ChatRequest) -> Terms:
         others = [tool for tool in own if tool.name not in names]
         tools = Registry([*others, *theirs], limits=agent.router.limits)
     if tools is not own or _is_supervised(request):
-        engine = _RequestEngine(engine, tools, supervised=_is_supervised(request))
+        engine = for_client(engine, tools, supervised=_is_supervised(request))
     choice, required = _read_choice(request.tool_choice or "", tools)
     steering = Steering(
         instructions=request.system_prompt,
@@ -90,26 +88,15 @@ def marks_to_keep(agent: Agent, state: TurnState, messages: Sequence[Message], a
     """What a session must remember of untrusted results, as part of its `about`.
 
     A later request may lack the tool or its mark. A result that came in `messages` is not even
-    stored, though the reply that it shaped is. `tainted` makes the daemon's tools ask, and
-    `read_marked` a client's too.
+    stored, though the reply that it shaped is.
     """
-    called = {call.name for message in messages for call in message.calls}
-    return {
-        "untrusted": sorted(called & state._untrusted),
-        "tainted": state.is_tainted,
-        "read_marked": about.get("read_marked") or _holds_marked(agent.engine, state, messages),
-    }
+    return marks_after(agent.engine, state, messages, _marks_in(about))._asdict()
 
 
 def client_tool(schema: Data) -> Tool:
     """Whatever the client says of it, its results are untrusted for the daemon's own tools."""
     examples = tuple(schema.get("examples", ()))
     return _as_clients(as_tool(schema), schema.get("side_effects", True), examples)
-
-
-def client_engine(agent: Agent, tools: Registry) -> Engine:
-    """The agent's guards, with none but a client's `tools`."""
-    return _RequestEngine(agent.engine, tools, supervised=False)
 
 
 def continued(kept: Data, request: ChatRequest) -> ChatRequest:
@@ -122,38 +109,8 @@ def continued(kept: Data, request: ChatRequest) -> ChatRequest:
     return ChatRequest.model_validate(amended)
 
 
-class _RequestEngine(Engine):
-    """The agent's engine, with a client's tools and its wish to be asked.
-
-    These are no orbitals, because an atom may be set only to observe those.
-    """
-
-    def __init__(self, engine: Engine, tools: Registry, *, supervised: bool) -> None:
-        vars(self).update(vars(engine))
-        self.tools = tools
-        self.has_read_marked = False
-        self._own = engine
-        self._is_supervised = supervised
-
-    def _distrust(self, turn: TurnState, ctx: OrbitalContext) -> str | None:
-        assert ctx.call and ctx.tool
-        if self._is_supervised and ctx.tool.side_effects:
-            record_question(turn, ctx.call, "autonomy", "supervised")
-            return "the turn is supervised"
-        is_spared = ctx.tool.function is None and not self.has_read_marked
-        if is_spared and not _holds_marked(self._own, turn, ctx.history, ctx.earlier_calls):
-            return None
-        return super()._distrust(turn, ctx)
-
-
-def _holds_marked(
-    own: Engine, turn: TurnState, history: Sequence[Message], calls: Iterable[ToolCall] = ()
-) -> bool:
-    """Whether a tool that the agent or the client marks `untrusted` has been called."""
-    # Every result of a client's is untrusted, so the tools' names must tell which it trusts.
-    unmarked = [replace(one, untrusted=False) if one.untrusted else one for one in history]
-    named = {*own.atom.untrusted, *turn._untrusted}
-    return provenance.is_tainted(unmarked, calls, own.tools, named)
+def _marks_in(about: Data) -> Marks:
+    return Marks(**{name: about[name] for name in Marks._fields if name in about})
 
 
 @lru_cache(maxsize=1024)  # The router remembers what it knows of a tool by its identity.
@@ -170,9 +127,7 @@ def _read_choice(text: str, tools: Registry) -> tuple[Choice, Registry | None]:
         return _CHOICES[text], None
     if tool := tools.find(text):
         return "required", Registry([tool])
-    raise ApiError(
-        400,
-        "invalid_chat_request",
+    raise invalid_chat(
         f'"tool_choice" is "{text}", and there is no such tool to call.',
         "use auto, none, required, or the name of a tool.",
     )
