@@ -95,3 +95,18 @@ def test_a_recording_is_refused_as_a_fallback(tmp_path):
 
     with pytest.raises(TercelConfigError, match="cannot be a fallback"):
         Router(Fixed(), fallback=f"replay:{path}")
+
+
+def test_a_reply_to_a_question_does_not_set_off_another_tool():
+    def read_note(title: str) -> str:
+        """Show the text of a note."""
+
+    def write_note(text: str) -> str:
+        """Create a note with a text in it."""
+
+    tools = [read_note, write_note]
+    asked = Agent(tools, model=Fixed('[read_note(title="Todo")]')).run("Read me a note")
+    history = [*asked.messages, Message("user", "yes")]
+
+    assert asked.status == "clarify"
+    assert decide(history, '[write_note(text="yes")]', tools, min_confidence=0).calls == ()

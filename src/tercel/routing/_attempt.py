@@ -17,7 +17,7 @@ from tercel.routing._decision import Decision
 from tercel.routing._decoder import Step
 from tercel.routing._drafting import Drafter
 from tercel.routing._explanation import Explanation
-from tercel.routing._grounding._parameters import Parameter, parameters_of
+from tercel.routing._grounding import Parameter, parameters_of
 from tercel.routing._job import Job, Settings
 from tercel.routing._passes import Draft, Event, constrained_pass, form_for, is_constrained
 from tercel.routing._phrasing import only_reads

@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tercel.messages import ToolCall
-from tercel.routing._grounding import Span, TracedCall, overlaps, trace_call
-from tercel.routing._grounding._cues import mentioned_choices
-from tercel.routing._grounding._evidence import Word
-from tercel.routing._grounding._parameters import parameters_of
-from tercel.routing._grounding._trace import new_search
+from tercel.routing._grounding import (
+    Span,
+    TracedCall,
+    Word,
+    mentioned_choices,
+    new_search,
+    overlaps,
+    parameters_of,
+    trace_call,
+)
 from tercel.routing._phrasing import is_enquiry
 from tercel.routing._reading import NEAR, Part, Reading, tool_words
 from tercel.routing._words import akin

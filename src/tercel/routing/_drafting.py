@@ -12,8 +12,7 @@ import re
 from dataclasses import dataclass
 
 from tercel.routing._coverage import Coverage
-from tercel.routing._grounding import Parameter, Passage
-from tercel.routing._grounding._parameters import parameters_of
+from tercel.routing._grounding import Parameter, Passage, parameters_of
 from tercel.routing._progress import Written, read_progress
 from tercel.routing._steering import Steering, urge_to_go_on
 from tercel.routing._syntax import Form

@@ -8,6 +8,7 @@ from tercel.messages import ToolCall
 from tercel.routing._grounding import Parameter, TracedCall
 from tercel.routing._syntax import write_calls
 from tercel.routing._words import split_name
+from tercel.tools import Tool
 
 _MAX_CHOICES = 8
 _MAX_NOTE_CHARS = 80
@@ -15,7 +16,15 @@ _MAX_NOTE_CHARS = 80
 
 def ask_for_values(call: TracedCall) -> str:
     wanted = _listed([_describe(parameter) for parameter in call.missing], "and")
-    return f"What {wanted} should I use to {split_name(call.tool.name).lower()}?"
+    return f"What {wanted}{_purpose(call.tool)}"
+
+
+def asks_values_for(text: str, tool: Tool) -> bool:
+    return text.endswith(_purpose(tool))
+
+
+def _purpose(tool: Tool) -> str:
+    return f" should I use to {split_name(tool.name).lower()}?"
 
 
 def ask_to_confirm(calls: Sequence[ToolCall]) -> str:

@@ -11,8 +11,15 @@ from functools import lru_cache
 from tercel.messages import Message, ToolCall
 from tercel.models import Encoder
 from tercel.routing import _phrasing as phrasing
-from tercel.routing._grounding import Passage, Span, overlaps, passages, request_start
-from tercel.routing._grounding._parameters import parameters_of
+from tercel.routing._grounding import (
+    Passage,
+    Span,
+    overlaps,
+    parameters_of,
+    passages,
+    request_start,
+)
+from tercel.routing._questions import asks_values_for
 from tercel.routing._relevance import ToolIndex
 from tercel.routing._words import stems
 from tercel.tools import Tool
@@ -53,6 +60,7 @@ class Reading:
         english: whether the encoder's scale and the patterns of wording can be trusted.
         passages: where values may come from, the request first.
         earlier: the calls of the turn before.
+        awaited: the tool for which our question asked for values, if the request replies to one.
         is_withdrawn: it is a "no" to our question, or it ends by taking itself back.
         done: the calls already made for this request.
     """
@@ -65,6 +73,7 @@ class Reading:
     passages: list[Passage]
     earlier: tuple[ToolCall, ...]
     done: tuple[ToolCall, ...]
+    awaited: Tool | None
     is_withdrawn: bool
     encoder: Encoder
 
@@ -139,8 +148,20 @@ def read_request(
     said = [clause for clause in clauses if not phrasing.is_aside(clause)] or clauses
     is_withdrawn = (is_reply or len(said) > 1) and phrasing.is_withdrawal(said[-1], is_reply)
     shortlist = tuple(tools[i] for i in shown)
+    questions = [m.content for m in conversation[start:] if m.role == "assistant"][-1:]
+    awaited = (tool for tool in shortlist for text in questions if asks_values_for(text, tool))
     return Reading(
-        shortlist, whole, parts, small_talk[0], english, found, earlier, done, is_withdrawn, encoder
+        tools=shortlist,
+        whole=whole,
+        parts=parts,
+        small_talk=small_talk[0],
+        english=english,
+        passages=found,
+        earlier=earlier,
+        done=done,
+        awaited=next(awaited, None),
+        is_withdrawn=is_withdrawn,
+        encoder=encoder,
     )
 
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from tercel.models import Encoder
-from tercel.routing._grounding._parameters import parameters_of
+from tercel.routing._grounding import parameters_of
 from tercel.routing._vectors import encode_once
 from tercel.routing._words import split_name, stems
 from tercel.tools import Tool

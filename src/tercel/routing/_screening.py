@@ -10,8 +10,7 @@ from tercel._settings import is_number
 from tercel.messages import Message
 from tercel.routing import _phrasing as phrasing
 from tercel.routing._coverage import Coverage
-from tercel.routing._grounding import Span, TracedCall, overlaps
-from tercel.routing._grounding._parameters import parameters_of
+from tercel.routing._grounding import Span, TracedCall, overlaps, parameters_of
 from tercel.routing._reading import NEAR, Part, Reading, tool_words
 from tercel.routing._words import akin
 from tercel.tools import Tool
@@ -126,6 +125,8 @@ def _against_the_wording(call: TracedCall, before: Coverage, chain: bool) -> str
         return "the request says not to"
     if phrasing.is_hypothetical(text) and not phrasing.only_reads(tool):
         return "the request is about an action, and does not ask for it"
+    if _strays(call, reading):
+        return "the reply is to a question about another tool"
     if _runs_programs(tool):
         return None  # A command can undo things, and can answer questions.
     is_lookup = chain and phrasing.only_reads(tool)
@@ -140,6 +141,13 @@ def _against_the_wording(call: TracedCall, before: Coverage, chain: bool) -> str
     if phrasing.is_about_tools(text) and not _has_own_values(call, reading):
         return "the request is a question about a tool"
     return None
+
+
+def _strays(call: TracedCall, reading: Reading) -> bool:
+    """Whether `call` takes the reply to our question as leave for a deed that nobody asked for."""
+    if reading.awaited in (None, call.tool) or phrasing.only_reads(call.tool):
+        return False
+    return not any(p.best == call.tool.name and p.nearness[p.best] >= NEAR for p in reading.parts)
 
 
 def _within(span: Span, others: list[Span]) -> bool:

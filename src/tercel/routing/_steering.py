@@ -11,9 +11,7 @@ from __future__ import annotations
 from tercel.errors import CallError
 from tercel.messages import ToolCall
 from tercel.routing._coverage import Coverage
-from tercel.routing._grounding import overlaps
-from tercel.routing._grounding._parameters import parameters_of
-from tercel.routing._grounding._prospects import Prospect, prospects, readiness
+from tercel.routing._grounding import Prospect, overlaps, parameters_of, prospects, readiness
 from tercel.routing._parsing import parse_reply
 from tercel.routing._phrasing import acts, asks_for_repeats, may_have_parts, topic_words
 from tercel.routing._progress import Written, read_progress

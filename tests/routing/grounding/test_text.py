@@ -137,3 +137,20 @@ def test_a_command_loses_a_step_that_only_the_descriptions_example_has(text, kep
     schema = TEXT | {"description": "For example 'ls && echo ok'."}
 
     assert ground(text, {"command": "make && echo ok"}, command=schema) == {"command": kept}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "path", "is_kept"),
+    [
+        ("List /srv/q3", "/srv/q3/plan.txt", True),
+        ("List /srv/q3/", "/srv/q3/plan.txt", True),
+        ("List C:\\q3", "C:\\q3\\plan.txt", True),
+        ("List /srv/q3/old", "/srv/q3/plan.txt", False),
+        ("List /mnt/srv/q3", "/srv/q3/plan.txt", False),
+        ("List /srv/q3", "/etc/q4/plan.txt", False),
+    ],
+)
+def test_a_file_may_be_put_in_a_folder_that_was_named_before(earlier, path, is_kept):
+    kept = ground(after(earlier, "Show me plan.txt"), {"path": path})
+
+    assert (kept == {"path": path}) is is_kept

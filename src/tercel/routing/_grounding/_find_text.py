@@ -25,6 +25,7 @@ _TOKEN = re.compile(r"[^\s,.;:!?()\"“”«»¿¡]+")
 _AFFIXED = re.compile(r"(?:[dl]['’])?(.+?)(?:['’][a-z]{1,3})?", re.DOTALL)
 # Other scripts join words to their neighbours, and so have no boundaries to respect.
 _LATIN = r"[0-9A-Za-zÀ-ÖØ-öø-ɏḀ-ỿ\u0300-\u036f]"
+_PATH = re.compile(r"(?P<folder>.+)[/\\](?P<name>[^/\\]+)")
 _BLANK = re.compile(r"<\w+>|\{\w+\}")
 _SCHEME = re.compile(r"^https?://")
 _CONTAINER = re.compile(r"\b(?:parent|contain(?:s|ing)|hold(?:s|ing))\b", re.IGNORECASE)
@@ -49,7 +50,20 @@ def find_text(value: str, parameter: Parameter, search: Search) -> Trace | None:
         for passage in search.passages:
             if trace := find_words(value, passage, search, share):
                 return trace
-    return _filled_in(value, parameter, search) or _only_quote(value, parameter, search)
+    assembled = _in_known_folder(value, search) or _filled_in(value, parameter, search)
+    return assembled or _only_quote(value, parameter, search)
+
+
+def _in_known_folder(value: str, search: Search) -> Trace | None:
+    """A name that the request gives, in a folder that the conversation has been about."""
+    path = _PATH.fullmatch(value)
+    if not path or not (places := _occurrences(path["name"], search.request)):
+        return None
+    is_whole = [span for span in places if span in (*search.request.codes, *search.request.quotes)]
+    spellings = (path["folder"], json.dumps(path["folder"], ensure_ascii=False)[1:-1])
+    ends = "|".join(rf"(?<![\w/\\.~-]){re.escape(one)}[/\\]?(?![\w/\\-])" for one in spellings)
+    is_known = any(re.search(ends, passage.text) for passage in search.passages)
+    return Trace.at(value, search.request, is_whole[0]) if is_whole and is_known else None
 
 
 def _filled_in(value: str, parameter: Parameter, search: Search) -> Trace | None:
