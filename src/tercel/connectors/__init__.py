@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tercel._lazy import lazy_getattr
 from tercel.agent._native import NativeConnector
 from tercel.connectors._shared import Draft, aborting, guarded_response, injected_values, perform
 from tercel.guards._connector import Connector, render_guidance
@@ -37,8 +37,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    __getattr__ = lazy_getattr(__name__, _HOMES)
