@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
@@ -16,8 +17,8 @@ from pydantic import BaseModel, RootModel
 from tercel import Agent, Message, Router, TextDelta, Tool
 from tercel.backends import EmbeddedBackend, Request
 from tercel.backends._control import escape
-from tercel.backends._engine import cpu_allowance
 from tercel.models import fetch_model
+from tercel.models._machine import cpu_allowance
 from tercel.routing._grammar import Grammar, calls_grammar
 from tercel.routing._matcher import Matcher
 from tests.routing.random_calls import AWKWARD, random_tools
@@ -154,7 +155,22 @@ def test_a_truncated_file_is_a_result(weights, tmp_path, capfd):
     result = Agent(model=path).run("Hi")
 
     assert (result.status, result.error.code) == ("error", "E_MODEL_LOAD")
+    assert "cut short or damaged" in result.error.message
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_thread_that_cannot_start_is_an_error_and_the_engine_goes_on(model, monkeypatch):
+    def refuse(work):
+        raise RuntimeError("can't start new thread")
+
+    model.count_tokens("Hi")
+    with monkeypatch.context() as patch:
+        patch.setattr("tercel.backends._engine.spawn", refuse)
+        result = Agent(model=model).run("Hi")
+
+    assert "memory" in result.error.hint
+    assert not model._load()._running.locked()
+    assert model.complete("Hi", max_tokens=1).completion_tokens == 1
 
 
 class TestPrefixes:
@@ -229,6 +245,59 @@ class TestProcesses:
         )
 
         assert (done.stdout, done.stderr) == ("2\n", "")
+
+    def test_ctrl_c_as_the_model_loads_frees_no_half_started_engine(self, python, weights):
+        done = python(
+            """
+            import _thread, signal, sys, xllamacpp
+            from tercel.backends import EmbeddedBackend, _engine
+
+            def load(params, real=xllamacpp.Server):
+                server = real(params)
+                _thread.interrupt_main()
+                return server
+
+            def call(self, method, route, body=None, real=_engine.Engine._call):
+                routes.append(route)
+                return real(self, method, route, body)
+
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            routes, xllamacpp.Server, _engine.Engine._call = [], load, call
+            try:
+                EmbeddedBackend(sys.argv[1], context=64).complete("Hi", max_tokens=64)
+            except KeyboardInterrupt:
+                with _engine._engines_lock:
+                    print(routes[0])
+            """,
+            weights,
+        )
+
+        assert (done.stdout, done.stderr) == ("/slots\n", "")
+
+    @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on addresses")
+    def test_too_little_memory_is_a_result_and_the_model_runs_once_there_is_more(
+        self, python, weights
+    ):
+        done = python(
+            """
+            import resource, sys
+            from tercel import Agent
+            from tercel.backends import EmbeddedBackend
+
+            backend = EmbeddedBackend(sys.argv[1], context=256)
+            usual = resource.getrlimit(resource.RLIMIT_AS)
+            for spare_mb in (30, 120, 300, 450):
+                used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+                resource.setrlimit(resource.RLIMIT_AS, (used + (spare_mb << 20), usual[1]))
+                print(Agent(model=backend).run("Hi").error.message)
+                resource.setrlimit(resource.RLIMIT_AS, usual)
+            print(backend.complete("Hi", max_tokens=1).completion_tokens)
+            """,
+            weights,
+        )
+
+        *errors, tokens = done.stdout.splitlines()
+        assert (["too little memory" in error for error in errors], tokens) == ([True] * 4, "1")
 
     @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
     def test_a_forked_child_is_told_why_it_cannot_use_the_engine(self, python, weights):

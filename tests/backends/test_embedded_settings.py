@@ -1,12 +1,12 @@
 """What the embedded backend does before it has a model."""
 
-import os
+import sys
 
 import pytest
 
 from tercel import Agent, TercelConfigError
 from tercel.backends import EmbeddedBackend
-from tercel.backends._engine import cpu_allowance
+from tercel.models._cache import Entry
 
 
 @pytest.mark.parametrize(
@@ -25,30 +25,42 @@ def test_a_file_that_is_no_model_is_a_result(tmp_path):
     assert Agent(model=path).run("Hi").error.code == "E_MODEL_LOAD"
 
 
-@pytest.mark.parametrize(
-    ("cpus", "files", "threads"),
-    [
-        (range(16), {}, None),
-        (range(16), {"cpu.max": "max 100000"}, None),
-        (range(16), {"cpu.max": "250000 100000"}, 2),
-        (range(16), {"cpu.max": "50000 100000"}, 1),
-        (range(16), {"cpu.max": "1200000 100000"}, 8),
-        (range(16), {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-        (range(16), {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ([0, 1, 2, 3], {}, 4),
-        ([0, 1, 8, 9], {}, 2),
-    ],
-)
-def test_threads_never_outnumber_the_cores_allowed(tmp_path, monkeypatch, cpus, files, threads):
-    """On eight cores of two hardware threads each. `None` leaves it to the engine."""
-    files = {f"fs/cgroup/{name}": text for name, text in files.items()}
-    for cpu in range(16):
-        siblings = f"{cpu % 8},{cpu % 8 + 8}"
-        files[f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = siblings
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(os, "cpu_count", lambda: 16)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(cpus), raising=False)
+@pytest.fixture
+def garbage(tmp_path):
+    (path := tmp_path / "m.gguf").write_bytes(b"GGUF" + b"\xff" * 2000)
+    return path
 
-    assert cpu_allowance(tmp_path) == threads
+
+def test_a_file_that_only_starts_like_a_model_is_called_damaged(garbage, capfd):
+    assert "cut short or damaged" in Agent(model=garbage).run("Hi").error.message
+    assert capfd.readouterr() == ("", "")
+
+
+def test_damage_in_the_cache_names_the_command_that_mends_it(garbage, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERCEL_CACHE", str(tmp_path / "cache"))
+    entry = Entry.at("hf:o/m")
+    entry.commit("hf:o/m", {"m.gguf": garbage}, source="test")
+    (entry.folder / "m.gguf").write_bytes(b"GGUF" + b"\xfe" * 2000)
+
+    assert "tercel models rm hf:o/m" in Agent(model=EmbeddedBackend("hf:o/m")).run("Hi").error.hint
+
+
+def test_a_model_that_may_not_fit_is_warned_of_before_it_loads(garbage, monkeypatch, caplog):
+    monkeypatch.setattr("tercel.backends._loading.available_memory_bytes", lambda: 1000)
+    monkeypatch.setenv("GGML_NO_BACKTRACE", "1")
+
+    error = Agent(model=garbage).run("Hi").error
+
+    assert "memory is short for m.gguf" in caplog.text
+    assert "too little memory" in error.message
+
+
+def test_an_engine_that_cannot_be_imported_is_a_result(garbage, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xllamacpp", None)
+
+    assert "reinstall xllamacpp" in Agent(model=garbage).run("Hi").error.hint
+
+
+def test_a_reply_that_is_too_long_is_refused_before_the_model_is_looked_for(tmp_path):
+    with pytest.raises(ValueError, match="from 1 to 512"):
+        EmbeddedBackend(tmp_path / "absent.gguf").complete("Hi", max_tokens=513)

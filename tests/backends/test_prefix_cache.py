@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -115,9 +116,35 @@ def test_a_folder_that_cannot_be_made_is_only_a_warning(folder, caplog):
     folder.touch()
 
     assert not PrefixCache(folder, "model", 25).prepare()
-    assert "will not be cached" in caplog.text
+    assert "cannot be cached" in caplog.text
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 def test_other_users_cannot_read_the_prompts(folder):
     assert opened(folder).folder.stat().st_mode & 0o077 == 0
+
+
+def test_a_disk_that_takes_no_more_is_warned_of_once(folder, caplog):
+    cache = opened(folder)
+
+    for text in "ab":
+        cache.save(text, lambda name: False)
+
+    (warning,) = caplog.messages
+    assert f"cannot be cached in {folder}" in warning
+
+
+def test_a_file_that_cannot_be_deleted_does_not_stop_the_eviction(folder, monkeypatch):
+    def unlink(path, real=Path.unlink):
+        if path.name.startswith(cache.key("b")):
+            raise PermissionError
+        real(path)
+
+    cache = opened(folder)
+    save(cache, "a")
+    save(cache, "b")
+    monkeypatch.setattr(Path, "unlink", unlink)
+
+    opened(folder, max_bytes=1)
+
+    assert [has(cache, text) for text in "ab"] == [False, True]

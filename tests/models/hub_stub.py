@@ -22,6 +22,7 @@ class HubStub(ThreadingHTTPServer):
         self.tokens = set()
         self.honours_range = True
         self.sign_in_page = False
+        self.hangs = False  # answer nothing until `resume` is set
         # Faults of large files:
         self.cut_at = None  # no byte from this offset on is ever sent
         self.bytes_per_connection = None
@@ -59,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
             r"/(?:api/models/)?([^/]+/[^/]+)(?:/(tree|resolve|cdn)/\w+/?(.*))?", url.path
         )
         repo, action, path = route.groups() if route else (None, None, None)
+        if hub.hangs:
+            hub.resume.wait()
         if hub.sign_in_page:
             self.reply(200, b"<html>Sign in to use this network</html>")
         elif repo in hub.statuses:

@@ -110,3 +110,30 @@ def test_what_is_not_an_encoder_is_a_load_error(hub, tmp_path, monkeypatch, mode
 def test_anything_but_a_list_of_strings_is_the_callers_mistake(texts):
     with pytest.raises(TercelConfigError):
         SentenceEncoder().encode(texts)
+
+
+@pytest.fixture
+def failing(tmp_path, monkeypatch):
+    """An encoder whose loading raises the given error."""
+
+    def make(error):
+        def load(*_):
+            raise error
+
+        monkeypatch.setattr("tercel.models._encoder._Network", load)
+        return SentenceEncoder(tiny.write(tmp_path, BROKEN))
+
+    return make
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_files(failing):
+    with pytest.raises(ModelLoadError, match="too little memory to run the encoder"):
+        failing(RuntimeError("Load model failed:std::bad_alloc")).encode(["Hi"])
+
+
+def test_ctrl_c_inside_a_compiled_import_is_not_blamed_on_the_files(failing):
+    error = ImportError("initialization failed")
+    error.__cause__ = KeyboardInterrupt()
+
+    with pytest.raises(KeyboardInterrupt):
+        failing(error).encode(["Hi"])

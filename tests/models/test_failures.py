@@ -1,6 +1,8 @@
 """What can go wrong during a fetch: the network, the disk, Ctrl-C and a second process."""
 
 import errno
+import hashlib
+import json
 import os
 import shutil
 import signal
@@ -14,8 +16,11 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from tercel import Agent
+from tercel.backends import EmbeddedBackend
 from tercel.errors import ModelLoadError
 from tercel.models import fetch_model, list_models, remove_model
+from tercel.models._cache import verify_model
 from tests.models import tiny
 
 SPEC = "hf:acme/tiny"
@@ -94,6 +99,17 @@ def test_no_network_is_named(monkeypatch):
         assert "cannot reach http://127.0.0.1" in failure().message
 
 
+def test_a_hub_that_hangs_is_given_up_on_and_the_wait_is_explained(hub, monkeypatch, capsys):
+    hub.hangs = True
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0)
+    monkeypatch.setattr("tercel.models._hub._READ_SECONDS", 0.05)
+
+    result = Agent(model=EmbeddedBackend(SPEC)).run("Hi")
+
+    assert f"cannot reach {hub.url}" in result.error.message
+    assert f"No answer from {hub.url}; trying again" in capsys.readouterr().err
+
+
 def test_offline_mode_is_obeyed(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
@@ -157,6 +173,69 @@ def test_a_corrupted_download_is_discarded(hub):
     hub.corrupts = False
 
     assert fetch_model(SPEC).read_bytes() == MODEL
+
+
+def test_a_corrupted_copy_of_the_users_is_passed_over_and_left_alone(hub):
+    theirs = {f"blobs/{hashlib.sha256(MODEL).hexdigest()}": MODEL[:-1] + b"?"}
+    folder = tiny.write(hub.user_cache / "models--acme--tiny", theirs)
+
+    assert fetch_model(SPEC).read_bytes() == MODEL
+    assert tiny.contents(folder) == theirs
+
+
+def test_a_cached_model_that_was_cut_says_why_it_is_fetched_again(capsys):
+    os.truncate(fetch_model(SPEC), 1000)
+
+    assert fetch_model(SPEC).read_bytes() == MODEL
+    assert capsys.readouterr().err.count(f"The cached copy of {SPEC} is damaged") == 1
+
+
+def test_damage_that_keeps_the_size_is_found_by_the_hash():
+    path = fetch_model(SPEC)
+    verify_model(path)
+    path.write_bytes(MODEL[:-1] + b"?")
+
+    with pytest.raises(ModelLoadError, match=f"is damaged.*\n.*tercel models rm {SPEC}"):
+        verify_model(path)
+
+
+def test_a_manifest_without_hashes_still_serves(hub):
+    manifest = fetch_model(SPEC).with_name("manifest.json")
+    fields = json.loads(manifest.read_text())
+    del fields["sha256"]
+    manifest.write_text(json.dumps(fields))
+
+    verify_model(fetch_model(SPEC))
+
+    assert len(hub.downloads) == 1
+
+
+def test_a_model_that_windows_has_open_is_named(monkeypatch):
+    def in_use(_):
+        error = PermissionError(errno.EACCES, "in use")
+        error.winerror = 32
+        raise error
+
+    fetch_model(SPEC)
+
+    with monkeypatch.context() as patch, pytest.raises(ModelLoadError, match="another program"):
+        patch.setattr(shutil, "rmtree", in_use)
+        remove_model(SPEC)
+
+
+def test_a_disk_that_fills_during_conversion_gets_its_space_back(hub, cache, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    hub.repos["acme/tiny"] = tiny.checkpoint()
+    with monkeypatch.context() as patch:
+        patch.setattr("gguf.quants.quantize", fill)
+        assert "filled up" in failure().message
+    assert not list(cache.rglob("*.part"))
+    hub.downloads.clear()
+
+    assert fetch_model(SPEC).is_file()
+    assert hub.downloads == []
 
 
 def test_a_disk_without_room_fails_before_the_download(hub, tmp_path, monkeypatch):

@@ -47,6 +47,7 @@ def engine(tmp_path_factory):
     params = CommonParams()
     params.model.path = str(path)
     params.n_ctx = 256
+    params.verbosity = -1  # It holds for every engine in the process, and until the exit.
     params.api_keys = [key]
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1
     server = Server(params)

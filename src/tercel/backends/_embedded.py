@@ -76,6 +76,11 @@ class EmbeddedBackend(Backend):
         return self._model
 
     @property
+    def context(self) -> int:
+        """The context window, in tokens."""
+        return self._settings.context
+
+    @property
     def capabilities(self) -> Capabilities:
         return CAPABILITIES
 

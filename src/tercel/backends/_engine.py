@@ -10,18 +10,21 @@ import secrets
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tercel._runtime import check_cancelled, holding, spawn
+from tercel._runtime import check_cancelled, holding, settle, spawn
 from tercel._settings import cache_dir
 from tercel.backends._control import pieces
+from tercel.backends._loading import loading, require_room
 from tercel.backends._prefix_cache import PrefixCache
-from tercel.errors import BackendError, ModelLoadError, TercelConfigError
+from tercel.errors import BackendError, TercelConfigError
+from tercel.models._machine import cpu_allowance
 
 logger = logging.getLogger("tercel")
 
@@ -64,14 +67,7 @@ class Engine:
         )
         self._cache = cache if cache.prepare() else None
         key = secrets.token_urlsafe(32)
-        try:
-            self._server = xllamacpp.Server(_parameters(path, settings, key, self._cache))
-        except Exception as error:
-            raise ModelLoadError(
-                f"the engine could not load {path}: {error}",
-                hint="the file may be damaged or of a kind this engine does not know, or memory "
-                "may be short: fetch the model again, or lower TERCEL_CONTEXT.",
-            ) from error
+        self._server = xllamacpp.Server(_parameters(path, settings, key, self._cache))
         self._http = httpx2.Client(
             base_url=self._server.listening_address,
             headers={"Authorization": f"Bearer {key}"},
@@ -80,6 +76,9 @@ class Engine:
             verify=False,  # Plain HTTP on loopback; loading certificates only costs time.
         )
         weakref.finalize(self, self._http.close)
+        # An engine that is freed before its loop has begun waits for that loop for ever. The loop
+        # itself answers this.
+        self._call("GET", "/slots")
         self.properties: dict[str, Any] = self._call("GET", "/props")
         self.adds_bos = bool(self.tokenize([""]))
 
@@ -102,7 +101,7 @@ class Engine:
             "return_progress": True,
         }
         events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-        abandoned = threading.Event()
+        begun, abandoned = threading.Event(), threading.Event()
         # Work that the main thread left unread before the exit began must stop too.
         outlasts_exit = _exiting.is_set() and not _must_stop()
 
@@ -115,12 +114,14 @@ class Engine:
 
         def work() -> None:
             try:
-                if not is_unwanted():
-                    self._server.handle_completions(body, receive)
+                # Taken here, so that no failure of the caller's can leave it held.
+                with self._running:
+                    begun.set()
+                    if not is_unwanted():
+                        self._server.handle_completions(body, receive)
             except Exception as error:
                 events.put({"error": {"type": type(error).__name__}})
             finally:
-                self._running.release()
                 events.put(None)
 
         def read() -> Generator[dict[str, Any], None, None]:
@@ -136,13 +137,15 @@ class Engine:
                         yield event
             finally:
                 abandoned.set()
-                if outlasts_exit:  # Our exit handler has run, so nobody else will wait.
-                    self.wait_until_idle()
 
-        while not self._running.acquire(timeout=_POLL_SECONDS):
-            check_cancelled()
+        try:
+            _run_aside(work)
+            while not begun.wait(_POLL_SECONDS):
+                check_cancelled()
+        except BaseException:
+            abandoned.set()
+            raise
         self._held = prompt
-        spawn(work)
         return read()
 
     def warm(self, prefixes: Sequence[str]) -> int:
@@ -159,6 +162,8 @@ class Engine:
         tokens_read = 0
         for prefix in missing:
             if self._worth_saving(cache.key(prefix)):
+                if not tokens_read:
+                    logger.info("Reading the start of the prompt, to cache it for later runs")
                 tokens_read += self._read(prefix)
                 cache.save(prefix, partial(self._slot, "save"))
         return tokens_read
@@ -174,7 +179,6 @@ class Engine:
         return len(self._misses) <= _EAGER_SAVES or self._misses[key] > 1
 
     def _read(self, prefix: str) -> int:
-        logger.info("Reading the start of the prompt; later runs will find it cached")
         try:
             last = list(self.start(prefix, {"n_predict": 1, "cache_prompt": True}))[-1]
         except BaseException:
@@ -209,13 +213,44 @@ _engines_lock = threading.Lock()
 def shared_engine(path: Path, settings: EngineSettings) -> Engine:
     """The engine for this file and these settings. It unloads when its last user lets go."""
     key = (path.resolve(), settings)
-    with holding(_engines_lock):
-        if (engine := _engines.get(key)) is None:
-            _check_not_exiting()
-            _loading_processes.add(os.getpid())
-            logger.info("Loading the model")
-            engine = _engines[key] = Engine(*key)
-        return engine
+    if (known := _engines.get(key)) is not None:
+        return known
+    require_room(path)
+    loaded: list[Engine] = []  # Not the future's result, which the thread would keep a while.
+
+    def load() -> None:
+        with holding(_engines_lock):
+            if (engine := _engines.get(key)) is None:
+                _check_not_exiting()
+                _loading_processes.add(os.getpid())
+                logger.info("Loading the model")
+                with loading(path, settings.context, on_cpu=partial(_is_on_cpu, settings)):
+                    engine = Engine(*key)
+                _engines[key] = engine
+            loaded.append(engine)
+
+    # Ctrl-C goes to the main thread, where it would free an engine that is half started.
+    work = _run_aside(load)
+    settle(work)
+    work.result()
+    return loaded.pop()
+
+
+def _run_aside(work: Callable[[], None]) -> Future[None]:
+    """Start `work` in a thread. Once the exit has begun, nobody would wait for one."""
+    if _exiting.is_set():
+        work()
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+    try:
+        return spawn(work)
+    except RuntimeError as error:
+        raise BackendError(
+            "E_BACKEND_UNREACHABLE",
+            f"the embedded engine cannot run: {error}.",
+            hint="free some memory, or raise this process's limit on memory or on threads.",
+        ) from error
 
 
 def check_not_forked() -> None:
@@ -272,7 +307,7 @@ def _parameters(path: Path, settings: EngineSettings, key: str, cache: PrefixCac
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
     if settings.gpu_layers is not None:
         params.n_gpu_layers = settings.gpu_layers
-    if settings.gpu_layers == 0 or not _has_gpu():
+    if _is_on_cpu(settings):
         params.fit_params = False
         params.n_batch = params.n_ubatch = _CPU_BATCH_TOKENS
         # The weights are repacked for the CPU, so a mapped file would sit in memory twice.
@@ -282,35 +317,11 @@ def _parameters(path: Path, settings: EngineSettings, key: str, cache: PrefixCac
     return params
 
 
-def _has_gpu() -> bool:
+def _is_on_cpu(settings: EngineSettings) -> bool:
     import xllamacpp
 
-    return any("GPU" in device["type"].name for device in xllamacpp.get_device_info())
-
-
-def cpu_allowance(system: Path = Path("/sys")) -> int | None:
-    """The physical cores that a container or an affinity mask leaves us, if that is not all.
-
-    The engine counts the machine's own, and crawls when it has more threads than cores to run on.
-    """
-    total = os.cpu_count() or 1
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(total))
-    allowed = min(len(cpus), _cpu_quota(system / "fs/cgroup") or total)
-    if allowed >= total:
-        return None
-    with suppress(OSError):
-        files = (f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus)
-        allowed = min(allowed, len({(system / file).read_text() for file in files}))
-    return allowed
-
-
-def _cpu_quota(cgroup: Path) -> int | None:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-            if quota > 0:
-                return max(1, quota // period)
-    return None
+    devices = () if settings.gpu_layers == 0 else xllamacpp.get_device_info()
+    return not any("GPU" in device["type"].name for device in devices)
 
 
 def _engine_error(error: dict[str, Any]) -> BackendError:

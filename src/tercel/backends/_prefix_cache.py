@@ -29,6 +29,7 @@ class PrefixCache:
         self._identity = identity
         self._max_bytes = max_bytes
         self._verified: set[str] = set()
+        self._has_warned = False
 
     def prepare(self) -> bool:
         """Make the folder, bring it within the bound, and say whether the cache can be used."""
@@ -37,7 +38,7 @@ class PrefixCache:
         try:
             self._make_folder()
         except OSError as error:
-            logger.warning("prompts will not be cached on disk: %s", error)
+            self._warn(error.strerror)
             return False
         with suppress(OSError):  # A read-only cache can still be restored from.
             self._evict()
@@ -65,16 +66,24 @@ class PrefixCache:
         partial = self.folder / f"{secrets.token_hex(8)}.partial"
         try:
             self._make_folder()  # Caches get cleared under running programs.
-            if write(partial.name) and partial.stat().st_size <= self._max_bytes:
+            if not write(partial.name):
+                self._warn("it is full or read-only")
+            elif partial.stat().st_size <= self._max_bytes:
                 name = f"{self.key(text)}-{_checksum(partial)}{_SUFFIX}"
                 partial.replace(self.folder / name)
                 self._verified.add(name)
                 self._evict()
         except OSError as error:
-            logger.warning("a prompt could not be cached on disk: %s", error)
+            self._warn(error.strerror)
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+    def _warn(self, reason: object) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = "prompts cannot be cached in %s, so each start is slower: %s."
+            logger.warning(message, self.folder, reason)
 
     def _make_folder(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -92,7 +101,8 @@ class PrefixCache:
                 total += stat.st_size
                 stale = total > self._max_bytes
             if stale:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):  # Windows keeps a file that another process is reading.
+                    path.unlink()
 
 
 def _checksum(path: Path) -> str:

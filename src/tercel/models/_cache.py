@@ -1,7 +1,7 @@
 """The models in tercel's cache, a folder each.
 
     models/NAME-HASH/manifest.json   written last, so a model exists only once it is whole
-    models/NAME-HASH/FILE            the model's files, whose sizes the manifest records
+    models/NAME-HASH/FILE            the model's files, whose sizes and hashes the manifest records
     models/NAME-HASH/work/           downloads and unfinished output; outlives a failure
     models/.locks/NAME-HASH          held by whoever writes or removes the folder
 
@@ -16,19 +16,23 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from tercel._runtime import check_cancelled
 from tercel._settings import cache_dir
 from tercel.errors import ModelLoadError
 from tercel.models._progress import announce, format_size
 
+T = TypeVar("T")
+
 _MANIFEST = "manifest.json"
 _MANIFEST_VERSION = 1
 _LOCK_POLL_SECONDS = 0.2
+_WINDOWS_FILE_IN_USE = 32
 _FREE_SPACE = "free some space, or set TERCEL_CACHE to a folder on a larger disk."
 
 
@@ -51,6 +55,7 @@ class Manifest:
     source: str
     quant: str | None
     converted: bool
+    sha256: dict[str, str] = field(default_factory=dict)
     version: int = _MANIFEST_VERSION
 
 
@@ -83,8 +88,19 @@ class Entry:
         path = self.folder / next(iter(manifest.files))
         return StoredModel(manifest.spec, path, sum(manifest.files.values()), manifest.converted)
 
+    def ensure(self, spec: str, find: Callable[[], T | None], make: Callable[[], T]) -> T:
+        """What `find` gives, or else what `make` does, which only one process runs at a time."""
+        if (found := find()) is not None:
+            return found
+        with self._locked(spec):
+            if (found := find()) is not None:
+                return found
+            if (self.folder / _MANIFEST).exists() and not self.read():
+                announce(f"The cached copy of {spec} is damaged; getting it again")
+            return make()
+
     @contextmanager
-    def locked(self, spec: str) -> Iterator[None]:
+    def _locked(self, spec: str) -> Iterator[None]:
         """Keep other writers out, and explain any failure of the disk."""
         from filelock import FileLock, Timeout
 
@@ -121,7 +137,8 @@ class Entry:
         self.work.mkdir(parents=True, exist_ok=True)
         staged = {name: self._stage(path) for name, path in files.items()}
         sizes = {name: path.stat().st_size for name, path in staged.items()}
-        manifest = Manifest(spec, sizes, source, quant, converted)
+        hashes = {name: file_sha256(path) for name, path in staged.items()}
+        manifest = Manifest(spec, sizes, source, quant, converted, hashes)
         staged[_MANIFEST] = self.work / _MANIFEST
         with staged[_MANIFEST].open("w", encoding="utf-8") as file:
             json.dump(asdict(manifest), file, indent=2)
@@ -139,7 +156,7 @@ class Entry:
         """Delete the model, or whatever an unfinished fetch left of it."""
         if not self.folder.is_dir():
             return None
-        with self.locked(spec):
+        with self._locked(spec):
             if not self.folder.is_dir():
                 return None
             if manifest := self.read():
@@ -170,6 +187,30 @@ def list_models() -> list[StoredModel]:
     return sorted(models, key=lambda model: model.spec.lower())
 
 
+def verify_model(path: Path) -> None:
+    """If `path` is a file of a cached model, read all of that model, and raise if it has changed.
+
+    This takes about a second a gigabyte, so a model that loads is taken on its files' sizes.
+    """
+    if not (manifest := Entry(path.parent).read()):
+        return
+    for name, digest in manifest.sha256.items():
+        try:
+            fault = None if file_sha256(path.with_name(name)) == digest else "is damaged"
+        except OSError as error:
+            fault = f"cannot be read ({error.strerror})"
+        if fault:
+            raise ModelLoadError(
+                f"{name} in the cached copy of {manifest.spec} {fault}.",
+                hint=f'run "tercel models rm {manifest.spec}" to have it fetched again.',
+            )
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def require_space(folder: Path, size_bytes: int) -> None:
     """Create `folder`, and fail now if `size_bytes` more will not fit in it."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -190,6 +231,11 @@ def _explain(error: OSError, spec: str) -> ModelLoadError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return ModelLoadError(
             f"the disk that holds {cache_dir()} filled up while storing {spec}.", hint=_FREE_SPACE
+        )
+    if getattr(error, "winerror", None) == _WINDOWS_FILE_IN_USE:
+        return ModelLoadError(
+            f"another program has the cached copy of {spec} open.",
+            hint="stop that program, and try again.",
         )
     return ModelLoadError(
         f"cannot write to the cache at {cache_dir()} for {spec}: {error}.",

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 from tercel._runtime import check_cancelled, holding
 from tercel.errors import ModelLoadError, TercelConfigError
 from tercel.messages import well_formed
-from tercel.models._cache import Entry
-from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, REPO
+from tercel.models._cache import Entry, Manifest
+from tercel.models._machine import is_out_of_memory, usable_cpus
+from tercel.models._specs import ENCODER_PREFIX, REPO, encoder_spec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -64,10 +65,18 @@ class SentenceEncoder:
         """Return one row of unit length for each text."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise TercelConfigError("encode takes a list of strings.")
-        with holding(self._lock):
-            if self._network is None:
-                self._network = _load(self.name)
-        return self._network.encode(texts)
+        try:
+            with holding(self._lock):
+                if self._network is None:
+                    self._network = _load(self.name)
+            return self._network.encode(texts)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ModelLoadError(
+                f"there is too little memory to run the encoder {self.name}.",
+                hint="free some memory, or raise this process's limit.",
+            ) from error
 
 
 _shared: dict[str, SentenceEncoder] = {}
@@ -93,7 +102,7 @@ class _Network:
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Failures are raised; they need not be printed too.
-        options.intra_op_num_threads = min(_usable_cores(), _MAX_THREADS)
+        options.intra_op_num_threads = min(len(usable_cpus()), _MAX_THREADS)
         # Idle threads would otherwise spin on the cores that the engine is about to use.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.inter_op.allow_spinning", "0")
@@ -144,12 +153,6 @@ def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
         yield batch
 
 
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def _max_tokens(folder: Path) -> int:
     limits = [
         json.loads((folder / name).read_bytes()).get(key)
@@ -160,7 +163,7 @@ def _max_tokens(folder: Path) -> int:
 
 
 def _load(model: str) -> _Network:
-    repo = model.removeprefix(ENCODER_PREFIX).removeprefix(HUB_PREFIX)
+    repo = encoder_spec(model).removeprefix(ENCODER_PREFIX)
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 - Path's raises for an unknown user
     hint = _NEEDED_FILES
     if not os.path.isdir(folder):  # noqa: PTH112 - Path's raises for a name that is too long
@@ -170,27 +173,28 @@ def _load(model: str) -> _Network:
                 hint=f'give a folder, or OWNER/REPO as in "{DEFAULT_ENCODER}".',
             )
         folder = _fetch(repo)
-        hint = f'run "tercel models rm {ENCODER_PREFIX}{repo}" to have it downloaded again.'
+        hint = f'run "tercel models rm {encoder_spec(model)}" to have it downloaded again.'
     graph = next((folder / name for name in _GRAPHS if (folder / name).is_file()), None)
     if graph is None or not (folder / _TOKENIZER).is_file():
         raise ModelLoadError(f"there is no encoder in {folder}.", hint=_NEEDED_FILES)
     try:
         return _Network(graph, folder)
     except Exception as error:  # onnxruntime's errors share no narrower base.
+        if isinstance(error.__cause__, KeyboardInterrupt):  # As a compiled module's import ends.
+            raise KeyboardInterrupt from None
+        if is_out_of_memory(error):
+            raise MemoryError from error
         raise ModelLoadError(f"cannot load the encoder {model}: {error}", hint=hint) from error
 
 
 def _fetch(name: str) -> Path:
-    spec = ENCODER_PREFIX + name
+    spec = encoder_spec(name)
     entry = Entry.at(spec.lower())
-    if not entry.read():
-        with entry.locked(spec):
-            if not entry.read():
-                _download(name, spec, entry)
+    entry.ensure(spec, entry.read, lambda: _download(name, spec, entry))
     return entry.folder
 
 
-def _download(name: str, spec: str, entry: Entry) -> None:
+def _download(name: str, spec: str, entry: Entry) -> Manifest:
     from tercel.models._hub import open_repo
 
     repo = open_repo(name)
@@ -202,4 +206,4 @@ def _download(name: str, spec: str, entry: Entry) -> None:
         for path in (graph, f"{graph}_data", _TOKENIZER, *_LENGTH_SETTINGS)
         if path in repo.files
     }
-    entry.commit(spec, files, source=repo.source)
+    return entry.commit(spec, files, source=repo.source)

@@ -23,8 +23,8 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from tercel.errors import ModelLoadError
-from tercel.models._cache import require_space
-from tercel.models._progress import Progress
+from tercel.models._cache import file_sha256, require_space
+from tercel.models._progress import Progress, announce
 
 T = TypeVar("T")
 
@@ -49,6 +49,10 @@ class RemoteFile:
     size_bytes: int
     sha256: str | None = None
 
+    def matches(self, copy: Path) -> bool:
+        is_whole = copy.stat().st_size == self.size_bytes
+        return is_whole and (self.sha256 is None or file_sha256(copy) == self.sha256)
+
 
 @dataclass(frozen=True)
 class Repo:
@@ -68,7 +72,7 @@ class Repo:
         return f"{self.name}@{self.commit}"
 
     def fetch(self, path: str, work: Path) -> Path:
-        """Return the user's own copy of a file if there is one, or else download it to `work`."""
+        """Return the user's own copy of a file if it is sound, or else download it to `work`."""
         file = self.files[path]
         # Named by content, so a download never resumes onto another version of the file.
         identity = f"{file.sha256 or self.source}/{path}"
@@ -78,7 +82,7 @@ class Repo:
         if file.sha256:
             copies.append(theirs / "blobs" / file.sha256)
         for copy in copies:
-            if os.path.isfile(copy) and copy.stat().st_size == file.size_bytes:  # noqa: PTH113
+            if os.path.isfile(copy) and file.matches(copy):  # noqa: PTH113
                 return copy
         self._download(file, target)
         return target
@@ -94,7 +98,7 @@ class Repo:
         with Progress(label, file.size_bytes, quiet=is_small) as progress:
             while _size(part) < file.size_bytes:
                 _retrying(lambda: self._extend(file, part, progress))
-            if _size(part) > file.size_bytes or file.sha256 not in (None, _sha256(part)):
+            if not file.matches(part):
                 part.unlink()
                 raise ModelLoadError(
                     f"{file.path} from {self.name} arrived damaged, and was discarded.",
@@ -242,7 +246,9 @@ def _retrying(attempt: Callable[[], T]) -> T:
     for pause_seconds in () if constants.is_offline_mode() else _RETRY_PAUSES_SECONDS:
         try:
             return attempt()
-        except Unreachable:
+        except Unreachable as error:
+            if isinstance(error.__cause__, httpx2.TimeoutException):  # The wait was a long one.
+                announce(f"No answer from {constants.ENDPOINT}; trying again")
             time.sleep(pause_seconds)
     return attempt()
 
@@ -258,8 +264,3 @@ def _stays_inside(path: str) -> bool:
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -14,6 +14,11 @@ REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_SPEC = re.compile(rf"{HUB_PREFIX}({REPO.pattern})(?::([\w.-]+))?", re.ASCII)
 
 
+def encoder_spec(name: str) -> str:
+    """What the cache lists an encoder as, whichever prefix its name was given with."""
+    return ENCODER_PREFIX + name.removeprefix(ENCODER_PREFIX).removeprefix(HUB_PREFIX)
+
+
 @dataclass(frozen=True)
 class HubSpec:
     """`hf:OWNER/REPO[:QUANT]`"""

@@ -17,7 +17,7 @@ from pathlib import Path
 from tercel.errors import ModelLoadError, TercelConfigError
 from tercel.models._cache import Entry, Manifest, StoredModel, list_models
 from tercel.models._gguf_files import check_file, choose_build, find_builds, is_gguf
-from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, REPO, HubSpec
+from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, REPO, HubSpec, encoder_spec
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -50,22 +50,30 @@ def fetch_model(spec: str | os.PathLike[str]) -> Path:
 def remove_model(spec: str | os.PathLike[str]) -> StoredModel:
     """Delete a model, or its unfinished download, from tercel's cache and from nowhere else."""
     text = _spec_text(spec)
-    if text.startswith(HUB_PREFIX):
-        hub_spec = HubSpec.parse(text)
-        found = _find(hub_spec)
-        entry = found[0] if found else _entry(hub_spec)
-    elif text.startswith(ENCODER_PREFIX):
-        entry = Entry.at(text.lower())
-    else:
-        with _reading(text):
-            entry = Entry.at(str(Path(text).expanduser().resolve()))
-    if removed := entry.remove(text):
+    if removed := _entry_for(text).remove(text):
         return removed
     stored = ", ".join(model.spec for model in list_models())
     raise ModelLoadError(
         f"{text} is not in tercel's cache.",
         hint=f"the cache holds {stored}." if stored else "the cache holds no models.",
     )
+
+
+def cached_model(spec: str) -> StoredModel | None:
+    """The model in tercel's cache that `spec` names, if it is there."""
+    entry = _entry_for(spec)
+    return entry.describe(manifest) if (manifest := entry.read()) else None
+
+
+def _entry_for(text: str) -> Entry:
+    if text.startswith(HUB_PREFIX):
+        spec = HubSpec.parse(text)
+        found = _find(spec)
+        return found[0] if found else _entry(spec)
+    if text.startswith(ENCODER_PREFIX):
+        return Entry.at(encoder_spec(text).lower())
+    with _reading(text):
+        return Entry.at(str(Path(text).expanduser().resolve()))
 
 
 def _spec_text(spec: object) -> str:
@@ -86,14 +94,12 @@ def _reading(spec: str) -> Iterator[None]:
 
 
 def _fetch_from_hub(spec: HubSpec) -> Path:
-    if not (found := _find(spec)):
-        entry = _entry(spec)
-        with entry.locked(str(spec)):
-            if not (found := _find(spec)):
-                from tercel.models._pull import pull
+    def make() -> tuple[Entry, Manifest]:
+        from tercel.models._pull import pull
 
-                found = entry, pull(spec, entry)
-    entry, manifest = found
+        return _entry(spec), pull(spec, _entry(spec))
+
+    entry, manifest = _entry(spec).ensure(str(spec), lambda: _find(spec), make)
     return entry.describe(manifest).path
 
 
@@ -134,15 +140,14 @@ def _fetch_from_folder(folder: Path) -> Path:
         manifest = _read(entry)
         return manifest if manifest and manifest.source == source else None
 
-    if not (manifest := current()):
-        with entry.locked(spec):
-            if not (manifest := current()):
-                from tercel.models._checkpoint import Checkpoint
-                from tercel.models._pull import store_converted
+    def make() -> Manifest:
+        from tercel.models._checkpoint import Checkpoint
+        from tercel.models._pull import store_converted
 
-                checkpoint = Checkpoint(spec, files, files.__getitem__)
-                manifest = store_converted(checkpoint, entry, spec, _name_of(folder), source)
-    return entry.describe(manifest).path
+        checkpoint = Checkpoint(spec, files, files.__getitem__)
+        return store_converted(checkpoint, entry, spec, _name_of(folder), source)
+
+    return entry.describe(entry.ensure(spec, current, make)).path
 
 
 def _fingerprint(files: dict[str, Path]) -> str:
