@@ -1,4 +1,7 @@
+import errno
+import io
 import json
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
@@ -161,7 +164,35 @@ def test_a_file_that_is_no_recording_is_neither_played_nor_changed(
 def test_a_path_that_cannot_be_used_raises_at_once(tmp_path):
     missing = tmp_path / "no" / "run.jsonl"
 
-    with pytest.raises(TercelConfigError, match="cannot record"):
+    with pytest.raises(TercelConfigError, match="cannot write"):
         Router(ScriptedBackend([]), record=missing)
     with pytest.raises(TercelConfigError, match="cannot read"):
         Router(f"replay:{missing}")
+
+
+def test_a_recording_that_windows_saved_as_ansi_is_replayed(path, record, replay):
+    record("café", "Voilà.")
+    path.write_bytes(path.read_text("utf-8").encode("cp1252"))
+
+    assert replay("café").text == "Voilà."
+
+
+def test_a_full_disk_tears_no_line_and_loses_no_result(path, record, replay, monkeypatch):
+    class Filling(io.FileIO):
+        def write(self, data):
+            if (room := limit - self.tell()) <= 0:
+                raise OSError(errno.ENOSPC, "No space left")
+            return super().write(data[:room])
+
+    def open_file(file, mode="r", *args, real=Path.open, **options):
+        return Filling(file, mode) if mode == "ab+" else real(file, mode, *args, **options)
+
+    record("Hi", "Hello.")
+    limit = path.stat().st_size + 350
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_file)
+        result = record("Add", ADD, "It is 3.")
+
+    assert (result.status, result.calls[0].result) == ("error", 3)
+    assert "No space left" in result.error.message
+    assert replay("Hi").text == "Hello."

@@ -11,10 +11,13 @@ import json
 import os
 import threading
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from tercel._files import writing
+from tercel._text import decode_text
 from tercel.backends._base import Backend, Capabilities, Chunk, Request
 from tercel.errors import BackendError, TercelConfigError
 from tercel.messages import Message
@@ -72,14 +75,14 @@ class _Line:
 
 
 class Recorder:
-    """Appends to a recording."""
+    """Appends to a recording. A line is written whole or not at all."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().absolute()
         self._lock = threading.Lock()
         if self._path.is_file():
             # Refuse to append to what is not a recording, or has been saved in another encoding.
-            _read(self._path, "utf-8-sig")
+            _read(self._path, only_utf8=True)
         self._append(b"")
 
     def write(self, moment: Moment, outcome: Recorded) -> None:
@@ -87,14 +90,18 @@ class Recorder:
         self._append(f"{line}\n".encode(errors="backslashreplace"))
 
     def _append(self, data: bytes) -> None:
-        try:
-            with self._lock, self._path.open("ab+") as file:
-                if data and file.tell():
-                    file.seek(-1, os.SEEK_END)
-                    data = data if file.read(1) == b"\n" else b"\n" + data
-                file.write(data)
-        except OSError as error:
-            raise TercelConfigError(f"cannot record to {self._path}: {error.strerror}.") from error
+        # Unbuffered, or closing would write again what a failure has just taken back.
+        with self._lock, writing(self._path), self._path.open("ab+", buffering=0) as file:
+            if (size := file.tell()) and data:
+                file.seek(-1, os.SEEK_END)
+                data = data if file.read(1) == b"\n" else b"\n" + data
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except BaseException:
+                with suppress(OSError):
+                    file.truncate(size)
+                raise
 
 
 class ReplayBackend(Backend):
@@ -130,14 +137,14 @@ class ReplayBackend(Backend):
         )
 
 
-def _read(path: Path, encoding: str | None = None) -> dict[Moment, Recorded]:
+def _read(path: Path, *, only_utf8: bool = False) -> dict[Moment, Recorded]:
     from pydantic import TypeAdapter, ValidationError
 
     adapter = TypeAdapter(_Line)
     outcomes = {}
     try:
         data = path.read_bytes()
-        lines = data.decode(encoding or json.detect_encoding(data)).split("\n")
+        lines = (data.decode("utf-8-sig") if only_utf8 else decode_text(data, path)).split("\n")
     except (OSError, UnicodeError) as error:
         raise TercelConfigError(f"cannot read the recording {path}: {error}") from error
     for number, text in enumerate(lines, 1):
