@@ -232,6 +232,13 @@ def test_endless_reply_is_cut_off(fail, stub):
     assert stub.left.wait(PATIENCE_SECONDS)
 
 
+def test_reply_that_declares_itself_too_large_is_not_waited_for(fail):
+    head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n"
+
+    assert fail(Raw([head % ((32 << 20) + 1)])).code == "E_LIMIT"
+    assert fail(Raw([head % (32 << 20)])).code == "E_BACKEND_PROTOCOL"
+
+
 def test_compressed_reply_is_measured_unpacked(fail):
     reply = Reply([gzip.compress(b" " * 100_000)], headers={"Content-Encoding": "gzip"})
 
@@ -335,6 +342,8 @@ def test_password_in_the_address_is_sent_but_never_shown(stub):
 
 
 def test_importing_the_backends_loads_no_http_library(python):
-    source = "import sys, tercel.backends; print({'httpx2', 'httpcore2'} & set(sys.modules))"
+    source = (
+        "import sys, tercel.backends; print({'httpx2', 'httpcore2', 'asyncio'} & set(sys.modules))"
+    )
 
     assert python(source).stdout.strip() == "set()"

@@ -1,13 +1,28 @@
 """Sources of model text, and the protocol for writing another."""
 
+from typing import TYPE_CHECKING
+
+from tercel._lazy import lazy_getattr
 from tercel.backends._base import Backend, Candidate, Capabilities, Chunk, Completion, Request
 from tercel.backends._embedded import EmbeddedBackend
-from tercel.backends._llama_server import LlamaCppBackend
-from tercel.backends._ollama import OllamaBackend
-from tercel.backends._openai import OpenAIBackend
 from tercel.backends._replay import ReplayBackend
 from tercel.backends._specs import ModelLike, open_backend
 from tercel.errors import BackendError
+
+# These need asyncio, which is slow to import and of no use to a local model.
+if TYPE_CHECKING:
+    from tercel.backends._llama_server import LlamaCppBackend
+    from tercel.backends._ollama import OllamaBackend
+    from tercel.backends._openai import OpenAIBackend
+else:
+    __getattr__ = lazy_getattr(
+        __name__,
+        {
+            "LlamaCppBackend": "_llama_server",
+            "OllamaBackend": "_ollama",
+            "OpenAIBackend": "_openai",
+        },
+    )
 
 __all__ = [
     "Backend",

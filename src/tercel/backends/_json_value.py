@@ -18,7 +18,9 @@ _PATIENCE_CHUNKS = 3
 
 
 @dataclass
-class _Scanner:
+class Scanner:
+    """Finds the end of a JSON value that comes in pieces, reading each character once."""
+
     depth: int = 0
     quoted: bool = False
     escaped: bool = False
@@ -47,7 +49,7 @@ class _Scanner:
 
 def until_value_ends(chunks: Generator[Chunk, None, None]) -> Generator[Chunk, None, None]:
     """`chunks`, up to the end of the JSON value. A reply that opens otherwise passes whole."""
-    scanner = _Scanner()
+    scanner = Scanner()
     with closing(chunks):
         for count, chunk in enumerate(chunks, 1):
             if (end := scanner.find_end(chunk.text)) is None:

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import json
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tercel.backends._base import Chunk
 from tercel.backends._framing import Json, malformed, objects, optional, parse
+from tercel.backends._json_value import Scanner
 from tercel.messages import ToolCall, Usage, new_call_id
 
 
 @dataclass
 class _PartialCall:
-    index: int
     id: str
     name: str = ""
-    arguments: str = ""
+    _pieces: list[str] = field(default_factory=list)
+    _scanner: Scanner = field(default_factory=Scanner)
+    _is_closed: bool = False
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self._pieces)
+
+    def extend(self, text: str) -> None:
+        self._pieces.append(text)
+        self._is_closed = self._is_closed or self._scanner.find_end(text) is not None
 
     def read_arguments(self) -> Json | None:
         return {} if self.arguments.strip() in ("", "null") else parse(self.arguments)
@@ -27,12 +37,13 @@ class _PartialCall:
             return not name
         if not (name and self.name):
             return True
-        return name == self.name and parse(self.arguments) is None
+        return name == self.name and not self._is_closed
 
 
 def read_reply(events: Iterable[Json], max_tokens: int) -> Generator[Chunk, None, None]:
     """Yield the text as it comes, and the calls at the end. Reasoning is left out."""
     calls: list[_PartialCall] = []
+    latest: dict[int, _PartialCall] = {}  # By the index that the server gives.
     reason, usage, pieces = "", None, 0
     for event in events:
         if counts := optional(event, "usage", dict):
@@ -43,7 +54,7 @@ def read_reply(events: Iterable[Json], max_tokens: int) -> Generator[Chunk, None
             if whole and not delta:
                 raise malformed('has no valid "message"')
             for piece in objects(delta, "tool_calls"):
-                _add(calls, piece, whole)
+                _add(calls, latest, piece, whole)
             text = optional(delta, "content", str) or optional(delta, "refusal", str)
             if text := text or optional(choice, "text", str):
                 pieces += 1
@@ -57,19 +68,22 @@ def read_reply(events: Iterable[Json], max_tokens: int) -> Generator[Chunk, None
     yield _last_chunk(calls, reason == "length", usage.completion_tokens >= max_tokens, usage)
 
 
-def _add(calls: list[_PartialCall], piece: Json, whole: bool) -> None:
+def _add(
+    calls: list[_PartialCall], latest: dict[int, _PartialCall], piece: Json, whole: bool
+) -> None:
     function = optional(piece, "function", dict)
     index, id = optional(piece, "index", int), optional(piece, "id", str)
     name = optional(function, "name", str)
     arguments = function.get("arguments")
     if not isinstance(arguments, str | None):
         arguments = json.dumps(arguments)
-    call = next((call for call in reversed(calls) if call.index == index), None)
+    call = latest.get(index)
     repeated = call is not None and bool(id) and id == call.id and not arguments
     if whole or call is None or not (repeated or call.is_continued_by(id, name)):
-        calls.append(call := _PartialCall(index, id))
+        call = latest[index] = _PartialCall(id)
+        calls.append(call)
     call.id, call.name = call.id or id, call.name or name
-    call.arguments += arguments or ""
+    call.extend(arguments or "")
 
 
 def _last_chunk(calls: list[_PartialCall], cut: bool, at_cap: bool, usage: Usage) -> Chunk:

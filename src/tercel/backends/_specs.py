@@ -10,9 +10,6 @@ from pathlib import Path
 
 from tercel.backends._base import Backend
 from tercel.backends._embedded import EmbeddedBackend
-from tercel.backends._llama_server import LlamaCppBackend
-from tercel.backends._ollama import OllamaBackend
-from tercel.backends._openai import OpenAIBackend
 from tercel.backends._replay import ReplayBackend
 from tercel.errors import TercelConfigError
 from tercel.models import DEFAULT_MODEL
@@ -67,6 +64,10 @@ def open_backend(model: ModelLike = None) -> Backend:
 
 
 def _server_backend(scheme: str, rest: str) -> Backend:
+    from tercel.backends._llama_server import LlamaCppBackend
+    from tercel.backends._ollama import OllamaBackend
+    from tercel.backends._openai import OpenAIBackend
+
     if scheme == "llamacpp":
         return LlamaCppBackend(rest)
     # A name may hold an "@" (`qwen@q4_k_m`, `qwen@sha256:…`), and so may an address with a user.

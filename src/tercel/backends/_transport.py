@@ -26,9 +26,9 @@ from tercel.backends._redaction import private_texts, redact
 from tercel.backends._refusals import Hints, Refusal, holds_error, is_loading, refusal
 from tercel.errors import BackendError
 from tercel.messages import well_formed
-from tercel.wire import retry_delay
 from tercel.wire._address import Address
 from tercel.wire._http import CONNECT_SECONDS, open_client
+from tercel.wire._retry import retry_delay
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -178,6 +178,9 @@ class Transport:
             async with asyncio.timeout(call.deadline.seconds_left):
                 response = await self._open(pool.client, call, content, exchange)
                 exchange.content_type = response.headers.get("Content-Type", "").lower()
+                if _declared_bytes(response) > self._max_reply_bytes:
+                    await response.aclose()
+                    raise self._too_large()
                 size = 0
                 async with aclosing(_body(response)) as chunks:
                     async for chunk in chunks:
@@ -288,6 +291,12 @@ async def _running_loop() -> asyncio.AbstractEventLoop:
 def _close_later(client: httpx2.AsyncClient, loop: asyncio.AbstractEventLoop, pid: int) -> None:
     if pid == os.getpid() and not client.is_closed:
         asyncio.run_coroutine_threadsafe(client.aclose(), loop)
+
+
+def _declared_bytes(response: httpx2.Response) -> int:
+    with suppress(ValueError):
+        return int(response.headers.get("Content-Length", 0))
+    return 0
 
 
 async def _body(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
