@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import pytest
 
@@ -85,3 +86,17 @@ def test_ctrl_c_ends_a_piped_chat(tercel, script):
     script(backend=failing_on("a long story", KeyboardInterrupt))
     outcome = tercel(*CHAT, stdin=b"a long story\nhello\n")
     assert (outcome.code, outcome.out) == (130, "")
+
+
+def test_ctrl_c_that_leaves_a_package_half_imported_ends_the_chat(tercel, script, keys, folder):
+    (folder / "slow_package.py").write_text("raise KeyboardInterrupt")
+    script(backend=ScriptedBackend(lambda prompt: runpy.run_path("slow_package.py")))
+    keys("one", "two")
+    assert tercel(*CHAT).code == 130
+
+
+def test_ctrl_c_at_a_question_approves_nothing(tercel, script, keys, folder):
+    script("[touch()]")
+    keys("Leave a mark", KeyboardInterrupt)
+    outcome = tercel(*CHAT, "--ask")
+    assert ("Approve" in outcome.err, (folder / "mark").exists()) == (True, False)

@@ -1,4 +1,6 @@
 import errno
+import io
+import sys
 
 import pytest
 
@@ -30,7 +32,7 @@ MISTAKES = [
     ("run hi -t injected.py", "user"),
     ("run hi -m missing.gguf", "missing.gguf"),
     ("run hi -m replay:tools.py", "not a recording"),
-    ("run hi --record missing/run.jsonl", "cannot record"),
+    ("run hi --record missing/run.jsonl", "cannot write"),
     ("chat -t missing.py", "missing.py"),
     ("tools", "no tools"),
     ("models rm", "SPEC"),
@@ -57,11 +59,19 @@ def test_json_as_a_value_does_not_ask_for_json(tercel):
     assert tercel("run", "hi", "--instructions", "--json", "-t", "missing.py").out == ""
 
 
+def interrupted_import():
+    error = ImportError("initialization failed")
+    error.__cause__ = KeyboardInterrupt()
+    return error
+
+
 @pytest.mark.parametrize(
     ("raised", "exit_code", "code"),
     [
         (KeyboardInterrupt(), 130, "E_INTERRUPTED"),
         (OSError(errno.ENOSPC, "No space left"), 1, "E_IO"),
+        (MemoryError(), 1, "E_OUT_OF_MEMORY"),
+        (interrupted_import(), 130, "E_INTERRUPTED"),
         (ZeroDivisionError(), 1, "E_INTERNAL"),
     ],
 )
@@ -72,6 +82,22 @@ def test_any_other_end_has_a_code_and_no_traceback(tercel, script, raised, exit_
     script(backend=ScriptedBackend(reply))
     outcome = tercel("run", "hi", "--json")
     assert (outcome.code, outcome.json["error"]["code"], outcome.err) == (exit_code, code, "")
+
+
+@pytest.mark.parametrize(
+    ("number", "exit_code", "said"), [(errno.ENOSPC, 1, True), (errno.EINVAL, 141, False)]
+)
+def test_a_full_stdout_is_reported_and_a_closed_windows_pipe_is_not(
+    tercel, monkeypatch, number, exit_code, said
+):
+    class Failing(io.StringIO):
+        def write(self, text):
+            raise OSError(number, "cannot write")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", Failing())
+        outcome = tercel("models", "list", "--json")
+    assert (outcome.code, "E_IO" in outcome.err) == (exit_code, said)
 
 
 def test_version_is_printed(tercel):
@@ -85,3 +111,10 @@ def test_version_is_printed(tercel):
 def test_help_goes_to_stdout(tercel, line):
     outcome = tercel(*line.split())
     assert (outcome.code, outcome.out[:13], outcome.err) == (0, "Usage: tercel", "")
+
+
+def test_eval_with_no_cache_to_write_to_names_the_way_out(tercel, folder):
+    (folder / "cache").write_text("a file is in the way")
+    (folder / "cases.jsonl").write_text('{"query": "Hello", "calls": []}')
+    outcome = tercel("eval", "cases.jsonl", "-t", "tools.py")
+    assert (outcome.code, "--out FILE" in outcome.err) == (2, True)

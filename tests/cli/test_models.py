@@ -72,3 +72,15 @@ def test_rm_deletes_from_the_cache_only(tercel, stored, folder):
 def test_rm_of_an_absent_model_fails_and_names_the_others(tercel, stored):
     outcome = tercel("models", "rm", "hf:owner/absent")
     assert (outcome.code, stored in outcome.err) == (1, True)
+
+
+def test_pull_and_doctor_find_damage_that_keeps_the_size(tercel, folder):
+    (folder / "m.gguf").write_bytes(b"GGUF good")
+    entry = Entry.at("hf:o/m")
+    entry.commit("hf:o/m", {"m.gguf": folder / "m.gguf"}, source="test")
+    assert tercel("models", "pull", "hf:o/m").code == 0
+    (entry.folder / "m.gguf").write_bytes(b"GGUF evil")
+
+    for outcome in (tercel("models", "pull", "hf:o/m"), tercel("doctor", "-m", "hf:o/m")):
+        assert outcome.code == 1
+        assert "tercel models rm hf:o/m" in outcome.out + outcome.err

@@ -78,6 +78,51 @@ def test_ctrl_c_ends_a_run_whose_tool_hangs(start):
     assert (process.returncode, b"Traceback" in err) == (130, False)
 
 
+@posix
+@pytest.mark.parametrize(
+    ("module", "exit_code", "said"),
+    [("typer", -2, ""), ("tercel.agent", 130, "error[E_INTERRUPTED]: interrupted.\n")],
+)
+def test_ctrl_c_during_an_import_shows_no_traceback(folder, module, exit_code, said):
+    done = interrupted(
+        f"sys.addaudithook(lambda e, a: e == 'import' and a[0] == {module!r} and press())"
+    )
+    assert (done.returncode, done.stderr) == (exit_code, said)
+
+
+@posix
+def test_ctrl_c_during_the_exit_shows_no_traceback(folder):
+    done = interrupted("atexit.register(press)")
+    assert (done.returncode, "Traceback" in done.stderr) == (-2, False)
+
+
+def interrupted(arrangement):
+    """Run a command in which `arrangement` has `press` called."""
+    code = f"""
+import atexit, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+press = lambda: signal.raise_signal(signal.SIGINT)
+{arrangement}
+from tercel.cli import main
+sys.exit(main())
+"""
+    command = [sys.executable, "-c", code, "run", ""]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("line", "unwanted"),
+    [
+        ("--version", ["tercel.routing", "tercel.backends"]),
+        ("models list", ["tercel.routing", "asyncio"]),
+        ("run --help", ["tercel.evals", "tercel.cli._serve", "tercel.backends._transport"]),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(folder, python, line, unwanted):
+    code = "import sys, tercel.cli; assert not tercel.cli.main(sys.argv[1:]); print(*sys.modules)"
+    assert not set(unwanted) & set(python(code, *line.split()).stdout.split())
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, tercel.cli; tercel.cli.main(['--help']); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

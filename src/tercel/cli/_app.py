@@ -1,20 +1,46 @@
-"""The commands, by name. Every module named here is imported at each start, so keep them light."""
+"""The commands, by name. Only the one that was asked for is imported."""
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from tercel import __version__
-from tercel.cli import _chat, _doctor, _eval, _mcp, _memory, _models, _run, _serve, _tools
 from tercel.cli._command import add_command
 
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
-)
+# Each command's module, and its function there or its group of commands.
+_COMMANDS = {
+    "run": ("_run", "run"),
+    "chat": ("_chat", "chat"),
+    "serve": ("_serve", "serve"),
+    "tools": ("_tools", "show_tools"),
+    "mcp": ("_mcp", "serve_mcp"),
+    "doctor": ("_doctor", "doctor"),
+    "models": ("_models", "app"),
+    "eval": ("_eval", "app"),
+    "memory": ("_memory", "app"),
+}
+
+
+def make_app(first_word: str = "--help") -> typer.Typer:
+    """The app, with as many of its commands as a line that starts with `first_word` can need."""
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+    )
+    app.callback()(_tercel)
+    needs_all = first_word not in (*_COMMANDS, "--version")
+    for name, (module, attribute) in _COMMANDS.items():
+        if needs_all or name == first_word:
+            command = getattr(import_module(f"tercel.cli.{module}"), attribute)
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name)
+            else:
+                add_command(app, name, command)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -23,7 +49,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _tercel(
     version: Annotated[
         bool,
@@ -31,19 +56,3 @@ def _tercel(
     ] = False,
 ) -> None:
     """Make a small local model call your Python functions."""
-
-
-add_command(app, "run", _run.run)
-add_command(app, "chat", _chat.chat)
-add_command(app, "serve", _serve.serve)
-add_command(app, "tools", _tools.show_tools)
-add_command(app, "mcp", _mcp.serve_mcp)
-add_command(app, "doctor", _doctor.doctor)
-
-models = typer.Typer(help="Download, list and delete models.", rich_markup_mode=None)
-add_command(models, "pull", _models.pull)
-add_command(models, "list", _models.list_stored)
-add_command(models, "rm", _models.remove)
-app.add_typer(models, name="models")
-app.add_typer(_eval.app, name="eval")
-app.add_typer(_memory.app, name="memory")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import Annotated
@@ -18,7 +19,8 @@ from tercel.cli._setup import Setup, TurnOptions
 from tercel.cli._streams import read_stdin_lines
 from tercel.cli._terminal import Terminal
 
-_HELP = "/clear forgets the conversation, Ctrl-C stops a turn, and Ctrl-D or /exit leaves."
+_LEAVING = f"{'Ctrl-Z and Enter' if sys.platform == 'win32' else 'Ctrl-D'} or /exit leaves."
+_HELP = f"/clear forgets the conversation, Ctrl-C stops a turn, and {_LEAVING}"
 _TOO_LONG = ("E_CONTEXT_OVERFLOW", "E_LIMIT")
 
 
@@ -35,7 +37,7 @@ def chat(
 ) -> None:
     """Hold a conversation, one request a line.
 
-    /clear forgets the conversation, Ctrl-C stops a turn, and Ctrl-D or /exit leaves.
+    /clear forgets the conversation, Ctrl-C stops a turn, and /exit leaves.
     """
     with Setup(turn, options, remote, session).conversation(terminal) as conversation:
         try:
@@ -56,8 +58,9 @@ def _converse(conversation: Conversation) -> None:
                 break
             try:
                 result = _hear(conversation, line)
-            except KeyboardInterrupt:
-                if not typed:  # Whoever stops a script does not want the rest of it run.
+            except KeyboardInterrupt as stop:
+                # Whoever stops a script does not want the rest of it run.
+                if not typed or _cut_an_import(stop):
                     raise
                 terminal.note("Stopped.")
                 continue
@@ -67,6 +70,12 @@ def _converse(conversation: Conversation) -> None:
                     terminal.note("Type /clear to forget the conversation and go on.", "yellow")
     if (has_failed or conversation.is_paused) and not typed:
         raise typer.Exit(1)
+
+
+def _cut_an_import(stop: KeyboardInterrupt) -> bool:
+    """A package such as numpy cannot be imported again after that, so no later turn would work."""
+    frames = traceback.walk_tb(stop.__traceback__)
+    return any(frame.f_code.co_name == "<module>" for frame, _ in frames)
 
 
 def _hear(conversation: Conversation, line: str) -> AgentResult | None:
@@ -94,7 +103,7 @@ def _typed_lines(conversation: Conversation) -> Generator[str, None, None]:
         try:
             yield input(APPROVAL_PROMPT if conversation.is_paused else ">>> ")
         except KeyboardInterrupt:
-            terminal.note("\nCtrl-D or /exit leaves.")
+            terminal.note(f"\n{_LEAVING}")
         except UnicodeError:
             terminal.note("That line is not in this terminal's encoding.", "yellow")
         except EOFError:

@@ -23,9 +23,12 @@ from tercel.cli._options import ModelSpec
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelError
 from tercel.models import default_encoder, list_models
+from tercel.models._cache import verify_model
 from tercel.models._gguf_files import check_file
+from tercel.models._machine import available_memory_bytes, usable_cpus
 from tercel.models._progress import format_size
-from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX
+from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, encoder_spec
+from tercel.models._store import cached_model
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -76,9 +79,7 @@ def _examine(model: str | None, timeout_seconds: float) -> Iterator[Finding]:
     checks: dict[str, Callable[[], Finding]] = {
         "cpu": _cpu,
         "cache": _cache,
-        "encoder": lambda: _stored(
-            "encoder", ENCODER_PREFIX + default_encoder().name.removeprefix(ENCODER_PREFIX)
-        ),
+        "encoder": lambda: _stored("encoder", encoder_spec(default_encoder().name)),
         "model": lambda: _model(model, timeout_seconds),
     }
     for subject, check in checks.items():
@@ -98,7 +99,7 @@ def _cpu() -> Finding:
         fields = dict(re.findall(r"^(model name|flags|Features)\s*: *(.*)$", info, re.MULTILINE))
         name = fields.get("model name", name)
         flags = set((fields.get("flags") or fields.get("Features", "")).split())
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = len(usable_cpus())
     facts = [name, f"{cpus} usable {'CPU' if cpus == 1 else 'CPUs'}"]
     facts += [flag for flag in _VECTOR_FLAGS if flag in flags]
     hints = []
@@ -106,9 +107,8 @@ def _cpu() -> Finding:
         hints.append("without AVX2 a model is slow: use a smaller one, or a server.")
     if (threads := env_count("TERCEL_THREADS")) and threads > cpus:
         hints.append(f"lower TERCEL_THREADS to {cpus}: more threads than CPUs are much slower.")
-    with suppress(AttributeError, ValueError, OSError):
-        memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        facts.append(f"{format_size(memory_bytes)} of memory")
+    if memory_bytes := available_memory_bytes():
+        facts.append(f"{format_size(memory_bytes)} of memory available")
         if memory_bytes < _LOW_MEMORY_BYTES:
             hints.append("memory is short for the default model: use a smaller one, or a server.")
     return _finding("cpu", ", ".join(facts), hints)
@@ -117,7 +117,8 @@ def _cpu() -> Finding:
 def _cache() -> Finding:
     folder = cache_dir()
     elsewhere = "set TERCEL_CACHE to a folder that you can write to."
-    existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    # On Windows even the root may be missing: a drive that is not connected.
+    existing = next((p for p in (folder, *folder.parents) if os.access(p, os.F_OK)), folder)
     if not existing.is_dir():
         return Finding("cache", "error", f"{existing} is not a folder", [elsewhere])
     models, free_bytes = list_models(), shutil.disk_usage(existing).free
@@ -147,10 +148,9 @@ def _stored(subject: str, spec: str) -> Finding:
         if path.is_file():
             check_file(path)
         return Finding(subject, "ok", f"{path} is on disk")
-    for model in list_models():
-        # One build may be named with its default quantisation or without.
-        if model.spec.lower().removesuffix(":q4_0") == spec.lower().removesuffix(":q4_0"):
-            return Finding(subject, "ok", f"{spec} is cached ({format_size(model.size_bytes)})")
+    if model := cached_model(spec):
+        verify_model(model.path)
+        return Finding(subject, "ok", f"{spec} is cached ({format_size(model.size_bytes)})")
     return _finding(subject, f"{spec} is not downloaded yet", [_PULL.format(spec)])
 
 

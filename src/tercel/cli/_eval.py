@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -18,21 +17,17 @@ from tercel import evals
 from tercel._settings import cache_dir
 from tercel.cli._command import JsonFlag, add_command
 from tercel.cli._daemon import DaemonOptions
+from tercel.cli._eval_report import ReportOptions, show_report
 from tercel.cli._options import RouterOptions, ToolFiles, load_registry, why_not_runnable
 from tercel.cli._terminal import Terminal
-from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.evals import Calibration, Case, Comparison, Outcome, Run, _tables
+from tercel.errors import TercelConfigError
+from tercel.evals import Case, Outcome, Run
 from tercel.evals._calibrate import check_cost
 from tercel.evals._case import digest
-from tercel.evals._run import write_whole
 from tercel.routing import Router
-from tercel.tools._render import cut
 
 if TYPE_CHECKING:
     from tercel.evals._remote import RemoteRouter
-
-_MAX_SHOWN = 10
-_MAX_REQUEST_CHARS = 300
 
 
 @dataclass(frozen=True)
@@ -62,41 +57,6 @@ class RunOptions:
             help="For --calibrate: a right case scores 1, a refusal 0, a wrong call minus this.",
         ),
     ] = 1.0
-
-
-@dataclass(frozen=True)
-class ReportOptions:
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a report with charts and failures.")
-    ] = None
-    fail_under: Annotated[
-        str | None,
-        typer.Option(metavar="SHARE", help="Exit 1 if fewer are right: 90% or 0.9, for example."),
-    ] = None
-
-    def check(self, *others: Path | None) -> None:
-        """Fail now for what would otherwise fail, or overwrite one of `others`, after the run."""
-        self.least_share()
-        if self.html is None:
-            return
-        taken = {os.path.realpath(path) for path in others if path}
-        if os.path.realpath(self.html) in taken or self.html.is_dir():
-            raise TercelConfigError(
-                f"--html cannot replace {self.html}.", hint="choose another name."
-            )
-
-    def least_share(self) -> Fraction:
-        text = "0" if self.fail_under is None else self.fail_under.strip()
-        try:
-            # Exact, so that 57 of 100 is not under 57%.
-            share = Fraction(str(float(text.removesuffix("%"))))
-        except ValueError:
-            share = Fraction(-1)
-        if text.endswith("%") or share > 1:
-            share /= 100
-        if not 0 <= share <= 1:
-            raise TercelConfigError(f"--fail-under must be like 90% or 0.9, not {text!r}.")
-        return share
 
 
 def run_cases(
@@ -175,7 +135,7 @@ def report(
 ) -> None:
     """Show a saved run."""
     reporting.check(file)
-    _finish(terminal, reporting, file, evals.load_run(file))
+    show_report(terminal, reporting, file, evals.load_run(file))
 
 
 def compare(
@@ -188,7 +148,7 @@ def compare(
 ) -> None:
     """Show a saved run, and how it differs from an earlier one."""
     reporting.check(before, after)
-    _finish(terminal, reporting, after, evals.load_run(after), against=evals.load_run(before))
+    show_report(terminal, reporting, after, evals.load_run(after), against=evals.load_run(before))
 
 
 def _require_runnable(cases: Sequence[Case]) -> None:
@@ -210,12 +170,11 @@ def _evaluate(
     run_tools: bool = False,
 ) -> None:
     check_cost(running.wrong_call_cost)
-    overrides = {"min_confidence": 0} if running.calibrate else {}
 
     def run_with(router: Router | RemoteRouter, out: Path | None) -> tuple[Path, Run]:
         model = router.backend.name if isinstance(router, Router) else f"daemon {router.model}"
-        name = digest([source, model, repr(options), overrides, running.seed])
-        path = out or cache_dir() / "evals" / f"{name}.jsonl"
+        name = digest([source, model, repr(options), running.calibrate, running.seed])
+        path = out or _runs_folder() / f"{name}.jsonl"
         engine = router.backend if isinstance(router, Router) else nullcontext()
         with _Progress(terminal, len(cases)) as progress, engine:
             return path, evals.evaluate(
@@ -233,15 +192,14 @@ def _evaluate(
         remote.check(options, against=running.against, calibrate=running.calibrate)
         with remote.connect() as client:
             path, run = run_with(RemoteRouter(client, options.instructions), running.out)
-        _finish(terminal, reporting, path, run)
+        show_report(terminal, reporting, path, run)
         return
-    usual = options.router()._settings
-    if running.calibrate and usual.fallback:
+    if running.calibrate and options.fallback is not None:
         raise TercelConfigError("--calibrate fits the threshold of a router with no fallback.")
-    router = Router(**{**options._keywords(), **overrides})
-    rival = None
-    if running.against is not None:
-        rival = Router(**{**replace(options, model=running.against)._keywords(), **overrides})
+    usual = options.router()._settings
+    chosen = replace(options, min_confidence=0) if running.calibrate else options
+    router = chosen.router()
+    rival = None if running.against is None else replace(chosen, model=running.against).router()
     path, run = run_with(router, running.out)
     against = calibration = None
     if rival:
@@ -249,7 +207,19 @@ def _evaluate(
     if running.calibrate:
         cost = running.wrong_call_cost
         calibration = evals.calibrate(run, current=usual.min_confidence, wrong_call_cost=cost)
-    _finish(terminal, reporting, path, run, against, calibration)
+    show_report(terminal, reporting, path, run, against, calibration)
+
+
+def _runs_folder() -> Path:
+    folder = cache_dir() / "evals"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise TercelConfigError(
+            f"the run cannot be kept in {folder}, which cannot be written to.",
+            hint="add --out FILE, or set TERCEL_CACHE.",
+        )
+    return folder
 
 
 class _Progress:
@@ -282,98 +252,6 @@ class _Progress:
             self._terminal.note(
                 f"{self._done} of {self._total} cases are saved; add --resume to go on from there."
             )
-
-
-def _finish(
-    terminal: Terminal,
-    reporting: ReportOptions,
-    path: Path,
-    run: Run,
-    against: Run | None = None,
-    calibration: Calibration | None = None,
-) -> None:
-    if not run.outcomes:
-        raise TercelConfigError(f"{path} has no outcomes yet.")
-    comparison = None if against is None else evals.compare(against, run)
-    if reporting.html:
-        page = evals.html_report(run, against=against, calibration=calibration)
-        write_whole(reporting.html, page.encode())
-    error = _shortfall(run, reporting.least_share())
-    if terminal.json:
-        terminal.print_json(
-            {
-                "status": "error" if error else "evaluated",
-                "model": run.model,
-                "settings": run.settings,
-                "run_file": path,
-                "summary": run.summary,
-                "failures": run.failures,
-                "comparison": comparison,
-                "calibration": calibration,
-                "error": error,
-            }
-        )
-    else:
-        _show(terminal, run, comparison, calibration)
-        terminal.note(f"\nThe run is in {path}")
-        if error:
-            terminal.fail(error)
-    if error:
-        raise typer.Exit(1)
-
-
-def _shortfall(run: Run, least: Fraction) -> ErrorInfo | None:
-    """Cases that were never run are not right: a run that was cut short must not pass a gate."""
-    right, total = run.summary.right.count, max(run.cases, run.summary.cases)
-    if Fraction(right, total) >= least:
-        return None
-    message = f"{right} of {total} cases are right, which is under {float(least * 100):g}%."
-    return ErrorInfo("E_BELOW_TARGET", message)
-
-
-def _show(
-    terminal: Terminal, run: Run, comparison: Comparison | None, calibration: Calibration | None
-) -> None:
-    def table(data: _tables.Table, most: int | None = None) -> None:
-        if data.rows:
-            terminal.print()
-            terminal.print_table(data.header, data.rows[:most])
-            rest(len(data.rows), most)
-
-    def rest(count: int, most: int | None) -> None:
-        if most and count > most:
-            terminal.print(f"and {count - most} more, which --html and --json list", "dim")
-
-    for outcome in run.failures[:_MAX_SHOWN]:
-        _show_failure(terminal, outcome)
-    rest(len(run.failures), _MAX_SHOWN)
-    if len(run.failures) > _MAX_SHOWN:
-        terminal.print()
-    terminal.print(_tables.title(run), "bold")
-    table(_tables.verdicts(run.summary))
-    table(_tables.shares("Right, by tag", run.summary.by_tag))
-    table(_tables.confusion(run.summary), _MAX_SHOWN)
-    table(_tables.measures(run.summary))
-    if comparison:
-        table(_tables.changes(comparison))
-        terminal.print("\n".join(["", *_tables.comparison_notes(comparison)]))
-        if comparison.broken:
-            terminal.print(f"Broken: {', '.join(comparison.broken[:_MAX_SHOWN])}")
-            rest(len(comparison.broken), _MAX_SHOWN)
-    if calibration:
-        table(_tables.changes(calibration))
-        terminal.print("\n".join(["", *_tables.calibration_notes(calibration)]))
-
-
-def _show_failure(terminal: Terminal, outcome: Outcome) -> None:
-    terminal.print(f"{outcome.id}: {outcome.verdict.replace('_', ' ')}: {outcome.reason}", "yellow")
-    for name, text in (
-        ("request", cut(" ".join(outcome.query.split()), _MAX_REQUEST_CHARS)),
-        ("expected", _tables.calls_text(outcome.expected)),
-        ("called", _tables.calls_text(outcome.calls)),
-    ):
-        terminal.print(f"  {name:<9}" + text.replace("\n", f"\n{'':11}"))
-    terminal.print()
 
 
 class _CasesByDefault(TyperGroup):

@@ -10,7 +10,7 @@ import typer
 from tercel.agent import Agent
 from tercel.cli._memory import Place
 from tercel.cli._options import Ask, RouterOptions, ToolFiles, load_registry
-from tercel.cli._own_agent import load_named
+from tercel.cli._own_agent import load_named, refuse_settings
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom
@@ -60,7 +60,7 @@ def serve_mcp(
     if port is not None:
         _serve_http(terminal, server, port, api_key)
         return
-    if isinstance(wire := terminal._out, io.TextIOWrapper):
+    if isinstance(wire := terminal.stdout, io.TextIOWrapper):
         wire.reconfigure(encoding="utf-8", newline="\n")
     serve_stdio(server, stdout=wire)
 
@@ -73,11 +73,7 @@ def _choose(tools: ToolFiles, more: list[Tool], spec: str | None, ask: bool) -> 
             )
         registry = Registry([*load_registry(tools), *more])
         return RouterOptions(model=DEFAULT_MODEL).agent(registry, ask=ask)
-    if tools or more or ask:
-        raise TercelConfigError(
-            "--agent brings its own tools and guards.",
-            hint="set them where the agent is made, or leave --agent out.",
-        )
+    refuse_settings(tools, more, ask)
     if not isinstance(found := load_named(spec), Agent | Atom):
         raise TercelConfigError(f'"{spec}" is a {type(found).__name__}, not an Agent or an Atom.')
     return found

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tercel._files import write_whole
 from tercel.cli._command import JsonFlag, add_command
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
-from tercel.tools._json import SURROGATE
 
 if TYPE_CHECKING:
     from tercel.memory import Graph, Memory
@@ -193,7 +192,12 @@ def export(
         terminal.print(json.dumps(data, indent=None if as_json else 2))
         return
     text = json.dumps(data, indent=2, ensure_ascii=False)
-    _save(file, SURROGATE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
+    usual = os.umask(0o077)  # A new file is private, as the database is.
+    try:
+        # A lone surrogate becomes the same escape that JSON has for it.
+        write_whole(file, f"{text}\n".encode(errors="backslashreplace"))
+    finally:
+        os.umask(usual)
     counts = {"nodes": len(data["nodes"]), "edges": len(data["edges"])}
     _report(terminal, counts, "Exported {nodes} nodes and {edges} edges.".format(**counts))
 
@@ -241,22 +245,6 @@ def _show(terminal: Terminal, graph: Graph) -> None:
         terminal.print()
         edges = [(edge.id, edge.from_id, edge.type, edge.to_id) for edge in graph.edges]
         terminal.print_table(("EDGE", "FROM", "TYPE", "TO"), edges)
-
-
-def _save(file: Path, text: str) -> None:
-    """Replace a file in one step, so that a full disk spares the last backup. It is private."""
-    if file.exists() and not file.is_file():  # A pipe or a device must stay one.
-        file.write_text(text, encoding="utf-8")
-        return
-    target = file.resolve()
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            draft.touch(0o600)
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(file)) from error
 
 
 app = typer.Typer(help="Remember, recall and forget facts.", rich_markup_mode=None)

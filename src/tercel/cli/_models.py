@@ -9,12 +9,14 @@ import typer
 
 from tercel._settings import cache_dir
 from tercel.backends import EmbeddedBackend, open_backend
-from tercel.cli._command import JsonFlag
+from tercel.cli._command import JsonFlag, add_command
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
 from tercel.models import SentenceEncoder, default_encoder, fetch_model, list_models, remove_model
+from tercel.models._cache import verify_model
 from tercel.models._progress import format_size
-from tercel.models._specs import ENCODER_PREFIX
+from tercel.models._specs import ENCODER_PREFIX, encoder_spec
+from tercel.models._store import cached_model
 
 _NOT_STORED = re.compile(r"(ollama|llamacpp|openai|replay):")
 
@@ -29,7 +31,7 @@ def pull(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Download models for use offline.
+    """Download models for use offline, and check those that are here.
 
     Without SPEC it gets what the other commands use: the default model and the encoder.
     """
@@ -45,6 +47,8 @@ def pull(
             SentenceEncoder(spec.removeprefix(ENCODER_PREFIX)).encode([])
         else:
             fetch_model(spec)
+        if model := cached_model(spec):
+            verify_model(model.path)
         if not as_json:
             terminal.print(f"{spec} is ready.")
     if as_json:
@@ -83,5 +87,11 @@ def remove(
 
 def _default_specs() -> list[str]:
     backend = open_backend()
-    encoder = ENCODER_PREFIX + default_encoder().name.removeprefix(ENCODER_PREFIX)
+    encoder = encoder_spec(default_encoder().name)
     return [backend.name, encoder] if isinstance(backend, EmbeddedBackend) else [encoder]
+
+
+app = typer.Typer(help="Download, list and delete models.", rich_markup_mode=None)
+add_command(app, "pull", pull)
+add_command(app, "list", list_stored)
+add_command(app, "rm", remove)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -88,19 +88,14 @@ class RouterOptions:
     ] = None
 
     def router(self) -> Router:
-        return Router(**self._keywords())
+        return Router(**vars(self))
 
     def agent(
         self, tools: Registry, steps: int = 1, *, ask: bool = False, memory: Memory | None = None
     ) -> Agent:
         require_runnable(tools)
         asking = [guards.ask()] if ask else []
-        return Agent(
-            tools, max_steps=steps, memory=memory, call_orbitals=asking, **self._keywords()
-        )
-
-    def _keywords(self) -> dict[str, Any]:
-        return vars(self)
+        return Agent(tools, max_steps=steps, memory=memory, call_orbitals=asking, **vars(self))
 
 
 def load_registry(files: Iterable[Path] | None) -> Registry:

@@ -6,6 +6,7 @@ characters are shown rather than obeyed.
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
 import os
@@ -52,6 +53,11 @@ class Terminal:
         self.json = json
         self._out = self._cleanup.enter_context(guard_stdout())
         self._cleanup.enter_context(_showing_log(self))
+
+    @property
+    def stdout(self) -> TextIO:
+        """The stream of results itself, for a command that speaks a protocol on it."""
+        return self._out
 
     def write(self, text: str, style: str = "") -> None:
         """Add to the current line of results."""
@@ -118,8 +124,13 @@ class Terminal:
             self.note(str(error), "red")
 
     def _emit(self, text: str) -> None:
-        self._out.write(text)
-        self._out.flush()
+        try:
+            self._out.write(text)
+            self._out.flush()
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # How Windows reports a pipe whose reader has left.
+                raise BrokenPipeError from error
+            raise
 
     def _emit_note(self, text: str) -> None:
         # Losing stderr is no reason to lose the result.
@@ -143,9 +154,11 @@ def _styled(text: str, style: str, stream: TextIO) -> str:
 
 
 def _render(item: RenderableType, stream: TextIO) -> str:
-    from rich.console import Console
+    from rich.console import Console, detect_legacy_windows
 
-    console = Console(file=stream, width=_UNLIMITED_WIDTH, force_terminal=stream.isatty())
+    # An old Windows console would show the escapes as they are.
+    has_styles = stream.isatty() and not detect_legacy_windows()
+    console = Console(file=stream, width=_UNLIMITED_WIDTH, force_terminal=has_styles)
     # Captured, since rich answers a closed pipe by leaving the process.
     with console.capture() as capture:
         console.print(item, end="")
