@@ -94,3 +94,17 @@ def test_a_cache_folder_that_cannot_be_made_costs_only_time(cache):
     cache.write_text("a file in the folder's place")
 
     assert encoded_by_a_new_process() == encoded_by_a_new_process()
+
+
+def test_types_that_share_their_parts_do_not_double_the_prompt_at_each_level():
+    def described(levels):
+        pair = {side: {"description": f"The {side} branch"} for side in ("left", "right")}
+        types = {"t0": {"type": "integer"}}
+        for n in range(1, levels + 1):
+            fields = {k: {**v, "$ref": f"#/$defs/t{n - 1}"} for k, v in pair.items()}
+            types[f"t{n}"] = {"type": "object", "properties": fields}
+        parameters = {"properties": {"tree": {"$ref": f"#/$defs/t{levels}"}}, "$defs": types}
+        return Router(Fixed()).describe(Tool("plant", parameters=parameters))
+
+    assert '{"left": {"left": int, "right": int}, "right": {"left": int' in described(2)
+    assert len(described(14)) < 3 * len(described(7))
