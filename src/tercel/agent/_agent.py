@@ -22,7 +22,7 @@ from tercel.messages import MessageLike, as_messages
 from tercel.models import Encoder
 from tercel.routing import Router
 from tercel.tools import Registry, ToolLike
-from tercel.tools._injected import injected_values
+from tercel.tools._injected import read_context
 
 if TYPE_CHECKING:
     from tercel.memory import Memory
@@ -192,7 +192,7 @@ class Agent:
         if not request.strip():
             raise TercelConfigError("the request is empty.")
         require_type("conversation_id", conversation_id, str | None, "text")
-        values, progress = self._injected(context), Progress(as_messages(history or ()))
+        values, progress = read_context(self.tools, context), Progress(as_messages(history or ()))
 
         def steps() -> Steps:  # A stream that nobody reads must start no turn.
             state = self.engine.start_turn(conversation_id=conversation_id)
@@ -204,7 +204,7 @@ class Agent:
 
     def _resume(self, paused: Mapping[str, Any], approved: Approved, context: Context) -> Steps:
         progress, saved = read_paused(paused, self.tools)
-        answers, values = answers_for(paused, approved), self._injected(context)
+        answers, values = answers_for(paused, approved), read_context(self.tools, context)
 
         def steps() -> Steps:
             state = self.engine.resume_turn(saved)
@@ -215,8 +215,3 @@ class Agent:
     def _run(self, state: TurnState, progress: Progress, context: Mapping[str, Any]) -> Run:
         turn = BlockingTurn(self.engine, state)
         return Run(self.router, turn, self.max_steps, progress, context, memory=self.memory)
-
-    def _injected(self, context: Context) -> dict[str, Any]:
-        require_type("context", context, Mapping | None, "a dict")
-        injected_values(self.tools, context or {}, how='context={"NAME": ...}')
-        return dict(context or {})

@@ -1,8 +1,8 @@
 """Guards: an atom's orbitals check what goes to and from the model and its tools."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tercel._lazy import lazy_getattr
 from tercel.guards._atom import (
     DEFAULT_BLOCKED_GUIDANCE,
     DEFAULT_BLOCKED_PLACEHOLDER,
@@ -95,8 +95,4 @@ _BUILT_IN = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _BUILT_IN:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}._builtin.{_BUILT_IN[name]}"), name)
+    __getattr__ = lazy_getattr(__name__, {k: f"_builtin.{home}" for k, home in _BUILT_IN.items()})
