@@ -115,3 +115,26 @@ def test_a_key_sent_in_the_clear_is_warned_of(caplog):
         HawkClient(address, "sesame").close()
 
     assert caplog.messages == ["the key and the prompts go to http://daemon.test unencrypted."]
+
+
+@pytest.mark.parametrize("in_environment", [False, True])
+def test_the_link_that_serve_prints_gives_the_address_and_the_key(
+    connect, daemon, monkeypatch, in_environment
+):
+    link = "http://daemon.test:81/#key=a%2Fb\r\n"
+    monkeypatch.setenv("HAWK_API_KEY", "another-daemons")
+    monkeypatch.setenv("HAWK_BASE_URL", link if in_environment else "other.test/#key=others")
+    given, transport = None if in_environment else link, httpx2.MockTransport(daemon)
+    daemon.says(*[HEALTH] * 4)
+
+    for url, key in [(given, None), (given, "own"), ("third.test", None)]:
+        connect(url, key, transport=transport).health()
+    found = discover(given, ports=(), transport=transport)
+
+    assert [(one.url.host, one.headers.get("Authorization")) for one in daemon.seen] == [
+        ("daemon.test", "Bearer a/b"),
+        ("daemon.test", "Bearer own"),
+        ("third.test", "Bearer another-daemons"),
+        ("daemon.test", None),
+    ]
+    assert (found.base_url, found.api_key) == ("http://daemon.test:81", "a/b")

@@ -5,7 +5,6 @@ Nothing here quotes a reply in an error, since a reply may quote the prompt.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, TypeVar, cast
@@ -13,6 +12,7 @@ from typing import Any, TypeVar, cast
 from tercel.errors import BackendError
 from tercel.messages import well_formed
 from tercel.wire._http import event_source
+from tercel.wire._json import read_json
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -50,8 +50,8 @@ def malformed(what: str) -> BackendError:
 def parse(text: str | bytes) -> Json | None:
     """The object in `text`, or `None` if it holds anything else."""
     try:
-        value = json.loads(text if isinstance(text, str) else text.decode("utf-8-sig"))
-    except (ValueError, RecursionError):
+        value = read_json(text if isinstance(text, str) else text.decode("utf-8-sig"))
+    except ValueError:
         return None
     return value if isinstance(value, dict) else None
 

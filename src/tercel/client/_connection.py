@@ -11,17 +11,17 @@ import json
 import logging
 import sys
 from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx2
 
 from tercel._settings import require_count, require_type
-from tercel.client._endpoint import announced_key, given_key
+from tercel.client._endpoint import announced_key
 from tercel.client._flow import Flow, either, sleep
-from tercel.client._replies import Reply, is_json, malformed, read
-from tercel.client.errors import AuthenticationError, HawkAPIError, HawkConnectionError, parse_error
+from tercel.client._replies import Reply, read, receive
+from tercel.client.errors import AuthenticationError, HawkAPIError, HawkConnectionError
 from tercel.client.retry import RetryConfig
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
@@ -67,7 +67,10 @@ _HEALTH = Call("GET", "/v1/health")
 
 
 class Connection:
-    """The pooled connections to one daemon. Every failure is a `HawkAPIError`."""
+    """The pooled connections to one daemon. Every failure is a `HawkAPIError`.
+
+    With no `api_key` the run file's is used, and `""` sends none.
+    """
 
     def __init__(
         self,
@@ -84,8 +87,8 @@ class Connection:
         self.retry = retry
         self.max_reply_bytes = require_count("max_reply_bytes", max_reply_bytes)
         self._timeout = None if timeout is None else require_seconds("timeout", timeout)
-        self._given_key = given_key(api_key)
-        self._key = announced_key(address) if self._given_key is None else self._given_key
+        self._given_key = api_key
+        self._key = announced_key(address) if api_key is None else api_key
         self._features: list[str] | None = None
         base = httpx2.AsyncBaseTransport if is_async else httpx2.BaseTransport
         require_type("transport", transport, base | None, f"an httpx2.{base.__name__}")
@@ -173,27 +176,10 @@ class Connection:
 
         try:
             response: httpx2.Response = yield from either(send, send)
+            limit = self.max_reply_bytes
+            return (yield from receive(response, limit, stream=call.stream, accepted=call.accepted))
         except httpx2.RequestError as error:
             raise self._broken(error) from error
-        is_accepted = response.status_code in call.accepted and is_json(response)
-        is_answer = response.is_success or is_accepted
-        if is_answer and call.stream and not is_json(response):
-            return Reply(response, None)
-        body, limit = bytearray(), self.max_reply_bytes
-        try:
-            yield from either(
-                lambda: _read(response, body, limit), lambda: _aread(response, body, limit)
-            )
-        except httpx2.RequestError as error:
-            if is_answer:  # Otherwise the status says enough.
-                raise self._broken(error) from error
-        reply = Reply(response, bytes(body))
-        if not is_answer:
-            raise parse_error(reply.whole())
-        if len(body) > limit:
-            hint = "ask for less, or raise the client's max_reply_bytes."
-            raise malformed(f"is larger than {limit} bytes", code="E_LIMIT", hint=hint)
-        return reply
 
     def _request(self, call: Call) -> httpx2.Request:
         headers = {"Accept": "text/event-stream" if call.stream else "application/json"}
@@ -208,13 +194,17 @@ class Connection:
         if call.body is not None:
             headers["Content-Type"] = "application/json"
         _add_trace_context(headers)
-        request: httpx2.Request = self._http.build_request(
-            call.method,
-            f"{self.address}{call.path}",
-            params={name: value for name, value in call.query.items() if value is not None} or None,
-            headers=headers,
-            content=None if call.body is None else _encode(call.body),
-        )
+        query = {name: value for name, value in call.query.items() if value is not None}
+        try:
+            request: httpx2.Request = self._http.build_request(
+                call.method,
+                f"{self.address}{call.path}",
+                params=query or None,
+                headers=headers,
+                content=None if call.body is None else _encode(call.body),
+            )
+        except httpx2.InvalidURL as error:
+            raise TercelConfigError(f"the request's URL cannot be written: {error}.") from None
         return request
 
     def _broken(self, error: httpx2.RequestError) -> HawkConnectionError:
@@ -260,24 +250,3 @@ def _add_trace_context(headers: dict[str, str]) -> None:
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
         TraceContextTextMapPropagator().inject(headers)
-
-
-def _read(response: httpx2.Response, body: bytearray, limit: int) -> None:
-    try:
-        for chunk in response.iter_bytes():
-            body += chunk
-            if len(body) > limit:
-                break
-    finally:
-        response.close()
-
-
-async def _aread(response: httpx2.Response, body: bytearray, limit: int) -> None:
-    try:
-        async with aclosing(response.aiter_bytes()) as chunks:
-            async for chunk in chunks:
-                body += chunk
-                if len(body) > limit:
-                    break
-    finally:
-        await response.aclose()

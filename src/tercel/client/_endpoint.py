@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from typing import Literal
+from urllib.parse import unquote
 
+from tercel._settings import require_type
 from tercel.errors import TercelConfigError
 from tercel.wire._address import Address
 from tercel.wire._http import require_header
@@ -14,6 +16,8 @@ from tercel.wire._run_file import read_run_file
 Source = Literal["argument", "environment", "run_file", "port"]
 
 DEFAULT_PORT = 4590
+
+_KEY_IN_LINK = "#key="  # As `tercel serve` prints it.
 
 
 def find_address(base_url: str | None) -> tuple[Address, Source] | None:
@@ -29,10 +33,13 @@ def loopback(port: int = DEFAULT_PORT) -> Address:
     return Address("http", "127.0.0.1", port)
 
 
-def given_key(api_key: str | None) -> str | None:
+def given_key(api_key: str | None, base_url: str | None) -> str | None:
     """The key that the user chose. `""` means that they chose to send none."""
     if api_key is not None:
         return require_header("api_key", api_key)
+    link = os.environ.get("HAWK_BASE_URL", "") if base_url is None else base_url
+    if key := _split_link("base_url", link)[1]:
+        return require_header("the link's key", key)
     return require_header("HAWK_API_KEY", os.environ.get("HAWK_API_KEY", "")) or None
 
 
@@ -49,9 +56,16 @@ def _announced() -> tuple[Address, str | None] | None:
     return None
 
 
-def _parse(name: str, text: str) -> Address:
+def _split_link(name: str, text: str) -> tuple[str, str]:
+    require_type(name, text, str, "text")
+    url, _, key = text.strip().strip("\"'").partition(_KEY_IN_LINK)
+    return url, unquote(key)
+
+
+def _parse(name: str, link: str) -> Address:
+    text = _split_link(name, link)[0]
     try:
-        if isinstance(text, str) and not text.strip().rpartition("://")[2].partition("/")[0]:
+        if not text.strip().rpartition("://")[2].partition("/")[0]:
             raise TercelConfigError("the address has no host.", hint="write http://HOST:PORT.")
         return Address.parse(text, default_port=DEFAULT_PORT, drop=("/v1",))
     except TercelConfigError as error:

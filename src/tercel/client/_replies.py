@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Collection
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import httpx2
 from pydantic import ValidationError
 
+from tercel.client._flow import Flow, either
 from tercel.client.errors import HawkAPIError, parse_error
 from tercel.wire._hawk import SESSION_HEADER, ChatResponse, PaginatedResponse, WireModel
+from tercel.wire._http import library_of
+from tercel.wire._json import read_json
 
 M = TypeVar("M", bound=WireModel)
 
@@ -30,7 +34,7 @@ class Reply:
 
     def whole(self) -> httpx2.Response:
         """The response as if it had been read, which it was in pieces to bound its size."""
-        headers = self.response.headers.copy()
+        headers = httpx2.Headers(self.response.headers.raw)
         headers.pop("Content-Encoding", None)
         return httpx2.Response(self.response.status_code, headers=headers, content=self.body)
 
@@ -50,14 +54,41 @@ class Reply:
         return reply
 
 
-def is_json(response: httpx2.Response) -> bool:
-    return response.headers.get("Content-Type", "").lower().startswith("application/json")
+def receive(
+    response: httpx2.Response, max_bytes: int, *, stream: bool, accepted: Collection[int] = ()
+) -> Flow[Reply]:
+    """Read a response, or raise the error that it stands for. A broken one raises its library's.
+
+    Args:
+        stream: leave it open if it holds events.
+        accepted: error statuses whose JSON is an answer.
+    """
+    is_json = response.headers.get("Content-Type", "").lower().startswith("application/json")
+    is_answer = response.is_success or (response.status_code in accepted and is_json)
+    if is_answer and stream and not is_json:
+        return Reply(response, None)
+    body = bytearray()
+    try:
+        yield from either(
+            lambda: _read_body(response, body, max_bytes),
+            lambda: _aread_body(response, body, max_bytes),
+        )
+    except library_of(response).RequestError:
+        if is_answer:  # Otherwise the status says enough.
+            raise
+    reply = Reply(response, bytes(body))
+    if not is_answer:
+        raise parse_error(reply.whole())
+    if len(body) > max_bytes:
+        hint = "ask for less, or raise the client's max_reply_bytes."
+        raise malformed(f"is larger than {max_bytes} bytes", code="E_LIMIT", hint=hint)
+    return reply
 
 
 def parse_json(text: str | bytes) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return read_json(text if isinstance(text, str) else text.decode("utf-8-sig"))
+    except ValueError:
         raise malformed("is not JSON") from None
 
 
@@ -93,3 +124,26 @@ def malformed(
     error = HawkAPIError(f"the daemon's reply {what}.", code=code, hint=hint)
     error.safe_to_repeat = False
     return error
+
+
+def _read_body(response: httpx2.Response, body: bytearray, max_bytes: int) -> None:
+    try:
+        for chunk in response.iter_bytes():
+            body += chunk
+            if len(body) > max_bytes:
+                break
+    finally:
+        if not response.is_closed:
+            response.close()
+
+
+async def _aread_body(response: httpx2.Response, body: bytearray, max_bytes: int) -> None:
+    try:
+        async with aclosing(response.aiter_bytes()) as chunks:
+            async for chunk in chunks:
+                body += chunk
+                if len(body) > max_bytes:
+                    break
+    finally:
+        if not response.is_closed:
+            await response.aclose()

@@ -12,6 +12,7 @@ from tercel._settings import require_names, require_type
 from tercel.client._connection import Call
 from tercel.client._replies import first_fault
 from tercel.errors import TercelConfigError
+from tercel.messages import well_formed
 from tercel.tools import Tool, ToolLike, as_tool
 from tercel.wire._hawk import (
     ApprovalRequest,
@@ -101,6 +102,14 @@ def require_id(name: str, value: str) -> str:
             f"{name} cannot be {value!r}.",
             hint="an id has 1 to 128 letters, digits, dots, dashes and underscores.",
         )
+    return value
+
+
+def require_label(name: str, value: str | None) -> str | None:
+    """Return `value` if it can be sent as it is. Mending it could make two scopes one."""
+    require_type(name, value, str | None, "text")
+    if value is not None and well_formed(value) != value:
+        raise TercelConfigError(f"{name} holds half of a surrogate pair, which UTF-8 cannot carry.")
     return value
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Unpack
 
 from tercel._settings import require_count
 from tercel.client._connection import Call, Connection, Transport
-from tercel.client._endpoint import find_address, loopback
+from tercel.client._endpoint import find_address, given_key, loopback
 from tercel.client._flow import Flow
 from tercel.client._replies import read, read_page
 from tercel.client._requests import (
@@ -21,6 +21,7 @@ from tercel.client._requests import (
     chat_call,
     chat_request,
     require_id,
+    require_label,
 )
 from tercel.client._stream import Stream
 from tercel.client._tool_loop import DEFAULT_MAX_RESULT_CHARS, DEFAULT_MAX_ROUNDS, ToolLoop
@@ -65,6 +66,7 @@ class BaseClient:
 
         Args:
             base_url: by default `HAWK_BASE_URL`, then the run file's, then port 4590 on loopback.
+                The link that `tercel serve` prints gives both the address and the key.
             api_key: by default `HAWK_API_KEY`, then the run file's if the address is that file's.
             timeout: the seconds for which the daemon may be silent; `None` for no limit.
             transport: an httpx2 transport, to set certificates, use a Unix socket or play a daemon.
@@ -74,7 +76,7 @@ class BaseClient:
         self._connection = Connection(
             found[0] if found else loopback(),
             is_async=self._is_async,
-            api_key=api_key,
+            api_key=given_key(api_key, base_url),
             retry=_read_config("retry_config", retry_config),
             timeout=timeout,
             transport=transport,
@@ -252,6 +254,8 @@ def create_session(
 ) -> Flow[SessionSummary]:
     """Start an empty session. A chat with no `session_id` starts one by itself."""
     body = build(CreateSessionRequest, model=model, cwd=cwd, name=name, metadata=metadata)
+    for key, value in (body.metadata or {}).items():
+        require_label(f"metadata[{key!r}]", value)
     return read(SessionSummary, (yield from self._json(Call("POST", "/v1/sessions", body))))
 
 

@@ -12,13 +12,13 @@ from typing import Any
 import httpx2
 
 from tercel.client._flow import Flow, either
-from tercel.client._replies import Reply, malformed, parse_json, read
+from tercel.client._replies import Reply, malformed, parse_json, read, receive
 from tercel.client._tool_loop import ToolLoop
 from tercel.client.errors import HawkAPIError, StreamError
 from tercel.errors import TercelConfigError
 from tercel.messages import new_call_id
 from tercel.wire._hawk import CallRecord, ChatResponse, ToolCall
-from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES, event_source
+from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES, event_source, library_of
 from tercel.wire._streamed import unsaid
 
 _USUAL_NAMES = {"message": "content", "delta": "content", "complete": "done"}
@@ -155,12 +155,25 @@ class _Round:
         self._achunks: AsyncGenerator[bytes, None] | None = None
 
     def next_event(self) -> Flow[StreamEvent]:
-        if self._reply.body is not None:  # Asked for a stream, the daemon answered with JSON.
-            return StreamEvent("done", json.dumps(self._reply.chat().model_dump()))
+        library = library_of(self._reply.response)
         try:
-            frame = yield from either(self._next_frame, self._anext_frame)
-        except httpx2.RequestError as error:
-            raise _broken(error) from error
+            frame = yield from self._receive_frame()
+        except httpx2.SSEError as error:
+            hint = "raise the client's max_reply_bytes."
+            message = "an event of the stream is too large."
+            raise StreamError(message, code="E_LIMIT", hint=hint) from error
+        except library.TimeoutException as error:
+            hint = "raise the client's timeout."
+            message = "the stream was silent for too long."
+            raise StreamError(message, code="E_DAEMON_TIMEOUT", hint=hint) from error
+        except library.RequestError as error:
+            message = f"the stream broke off ({type(error).__name__})."
+            raise StreamError(message, hint=_LOG_HINT) from error
+        except library.StreamError as error:
+            raise TercelConfigError(
+                "the response was closed, or read by something else.",
+                hint="read it inside its with block, and only through the reader.",
+            ) from error
         if frame is None:
             raise StreamError("the stream ended before its reply did.", hint=_LOG_HINT)
         name = _USUAL_NAMES.get(frame.event, frame.event)
@@ -202,6 +215,15 @@ class _Round:
                 arguments if isinstance(arguments, str) else json.dumps(arguments)
             )
 
+    def _receive_frame(self) -> Flow[httpx2.ServerSentEvent | None]:
+        is_unread = self._frames is None and self._aframes is None
+        if is_unread and self._reply.body is None:  # A caller's own response may be of any kind.
+            response = self._reply.response
+            self._reply = yield from receive(response, self._max_event_bytes, stream=True)
+        if self._reply.body is not None:  # Asked for a stream, the daemon answered with JSON.
+            return httpx2.ServerSentEvent("done", json.dumps(self._reply.chat().model_dump()))
+        return (yield from either(self._next_frame, self._anext_frame))
+
     def _next_frame(self) -> httpx2.ServerSentEvent | None:
         if self._frames is None:
             chunks = self._reply.response.iter_bytes()
@@ -226,15 +248,3 @@ def _reported(text: str) -> StreamError:
     if coded := _CODED.fullmatch(text):
         return StreamError(coded[2], code=coded[1], hint=coded[3])
     return StreamError(text or "the daemon reported an error.")
-
-
-def _broken(error: httpx2.RequestError) -> StreamError:
-    if isinstance(error, httpx2.SSEError):
-        hint = "raise the client's max_reply_bytes."
-        return StreamError("an event of the stream is too large.", code="E_LIMIT", hint=hint)
-    if isinstance(error, httpx2.TimeoutException):
-        hint = "raise the client's timeout."
-        return StreamError(
-            "the stream was silent for too long.", code="E_DAEMON_TIMEOUT", hint=hint
-        )
-    return StreamError(f"the stream broke off ({type(error).__name__}).", hint=_LOG_HINT)

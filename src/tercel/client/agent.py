@@ -10,7 +10,13 @@ from tercel._settings import require_count, require_type
 from tercel.client import _routes as routes
 from tercel.client._connection import Call
 from tercel.client._flow import Flow, awaiting, blocking
-from tercel.client._requests import approval_call, chat_call, chat_request, require_id
+from tercel.client._requests import (
+    approval_call,
+    chat_call,
+    chat_request,
+    require_id,
+    require_label,
+)
 from tercel.client._stream import Stream
 from tercel.client._tool_loop import DEFAULT_MAX_ROUNDS, ToolLoop, runnable
 from tercel.client.client import AsyncHawkClient, HawkClient
@@ -18,6 +24,7 @@ from tercel.client.streaming import awaiting_stream, blocking_stream
 from tercel.errors import TercelConfigError
 from tercel.tools import ToolLike
 from tercel.wire._hawk import ChatRequest, ChatResponse, Message
+from tercel.wire._memory import SCOPE_KEY
 
 __all__ = ["AgentConfig", "AsyncRemoteAgent", "MemoryConfig", "RemoteAgent"]
 
@@ -32,13 +39,17 @@ class MemoryConfig:
         enabled: `False` gives each turn a session of its own.
         session_id: a session to go on with.
         max_messages: how many of the latest messages `history` returns.
+        scope: the scope of the daemon's memory, such as a user's id, for each session that the
+            agent starts. One that it goes on with keeps the scope that it was started in.
     """
 
     enabled: bool = True
     session_id: str | None = None
     max_messages: int | None = None
+    scope: str | None = None
 
     def __post_init__(self) -> None:
+        require_label("scope", self.scope)
         if self.session_id is not None:
             require_id("session_id", self.session_id)
             if not self.enabled:
@@ -107,9 +118,16 @@ class _Conversation:
         """Start a new conversation. The old one stays in the daemon."""
         self._session_id = self._approval_id = None
 
-    def _request(self, message: str) -> tuple[ChatRequest, ToolLoop | None]:
+    def _begin(self, message: str) -> Flow[tuple[ChatRequest, ToolLoop | None]]:
         require_type("message", message, str, "text")
         session_id = self._session_id if self._memory.enabled else None
+        if session_id is None and self._memory.scope is not None:
+            metadata = {SCOPE_KEY: self._memory.scope}
+            session = yield from routes.create_session(self._client, metadata=metadata)
+            session_id = self._session_id = session.id
+        return self._request(message, session_id)
+
+    def _request(self, message: str, session_id: str | None) -> tuple[ChatRequest, ToolLoop | None]:
         request = self._settings.model_copy(update={"prompt": message, "session_id": session_id})
         if not self._tools:
             return request, None
@@ -137,13 +155,13 @@ class _Conversation:
 
 def chat(self: _Conversation, message: str) -> Flow[ChatResponse]:
     """Take the next turn, and run the agent's tools as the model asks for them."""
-    request, loop = self._request(message)
-    return self._turn(chat_call(request), loop)
+    request, loop = yield from self._begin(message)
+    return (yield from self._turn(chat_call(request), loop))
 
 
 def chat_stream(self: _Conversation, message: str) -> Flow[Stream]:
     """Take the next turn as one stream. The agent's tools run while it is being read."""
-    request, loop = self._request(message)
+    request, loop = yield from self._begin(message)
     stream = yield from self._client._stream(chat_call(request, stream=True), loop)
     self._remember(ChatResponse(session_id=stream.session_id))
     stream.on_done = self._remember
@@ -157,7 +175,8 @@ def resume(self: _Conversation, approved: bool | Iterable[str]) -> Flow[ChatResp
             "the latest turn does not wait for approval.",
             hint="client.approvals() lists the turns that do.",
         )
-    return self._turn(approval_call(self._approval_id, approved, None), self._request("")[1])
+    _, loop = self._request("", self._session_id if self._memory.enabled else None)
+    return self._turn(approval_call(self._approval_id, approved, None), loop)
 
 
 def history(self: _Conversation) -> Flow[list[Message]]:

@@ -76,7 +76,7 @@ def _discover(
     *,
     is_async: bool,
 ) -> Flow[DaemonInfo | None]:
-    key = given_key(api_key)
+    key = given_key(api_key, base_url)
     for address, source in _candidates(base_url, ports).items():
         connection = Connection(
             address,

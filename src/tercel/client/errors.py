@@ -9,8 +9,10 @@ from typing import Any
 import httpx2
 
 from tercel.errors import TercelError
-from tercel.wire import parse_retry_after
 from tercel.wire._hawk import ChatResponse
+from tercel.wire._http import library_of
+from tercel.wire._json import read_json
+from tercel.wire._retry import parse_retry_after
 
 __all__ = [
     "AuthenticationError",
@@ -133,12 +135,12 @@ _BY_STATUS = {
 def parse_error(response: httpx2.Response) -> HawkAPIError:
     """Return the error that a reply stands for. A body that is not JSON becomes its message."""
     body = b""
-    with suppress(httpx2.ResponseNotRead):
+    with suppress(library_of(response).ResponseNotRead):
         body = response.content
     text = body.decode("utf-8-sig", "replace").strip()
     fields: dict[str, Any] = {}
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
+    with suppress(ValueError):
+        if isinstance(value := read_json(text), dict):
             # A gateway in front of the daemon may nest its error, as OpenAI does.
             fields = value["error"] if isinstance(value.get("error"), dict) else value
     status = response.status_code

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tercel._settings import require_count, require_type
+from tercel._settings import is_number, require_count, require_type
 from tercel.client._flow import Flow, arun, either, run, sleep
 from tercel.client.errors import HawkAPIError, HawkConnectionError
 from tercel.errors import TercelConfigError
@@ -34,7 +34,7 @@ class RetryConfig:
         require_count("max_retries", self.max_retries, 0)
         for name, least in (("initial_backoff", 0), ("max_backoff", 0), ("backoff_multiplier", 1)):
             value = getattr(self, name)
-            if type(value) not in (int, float) or not least <= value < math.inf:
+            if not is_number(value) or not least <= value < math.inf:
                 raise TercelConfigError(f"{name} must be a number from {least}, not {value!r}.")
         require_type("retryable_statuses", self.retryable_statuses, Iterable, "a list of statuses")
         statuses = frozenset(require_count("a status", one, 100) for one in self.retryable_statuses)

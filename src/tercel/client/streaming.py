@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any, Concatenate, ParamSpec, Self
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self
 
 import httpx2
 
+from tercel._settings import require_type
 from tercel.client._flow import Flow, arun, awaiting, blocking, described_as, run
 from tercel.client._replies import Reply
 from tercel.client._stream import Stream, StreamEvent
+from tercel.errors import TercelConfigError
 from tercel.wire._hawk import ChatResponse, ToolCall
+from tercel.wire._http import library_of
 
 __all__ = ["AsyncStreamReader", "StreamEvent", "StreamReader"]
 
@@ -18,8 +21,22 @@ P = ParamSpec("P")
 
 
 class _Reader:
+    _is_async: ClassVar[bool]
+
     def __init__(self, response: httpx2.Response | Stream) -> None:
-        self._stream = response if isinstance(response, Stream) else Stream(Reply(response, None))
+        """`response` may be plain httpx's too. If it is a refusal, reading raises that error."""
+        self._stream = response if isinstance(response, Stream) else self._adopt(response)
+
+    def _adopt(self, response: httpx2.Response) -> Stream:
+        library = library_of(response)
+        require_type("response", response, library.Response, "a response of httpx2 or httpx")
+        wanted = library.AsyncByteStream if self._is_async else library.SyncByteStream
+        if not (response.is_closed or isinstance(response.stream, wanted)):
+            raise TercelConfigError(
+                f"{type(self).__name__} cannot read this response.",
+                hint="StreamReader reads a Client's, and AsyncStreamReader an AsyncClient's.",
+            )
+        return Stream(Reply(response, None))
 
     @property
     def session_id(self) -> str | None:
@@ -59,6 +76,8 @@ def close(self: _Reader) -> Flow[None]:
 class StreamReader(_Reader):
     """One streamed reply. Reading raises `StreamError` if that fails or stops short."""
 
+    _is_async = False
+
     collect = blocking(collect)
     collect_text = blocking(collect_text)
     collect_tool_calls = blocking(collect_tool_calls)
@@ -83,6 +102,8 @@ class StreamReader(_Reader):
 
 class AsyncStreamReader(_Reader):
     """`StreamReader` for asyncio."""
+
+    _is_async = True
 
     collect = awaiting(collect)
     collect_text = awaiting(collect_text)

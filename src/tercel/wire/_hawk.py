@@ -9,7 +9,6 @@ This module loads pydantic, so `tercel.wire` does not import it.
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -27,6 +26,7 @@ from pydantic import (
 )
 
 from tercel.messages import new_call_id
+from tercel.wire._json import read_json
 
 SESSION_HEADER = "X-Hawk-Session-ID"
 EXTENSIONS_HEADER = "X-Tercel-Extensions"
@@ -51,8 +51,8 @@ def _read_arguments(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        arguments = json.loads(value.strip() or "null")
-    except (ValueError, RecursionError):
+        arguments = read_json(value.strip() or "null")
+    except ValueError:
         raise ValueError("must be a JSON object") from None
     return {} if arguments is None else arguments
 

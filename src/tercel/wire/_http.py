@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tercel._settings import is_number
 from tercel.errors import TercelConfigError
 from tercel.wire._address import Address
 
@@ -29,7 +31,7 @@ def require_header(name: str, value: object) -> str:
 
 
 def require_seconds(name: str, value: object) -> float:
-    if type(value) is bool or not isinstance(value, int | float) or not 0 < value < math.inf:
+    if not is_number(value) or not 0 < value < math.inf:
         raise TercelConfigError(f"{name} must be a number of seconds above 0, not {value!r}.")
     return float(value)
 
@@ -60,6 +62,14 @@ def open_client(
         ) from None
     opened: Client = client
     return opened
+
+
+def library_of(response: object) -> Any:
+    """`httpx2`, or plain `httpx` for a caller's own response. The two have the same names."""
+    import httpx2
+
+    plain = sys.modules.get("httpx")
+    return plain if plain and isinstance(response, plain.Response) else httpx2
 
 
 def event_source(

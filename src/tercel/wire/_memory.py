@@ -6,6 +6,9 @@ from pydantic import ConfigDict, Field, StrictInt
 
 from tercel.wire._hawk import Maybe, Timestamp, WireModel
 
+SCOPE_KEY = "memory_scope"
+"""Names a scope, in a session's metadata and in a run's context."""
+
 
 class _Scoped(WireModel):
     # If a misspelt `scope` were ignored, one user's facts would go where all can see them.
