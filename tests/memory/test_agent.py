@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-from examples import memory as example
 from tercel import Agent, Message, TercelConfigError, ToolCall, Verdict, guards, orbital
 from tercel.memory import Memory
 from tercel.routing._prompt import calling_prompt
@@ -73,6 +72,14 @@ def test_the_router_reads_the_same_request_and_can_ground_on_the_facts(local, en
     assert len(requests[1].prefixes) == 2
 
 
+def test_a_new_conversation_opens_with_the_facts_in_the_users_words(knowing):
+    asked = [Message("system", "Be brief."), Message("user", REQUEST)]
+
+    shown = knowing._reminder({}).add_to(asked)
+
+    assert shown == [asked[0], Message("user", FACT), Message("assistant", "Noted."), asked[1]]
+
+
 def test_a_run_recalls_from_its_own_scope(knowing):
     model = ScriptedBackend([CALL])
     Agent([get_weather], model=model, memory=knowing).run(REQUEST, context={"memory_scope": "bob"})
@@ -100,7 +107,10 @@ def test_a_pause_holds_no_facts_and_what_is_forgotten_leaves_the_prompt(knowing)
 
     assert FACT not in str(paused)
     assert agent.resume(paused, approved=True).text == "Done."
-    assert [f'You told me: "{FACT}"' in prompt for prompt in model.prompts] == [True, False]
+    assert [FACT in prompt.replace(f"Forgotten: {FACT}", "") for prompt in model.prompts] == [
+        True,
+        False,
+    ]
 
 
 def test_memory_must_be_a_memory():
@@ -127,7 +137,12 @@ def test_mcp_clients_get_one_scope(tmp_path):
 
 @pytest.mark.model
 @pytest.mark.usefixtures("measured_model")
-def test_the_example_takes_a_value_from_memory(capsys):
-    example.main()
+@pytest.mark.parametrize(
+    ("fact", "city"), [(FACT, "Bergen"), ("My sister Ilse moved to Tromsø last spring.", "Tromsø")]
+)
+def test_the_default_model_takes_a_value_from_memory(fact, city):
+    memory = Memory("sqlite://")
+    memory.remember(fact)
+    agent = Agent([get_weather, *memory.tools()], memory=memory)
 
-    assert capsys.readouterr().out.splitlines()[-1].startswith("Bergen: ")
+    assert agent.run("What's the weather where my sister lives?").text == f"Rain in {city}"

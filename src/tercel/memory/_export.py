@@ -12,11 +12,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tercel._settings import require_type
+from tercel._settings import is_number, require_type
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
 from tercel.memory._checks import edge_type, new_id, new_node, optional_text
-from tercel.memory._graph import Edge, as_node
+from tercel.memory._graph import Edge, as_edges, as_node
 from tercel.storage._memory import Scope
 from tercel.storage._memory_nodes import NewNode
 from tercel.wire._hawk import is_valid_id
@@ -48,13 +48,12 @@ def write_export(scope: Scope) -> dict[str, Any]:
         for row in rows
         if row.is_live
     ]
-    edges = (Edge(one.id, ids[one.source], ids[one.target], one.type) for one in scope.edges.all())
     return {
         "format": _FORMAT,
         "version": _VERSION,
         "scope": scope.name,
         "nodes": nodes,
-        "edges": list(map(asdict, edges)),
+        "edges": list(map(asdict, as_edges(scope.edges.all(), ids))),
         "forgotten": [row.id for row in rows if not row.is_live],
     }
 
@@ -70,7 +69,9 @@ def read_export(source: Source) -> Export:
     if (version := data.get("version")) != _VERSION or isinstance(version, bool):
         raise TercelConfigError(
             f"the export has the version {reprlib.repr(version)}, not {_VERSION}.",
-            hint="if a newer tercel wrote it, upgrade.",
+            hint="if a newer tercel wrote it, upgrade."
+            if is_number(version)
+            else f'write "version": {_VERSION}, with no quotation marks around the number.',
         )
     _fields("the export", data, ("format", "version", "nodes"), ("scope", "edges", "forgotten"))
     export = Export(
@@ -93,12 +94,17 @@ def _load(path: Path) -> object:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise TercelConfigError(f"cannot read {str(path)[:300]}: {reason}.") from error
+    if not (text := decode_text(data, path)).strip():
+        raise TercelConfigError(f"{path} is empty.", hint="export it again.")
     try:
-        return json.loads(decode_text(data, path), object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except TercelConfigError:
         raise
     except (ValueError, RecursionError) as error:
-        raise TercelConfigError(f"{path} is not JSON: {error}.") from error
+        raise TercelConfigError(
+            f"{path} is not JSON: {error}.",
+            hint="an export is one JSON object, with no comments, code fence or trailing commas.",
+        ) from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from tercel.storage._memory import Scope
+from tercel.storage._memory_edges import EdgeRow
 from tercel.storage._memory_nodes import NodeRow
 
 
@@ -90,6 +91,10 @@ def as_node(row: NodeRow, scope: str, score: float | None = None) -> Node:
     )
 
 
+def as_edges(rows: Sequence[EdgeRow], ids: Mapping[int, str]) -> list[Edge]:
+    return [Edge(row.id, ids[row.source], ids[row.target], row.type) for row in rows]
+
+
 def as_graph(
     scope: Scope, rows: Sequence[NodeRow], limit: int, scores: Mapping[int, float] | None = None
 ) -> Graph:
@@ -97,9 +102,6 @@ def as_graph(
     ids = {row.key: row.id for row in rows[:limit]}
     return Graph(
         [as_node(row, scope.name, scores[row.key] if scores else None) for row in rows[:limit]],
-        [
-            Edge(one.id, ids[one.source], ids[one.target], one.type)
-            for one in scope.edges.among(ids)
-        ],
+        as_edges(scope.edges.among(ids), ids),
         truncated=len(rows) > limit,
     )

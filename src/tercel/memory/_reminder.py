@@ -1,8 +1,9 @@
 """What an agent recalls by itself, placed where it disturbs neither the cache nor the router.
 
-A system message would come before the tools, and so spoil the cached prefix. A user's message would
-be read as part of the request, or hide the turn before from a follow-up. So the facts are something
-that the assistant said just before the request, where the router grounds values as in any history.
+A system message would come before the tools, and so spoil the cached prefix. So the facts stand
+just before the request, where the router grounds values as in any history. A small model takes
+values best from the user's own words, so a new conversation opens with the facts as those. Later,
+such a turn would hide the one before it from a follow-up, so there the assistant quotes them.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tercel.memory._tools import SCOPE_KEY, best_of, one_line, scope_for
+from tercel.memory._tools import best_of, one_line, scope_for
 from tercel.messages import Message
 from tercel.routing._grounding import request_start
 from tercel.tools._render import cut
+from tercel.wire._memory import SCOPE_KEY
 
 if TYPE_CHECKING:
     from tercel.memory._memory import Memory
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 _MAX_FACTS = 3
 _MAX_FACT_CHARS = 400
 _MIN_SCORE = 0.25
-_OPENING = Message("user", "What have I told you?")
+_NOTED = Message("assistant", "Noted.")
 
 
 class Reminder:
@@ -40,10 +42,10 @@ class Reminder:
         asked = [message.content for message in request if message.role == "user"]
         if not (facts := self._facts("\n".join(reversed(asked)))):
             return list(conversation)
+        if all(message.role == "system" for message in before):
+            return [*before, Message("user", "\n".join(facts)), _NOTED, *request]
         # The quotation marks also keep a fact that ends in "?" from passing for our question.
         note = "\n".join(f'You told me: "{fact}"' for fact in facts)
-        if all(message.role == "system" for message in before):
-            before.append(_OPENING)
         if before[-1].role == "assistant" and not before[-1].calls:  # Roles must take turns.
             before[-1] = replace(before[-1], content=f"{before[-1].content}\n{note}")
         else:

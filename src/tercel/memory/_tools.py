@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 else:
     EdgeType = Literal[EDGE_TYPES]
 
-SCOPE_KEY = "memory_scope"
-
 _SHOWN = 5
 _SHOWN_AROUND = 20
 _CONSIDERED = 50
@@ -34,6 +32,9 @@ _TIMEOUT_SECONDS = 60
 _ABOUT_FORGETTING = frozenset(terms("forget told tell said say know remember memory fact"))
 _LETTER = re.compile(r"(?<= )[A-HJ-Z]\b")
 _OWNER = re.compile(r"(\w+)['’]s\b")
+# The encoder weighs a request's topic above its verb, and a fact can be about anything. So the
+# bare openings are here too, and `forget` has no topic that `remember` lacks, or it would draw the
+# new facts on it.
 _EXAMPLES = {
     "remember": (
         "Remember that my sister's name is Ana",
@@ -48,10 +49,13 @@ _EXAMPLES = {
         "Note that we chose PostgreSQL for the database",
         "Remember that the report is due on Friday",
         "Remember that I work at the library",
-        # A fact can be about anything, so its opening words have to carry it.
         "Remember that",
         "Keep in mind that",
+        "Bear in mind that",
+        "Don't forget that",
         "Make a note that",
+        "Note that",
+        "For future reference",
     ),
     "recall": (
         "What is my sister's name?",
@@ -72,10 +76,11 @@ _EXAMPLES = {
         "Which port does our server use?",
     ),
     "forget": (
-        "Forget my door code",
-        "Forget that I like coffee",
+        "Forget our meeting room code",
         "Forget what I told you about the spare key",
-        "Delete my old address from your memory",
+        "Forget that",
+        "Forget what I told you about it",
+        "Delete that from your memory",
     ),
 }
 
