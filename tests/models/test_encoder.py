@@ -1,3 +1,4 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -137,3 +138,12 @@ def test_ctrl_c_inside_a_compiled_import_is_not_blamed_on_the_files(failing):
 
     with pytest.raises(KeyboardInterrupt):
         failing(error).encode(["Hi"])
+
+
+@pytest.mark.model
+def test_without_onnxruntime_the_vectors_are_the_same(encoder, monkeypatch):
+    texts = ["Hi", "Start a countdown of ten minutes for the pasta"]
+    expected = encoder.encode(texts)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+
+    assert np.allclose(SentenceEncoder().encode(texts), expected, atol=1e-4)

@@ -13,7 +13,8 @@ from tercel._runtime import check_cancelled, holding
 from tercel.errors import ModelLoadError, TercelConfigError
 from tercel.messages import well_formed
 from tercel.models._cache import Entry, Manifest
-from tercel.models._machine import is_out_of_memory, usable_cpus
+from tercel.models._machine import is_out_of_memory
+from tercel.models._onnx import open_graph
 from tercel.models._specs import ENCODER_PREFIX, REPO, encoder_spec
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ _LENGTH_SETTINGS = {
 }
 _MAX_TOKENS = 256
 _BATCH_TOKENS = 1024
-_MAX_THREADS = 4
 _NEEDED_FILES = f"an encoder needs {_GRAPHS[0]} and {_TOKENIZER}, as {DEFAULT_ENCODER} has."
 
 
@@ -90,26 +90,13 @@ def default_encoder() -> SentenceEncoder:
 
 class _Network:
     def __init__(self, graph: Path, folder: Path) -> None:
-        # onnxruntime reads this as it loads; nothing is to leave the machine unasked.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        import onnxruntime
         from tokenizers import Tokenizer, Truncation
 
         tokenizer = Tokenizer.from_file(folder / _TOKENIZER)
         tokenizer.padding = None
         tokenizer.truncation = Truncation(_max_tokens(folder))
         self._tokenizer = tokenizer.compile()
-
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # Failures are raised; they need not be printed too.
-        options.intra_op_num_threads = min(len(usable_cpus()), _MAX_THREADS)
-        # Idle threads would otherwise spin on the cores that the engine is about to use.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.add_session_config_entry("session.inter_op.allow_spinning", "0")
-        self._session = onnxruntime.InferenceSession(
-            str(graph), options, providers=["CPUExecutionProvider"]
-        )
-        self._inputs = [node.name for node in self._session.get_inputs()]
+        self._graph = open_graph(graph)
         self._width = self._embed([self._tokenize("a")]).shape[1]
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
@@ -134,7 +121,7 @@ class _Network:
             ids[row, : len(tokens)] = tokens
             mask[row, : len(tokens)] = 1
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        states = self._session.run(None, {name: inputs[name] for name in self._inputs})[0]
+        states = self._graph(inputs)
         # A sum has the direction of the mean. Some graphs have pooled already.
         pooled = states.sum(axis=1, where=mask[..., None] == 1) if states.ndim == 3 else states
         lengths = np.linalg.norm(pooled, axis=1, keepdims=True)
@@ -179,7 +166,7 @@ def _load(model: str) -> _Network:
         raise ModelLoadError(f"there is no encoder in {folder}.", hint=_NEEDED_FILES)
     try:
         return _Network(graph, folder)
-    except Exception as error:  # onnxruntime's errors share no narrower base.
+    except Exception as error:  # The runtimes' errors share no narrower base.
         if isinstance(error.__cause__, KeyboardInterrupt):  # As a compiled module's import ends.
             raise KeyboardInterrupt from None
         if is_out_of_memory(error):
