@@ -1,8 +1,10 @@
 import copy
 import pickle
+import re
 
 import pytest
 
+import tercel
 from tercel import BackendError, CallError, ModelLoadError, TercelError, ToolDefinitionError
 
 
@@ -40,3 +42,9 @@ def test_an_error_crosses_to_another_process_with_its_cause(clone, error):
 
     assert (type(twin), twin.info, twin.args) == (type(error), error.info, error.args)
     assert twin.info.cause.code == "E_EMPTY"
+
+
+def test_a_missing_extra_names_a_command_that_needs_no_clone():
+    hint = tercel.MissingExtraError("This", "langchain").hint
+
+    assert re.match(r'run pip install "langchain[<>][^" ]+" "langgraph[<>][^" ]+", or ', hint)

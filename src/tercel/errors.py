@@ -85,10 +85,24 @@ class MissingExtraError(TercelError, ImportError):
     code = "E_MISSING_EXTRA"
 
     def __init__(self, feature: str, extra: str) -> None:
+        commands = [*_direct_install(extra), f'pip install ".[{extra}]" in a clone of tercel']
         super().__init__(
-            f'{feature} needs the "{extra}" extra.',
-            hint=f'run pip install ".[{extra}]" in a clone of tercel.',
+            f'{feature} needs the "{extra}" extra.', hint=f"run {', or '.join(commands)}."
         )
+
+
+def _direct_install(extra: str) -> list[str]:
+    """A command that needs no clone. It does not name tercel, which a registry may not have."""
+    from importlib.metadata import PackageNotFoundError, requires
+
+    try:
+        needs = [line.partition(";") for line in requires("tercel") or ()]
+    except PackageNotFoundError:
+        return []
+    wanted = [
+        f'"{need.strip()}"' for need, _, when in needs if extra in when.replace('"', "'").split("'")
+    ]
+    return [f"pip install {' '.join(wanted)}"] if wanted else []
 
 
 class MissingAnnotationsError(TercelError):
