@@ -30,11 +30,14 @@ def disk_full_at(size_bytes):
     """The system lets no file grow past this size: a write that would is cut short, and fails."""
     resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # An import in here would otherwise leave a cut file of bytecode behind.
+    bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, before[1]))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        sys.dont_write_bytecode = bytecode
 
 
 def lines_run(job):
