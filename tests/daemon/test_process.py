@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import platform
 import signal
 import socket
 import subprocess
@@ -15,8 +16,8 @@ from starlette.testclient import TestClient
 
 from tercel import Agent
 from tercel.cli import main
-from tercel.daemon import create_app
-from tercel.daemon._server import _allow_open_files, listen
+from tercel.daemon import _process, create_app
+from tercel.daemon._server import listen
 from tercel.testing import ScriptedBackend
 from tercel.wire._run_file import read_run_file
 from tests.daemon.support import (
@@ -167,10 +168,22 @@ def test_a_low_limit_on_open_files_is_raised():
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
     try:
-        _allow_open_files()
+        _process.allow_open_files()
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 256
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_threads_get_no_heaps_of_their_own(python, monkeypatch):
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    source = """
+        import ctypes, runpy, sys, threading
+        runpy.run_path(sys.argv[1])["share_one_heap"]()
+        threading.Thread(target=ctypes.CDLL(None).malloc_stats).start()
+    """
+
+    assert python(source, _process.__file__).stderr.count("Arena") == 1
 
 
 def test_a_turn_that_will_not_stop_still_gets_its_answer(serve, pool, monkeypatch, caplog):

@@ -6,7 +6,6 @@ import asyncio
 import logging
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,13 +17,13 @@ from fastapi import FastAPI
 
 from tercel.daemon._access import is_loopback
 from tercel.daemon._jobs import LAST_WRITES_SECONDS, Jobs
+from tercel.daemon._process import allow_open_files, share_one_heap
 from tercel.errors import TercelConfigError, TercelError
 from tercel.wire._run_file import RunFile, remove_run_file, write_run_file
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 120  # Past clients' own, so that it is they who close an idle connection.
 _ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_OPEN_FILES = 4096
 _POLL_SECONDS = 0.1
 _FAREWELL_SECONDS = 1.0
 # Windows has Ctrl-Break, and the others a terminal that closes.
@@ -75,7 +74,8 @@ def run(
         timeout_graceful_shutdown=drain_seconds + round(2 * LAST_WRITES_SECONDS),
     )
     server = _Server(config, app.state.jobs, drain_seconds)
-    _allow_open_files()
+    allow_open_files()
+    share_one_heap()
     with _stopping_on_signals(server):
         try:
             write_run_file(daemon)
@@ -121,18 +121,6 @@ class _Server(uvicorn.Server):
         # These clients have stopped reading, or stopped half-way through a request.
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-
-
-def _allow_open_files() -> None:
-    """macOS starts a process with 256, which is fewer than the requests that may wait."""
-    if sys.platform != "win32":
-        import resource
-
-        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if most == resource.RLIM_INFINITY else min(_OPEN_FILES, most)
-        if 0 <= allowed < wanted:
-            with suppress(OSError, ValueError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 @contextmanager
