@@ -65,5 +65,7 @@ def test_ids_are_safe_in_a_path():
     assert not any(map(is_valid_id, ["", ".", "..", "a/b", "a\n", "é", "a" * 129, None]))
 
 
-def test_the_package_loads_no_pydantic(python):
-    assert python("import sys, tercel.wire; print('pydantic' in sys.modules)").stdout == "False\n"
+def test_what_the_backends_use_loads_no_pydantic(python):
+    modules = "from tercel.wire import _address, _http, _json, _retry"
+
+    assert python(f"import sys; {modules}; print('pydantic' in sys.modules)").stdout == "False\n"

@@ -1,5 +1,6 @@
-"""HTTP conventions that tercel's clients share."""
+"""The protocol and the HTTP conventions that tercel's clients and its daemon share.
 
-from tercel.wire._retry import parse_retry_after, retry_delay
+Nothing here is public: `tercel.client` exports the protocol's types.
+"""
 
-__all__ = ["parse_retry_after", "retry_delay"]
+__all__: list[str] = []

@@ -4,7 +4,7 @@ Every type reads what any known daemon or SDK writes: unknown fields are ignored
 (Go writes it for an empty list), and older spellings are accepted. Dumping a type leaves out its
 `Maybe` fields that are unset, since the original daemon rejects any field that it does not know.
 
-This module loads pydantic, so `tercel.wire` does not import it.
+This module loads pydantic, which the modules that the backends use must do without.
 """
 
 from __future__ import annotations
