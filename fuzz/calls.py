@@ -12,7 +12,7 @@ from tercel.routing._parsing._markers import MARKERS, THINK_TAGS
 from tercel.routing._parsing._scanner import Scanner
 
 NAMES = ("f", "add", "files.read", "crm:find", "天気")
-MAX_BYTES = 400
+MAX_BYTES = 200
 CODES = ("E_TRUNCATED", "E_BAD_SYNTAX", "E_LIMIT")
 MAX_MESSAGE_CHARS = 400
 
