@@ -2,7 +2,7 @@
 
 import pytest
 
-from tercel import Router
+from tercel import Router, tool
 from tests.routing.doubles import TOOLS, Fixed, Wishful, calls, get_weather, set_timer
 
 pytestmark = pytest.mark.model
@@ -92,3 +92,22 @@ def test_a_value_that_the_request_overrules_does_not_lower_the_confidence():
 
     assert calls(one) == calls(other)
     assert one.confidence == pytest.approx(other.confidence)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_noted"),
+    [
+        ("Jot down that the weather in Oslo is cold", True),
+        ("Please, jot down: the weather in Oslo is cold", True),
+        ("Jot downloads aside, get the weather in Oslo", False),
+    ],
+)
+def test_an_example_that_is_an_opening_claims_any_topic(text, is_noted):
+    @tool(examples=["Jot down ..."])
+    def store(fact: str) -> str:
+        """Store a fact."""
+
+    decision = decide(text, Fixed("[]"), [get_weather, store])
+
+    nearness = decision.explanation.shortlist
+    assert (nearness["store"] > nearness["get_weather"] + 0.05) is is_noted

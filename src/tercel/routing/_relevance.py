@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tercel.models import Encoder
 from tercel.routing._grounding import parameters_of
 from tercel.routing._vectors import encode_once
-from tercel.routing._words import split_name, stems
+from tercel.routing._words import WORD, fold, split_name, stems
 from tercel.tools import Tool
 
 if TYPE_CHECKING:
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 _WORDS_WEIGHT = 0.15
 _MAX_CHOICES = 12
+# The encoder weighs a text's topic over its verb, so an example's opening words overrule it.
+_OPENED = 0.8
+_OPENED_LEAD = 0.1
+_MAX_OPENING_CHARS = 200
 _SEARCHING = stems("search look lookup ask answer query")
 _THE_WORLD = stems("web internet online google wikipedia encyclopedia knowledge")
 _SHELLS = stems("shell terminal console bash powershell system cmd")
@@ -63,6 +67,12 @@ class ToolIndex:
         views = [_views(tool) for tool in tools]
         self._starts = [0, *accumulate(map(len, views))]
         self._vectors = encode_once(encoder, [*(v for group in views for v in group), *_SMALL_TALK])
+        self._openings = [
+            (index, _plain(example))
+            for index, tool in enumerate(tools)
+            for example in tool.examples
+            if example.endswith(("...", "…")) and WORD.search(example)
+        ]
         self._shells = [i for i, tool in enumerate(tools) if _is_shell(tool)]
         self._jobs = encode_once(encoder, _SHELL_JOBS) if self._shells else None
         self.encyclopaedic = [i for i, tool in enumerate(tools) if _is_encyclopaedic(tool)]
@@ -86,7 +96,16 @@ class ToolIndex:
         if self._jobs is not None:
             jobs = (vectors @ self._jobs.T).max(axis=1, keepdims=True).clip(max=_MAX_SHELL_NEARNESS)
             rows[:, self._shells] = np.maximum(rows[:, self._shells], jobs)
+        for row, text in zip(rows, texts, strict=True):
+            if opened := [i for i, start in self._openings if _plain(text).startswith(start)]:
+                row[opened] = max(_OPENED, row.max() + _OPENED_LEAD)
         return rows, best[:, -1].tolist()
+
+
+def _plain(text: str) -> str:
+    """The first words of `text`, each with a space after it, and without a "please"."""
+    words = WORD.findall(fold(text[:_MAX_OPENING_CHARS]))
+    return "".join(f"{word} " for word in words).removeprefix("please ")
 
 
 def _is_encyclopaedic(tool: Tool) -> bool:
