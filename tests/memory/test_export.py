@@ -117,7 +117,6 @@ def test_an_import_that_is_interrupted_in_a_statement_loses_nothing(memory):
     assert memory.import_(LARGER).nodes == 2
 
 
-@pytest.mark.xfail(strict=True, reason="SQLAlchemy drops the connection, which is the database")
 def test_nor_does_it_in_a_database_that_has_no_file(local):
     test_an_import_that_is_interrupted_in_a_statement_loses_nothing(local)
 

@@ -234,7 +234,14 @@ def _open_sqlite(address: sa.URL) -> sa.Engine:
     options = {"isolation_level": None, "check_same_thread": False, "timeout": _BUSY_SECONDS}
     engine = sa.create_engine(address, connect_args=options, hide_parameters=True, **pooling)
     sa.event.listen(engine, "connect", _prepare_sqlite)
+    if _is_in_memory(address):
+        sa.event.listen(engine, "handle_error", _keep_connection)
     return engine
+
+
+def _keep_connection(context: sa.engine.ExceptionContext) -> None:
+    """After Ctrl-C SQLAlchemy would drop the connection, which here is the database itself."""
+    context.is_disconnect = False
 
 
 def _private_file(name: str) -> Path:
