@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tercel._settings import is_number
+from tercel._settings import is_seconds
 from tercel.errors import TercelConfigError
 from tercel.wire._address import Address
 
@@ -31,7 +30,7 @@ def require_header(name: str, value: object) -> str:
 
 
 def require_seconds(name: str, value: object) -> float:
-    if not is_number(value) or not 0 < value < math.inf:
+    if not is_seconds(value):
         raise TercelConfigError(f"{name} must be a number of seconds above 0, not {value!r}.")
     return float(value)
 
