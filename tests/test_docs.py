@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-LINKING = [*PAGES, *sorted(ROOT.glob("benchmarks/**/README.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+LINKING = [*PAGES, ROOT / "fuzz/README.md", *sorted(ROOT.glob("benchmarks/**/README.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 OUTPUT = re.compile(r"# => (.*)")
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)")
-NEED_A_MODEL = ("README.md", "routing.md")
+NEED_A_MODEL = ("README.md", "routing.md", "writing-tools.md")
 
 
 def examples(page):
