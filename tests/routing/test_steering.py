@@ -111,3 +111,10 @@ def test_an_example_that_is_an_opening_claims_any_topic(text, is_noted):
 
     nearness = decision.explanation.shortlist
     assert (nearness["store"] > nearness["get_weather"] + 0.05) is is_noted
+
+
+def test_a_word_for_undoing_may_only_describe_a_thing():
+    def find_rooms(day: str) -> str:
+        """Find rooms that are free."""
+
+    assert decide("Empty rooms on Friday", Fixed('[find_rooms(day="Friday")]'), [find_rooms]).calls

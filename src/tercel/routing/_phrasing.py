@@ -96,8 +96,8 @@ _UNDOING = stems(
 )
 _UNDOING_VERB = re.compile(
     r"^(?:(?:please|just|now|can you|could you|would you|i (?:want|need|['’]d like) to)\s+){0,3}"
-    r"(?:(cancel|remove|delete|erase|stop|pause|disable|deactivate|disarm|revoke|undo|dismiss|empty"
-    r"|wipe)\b"
+    r"(?:(cancel|remove|delete|erase|stop|pause|disable|deactivate|disarm|revoke|undo|dismiss"
+    r"|empty(?= (?:the|my|our|it|all|out)\b))\b"
     r"|((?:turn|switch|shut|take|cross)\b[^.?!]{0,40}?\b(?:off|out of))\b)|\b(off)\W*$",
     re.IGNORECASE,
 )

@@ -26,7 +26,9 @@ _OPENED_LEAD = 0.1
 _MAX_OPENING_CHARS = 200
 _SEARCHING = stems("search look lookup ask answer query")
 _THE_WORLD = stems("web internet online google wikipedia encyclopedia knowledge")
-_SHELLS = stems("shell terminal console bash powershell system cmd")
+_SHELLS = stems("shell bash powershell zsh")
+_RUNNING = stems("run execute")
+_MACHINES = stems("terminal console system cmd")
 # No description of a shell is near all that it does. These stand in, but never beat a close tool.
 _SHELL_JOBS = (
     "list the files in a folder or a drive",
@@ -97,8 +99,8 @@ class ToolIndex:
             jobs = (vectors @ self._jobs.T).max(axis=1, keepdims=True).clip(max=_MAX_SHELL_NEARNESS)
             rows[:, self._shells] = np.maximum(rows[:, self._shells], jobs)
         for row, text in zip(rows, texts, strict=True):
-            if opened := [i for i, start in self._openings if _plain(text).startswith(start)]:
-                row[opened] = max(_OPENED, row.max() + _OPENED_LEAD)
+            if opened := [(len(s), i) for i, s in self._openings if _plain(text).startswith(s)]:
+                row[max(opened)[1]] = max(_OPENED, row.max() + _OPENED_LEAD)
         return rows, best[:, -1].tolist()
 
 
@@ -117,7 +119,8 @@ def _is_encyclopaedic(tool: Tool) -> bool:
 
 def _is_shell(tool: Tool) -> bool:
     takes_one = any(p.is_program and p.label & {"command", "cmd"} for p in parameters_of(tool))
-    return takes_one and not _SHELLS.isdisjoint(stems(f"{tool.name} {tool.description}"))
+    words = stems(f"{tool.name} {tool.description}")
+    return takes_one and bool(words & _SHELLS or (words & _RUNNING and words & _MACHINES))
 
 
 def _views(tool: Tool) -> list[str]:

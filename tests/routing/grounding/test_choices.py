@@ -79,9 +79,60 @@ def test_a_choice_named_in_one_phrase_beats_one_pieced_together():
         ("Switch the heater on", "POWER_ON", {"state": "POWER_ON"}),
         ("Turn off the heater", "POWER_ON", {"state": "POWER_OFF"}),
         ("Put it on the shelf", "POWER_ON", {}),
+        ("Keep it running, don't turn it off", "POWER_ON", {}),
+        ("Start the heater, it was switched off", "POWER_ON", {}),
+        ("Turn the lights on level 2 off", "POWER_OFF", {}),
     ],
 )
 def test_on_and_off_name_the_choices_that_end_in_them(text, written, kept):
     schema = {"enum": ["POWER_ON", "POWER_OFF"]}
 
     assert ground(text, {"state": written}, ["state"], state=schema) == kept
+
+
+@pytest.mark.parametrize(
+    ("text", "written", "schema", "odds"),
+    [
+        ("Snooze for 3 days", 72, {"description": "Hours, e.g. 24 for a day, 168 for a week"}, 0.1),
+        ("Move my Monday class on two", 3, {"description": "1 = Monday, 7 = Sunday"}, 0.8),
+        ("Urgent: disk space is low", 3, {"description": "1 = low, 2 = medium, 3 = high"}, 0.6),
+        ("A minor case of high CPU", 1, {"description": "1 = low, 2 = medium, 3 = high"}, 0.9),
+        ("Make it high", 2, {"description": "2 = medium, 3 = high", "maximum": 2}, 0.6),
+    ],
+)
+def test_a_number_that_may_be_right_is_not_made_into_a_code(text, written, schema, odds):
+    assert ground(text, {"level": written}, odds=odds, level=WHOLE | schema) == {"level": written}
+
+
+def test_a_range_of_codes_keeps_its_middle():
+    schema = {"type": "array", "items": WHOLE, "description": "1 = Monday, 2 = Tuesday, 3 = Friday"}
+
+    kept = ground("Monday up to Friday", {"slots": [1, 2, 3]}, odds=0.5, slots=schema)
+
+    assert kept == {"slots": [1, 2, 3]}
+
+
+@pytest.mark.parametrize(
+    ("value", "description"),
+    [
+        ("all-hands", "Either 'all' or 'archived'"),
+        ("all hands", "Either a channel's name, 'all' or 'archived'"),
+        ("C++", "Options include 'C' and 'Java'"),
+        ("price desc", "One of 'price' or 'date', optionally followed by asc or desc"),
+    ],
+)
+def test_a_value_is_not_cut_down_to_another_target(value, description):
+    schema = TEXT | {"description": description}
+
+    assert ground(f"Use {value} now", {"what": value}, what=schema) == {"what": value}
+
+
+@pytest.mark.parametrize(
+    ("text", "choices"),
+    [
+        ("Give her read and also write access", ["read_write", "read"]),
+        ("Do pick the parcel up, my phone is switched off", ["pick_up", "drop_off"]),
+    ],
+)
+def test_a_choice_that_the_request_holds_is_not_traded_for_a_lesser_one(text, choices):
+    assert ground(text, {"mode": choices[0]}, mode={"enum": choices}) == {"mode": choices[0]}

@@ -189,3 +189,23 @@ def test_a_today_that_is_not_clearly_a_date_leaves_the_clock_alone(opening):
     text = f"{opening}, so book it for tomorrow"
 
     assert ground(text, {"day": "2027-03-11"}, day=DATE) == {"day": "2027-03-11"}
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ("Today is fine, but not tomorrow", {"day": "2027-03-10"}),
+        ("Note for today: Ann born 4 May 1990", {"day": "2027-03-10"}),
+        ("The bill I got today is dated 5 January 2027. Pay it tomorrow", {"day": "2027-03-11"}),
+        (
+            "Current date: 2027-04-05. New date: tomorrow",
+            {"old": "2027-04-05", "new": "2027-03-11"},
+        ),
+        (
+            "Today is 1 May 2027. Days until 9 May 2027?",
+            {"start": "2027-05-01", "end": "2027-05-09"},
+        ),
+    ],
+)
+def test_other_mentions_of_today_move_and_hide_no_date(text, written):
+    assert ground(text, written, **dict.fromkeys(written, DATE)) == written

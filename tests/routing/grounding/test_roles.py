@@ -25,6 +25,11 @@ def test_values_that_the_request_labels_as_each_others_are_swapped(text, written
     ("text", "written"),
     [
         ("A height of 4 and a width of 9", {"width": 9, "height": 4}),
+        ("Text Mom I'm running late", {"contact": "Mom", "text": "I'm running late"}),
+        ("Set the role of Alice to admin", {"user": "Alice", "role": "admin"}),
+        ("Set the price of 3 apples to 5", {"quantity": 3, "price": 5}),
+        ("A width and height of 3 and 4", {"width": 3, "height": 4}),
+        ("Play the song by Adele called Hello", {"song": "Hello", "artist": "Adele"}),
         ("4 by 9", {"width": 9, "height": 4}),
         ("2 adults 3 children", {"adults": 2, "children": 3}),
         ("The width, 4 being the height, is 9", {"width": 9, "height": 4}),

@@ -118,6 +118,7 @@ def test_an_optional_flag_needs_a_cue_and_follows_its_denial(text, name, right):
     ("url", "is_kept"),
     [
         ("https://10.0.0.7/pages/intro?v=2", True),
+        ("https://10.0.0.7/pages/page?v=2", False),
         ("https://10.0.0.8/pages/intro?v=2", False),
         ("https://10.0.0.7/admin/intro?v=2", False),
     ],
@@ -145,6 +146,7 @@ def test_a_command_loses_a_step_that_only_the_descriptions_example_has(text, kep
         ("List /srv/q3", "/srv/q3/plan.txt", True),
         ("List /srv/q3/", "/srv/q3/plan.txt", True),
         ("List C:\\q3", "C:\\q3\\plan.txt", True),
+        ("List /srv/q3.bak", "/srv/q3/plan.txt", False),
         ("List /srv/q3/old", "/srv/q3/plan.txt", False),
         ("List /mnt/srv/q3", "/srv/q3/plan.txt", False),
         ("List /srv/q3", "/etc/q4/plan.txt", False),
@@ -154,3 +156,16 @@ def test_a_file_may_be_put_in_a_folder_that_was_named_before(earlier, path, is_k
     kept = ground(after(earlier, "Show me plan.txt"), {"path": path})
 
     assert (kept == {"path": path}) is is_kept
+
+
+def test_a_folder_that_the_request_names_overrules_an_earlier_one():
+    conversation = after("List /srv/q3", "Delete plan.txt in /home/me")
+
+    assert ground(conversation, {"path": "/srv/q3/plan.txt"}) == {}
+
+
+def test_a_command_keeps_a_real_step_that_the_example_also_has():
+    schema = TEXT | {"description": "For example 'git add . && git push'."}
+    written = {"command": "git commit -am x && git push"}
+
+    assert ground("Commit and upload my changes", written, command=schema) == written

@@ -18,7 +18,9 @@ _DENIAL = re.compile(
 )
 _STARTING_POINT = re.compile(r"\b(?:from|than|less|too|is|was) (?:the )?$", re.IGNORECASE)
 _PLACE = re.compile(r"(?:on|in|to|at) (?:the|my|our|a|an)\b", re.IGNORECASE)
-_SWITCHING = re.compile(r"\b(?:turn|switch|power)\w* (?:\w+ ){0,4}?(on|off)\b", re.IGNORECASE)
+_SWITCH = re.compile(r"(?:power|turn|switch|state) (on|off)", re.IGNORECASE)
+_ON_OR_OFF = re.compile(r"\b(?:on|off)\b", re.IGNORECASE)
+_SWITCHING = re.compile(r"\b(?:turn|switch|power) (?:(?!down\b|up\b)\w+ ){0,4}$", re.IGNORECASE)
 _LEAD_CHARS = 32
 
 
@@ -36,18 +38,19 @@ def spare_words(search: Search) -> list[Word]:
 def mentioned_choices(parameter: Parameter, search: Search) -> list[Trace]:
     """The parameter's choices that the request names, in words not used for anything else."""
     named = (c for c in parameter.choices if isinstance(c, str) and stems(c))
-    traces = (place_of_choice(choice, parameter, search) for choice in named)
+    traces = (place_of_choice(choice, search) for choice in named)
     return [t for t in traces if t and all(search.is_free(*span) for span in t.spans)]
 
 
-def place_of_choice(choice: str, parameter: Parameter, search: Search) -> Trace | None:
+def place_of_choice(choice: str, search: Search) -> Trace | None:
     """Where the request names `choice`. "Switch it on" names `POWER_ON` beside `POWER_OFF`."""
-    state = split_name(choice).lower().rpartition(" ")[2]
-    if len(parameter.choices) == 2 and state in ("on", "off") and state != choice.lower():
-        places = [m.span(1) for m in _SWITCHING.finditer(search.request.text)]
-        places = [s for s in places if search.request.text[slice(*s)].lower() == state]
-        if places:
-            return Trace.at(choice, search.request, search.freshest(search.request, places))
+    request, switch = search.request, _SWITCH.fullmatch(split_name(choice))
+    said = list(_ON_OR_OFF.finditer(request.text)) if switch else []
+    if switch and len(said) == 1 and said[0][0].lower() == switch[1].lower():
+        start = said[0].start()
+        verb = _SWITCHING.search(request.text, max(0, start - _LEAD_CHARS), start)
+        if verb and not is_denied(search, verb.start()):
+            return Trace.at(choice, request, said[0].span())
     return find_words(choice, search.request, search)
 
 

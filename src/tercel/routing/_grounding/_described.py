@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from tercel.routing._words import stems
+from tercel.routing._words import WORD, stems
 
 _MAX_CHARS = 2000
 _CODE = re.compile(
@@ -19,6 +19,7 @@ _LISTING = re.compile(
     re.IGNORECASE,
 )
 _QUOTED = re.compile(r"""(?<!\w)(['"])([^'"]+)\1""")
+_JOINING = {"are", "is", "include", "one", "of", "either", "or", "and"}
 
 
 @lru_cache(maxsize=1024)
@@ -34,5 +35,8 @@ def legend(description: str) -> dict[int, frozenset[str]]:
 def listed_options(description: str) -> list[str]:
     """The quoted words in "Options are 'hot' or 'cold'". Mere examples are not options."""
     listing = _LISTING.search(description[:_MAX_CHARS])
-    options = [match[2] for match in _QUOTED.finditer(listing[1])] if listing else []
+    # With any other word, as in "or a branch's name", the list is open.
+    if not listing or not set(WORD.findall(_QUOTED.sub("", listing[1]).lower())) <= _JOINING:
+        return []
+    options = [match[2] for match in _QUOTED.finditer(listing[1])]
     return options if len(options) > 1 else []

@@ -97,10 +97,21 @@ class Passage:
 
     @cached_property
     def dates(self) -> list[Moment]:
-        # "Today is 5 March" tells the date, and does not ask for anything on it.
-        told = [statement.span() for statement in _TODAY.finditer(self.text)]
-        found = find_dates(self.text, self.quantities, self.today)
-        return [m for m in found if not any(a <= m.start <= b for a, b in told)] or found
+        return find_dates(self.text, self.quantities, self.today)
+
+    @cached_property
+    def statements_of_today(self) -> list[tuple[Span, date]]:
+        """Each "Today is 5 March 2027". In a request, a "current date" may be a booking's."""
+        found = []
+        for match in islice(_TODAY.finditer(self.text), _MAX_STATEMENTS):
+            if self.origin != "instructions" and match[0].lower().startswith("current"):
+                continue
+            for moment in Passage(self.origin, match[1], self.today).dates[:1]:
+                day, written = moment.readings[0], match[1][: moment.end]
+                is_clear = moment.start == 0 and not moment.ambiguous
+                if is_clear and isinstance(day, date) and str(day.year) in written:
+                    found.append(((match.start(), match.end() + moment.end), day))
+        return found
 
     @cached_property
     def times(self) -> list[Moment]:
@@ -152,8 +163,11 @@ def request_start(conversation: Sequence[Message]) -> int:
 def passages(conversation: Sequence[Message], start: int, today: date) -> list[Passage]:
     """The request that begins at `start`, and then the rest of the conversation, latest first."""
     request = "\n".join(_unwrap(m.content) for m in conversation[start:] if m.role == "user")
-    told = (m.content for m in conversation if m.role == "system")
-    today = next(filter(None, (_stated_today(text, today) for text in (request, *told))), today)
+    telling = [Passage("request", request, today)]
+    telling += [
+        Passage("instructions", m.content, today) for m in conversation if m.role == "system"
+    ]
+    today = next((day for one in telling for _, day in one.statements_of_today), today)
     found = [Passage("request", request, today)]
     for index, message in reversed(list(enumerate(conversation))):
         if message.role == "tool":
@@ -164,16 +178,6 @@ def passages(conversation: Sequence[Message], start: int, today: date) -> list[P
             arguments = (json.dumps(c.arguments, ensure_ascii=False) for c in message.calls)
             found.append(Passage("history", " ".join([message.content, *arguments]), today))
     return found
-
-
-def _stated_today(text: str, today: date) -> date | None:
-    """The date in "Today is 5 March 2027", which overrules the clock."""
-    for statement in islice(_TODAY.finditer(text), _MAX_STATEMENTS):
-        for moment in Passage("request", statement[1], today).dates[:1]:
-            day = moment.readings[0]
-            if isinstance(day, date) and str(day.year) in statement[1][slice(*moment.span)]:
-                return None if moment.ambiguous else day
-    return None
 
 
 def _unwrap(text: str) -> str:

@@ -13,12 +13,13 @@ from tercel.routing._grounding._trace import Search, Trace
 
 # Room for a hyphen, or a word such as "of".
 _MAX_GAP_CHARS = 5
+_SURE = 0.85
 
 
 def find_choice(value: str, parameter: Parameter, search: Search) -> Trace | None:
     if value not in parameter.choices:
         return None
-    trace = place_of_choice(value, parameter, search)
+    trace = place_of_choice(value, search)
     # A choice such as "no_dairy" has the denial in its own name.
     is_ruled_out = trace and len(trace.spans) == 1 and is_denied(search, trace.spans[0][0])
     if trace and not is_ruled_out and _is_one_phrase(trace.spans):
@@ -27,7 +28,7 @@ def find_choice(value: str, parameter: Parameter, search: Search) -> Trace | Non
     fresh = [named for named in fresh if named.value not in search.other_texts(value)]
     if trace and not is_ruled_out:  # "Red wine" is not what "a red car and white wine" names.
         whole = [named for named in fresh if _is_one_phrase(named.spans)]
-        rivals = [named for named in whole if set(named.spans) & set(trace.spans)]
+        rivals = [named for named in whole if _shares_some(named, trace)]
         return rivals[0] if len(rivals) == 1 else trace
     if len(fresh) == 1:
         return fresh[0]
@@ -46,37 +47,54 @@ def _fresh_choices(parameter: Parameter, search: Search) -> list[Trace]:
     ]
 
 
+def _shares_some(one: Trace, other: Trace) -> bool:
+    """Whether `one` has some of the words of `other`, and some of its own."""
+    ours, theirs = set(one.spans), set(other.spans)
+    return bool(ours & theirs and ours - theirs)
+
+
 def _is_one_phrase(spans: tuple[Span, ...]) -> bool:
     length = max(end for _, end in spans) - min(start for start, _ in spans)
     return length - sum(end - start for start, end in spans) <= _MAX_GAP_CHARS * (len(spans) - 1)
 
 
-def find_code(value: int, parameter: Parameter, search: Search) -> Trace | None:
+def find_code(value: int, parameter: Parameter, odds: float | None, search: Search) -> Trace | None:
     """The number that the description gives to what the request names."""
-    request = search.request
+    request, meanings = search.request, legend(parameter.description)
+    if value not in meanings or parameter.unit:  # "24 for a day" only illustrates an amount.
+        return None
     named: dict[int, list[Span]] = {}
-    meanings = legend(parameter.description)
     for code, words in meanings.items():
         places = [request.places(word) for word in words]
         spans = sorted(search.freshest(request, found) for found in places if found)
         is_free = all(search.is_free(*span) for span in spans)
-        if all(places) and is_free and not is_denied(search, spans[0][0]):
+        if all(places) and is_free and is_wished(search, spans[0][0]):
             named[code] = spans
     # "Deep cleaning" also holds all the words of "cleaning".
     best = [code for code in named if not any(meanings[code] < meanings[c] for c in named)]
-    if value not in best:
-        # A number that the request spells out is the user's own choice of code.
-        if len(best) != 1 or any(q.reads_as(value) and not q.loose for q in request.quantities):
-            return None
-        value = best[0]
-    return Trace.at(value, request, *named[value])
+    if value in best:
+        return Trace.at(value, request, *named[value])
+    # A sure model may have read a synonym, and a list may be a range of which the ends are named.
+    is_doubtful = odds is not None and odds < _SURE and search.written.get(parameter.name) == value
+    is_spelt_out = any(q.reads_as(value) and not q.loose for q in request.quantities)
+    if len(best) != 1 or not is_doubtful or is_spelt_out or not _is_allowed(best[0], parameter):
+        return None
+    return Trace.at(best[0], request, *named[best[0]])
 
 
-def as_listed(value: str, parameter: Parameter) -> str:
+def _is_allowed(code: int, parameter: Parameter) -> bool:
+    is_within = (
+        o.get("minimum", code) <= code <= o.get("maximum", code) for o in parameter.options
+    )
+    return code in (parameter.choices or [code]) and all(is_within)
+
+
+def as_listed(value: str, parameter: Parameter, search: Search) -> str:
     """`value` as the description's own options have it: "snack" for "a morning Snack"."""
-    options = listed_options(parameter.description)
-    if value in options or parameter.is_composed:
+    options, request = listed_options(parameter.description), search.request
+    if not options or value in options or parameter.is_composed:
         return value
-    held = [o for o in options if re.search(rf"(?<!\w){re.escape(o)}(?!\w)", value, re.IGNORECASE)]
+    held = [o for o in options if re.search(rf"(?<!\S){re.escape(o)}(?!\S)", value, re.IGNORECASE)]
     is_denial = re.search(r"\b(?:no|not|non|without)\b", value, re.IGNORECASE)
-    return held[0] if len(held) == 1 and not is_denial else value
+    is_quoted = any(request.text[slice(*span)] == value for span in request.quotes)
+    return held[0] if len(held) == 1 and not (is_denial or is_quoted) else value

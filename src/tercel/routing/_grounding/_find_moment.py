@@ -11,7 +11,7 @@ from tercel.routing._grounding._evidence import Passage
 from tercel.routing._grounding._moments import Moment, Reading
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._times import find_times, minutes_of
-from tercel.routing._grounding._trace import Search, Trace
+from tercel.routing._grounding._trace import Search, Trace, overlaps
 from tercel.routing._grounding._units import UNITS
 
 _ISO = re.compile(r"(\d{4}-(\d\d)-(\d\d))(?:([T ])(\d\d:\d\d)([\d:.+-]*Z?))?")
@@ -47,11 +47,19 @@ def _find_day(
     wanted: Sequence[Reading], day: tuple[int, int], value: str, search: Search
 ) -> Trace | None:
     for passage in search.passages:
-        if trace := _match(wanted, passage, passage.dates, search):
+        if trace := _match(wanted, passage, _candidates(passage, search), search):
             return replace(trace, value=trace.value.isoformat())
         if passage is search.present[-1] and (trace := _unused_date(day, value, search)):
             return trace
     return None
+
+
+def _candidates(passage: Passage, search: Search) -> list[Moment]:
+    """In "Today is 5 March 2027, book Friday", a tool with one date is meant to get Friday."""
+    if passage is not search.request or sum(p.kind == "date" for p in search.parameters) != 1:
+        return passage.dates
+    told = [span for span, _ in passage.statements_of_today]
+    return [moment for moment in passage.dates if not overlaps(moment.span, told)] or passage.dates
 
 
 def _in_year(value: str, search: Search) -> Trace | None:
@@ -72,7 +80,8 @@ def _unused_date(day: tuple[int, int], value: str, search: Search) -> Trace | No
     others = (_ISO.fullmatch(other) for other in search.other_texts(value))
     claimed = {(int(other[2]), int(other[3])) for other in others if other} - {day}
     free = []
-    for moment in request.dates:  # The two ends of a range share a span, and are taken in turn.
+    # The two ends of a range share a span, and are taken in turn.
+    for moment in _candidates(request, search):
         if moment.span in taken:
             taken.remove(moment.span)
         elif search.wear(request, *moment.span) != (True, True):

@@ -12,7 +12,7 @@ from itertools import islice
 from tercel.routing._grounding._evidence import Passage, Span, is_code, words_of
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._trace import Search, Trace
-from tercel.routing._words import WORD, fold, split_name, stem, stems
+from tercel.routing._words import FUNCTION_WORDS, WORD, fold, split_name, stem, stems
 
 _MIN_LIKENESS = 0.75
 _MIN_LIKENESS_OF_WORDS = 0.6
@@ -59,11 +59,17 @@ def _in_known_folder(value: str, search: Search) -> Trace | None:
     path = _PATH.fullmatch(value)
     if not path or not (places := _occurrences(path["name"], search.request)):
         return None
-    is_whole = [span for span in places if span in (*search.request.codes, *search.request.quotes)]
+    request = search.request
+    wholes = {*request.codes, *request.quotes}
+    named = (request.text[slice(*span)].rstrip("/\\") for span in wholes)
+    if any(re.search(r"[/\\]", other) and other != path["folder"] for other in named):
+        return None  # The request has a folder of its own.
     spellings = (path["folder"], json.dumps(path["folder"], ensure_ascii=False)[1:-1])
-    ends = "|".join(rf"(?<![\w/\\.~-]){re.escape(one)}[/\\]?(?![\w/\\-])" for one in spellings)
-    is_known = any(re.search(ends, passage.text) for passage in search.passages)
-    return Trace.at(value, search.request, is_whole[0]) if is_whole and is_known else None
+    folder = "|".join(map(re.escape, spellings))
+    whole = re.compile(rf"(?<![\w/\\.~-])(?:{folder})[/\\]?(?![\w/\\-]|\.\w)")
+    place = next((span for span in places if span in wholes), None)
+    is_known = any(whole.search(passage.text) for passage in search.passages)
+    return Trace.at(value, request, place) if place and is_known else None
 
 
 def _filled_in(value: str, parameter: Parameter, search: Search) -> Trace | None:
@@ -77,14 +83,16 @@ def _filled_in(value: str, parameter: Parameter, search: Search) -> Trace | None
         filling, _, rest = rest.partition(piece) if piece else ("", "", rest)
         fillings.append(filling)
     request = search.request
-    places = [_occurrences(filling, request) if filling else [] for filling in (*fillings, rest)]
+    unfilled = {"", *FUNCTION_WORDS, *(blank[1:-1] for blank in _BLANK.findall(str(template)))}
+    places = [[] if one in unfilled else _occurrences(one, request) for one in (*fillings, rest)]
     return Trace.at(value, request, *(found[0] for found in places)) if all(places) else None
 
 
 def without_example(value: str, parameter: Parameter, search: Search) -> str:
-    """A command without a last step that only the description's example has."""
+    """A command without a last `echo` that only the description's example has."""
     first, joint, last = value.rpartition(" && ")
-    if not (parameter.is_program and first and joint + last in parameter.description):
+    is_copied = last.startswith("echo ") and joint + last in parameter.description
+    if not (parameter.is_program and first and is_copied):
         return value
     return value if find_words(last, search.request, search, share=0.0) else first
 

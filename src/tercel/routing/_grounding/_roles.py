@@ -9,7 +9,7 @@ from itertools import combinations
 from tercel.routing._grounding._evidence import words_of
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._trace import Search, Trace
-from tercel.routing._words import akin
+from tercel.routing._words import akin, split_name
 
 _LEAD_CHARS = 48
 _MAX_VALUES = 16
@@ -20,19 +20,28 @@ _LINK = re.compile(r"""(?: (?:of|is|by|as))? ?[:=]? ?['"“‘$]?""")
 def with_roles_mended(
     traces: Mapping[str, Trace], parameters: Mapping[str, Parameter], search: Search
 ) -> dict[str, Trace]:
-    """Swap two values if the request labels one as the other's, and neither as its own."""
+    """Swap two values that the request labels as each other's.
+
+    One label is not enough, as "Text Mom I'm late" shows, unless it is a name like `written_by`.
+    """
     mended = dict(traces)
     placed = [parameters[n] for n, trace in traces.items() if trace.spans and n in parameters]
     for one, other in combinations(placed[:_MAX_VALUES], 2):
         if not _are_alike(one, other):
             continue
         first, second = mended[one.name], mended[other.name]
-        is_crossed = _labels(one, other, second, search) or _labels(other, one, first, search)
+        crossed = [one] if _labels(one, other, second, search) else []
+        crossed += [other] if _labels(other, one, first, search) else []
+        is_crossed = len(crossed) == 2 or any(_is_agent(parameter) for parameter in crossed)
         is_straight = _labels(one, other, first, search) or _labels(other, one, second, search)
         is_straight = is_straight or _counts(one, first, search) or _counts(other, second, search)
         if is_crossed and not is_straight:
             mended[one.name], mended[other.name] = second, first
     return mended
+
+
+def _is_agent(parameter: Parameter) -> bool:
+    return split_name(parameter.name).lower().endswith(" by")
 
 
 def _are_alike(one: Parameter, other: Parameter) -> bool:

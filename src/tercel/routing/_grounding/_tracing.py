@@ -87,7 +87,8 @@ def _trace(value: Any, parameter: Parameter, odds: float | None, search: Search)
         return _trace_parts(value, parameter, odds, search)
     if isinstance(value, str):
         value = without_example(value, parameter, search)
-    trace = _find(value, parameter, search)
+    trace = find_code(value, parameter, odds, search) if type(value) is int else None
+    trace = trace or _find(value, parameter, search)
     if trace is None:
         trace = Trace(value, unfound_source(value, parameter, odds, search))
     search.taken += trace.spans
@@ -150,8 +151,6 @@ def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
             return None
         is_wanted = value and not denies_flag(parameter, cue, search)
         return Trace.at(is_wanted, search.request, (cue.start, cue.end))
-    if isinstance(value, int) and (trace := find_code(value, parameter, search)):
-        return trace
     if isinstance(value, int | float):
         return find_number(value, parameter, search)
     if not isinstance(value, str):
@@ -173,7 +172,7 @@ def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
         if re.fullmatch(r"-?\d{1,15}(?:\.\d+)?", value):
             return _find_numeral(value, parameter, search)
     trace = find_text(value, parameter, search)
-    return trace and replace(trace, value=as_listed(trace.value, parameter))
+    return trace and replace(trace, value=as_listed(trace.value, parameter, search))
 
 
 def _find_numeral(value: str, parameter: Parameter, search: Search) -> Trace | None:
