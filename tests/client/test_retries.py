@@ -119,6 +119,16 @@ def test_a_run_that_died_gives_the_error_that_says_most(client, daemon, failure,
     assert (caught.value.status_code, caught.value.safe_to_repeat) == (status, False)
 
 
+@pytest.mark.parametrize("code", ["cancelled", "session_lost"])
+def test_a_turn_that_was_cut_short_may_have_had_its_effect(client, daemon, code):
+    daemon.says(refusal(409, code))
+
+    with pytest.raises(HawkAPIError) as caught:
+        client.chat("Pay")
+
+    assert (caught.value.code, caught.value.safe_to_repeat) == (code, False)
+
+
 def test_doubt_outlasts_later_harmless_failures(client, daemon):
     daemon.says(refusal(502), OUR_HEALTH, refusal(429), refusal(429), refusal(429))
 

@@ -233,7 +233,8 @@ class Connection:
 def _may_have_acted(error: HawkAPIError) -> bool:
     if error.status_code is None:
         return error.code != _UNREACHABLE
-    return error.status_code >= 500 or error.code in (_IN_PROGRESS, _INCOMPLETE)
+    begun = (_IN_PROGRESS, _INCOMPLETE, "cancelled", "session_lost")
+    return error.status_code >= 500 or error.code in begun
 
 
 def _encode(body: WireModel) -> bytes:
