@@ -40,7 +40,7 @@ Out = TypeVar("Out")
 _IO_DEPTH = -1
 _LOCK_POLL_SECONDS = 0.05
 _WIND_DOWN_SECONDS = 0.25
-_SIGNAL_POLL_SECONDS = 0.2
+SIGNAL_POLL_SECONDS = 0.2
 _CLEAN_UP_SECONDS = 1.0
 
 
@@ -154,7 +154,7 @@ def settle(future: futures.Future[Any], timeout_seconds: float | None = None) ->
 def _wait_for_any(awaited: tuple[futures.Future[None], ...], seconds: float | None) -> None:
     # Ctrl-C does not end a wait on Windows, nor elsewhere if another thread gets the signal.
     is_main = threading.current_thread() is threading.main_thread()
-    longest = _SIGNAL_POLL_SECONDS if is_main else threading.TIMEOUT_MAX
+    longest = SIGNAL_POLL_SECONDS if is_main else threading.TIMEOUT_MAX
     left = math.inf if seconds is None else seconds
     deadline = time.monotonic() + left
     while not futures.wait(awaited, min(left, longest), futures.FIRST_COMPLETED).done:

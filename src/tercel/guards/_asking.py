@@ -11,9 +11,10 @@ import queue
 import threading
 from collections.abc import Awaitable
 from concurrent import futures
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from tercel._runtime import submit, wait
+from tercel._runtime import SIGNAL_POLL_SECONDS, submit, wait
 from tercel.guards._turn import Approver, TurnState
 from tercel.messages import ToolCall
 
@@ -43,13 +44,19 @@ def take_asking(step: Awaitable[T], turn: TurnState, approve: Approver) -> T:
     future = submit(step)
     try:
         future.add_done_callback(lambda _: questions.put(None))
-        while question := questions.get():
+        while question := _next(questions):
             call, reason, answer = question
             answer.set_result(_outcome(approve, call, reason))
         return future.result()
     finally:
         future.cancel()
         turn._approve = None
+
+
+def _next(questions: queue.SimpleQueue[_Question | None]) -> _Question | None:
+    while True:  # On Windows, Ctrl-C does not end a wait that has no timeout.
+        with suppress(queue.Empty):
+            return questions.get(timeout=SIGNAL_POLL_SECONDS)
 
 
 def _outcome(approve: Approver, call: ToolCall, reason: str) -> tuple[Any, BaseException | None]:

@@ -42,6 +42,7 @@ def test_a_vendor_s_token_is_replaced_whole(prefix, length):
         ("postgres://app:{}@localhost/db", "p@ss:word", "URL_PASSWORD"),
         ("redis://:{}@localhost", "abc", "URL_PASSWORD"),
         ("DB_PASSWORD={}\nA=1", "swordfish", "CREDENTIAL"),
+        ("Server=a;uid=b;pwd={};", "/Xy9kLm2q", "CREDENTIAL"),
         ("Server=a;Pwd={};Port=1", "ab;c&d1", "CREDENTIAL"),
         ('{{"password": "{}", "a": 1}}', r"correct \" horse " * 9, "CREDENTIAL"),
         (r"{{\"password\": \"{}\"}}", "two words", "CREDENTIAL"),

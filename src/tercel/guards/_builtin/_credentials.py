@@ -141,7 +141,8 @@ def _is_credential(name: Match, value: str, is_literal: bool) -> bool:
     if len(value) < 4 or _PLACEHOLDER.match(value):
         return False
     if name["password"]:
-        is_folder = name["password"] in ("PWD", "pwd") and value.startswith("/")
+        is_path = value.startswith("/") and (name["password"] == "PWD" or "/" in value[1:])
+        is_folder = name["password"] in ("PWD", "pwd") and is_path
         return not is_folder and (is_literal or bool(_RANDOM.match(value)))
     start = name.start("name")
     is_cursor = _CURSOR.search(name.string, max(start - _HEAD_CHARS, 0), start)

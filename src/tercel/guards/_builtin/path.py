@@ -110,7 +110,8 @@ class PathOrbital(Orbital):
             return real
         inside = Path(real).relative_to(self.folder).as_posix()
         # A tool might take such a name for a home folder, and a program for an option.
-        return f"./{inside}" if inside.startswith(("~", "-")) else inside
+        # A "./" in front would not do, since `Path` drops it.
+        return real if inside.startswith(("~", "-")) else inside
 
     def _argument_names(self) -> tuple[str, ...]:
         return tuple(self.arguments)
