@@ -85,7 +85,7 @@ def _serve_http(terminal: Terminal, server: Server[Any], port: int, api_key: str
 
     from tercel.daemon._access import Access
     from tercel.daemon._http import ApiError
-    from tercel.daemon._server import _stopping_on_signals, listen
+    from tercel.daemon._server import listen, stopping_on_signals
 
     access, app = Access(api_key, keyless=False, hosts=()), server.streamable_http_app()
 
@@ -103,7 +103,7 @@ def _serve_http(terminal: Terminal, server: Server[Any], port: int, api_key: str
             guarded, log_config=None, ws="none", timeout_graceful_shutdown=_DRAIN_SECONDS
         )
     )
-    with listen("127.0.0.1", port) as listener, _stopping_on_signals(http):
+    with listen("127.0.0.1", port) as listener, stopping_on_signals(http):
         entry = {
             "type": "http",
             "url": f"http://127.0.0.1:{listener.getsockname()[1]}/mcp",

@@ -76,7 +76,7 @@ def run(
     server = _Server(config, app.state.jobs, drain_seconds)
     allow_open_files()
     share_one_heap()
-    with _stopping_on_signals(server):
+    with stopping_on_signals(server):
         try:
             write_run_file(daemon)
         except (OSError, RuntimeError) as error:
@@ -124,7 +124,7 @@ class _Server(uvicorn.Server):
 
 
 @contextmanager
-def _stopping_on_signals(server: _Server) -> Iterator[None]:
+def stopping_on_signals(server: uvicorn.Server) -> Iterator[None]:
     """Uvicorn listens for fewer of them, and only once the run file is written."""
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [getattr(signal, name) for name in _SIGNALS if is_main and hasattr(signal, name)]
