@@ -25,6 +25,7 @@ Refusal = Literal["screened", "declined", "objected", "lacking"]
 """Made before the model's pass, by the model, against its calls, or for want of a value."""
 
 _FLOOR = 1e-3
+_USUAL_SURENESS = 0.75
 
 
 @dataclass(frozen=True)
@@ -65,18 +66,21 @@ def signals(
         found |= {"nearness": NEAR + 0.2, "named": 0.5, "explained": 0.7, "spare_values": 0.0}
         found |= {"opening": 0.5, "lead": 0.0, "undone": 0.0}
     if reports[0].odds is not None:
-        values = [_sureness(value) for report in reports for value in report.values if value.kept]
+        values = [_sureness(v, bool(reading.done)) for r in reports for v in r.values if v.kept]
         found["name_logodds"] = math.log(max(min(r.odds or 0.0 for r in reports), _FLOOR))
         found["value_odds"] = min(values, default=1.0)
     return found
 
 
-def _sureness(value: ValueReport) -> float:
+def _sureness(value: ValueReport, is_later_step: bool) -> float:
     """The model's odds of a value, which fall with each word even where it only copies."""
     if value.value != value.written:
         return 1.0  # They are the odds of something that the request has overruled.
     words = max(1, len(WORD.findall(str(value.written))))
-    return math.pow(value.odds or 0.0, 1 / math.sqrt(words))
+    sureness = math.pow(value.odds or 0.0, 1 / math.sqrt(words))
+    # After a result most of the odds go to repeating the last call, which steering rules out.
+    is_steered = is_later_step and value.source in ("request", "result")
+    return max(sureness, _USUAL_SURENESS) if is_steered else sureness
 
 
 def _is_labelled(call: TracedCall, said: set[str]) -> bool:
