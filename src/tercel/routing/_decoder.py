@@ -247,7 +247,17 @@ def _choose(matcher: Matcher, stream: _Stream, bias: Bias | None) -> Step | None
     if not allowed:
         return Step(len(text), _last_resort(matcher, odds), _UNSEEN_LOGPROB, 0.0)
     best = max(allowed, key=lambda c: c.logprob + (bias(text + c.text) if bias else 0.0))
-    return Step(len(text), best.text, best.logprob, sum(math.exp(c.logprob) for c in allowed))
+    chosen = _with_first_quote(best.text, matcher)
+    return Step(len(text), chosen, best.logprob, sum(math.exp(c.logprob) for c in allowed))
+
+
+def _with_first_quote(token: str, matcher: Matcher) -> str:
+    """Open the first string of a list that the model opens.
+
+    `["` is one token, so after a bare `[` no quote is offered, and the list would stay empty.
+    """
+    is_bare = token.endswith("[") and set(matcher.next_bytes(token.encode())) == set(b'"]')
+    return f'{token}"' if is_bare else token
 
 
 def _last_resort(matcher: Matcher, odds: Sequence[Candidate]) -> str:
