@@ -1,5 +1,7 @@
 """Which tool is next, and whether one is, where the model alone would choose badly."""
 
+from typing import Literal
+
 import pytest
 
 from tercel import Router, tool
@@ -118,3 +120,26 @@ def test_a_word_for_undoing_may_only_describe_a_thing():
         """Find rooms that are free."""
 
     assert decide("Empty rooms on Friday", Fixed('[find_rooms(day="Friday")]'), [find_rooms]).calls
+
+
+def test_a_list_that_the_model_opens_without_a_quote_is_not_left_empty():
+    def find_hotel(town: str, extras: list[Literal["pool", "sauna"]]) -> str:
+        """Find a hotel."""
+
+    weights = {'[Literal["pool"]]': 9, '["pool"]': 1}
+    wishes = {f'[find_hotel(town="Hull", extras={x})]': weight for x, weight in weights.items()}
+
+    decision = decide("Find a hotel in Hull with a pool", Wishful(wishes), [find_hotel])
+
+    assert calls(decision) == [("find_hotel", {"town": "Hull", "extras": ["pool"]})]
+
+
+def test_a_name_that_a_code_stands_for_is_not_left_over():
+    def exchange_rate(currency: str) -> float:
+        """Get the exchange rate of a currency."""
+
+    model = Wishful('[exchange_rate(currency="JPY")]')
+
+    decision = decide("Get the exchange rate of the Japanese Yen", model, [exchange_rate])
+
+    assert decision.explanation.signals["spare_values"] == 0

@@ -86,16 +86,7 @@ class Steering:
         return max((prior[name] for name in prior if name.startswith(call.name)), default=0.0)
 
     def _prior(self, coverage: Coverage) -> dict[str, float]:
-        reading = self._reading
-        parts = [p for p in reading.parts if not p.negated and p.nearness[p.best] >= NEAR]
-        parts.append(Part((0, 0), reading.request.text, False, reading.whole))
-        unused = [p for p in reading.parts if overlaps(p.span, coverage.spare_values)]
-        left = [] if coverage.calls else parts
-        if coverage.calls and all(part.nearness[part.best] >= NEAR for part in unused):
-            left = [p for p in reading.parts if p in coverage.undone_parts or p in unused]
-        # The model takes values in the request's order, so a name out of turn gets the wrong ones.
-        first, *later = (_leads(part, by_name=bool(left)) for part in left or parts)
-        charge = _OUT_OF_TURN if left else 0.0
+        first, later, charge = _parts_in_turn(coverage)
         scores = {
             name: max([first[name], *(leads[name] + charge for leads in later)])
             + _READY * readiness(tool, self._reading.passages)
@@ -148,6 +139,27 @@ class Steering:
             found = prospects(tool, arguments, passages, self.coverage(before).spent)
             self._prospects[key] = {name: _PROSPECT[prospect] for name, prospect in found.items()}
         return self._prospects[key]
+
+
+def _parts_in_turn(coverage: Coverage) -> tuple[dict[str, float], list[dict[str, float]], float]:
+    """The tools' leads for the part that is next, those for other parts, and the charge on these.
+
+    The model takes values in the request's order, so a name out of turn gets the wrong ones.
+    """
+    reading = coverage.reading
+    parts = [p for p in reading.parts if not p.negated and p.nearness[p.best] >= NEAR]
+    parts.append(Part((0, 0), reading.request.text, False, reading.whole))
+    unused = [p for p in reading.parts if overlaps(p.span, coverage.spare_values)]
+    near = [part for part in unused if part.nearness[part.best] >= NEAR]
+    left = [p for p in reading.parts if p in coverage.undone_parts or p in near]
+    if not coverage.calls or (left and near == unused):
+        first, *later = (_leads(p, by_name=True) for p in (left if coverage.calls else parts))
+        return first, later, _OUT_OF_TURN
+    # A value that is left over, and near no tool, may be for any of them.
+    later = [_leads(part, by_name=False) for part in parts]
+    if coverage.undone_parts:
+        return _leads(left[0], by_name=True), later, _OUT_OF_TURN
+    return later[0], later, 0.0
 
 
 def _leads(part: Part, *, by_name: bool) -> dict[str, float]:

@@ -136,3 +136,10 @@ def test_a_value_is_not_cut_down_to_another_target(value, description):
 )
 def test_a_choice_that_the_request_holds_is_not_traded_for_a_lesser_one(text, choices):
     assert ground(text, {"mode": choices[0]}, mode={"enum": choices}) == {"mode": choices[0]}
+
+
+def test_a_choice_in_a_later_clause_is_left_for_its_own_call():
+    text = "Make a smooth 440 Hz tone, then a square one at 880 Hz"
+    written = {"hertz": 440, "wave": "sine"}
+
+    assert ground(text, written, ["wave"], wave={"enum": ["sine", "square"]}) == {"hertz": 440}

@@ -131,3 +131,8 @@ def test_a_numeral_is_taken_before_a_word_that_might_mean_it():
     (value,) = trace("No full text. Drop it from 100 up.", {"height": 100}).traces.values()
 
     assert value.excerpt == "100"
+
+
+@pytest.mark.parametrize("height", ["5'11\"", "5' 11''", "5′11″", "5'11"])
+def test_feet_and_inches_are_one_length(height):
+    assert ground(f"I am {height} tall", {"height_inches": 511}) == {"height_inches": 71}

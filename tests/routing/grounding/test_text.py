@@ -169,3 +169,10 @@ def test_a_command_keeps_a_real_step_that_the_example_also_has():
     written = {"command": "git commit -am x && git push"}
 
     assert ground("Commit and upload my changes", written, command=schema) == written
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"), [("Start with an empty list", {"items": []}), ("Go", {})]
+)
+def test_an_empty_list_must_be_asked_for(text, kept):
+    assert ground(text, {"items": []}) == kept

@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 from tercel.routing._grounding._cues import spare_words
+from tercel.routing._grounding._evidence import Span
 from tercel.routing._grounding._find_text import find_words
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._trace import Search, Source
@@ -27,6 +28,7 @@ _VERY_SURE = 0.85
 _RELATED = 0.35
 _SYNONYM = 0.6
 _MAX_COMPARED = 64
+_NAME = re.compile(r"(?<=[\w,] )[A-Z]\w+(?: [A-Z]\w+){0,3}")
 _EXAMPLE = re.compile(r"\b(?:e\.?g\b|such as|for example|for instance|like|example)(.*)", re.I)
 
 
@@ -42,6 +44,19 @@ def unfound_source(value: Any, parameter: Parameter, odds: float | None, search:
         is_code = isinstance(value, str) and ABBREVIATION.fullmatch(value)
         follows = bool(is_code and _reaches(odds, _VERY_SURE) and spare_words(search))
     return "derived" if follows else "nowhere"
+
+
+def abbreviated_name(value: Any, search: Search) -> tuple[Span, ...]:
+    """The unused name that a code such as `JPY` or `NY` is short for, if the request has one."""
+    if not (isinstance(value, str) and len(value) > 1 and value.isupper() and value.isalpha()):
+        return ()
+    request = search.request
+    for name in _NAME.finditer(request.text):
+        letters = name[0].upper()
+        is_like = letters[0] == value[0] and value[1] in letters[1:]
+        if is_like and search.wear(request, *name.span()) == (False, False):
+            return (name.span(),)
+    return ()
 
 
 def _reaches(odds: float | None, bar: float) -> bool:

@@ -13,6 +13,7 @@ from tercel.routing._grounding._trace import Search, Trace
 
 # Room for a hyphen, or a word such as "of".
 _MAX_GAP_CHARS = 5
+_NEW_CLAUSE = re.compile(r"\b(?:then|also|next)\b|[.?!;] ", re.IGNORECASE)
 _SURE = 0.85
 
 
@@ -30,7 +31,7 @@ def find_choice(value: str, parameter: Parameter, search: Search) -> Trace | Non
         whole = [named for named in fresh if _is_one_phrase(named.spans)]
         rivals = [named for named in whole if _shares_some(named, trace)]
         return rivals[0] if len(rivals) == 1 else trace
-    if len(fresh) == 1:
+    if len(fresh) == 1 and not _is_for_a_later_call(fresh[0], search):
         return fresh[0]
     if is_ruled_out:
         return Trace(value, "nowhere")
@@ -51,6 +52,14 @@ def _shares_some(one: Trace, other: Trace) -> bool:
     """Whether `one` has some of the words of `other`, and some of its own."""
     ours, theirs = set(one.spans), set(other.spans)
     return bool(ours & theirs and ours - theirs)
+
+
+def _is_for_a_later_call(named: Trace, search: Search) -> bool:
+    """Whether `named` is in a later clause than this call's values, with numbers of its own."""
+    request, start = search.request, named.spans[0][0]
+    end = max((end for _, end in search.taken), default=start)
+    has_own = any(q.start > end and not q.loose for q in request.quantities)
+    return has_own and bool(_NEW_CLAUSE.search(request.text, end, start))
 
 
 def _is_one_phrase(spans: tuple[Span, ...]) -> bool:

@@ -35,6 +35,7 @@ _MAX_SCALED = 10**15
 _MAX_OTHERS = 12
 _CURRENCIES = ("$", "€", "£")
 _FRACTION = re.compile(r"[¼-¾⅓⅔]|[1-7]/[2-8]")
+_FEET_AND_INCHES = re.compile(r"\d['’′] ?\d\d?(?:[\"”″]|''|(?![\w'’]))")
 _LISTING = re.compile(r" ?[-–] ?|,? (?:and|or|to) |, ")
 
 _GROUPED = r"\d{1,3}(?:[ '’\u00a0\u202f]\d{3})+(?:[.,]\d+)?(?!\d)"
@@ -120,6 +121,9 @@ def find_quantities(text: str) -> list[Quantity]:
 
 def _joined(first: Quantity, second: Quantity, text: str) -> Quantity | None:
     """`1 hour` and `30 minutes` as one quantity."""
+    if _FEET_AND_INCHES.match(text, first.start) and second.start - first.end <= len("' "):
+        first = replace(first, end=second.start, unit=UNITS["foot"])
+        second = replace(second, unit=UNITS["inch"])
     if text[first.end : second.start].strip() not in ("", "and") or len(first.others) > _MAX_OTHERS:
         return None
     if first.unit == UNITS["h"] and second.unit == UNITS["m"]:

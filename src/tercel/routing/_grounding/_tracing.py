@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tercel.routing._grounding._cues import denies_flag, flag_cue
-from tercel.routing._grounding._derivation import ABBREVIATION, unfound_source
+from tercel.routing._grounding._derivation import ABBREVIATION, abbreviated_name, unfound_source
 from tercel.routing._grounding._evidence import Passage, Span
 from tercel.routing._grounding._find_choice import as_listed, find_choice, find_code
 from tercel.routing._grounding._find_moment import find_date, find_time
@@ -17,6 +17,7 @@ from tercel.routing._grounding._find_text import find_text, without_example
 from tercel.routing._grounding._parameters import Parameter
 from tercel.routing._grounding._roles import with_roles_mended
 from tercel.routing._grounding._trace import Likeness, Search, Source, Trace, new_search
+from tercel.routing._words import stem
 from tercel.tools import Tool
 
 _WEAKEST_FIRST: tuple[Source, ...] = (
@@ -90,7 +91,8 @@ def _trace(value: Any, parameter: Parameter, odds: float | None, search: Search)
     trace = find_code(value, parameter, odds, search) if type(value) is int else None
     trace = trace or _find(value, parameter, search)
     if trace is None:
-        trace = Trace(value, unfound_source(value, parameter, odds, search))
+        source = unfound_source(value, parameter, odds, search)
+        trace = Trace(value, source, spans=abbreviated_name(value, search) * (source == "derived"))
     search.taken += trace.spans
     return trace
 
@@ -153,6 +155,8 @@ def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
         return Trace.at(is_wanted, search.request, (cue.start, cue.end))
     if isinstance(value, int | float):
         return find_number(value, parameter, search)
+    if value == [] and (places := search.request.places(stem("empty"))):
+        return Trace.at(value, search.request, places[0])
     if not isinstance(value, str):
         return None
     if parameter.choices:
