@@ -4,10 +4,12 @@ import json
 
 import pytest
 
-from fuzz import streams
+from fuzz import calls, streams
 from fuzz.cutting import one_by_one
 from fuzz.readers import read_as_backend, read_as_client
 from fuzz.streams import EVENTS, JSON
+from tercel.errors import CallError
+from tercel.routing._parsing import parse_reply
 
 
 def read(reader, body):
@@ -58,3 +60,20 @@ def test_a_daemons_reply_can_be_printed(kind, body):
 
     assert outcome.items[0].text == outcome.response.response == "\ufffd"
     assert outcome.response.tool_calls[0].arguments == {"a": "\ufffd"}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<start_function_call>call:{}\0```es_function_call>",
+        "<|tool_call>call:{x:1}<tool_call|>",
+        "<function= ></function>",
+        '<function="">{"x": 1}</function>',
+        '<tool_call>{"name": "", "arguments": {}}</tool_call>',
+    ],
+)
+def test_a_call_with_no_name_is_refused_in_every_format(reply):
+    calls.check(reply.encode(), one_by_one)
+
+    with pytest.raises(CallError, match="names no tool"):
+        parse_reply(reply, calls.NAMES)

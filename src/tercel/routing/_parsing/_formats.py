@@ -78,7 +78,7 @@ def skip_separator(reader: Reader) -> None:
 
 def read_xml_call(reader: Reader) -> RawCall:
     """Read on from `<function=`. The values stay text: only the tool knows their types."""
-    name = _read_xml_name(reader)
+    name = _tool_name(_read_xml_name(reader))
     arguments: dict[str, Any] = reader.value() if reader.sees("{") else {}
     whole = reader.text[reader.position - 1] == "}"
     while reader.take(_PARAMETER):
@@ -111,8 +111,14 @@ def _read_single(reader: Reader) -> list[RawCall]:
     if not reader.take("[ARGS]"):
         if not reader.sees("{"):
             raise reader.unexpected(f"the arguments of {excerpt(name)}", "[ARGS]", "[CALL_ID]")
-        name = name.removeprefix(GEMMA_PREFIX)
+        name = _tool_name(name.removeprefix(GEMMA_PREFIX))
     return [RawCall(name, read_arguments(reader.value()))]
+
+
+def _tool_name(name: str) -> str:
+    if not name:
+        raise bad_syntax("it names no tool")
+    return name
 
 
 def _read_python_call(reader: Reader, name: str) -> RawCall:
