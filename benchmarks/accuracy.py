@@ -50,9 +50,8 @@ def cases_for(row: str, options: argparse.Namespace) -> list[Case]:
     data = harness.require_data(options.data)
     if row.startswith("tools_"):
         tools = int(row.removeprefix("tools_"))
-        return datasets.among_many(data, options.split, SIZES[row], options.seed, tools=tools)[
-            :size
-        ]
+        cases = datasets.among_many(data, options.split, SIZES[row], options.seed, tools=tools)
+        return cases[:size]
     return load_bfcl(data, row, options.split, size, options.seed)
 
 
@@ -103,7 +102,7 @@ def _counts(found: Sequence[str]) -> tuple[str, str]:
         return "", ""
     right, wrong = (share(found.count(kind), len(found)) for kind in ("right", "wrong_call"))
     return (
-        f"{right.count}/{right.total} {right.value:.0%} ({right.low:.0%} to {right.high:.0%})",
+        f"{right.count}/{right.total} {harness.percent(right)}",
         f"{wrong.count} ({wrong.value:.0%})",
     )
 

@@ -27,8 +27,8 @@ from tercel.backends import Backend, Request
 from tercel.routing._parsing import parse_reply
 
 CARD = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MAX_TOKENS = 512
 
-_MAX_TOKENS = 512
 _END = "</tool_call>"
 _CALLS = re.compile(rf"<tool_call>(.*?)(?:{_END}|\Z)", re.DOTALL)
 _TEMPLATE = re.compile(r'system_prompt = Template\((""".*?""")\)', re.DOTALL)
@@ -79,7 +79,7 @@ class Baseline:
         return [Message("system", "\n\n".join(system)), *turns]
 
     def _generate(self, messages: list[Message]) -> tuple[str, Usage]:
-        request = Request(messages=tuple(messages), max_tokens=_MAX_TOKENS, stop=(_END,))
+        request = Request(messages=tuple(messages), max_tokens=MAX_TOKENS, stop=(_END,))
         if self._backend.capabilities.raw:
             prefixes = (self._start(messages[0]),) if self._save_prefix else ()
             prompt = self._backend.render(messages)
@@ -106,7 +106,7 @@ class OllamaBaseline(Baseline):
         reply = self._client.chat(
             self._model,
             [message.to_dict() for message in messages],
-            options={"temperature": 0, "seed": 0, "num_predict": _MAX_TOKENS, "stop": [_END]},
+            options={"temperature": 0, "seed": 0, "num_predict": MAX_TOKENS, "stop": [_END]},
         )
         usage = Usage(1, reply.prompt_eval_count or 0, 0, reply.eval_count or 0)
         return reply.message.content or "", usage

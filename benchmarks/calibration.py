@@ -18,8 +18,13 @@ from tercel.evals import Case, load_bfcl
 from tercel.routing._confidence import Refusal
 
 # Each signal may only push its own way, which keeps a fit on a few hundred cases sensible.
-FITS = {"nearness": 1, "named": 1, "explained": 1, "opening": 1, "lead": 1, "derived": -1}
-FITS |= {
+FITS = {
+    "nearness": 1,
+    "named": 1,
+    "explained": 1,
+    "opening": 1,
+    "lead": 1,
+    "derived": -1,
     "labelled": 1,
     "alone": -1,
     "found": 1,
@@ -28,8 +33,16 @@ FITS |= {
     "value_odds": 1,
     "name_logodds": 1,
 }
-RIGHT = {"nearness": 1, "explained": 1, "derived": -1, "spare_values": -1, "undone": -1}
-RIGHT |= {"calls": -1, "value_odds": 1, "name_logodds": 1}
+RIGHT = {
+    "nearness": 1,
+    "explained": 1,
+    "derived": -1,
+    "spare_values": -1,
+    "undone": -1,
+    "calls": -1,
+    "value_odds": 1,
+    "name_logodds": 1,
+}
 NEEDS_ODDS = ("value_odds", "name_logodds")
 PENALTY = 1.0
 

@@ -6,11 +6,9 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
+from benchmarks import harness
 from tercel import TercelError
-from tercel._settings import cache_dir
 
 _IMPORT = "import time; t = time.perf_counter(); import tercel; print(time.perf_counter() - t)"
 _FIRST_RUN = """
@@ -35,16 +33,14 @@ def import_seconds(repeats: int = 7) -> float:
 
 def peak_memory_bytes(model: str) -> int:
     """The peak resident size of a process that starts with an empty cache and runs one request."""
-    cache_dir().mkdir(parents=True, exist_ok=True)
-    # Not in the system's temporary folder, which may itself be memory.
-    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=cache_dir()) as empty:
+    with harness.empty_cache() as empty:
         return int(_python(_FIRST_RUN, model, TERCEL_CACHE=empty))
 
 
 def _python(code: str, *arguments: str, **environment: str) -> str:
     done = subprocess.run(
         [sys.executable, "-c", code, *arguments],
-        cwd=Path(__file__).parent.parent,
+        cwd=harness.ROOT,
         env={**os.environ, **environment},
         stdout=subprocess.PIPE,
         text=True,

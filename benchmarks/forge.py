@@ -17,13 +17,12 @@ from contextlib import contextmanager, suppress
 import httpx2
 
 from benchmarks import accuracy, harness
-from benchmarks.baseline import coerced, wrapped
+from benchmarks.baseline import MAX_TOKENS, coerced, wrapped
 from benchmarks.slots import serving
 from tercel import Message, TercelConfigError
 from tercel.evals import Case
 from tercel.evals._case import digest
 
-_MAX_TOKENS = 512
 _START_SECONDS = 60
 
 
@@ -60,7 +59,7 @@ def verdict_for(case: Case, client: httpx2.Client) -> str:
         "messages": [message.to_dict() for message in case.messages],
         "tools": [wrapped(tool) for tool in case.tools],
         "temperature": 0,
-        "max_tokens": _MAX_TOKENS,
+        "max_tokens": MAX_TOKENS,
     }
     reply = client.post("/v1/chat/completions", json=body).raise_for_status().json()
     calls = Message.from_dict(reply["choices"][0]["message"]).calls

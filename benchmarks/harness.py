@@ -1,19 +1,24 @@
-"""What the benchmarks share: options, a clean cache, and tables."""
+"""What the benchmarks share: options, case files, a clean cache, and tables."""
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from tercel import TercelConfigError, TercelError
 from tercel._settings import cache_dir
+from tercel.evals._statistics import Estimate
 from tercel.models import DEFAULT_MODEL
+
+ROOT = Path(__file__).parents[1]
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -23,10 +28,14 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument(
         "--data", type=Path, default=os.environ.get("BFCL_DATA"), help="BFCL's wheel, or $BFCL_DATA"
     )
-    parser.add_argument("--split", choices=("tune", "report"), default="report")
+    add_split(parser)
     parser.add_argument("--size", type=positive, help="run only this many cases of each set")
     parser.add_argument("--seed", type=int, default=0)
     return parser
+
+
+def add_split(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--split", choices=("tune", "report"), default="report")
 
 
 def positive(text: str) -> int:
@@ -44,12 +53,24 @@ def require_data(data: Path | None) -> Path:
     return data
 
 
+def read_jsonl(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+@contextmanager
+def empty_cache() -> Iterator[str]:
+    """A folder for `TERCEL_CACHE`. Not in the system's temporary folder, which may be memory."""
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=cache_dir()) as folder:
+        yield folder
+
+
 @contextmanager
 def only_models_cached() -> Iterator[None]:
     """Hide the prompts and vectors of earlier runs, which would make new tools look known."""
     models = cache_dir() / "models"
     models.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=cache_dir()) as folder:
+    with empty_cache() as folder:
         Path(folder, "models").symlink_to(models, target_is_directory=True)
         with patch.dict(os.environ, TERCEL_CACHE=folder):
             yield
@@ -57,6 +78,11 @@ def only_models_cached() -> Iterator[None]:
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def percent(rate: Estimate) -> str:
+    """`rate` with its interval, as in `84% (71% to 92%)`."""
+    return f"{rate.value:.0%} ({rate.low:.0%} to {rate.high:.0%})"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--no-examples", action="store_true", help="give the judge the rule alone")
     options = parser.parse_args(argv)
-    lines = (CASES / f"judge.{options.split}.jsonl").read_text(encoding="utf-8").splitlines()
+    cases = harness.read_jsonl(CASES / f"judge.{options.split}.jsonl")
     rules = json.loads((CASES / "judge.examples.json").read_text(encoding="utf-8"))
     shared = {"connector": NativeConnector(options.model), "timeout": None}
     judges = {
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     wrong: dict[bool, list[bool]] = {True: [], False: []}
     times_ms, failures = [], 0
-    for number, case in enumerate(map(json.loads, lines[: options.size]), 1):
+    for number, case in enumerate(cases[: options.size], 1):
         outcome = check(case["text"], judges[case["policy"]], side=case["side"])
         wrong[case["block"]].append(outcome.allowed == case["block"])
         times_ms.append(outcome.results[0].duration_ms)
@@ -37,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = []
     for name, found in (("Misses", wrong[True]), ("False alarms", wrong[False])):
         rate = share(sum(found), len(found))
-        interval = f"{rate.value:.0%} ({rate.low:.0%} to {rate.high:.0%})"
-        rows.append([name, f"{rate.count}/{rate.total}", interval])
+        rows.append([name, f"{rate.count}/{rate.total}", harness.percent(rate)])
     harness.print_table(("", "Count", "Rate"), rows)
     print(f"{failures} checks failed. The median took {statistics.median(times_ms) / 1000:.1f} s.")
 

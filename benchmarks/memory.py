@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import secrets
 import sqlite3
 import statistics
@@ -50,8 +49,7 @@ class FillerEncoder:
 
 
 def read(name: str) -> list[dict[str, str]]:
-    lines = (CASES / f"{name}.jsonl").read_text(encoding="utf-8").splitlines()
-    return [json.loads(line) for line in lines]
+    return harness.read_jsonl(CASES / f"{name}.jsonl")
 
 
 def load(memory: Memory, nodes: list[dict[str, str]], edges: Sequence[dict[str, str]] = ()) -> None:
@@ -101,9 +99,8 @@ def measure_quality(memory: Memory, questions: list[dict[str, str]]) -> None:
     with stock_search(facts) as stock:
         for name, rank in (rankers(memory) | {"Stock FTS5": stock}).items():
             found = sum(case["answer"] in rank(case["question"]) for case in questions)
-            rate = share(found, len(questions))
-            interval = f"{rate.value:.0%} ({rate.low:.0%} to {rate.high:.0%})"
-            rows.append([name, f"{found}/{len(questions)}", interval])
+            rate = harness.percent(share(found, len(questions)))
+            rows.append([name, f"{found}/{len(questions)}", rate])
     harness.print_table(("", f"Answer in the top {TOP}", "Rate"), rows)
 
 
@@ -172,7 +169,7 @@ def time_queries(rank: Callable[[str], object], queries: Sequence[str]) -> list[
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("quality", "speed"))
-    parser.add_argument("--split", choices=("tune", "report"), default="report")
+    harness.add_split(parser)
     parser.add_argument("--nodes", type=harness.positive, default=100_000, help="for speed")
     parser.add_argument("--database", help="the URL of a scratch database; it is left filled")
     options = parser.parse_args(argv)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.harness import print_table, run
+from benchmarks.harness import add_split, print_table, read_jsonl, run
 from tercel.evals._statistics import share
 from tercel.guards import (
     Orbital,
@@ -25,7 +24,7 @@ from tercel.guards import (
     check,
 )
 
-FOLDER = Path(__file__).parent / "guards"
+CASES = Path(__file__).parent / "guards"
 MIB = 1 << 20
 # Each is repeated to fill the size: near misses, and the starts of matches that never end.
 HOSTILE = {
@@ -61,8 +60,7 @@ class Case:
 
 
 def load(split: str) -> list[Case]:
-    lines = (FOLDER / f"personal_data.{split}.jsonl").read_text(encoding="utf-8").splitlines()
-    return [Case(**json.loads(line)) for line in lines]
+    return [Case(**row) for row in read_jsonl(CASES / f"personal_data.{split}.jsonl")]
 
 
 def errors(cases: Sequence[Case], guard: Orbital) -> list[Case]:
@@ -121,12 +119,12 @@ async def microseconds(guard: Orbital, cases: Sequence[Case]) -> float:
     return (time.process_time() - started) / (10 * len(contexts)) * 1e6
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--split", choices=("tune", "report"), default="report")
+    add_split(parser)
     parser.add_argument("--errors", action="store_true", help="list the texts that it got wrong")
     parser.add_argument("--mib", type=float, default=1.0, help="the hostile size; 0 for no timing")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(argv)
     cases = load(options.split)
     wrong = errors(cases, PersonalDataOrbital())
     print_table([options.split, "Texts", "Rate", "95% interval"], rates(cases, wrong))

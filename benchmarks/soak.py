@@ -23,7 +23,7 @@ import numpy as np
 import psutil
 
 from benchmarks.daemon import add
-from benchmarks.harness import positive, print_table, run
+from benchmarks.harness import ROOT, positive, print_table, run
 from tercel import Agent, BackendError, TercelError
 from tercel.testing import ScriptedBackend
 
@@ -182,7 +182,7 @@ def _started() -> Iterator[tuple[psutil.Process, httpx2.Client]]:
         own = os.environ | {"HAWK_STATE_DIR": folder}  # The user's own daemon keeps its run file.
         with (log := Path(folder, "log")).open("wb") as errors:
             pipes = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}
-            process = subprocess.Popen(command, cwd=Path(__file__).parents[1], env=own, **pipes)
+            process = subprocess.Popen(command, cwd=ROOT, env=own, **pipes)
         with process:
             try:
                 if not (url := process.stdout.readline().partition("/#")[0]):

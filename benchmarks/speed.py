@@ -147,11 +147,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         data = harness.require_data(options.data)
         warm_up, *cases = datasets.new_tool_cases(data, options.split, size, options.seed)
     else:
-        warm_up, *tuning = (
-            case for case in datasets.everyday("tune", ("home",)) if case.needs_call
-        )
-        held_back = [replace(case, tools=warm_up.tools) for case in datasets.speed_cases()]
-        cases = (tuning if options.split == "tune" else held_back)[: options.size]
+        warm_up, *cases = (case for case in datasets.everyday("tune", ("home",)) if case.needs_call)
+        if options.split == "report":
+            cases = [replace(case, tools=warm_up.tools) for case in datasets.speed_cases()]
+        cases = cases[: options.size]
 
     # These come first, while this process holds no model.
     footnotes = [f"import tercel: {footprint.import_seconds():.3f} s."]
