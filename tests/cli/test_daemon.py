@@ -231,13 +231,15 @@ def test_a_daemon_is_never_used_unasked(tercel, script, serve, monkeypatch):
 
 
 def test_the_url_wins_over_the_environment_and_that_over_the_run_file(tercel, serve, monkeypatch):
-    named, set_up = serve(["Named."]), serve(["Set up."])
+    named, set_up = serve(["Named.", "Named again."]), serve(["Set up."])
     serve(["Announced."])
     assert tercel("run", "Go", "--daemon").out == "Announced.\n"
     monkeypatch.setenv("HAWK_BASE_URL", set_up.base_url)
     keyless = tercel("chat", "--daemon", stdin=b"one\ntwo\n")
     assert (keyless.code, keyless.err.count("hint: set HAWK_API_KEY")) == (2, 1)
     assert tercel("run", "Go", "--daemon-url", f"{named.base_url}/#key={KEY}").out == "Named.\n"
+    pasted = f"'{named.base_url}/#key={KEY}'"  # cmd.exe leaves these quotes on.
+    assert tercel("run", "Go", "--daemon-url", pasted).out == "Named again.\n"
     monkeypatch.setenv("HAWK_API_KEY", KEY)
     assert tercel("run", "Go", "--daemon").out == "Set up.\n"
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import unquote
 
 import typer
 
@@ -64,16 +63,14 @@ class DaemonOptions:
         from tercel.client import HawkAPIError, HawkClient, discover
         from tercel.evals._remote import as_local
 
-        url, key = self.daemon_url, ""
-        if url is not None:
-            url, _, key = url.partition("#key=")
+        url = self.daemon_url
         found = discover(url, ports=(), timeout=_PATIENCE_SECONDS)
         if found is None:
             raise _no_answer(url)
-        # Only the address as it was given still has the credentials for a proxy.
+        # Only the address as it was given still has the link's key and a proxy's credentials.
         url = found.base_url if found.source == "run_file" else url
         try:
-            with HawkClient(url, unquote(key) or None) as client:
+            with HawkClient(url) as client:
                 yield client
         except TercelError as error:
             if error.code == "unauthorized":  # The client's own hint is for Python.
