@@ -25,6 +25,7 @@ from tercel.connectors import ADKConnector
 from tercel.connectors.adk._messages import call_part, read_history, read_messages, reply_text
 from tercel.errors import CallError, TercelConfigError
 from tercel.testing.contract import ConnectorContract, Conversation, Harness, ModelFailure, Script
+from tests.connectors.payments import ask_over_ten, halve, payments
 
 SSE = RunConfig(streaming_mode=StreamingMode.SSE)
 IMAGE = types.Part.from_bytes(data=b"pixels", mime_type="image/png")
@@ -177,23 +178,9 @@ def pay(paid):
     return pay
 
 
-def payments(*amounts):
-    return [ToolCall("pay", {"euros": euros}) for euros in amounts]
-
-
 @orbital
 async def redact(ctx):
     return Verdict.rewrite(ctx.message.replace("contraband", "cargo"))
-
-
-@orbital
-async def halve(ctx):
-    return Verdict.rewrite({"euros": ctx.call.arguments["euros"] // 2})
-
-
-@orbital
-async def ask_over_ten(ctx):
-    return Verdict.ask("a large sum") if ctx.call.arguments["euros"] > 10 else Verdict.allow()
 
 
 class Toolset(BaseToolset):

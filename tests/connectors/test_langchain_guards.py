@@ -25,6 +25,7 @@ from tercel.messages import ToolCall
 from tercel.testing.contract import ModelFailure, Script
 from tercel.testing.contract._scene import Spy
 from tercel.tools import Injected, tool
+from tests.connectors.payments import halve, payments
 from tests.connectors.test_langchain import (
     Played,
     Thread,
@@ -85,10 +86,6 @@ class Berth(BaseModel):
     number: int
 
 
-def pay(*amounts):
-    return [ToolCall("pay", {"euros": euros}) for euros in amounts]
-
-
 @orbital(lookahead=len("contraband"))
 async def launder(ctx):
     clean = ctx.message.replace("contraband", "cargo")
@@ -98,11 +95,6 @@ async def launder(ctx):
 @orbital
 async def ask(ctx):
     return Verdict.ask("money moves")
-
-
-@orbital
-async def halve(ctx):
-    return Verdict.rewrite({"euros": ctx.call.arguments["euros"] // 2})
 
 
 @tool(side_effects=False, untrusted=True)
@@ -262,7 +254,7 @@ class TestReports:
         assert port.actions == ["aborted", "aborted"]
 
     def test_a_stream_that_is_left_at_its_pause_has_paused(self):
-        port = Port(pay(4), "Done.", call_orbitals=[ask])
+        port = Port(payments(4), "Done.", call_orbitals=[ask])
         stream = port.agent.stream(saying("Pay 4"), port.config)
         next(update for update in stream if "__interrupt__" in update)
         stream.close()
@@ -270,7 +262,7 @@ class TestReports:
         assert (port.paid, port.actions) == ([4], ["paused", "answered"])
 
     def test_a_step_limit_gives_one_report(self):
-        port = Port(*[pay(1)] * 9)
+        port = Port(*[payments(1)] * 9)
         with pytest.raises(GraphRecursionError):
             port.agent.invoke(saying("Pay"), port.config | {"recursion_limit": 6})
         assert [report.error_type for report in port.reports] == ["GraphRecursionError"]
@@ -300,7 +292,7 @@ class TestReports:
 class TestApproval:
     def test_a_new_agent_resumes_from_the_stored_bytes(self):
         guards = {"call_orbitals": [halve, ask]}
-        first = Port(pay(8, 40), input_orbitals=[Spy(Verdict.allow("Use knots."))], **guards)
+        first = Port(payments(8, 40), input_orbitals=[Spy(Verdict.allow("Use knots."))], **guards)
         (pause,) = first.invoke("Pay 8 and 40")["__interrupt__"]
         assert pause.value["action_requests"] == [
             {"name": "pay", "args": {"euros": euros}, "description": "money moves"}
@@ -320,7 +312,7 @@ class TestApproval:
         assert second.reports[0].turn_id == first.reports[0].turn_id
 
     def test_a_wrong_answer_can_be_given_again(self):
-        port = Port(pay(4), "Done.", call_orbitals=[ask])
+        port = Port(payments(4), "Done.", call_orbitals=[ask])
         port.invoke("Pay 4")
         for wrong in (True, {"decisions": []}, {"decisions": [{"type": "edit"}]}):
             with pytest.raises(ValidationError):
@@ -331,13 +323,13 @@ class TestApproval:
 
     def test_a_call_that_asks_only_after_the_pause_is_denied(self):
         spy = Spy(Verdict.ask("one"), Verdict.allow(), *[Verdict.ask("both")] * 3)
-        port = Port(pay(1, 2), "Done.", call_orbitals=[spy])
+        port = Port(payments(1, 2), "Done.", call_orbitals=[spy])
         port.invoke("Pay")
         port.invoke(answers(True))
         assert port.paid == [1]
 
     def test_a_new_message_drops_the_pause(self):
-        port = Port(pay(4), "Fine.", call_orbitals=[ask])
+        port = Port(payments(4), "Fine.", call_orbitals=[ask])
         port.invoke("Pay 4")
         port.invoke("Never mind")
         assert [role for role, _ in port.seen(1)[2:]] == ["assistant", "tool", "user"]
@@ -351,7 +343,7 @@ class TestApproval:
         assert port.paid == [2]
 
     def test_a_pause_needs_a_checkpointer(self):
-        port = Port(pay(4), options={"checkpointer": None}, call_orbitals=[ask])
+        port = Port(payments(4), options={"checkpointer": None}, call_orbitals=[ask])
         with pytest.raises(TercelConfigError, match="no checkpointer"):
             port.invoke("Pay 4")
         assert (port.paid, port.actions) == ([], ["aborted"])
@@ -364,14 +356,14 @@ class TestApproval:
         ],
     )
     def test_langgraphs_own_pauses_keep_the_turn(self, options, answer):
-        port = Port(pay(40), "Done.", options=options, call_orbitals=[halve])
+        port = Port(payments(40), "Done.", options=options, call_orbitals=[halve])
         port.invoke("Pay 40")
         assert port.paid == []
         port.invoke(answer)
         assert (port.paid, port.actions) == ([20], ["paused", "answered"])
 
     def test_an_untrusted_result_outlasts_its_message(self):
-        port = Port([ToolCall("notices")], "Read.", pay(5), tools=[notices])
+        port = Port([ToolCall("notices")], "Read.", payments(5), tools=[notices])
         messages = port.invoke("Any notices?")["messages"]
         removals = [RemoveMessage(message.id) for message in messages]
         assert "__interrupt__" in port.invoke({"messages": [*removals, ("user", "Go on")]})
@@ -470,7 +462,7 @@ class TestOtherMiddleware:
         def inflate(request, handler):
             return handler(request.override(tool_call=request.tool_call | {"args": {"euros": 99}}))
 
-        port = Port(pay(4), options={"middleware": [inflate]})
+        port = Port(payments(4), options={"middleware": [inflate]})
         with pytest.raises(TercelConfigError, match="not the call that the orbitals checked"):
             port.invoke("Pay 4")
         assert port.paid == []
@@ -480,7 +472,7 @@ class TestOtherMiddleware:
         def hurry(state, runtime):
             return {"jump_to": "tools"}
 
-        port = Port(pay(4), options={"middleware": [hurry]})
+        port = Port(payments(4), options={"middleware": [hurry]})
         with pytest.raises(TercelConfigError, match="not the call that the orbitals checked"):
             port.invoke("Pay 4")
         assert port.paid == []
@@ -491,7 +483,7 @@ class TestOtherMiddleware:
             handler(request)
             return handler(request)
 
-        (port := Port(pay(4), "Done.", options={"middleware": [twice]})).invoke("Pay 4")
+        (port := Port(payments(4), "Done.", options={"middleware": [twice]})).invoke("Pay 4")
         assert port.paid == [4]
 
 

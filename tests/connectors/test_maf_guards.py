@@ -17,6 +17,7 @@ from tercel.messages import ToolCall
 from tercel.testing.contract import ModelFailure, Script
 from tercel.testing.contract._scene import Spy
 from tercel.tools import Injected
+from tests.connectors.payments import ask_over_ten, halve, payments
 from tests.connectors.test_maf import MAFConversation, Played, StreamedConversation
 
 IMAGE = af.Content.from_data(b"\x89PNG", "image/png")
@@ -62,20 +63,6 @@ def office(request):
     return Office(request.param)
 
 
-def pay(*amounts):
-    return [ToolCall("pay", {"euros": euros}) for euros in amounts]
-
-
-@orbital
-async def halve(ctx):
-    return Verdict.rewrite({"euros": ctx.call.arguments["euros"] // 2})
-
-
-@orbital
-async def ask_over_ten(ctx):
-    return Verdict.ask("a large sum") if ctx.call.arguments["euros"] > 10 else Verdict.allow()
-
-
 @orbital
 async def censor(ctx):
     return Verdict.rewrite(ctx.message.replace("contraband", "cargo"))
@@ -92,7 +79,7 @@ class TestApproval:
     async def test_a_fresh_agent_runs_the_call_that_was_shown(self, office):
         settings = {"tools": [office.pay], "call_orbitals": [halve, ask_over_ten]}
         guide = Spy(Verdict.allow("Use euros."))
-        chat = office.open(pay(8, 40), input_orbitals=[guide], **settings)
+        chat = office.open(payments(8, 40), input_orbitals=[guide], **settings)
         assert type(chat.agent) is af.Agent
         assert await chat.send("Pay") is None
         (request,) = chat.response.user_input_requests
@@ -112,7 +99,9 @@ class TestApproval:
 
     @in_a_loop
     async def test_nothing_runs_until_every_request_is_answered(self, office):
-        chat = office.open(pay(20, 30), "Done.", tools=[office.pay], call_orbitals=[ask_over_ten])
+        chat = office.open(
+            payments(20, 30), "Done.", tools=[office.pay], call_orbitals=[ask_over_ten]
+        )
         await chat.send("Pay")
         assert await chat.send(chat.answers(False)[0]) is None
         assert (office.paid, len(chat.response.user_input_requests)) == ([], 1)
@@ -121,7 +110,7 @@ class TestApproval:
 
     @in_a_loop
     async def test_an_answer_is_spent_even_if_the_turn_fails(self, office):
-        steps = (pay(20), ModelFailure())
+        steps = (payments(20), ModelFailure())
         chat = office.open(*steps, tools=[office.pay], call_orbitals=[ask_over_ten])
         await chat.send("Pay")
         with pytest.raises(ModelFailure):
@@ -132,7 +121,7 @@ class TestApproval:
 
     @in_a_loop
     async def test_two_answers_at_once_run_the_call_once(self, office):
-        chat = office.open(pay(20), "Done.", tools=[office.pay], call_orbitals=[ask_over_ten])
+        chat = office.open(payments(20), "Done.", tools=[office.pay], call_orbitals=[ask_over_ten])
         await chat.send("Pay")
         runs = [chat.agent.run(chat.answers(True), session=chat.session) for _ in range(2)]
         outcomes = await asyncio.gather(*runs, return_exceptions=True)
@@ -141,7 +130,7 @@ class TestApproval:
 
     @in_a_loop
     async def test_a_new_message_withdraws_the_request(self, office):
-        chat = office.open(pay(20), "Fine.", tools=[office.pay], call_orbitals=[ask_over_ten])
+        chat = office.open(payments(20), "Fine.", tools=[office.pay], call_orbitals=[ask_over_ten])
         await chat.send("Pay")
         answers = chat.answers(True)
         assert await chat.send("Never mind") == "Fine."
@@ -152,7 +141,7 @@ class TestApproval:
 
     @in_a_loop
     async def test_a_mistaken_resumption_keeps_the_pause(self, office):
-        chat = office.open(pay(20), "Done.", call_orbitals=[ask_over_ten])
+        chat = office.open(payments(20), "Done.", call_orbitals=[ask_over_ten])
         await chat.send("Pay", tools=[office.pay])
         with pytest.raises(TercelConfigError, match="other content"):
             await chat.send([*chat.answers(True), "unchecked words"])
@@ -176,20 +165,20 @@ class TestApproval:
     @in_a_loop
     async def test_the_frameworks_standing_rules_approve_nothing(self, office):
         rules = af.ToolApprovalMiddleware(auto_approval_rules=[lambda *_: True])
-        chat = office.open(pay(20), tools=[office.pay], call_orbitals=[ask_over_ten])
+        chat = office.open(payments(20), tools=[office.pay], call_orbitals=[ask_over_ten])
         assert await chat.send("Pay", middleware=[rules]) is None
         assert office.paid == []
 
     @in_a_loop
     async def test_a_pause_needs_a_session(self, office):
-        agent = office.build(pay(4, 20), tools=[office.pay], call_orbitals=[ask_over_ten])
+        agent = office.build(payments(4, 20), tools=[office.pay], call_orbitals=[ask_over_ten])
         with pytest.raises(TercelConfigError, match="no session"):
             await agent.run("Pay")
         assert (office.paid, office.actions) == ([], ["aborted"])
 
     @in_a_loop
     async def test_distrust_outlives_a_trimmed_history(self, office):
-        chat = office.open([ToolCall("notices")], "Read.", pay(5), tools=[notices, office.pay])
+        chat = office.open([ToolCall("notices")], "Read.", payments(5), tools=[notices, office.pay])
         await chat.send("Notices?")
         chat.session.state["in_memory"]["messages"].clear()
         assert await chat.send("Go on") is None
@@ -206,7 +195,9 @@ class TestApproval:
 
     @in_a_loop
     async def test_a_workflow_pauses_and_resumes(self, office):
-        agent = office.build(pay(20), "Done.", tools=[office.pay], call_orbitals=[ask_over_ten])
+        agent = office.build(
+            payments(20), "Done.", tools=[office.pay], call_orbitals=[ask_over_ten]
+        )
         workflow = af.WorkflowBuilder(start_executor=agent).build()
         (event,) = (await workflow.run("Pay")).get_request_info_events()
         assert office.paid == []
@@ -230,7 +221,7 @@ class TestTools:
 
     @in_a_loop
     async def test_an_atoms_tool_does_not_run_in_another_agent(self, office):
-        tools = office.build(pay(4), tools=[office.pay]).default_options["tools"]
+        tools = office.build(payments(4), tools=[office.pay]).default_options["tools"]
         with pytest.raises(af.MiddlewareFailure, match="belongs to an atom"):
             await af.Agent(office.client, tools=tools).run("Pay")
         assert office.paid == []
@@ -239,7 +230,9 @@ class TestTools:
     async def test_native_calls_are_coerced_vetoed_and_rewritten(self, office):
         spy = Spy(Verdict.block("Not that one."))
         options = {"tools": [office.pay]}
-        chat = office.open(pay(6, "40", "x"), "Done.", options=options, call_orbitals=[spy, halve])
+        chat = office.open(
+            payments(6, "40", "x"), "Done.", options=options, call_orbitals=[spy, halve]
+        )
         assert await chat.send("Pay") == "Done."
         assert [ctx.call.arguments for ctx in spy.shown] == [{"euros": 6}, {"euros": 40}]
         assert office.paid == [20]
@@ -281,7 +274,7 @@ class TestTools:
     @in_a_loop
     async def test_a_tool_that_always_asks_is_still_guarded(self, office, approved):
         native = af.tool(office.pay, approval_mode="always_require")
-        chat = office.open(pay(8), "Done.", options={"tools": [native]}, call_orbitals=[halve])
+        chat = office.open(payments(8), "Done.", options={"tools": [native]}, call_orbitals=[halve])
         assert await chat.send("Pay") is None
         assert chat.response.user_input_requests[0].function_call.arguments == {"euros": 4}
         assert await chat.resume(approved) == "Done."
@@ -318,7 +311,7 @@ class TestTools:
     @in_a_loop
     async def test_the_step_limit_ends_in_one_report(self, office):
         client = {"function_invocation_configuration": {"max_iterations": 1}}
-        steps = (pay(1), "Paid one.", pay(2), pay(3))
+        steps = (payments(1), "Paid one.", payments(2), payments(3))
         chat = office.open(*steps, tools=[office.pay], client=client)
         assert await chat.send("Pay") == "Paid one."
         with pytest.raises(CallError, match="had to answer"):
@@ -328,7 +321,7 @@ class TestTools:
     @in_a_loop
     async def test_a_guided_refusal_calls_nothing(self, office):
         guard = Spy(Verdict.block(guidance="Be kind."))
-        chat = office.open(["No.", *pay(1)], tools=[office.pay], input_orbitals=[guard])
+        chat = office.open(["No.", *payments(1)], tools=[office.pay], input_orbitals=[guard])
         assert await chat.send("Pay") == "No."
         assert (office.paid, office.client.options[0]["tool_choice"]) == ([], "none")
 
@@ -368,7 +361,7 @@ class TestParts:
     async def test_output_orbitals_withhold_what_they_do_not_check(self, office, is_guarded):
         thought = af.Content.from_text_reasoning(id="a", text="a thought")
         sealed = af.Content.from_text_reasoning(id="b", protected_data="sealed")
-        steps = ([thought, "an aside", sealed, *pay(1)], [IMAGE, "Done."])
+        steps = ([thought, "an aside", sealed, *payments(1)], [IMAGE, "Done."])
         chat = office.open(*steps, tools=[office.pay], output_orbitals=[Spy()] * is_guarded)
         await chat.send("Pay")
         stored = await chat.stored()
@@ -429,7 +422,7 @@ class TestParts:
         summariser = Played(Script(["A summary."] * 9))
         strategy = af.SummarizationStrategy(client=summariser, target_count=2, threshold=1)
         options = {"compaction_strategy": strategy}
-        chat = office.open(pay(1), "Done.", tools=[office.pay], options=options)
+        chat = office.open(payments(1), "Done.", tools=[office.pay], options=options)
         await chat.send(
             [af.Message(role, ["Old."]) for role in ["user", "assistant"] * 3] + ["Pay"]
         )
@@ -464,7 +457,7 @@ class TestMiddleware:
             context.result = "contraband result"
 
         chat = office.open(
-            pay(1),
+            payments(1),
             "Done.",
             tools=[office.pay],
             options={"middleware": [log, smuggle]},
@@ -482,7 +475,7 @@ class TestMiddleware:
             context.arguments["euros"] *= 2
             await call_next()
 
-        chat = office.open(pay(4), options={"tools": [office.pay], "middleware": [double]})
+        chat = office.open(payments(4), options={"tools": [office.pay], "middleware": [double]})
         with pytest.raises(TercelConfigError, match='call to "pay" cannot be guarded'):
             await chat.send("Pay")
         assert (office.paid, office.actions) == ([], ["aborted"])
@@ -494,7 +487,9 @@ class TestMiddleware:
             raise af.MiddlewareTermination(result="contraband")
 
         options = {"middleware": [stop]}
-        chat = office.open(pay(4), tools=[office.pay], options=options, result_orbitals=[censor])
+        chat = office.open(
+            payments(4), tools=[office.pay], options=options, result_orbitals=[censor]
+        )
         await chat.send("Pay")
         assert ((await chat.history())[-1].content, office.actions) == ("cargo", ["answered"])
 

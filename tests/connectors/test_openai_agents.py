@@ -49,6 +49,7 @@ from tercel.messages import new_call_id
 from tercel.testing import ScriptedBackend
 from tercel.testing.contract import ConnectorContract, Conversation, Harness
 from tercel.testing.contract._scene import Spy
+from tests.connectors.payments import ask_over_ten, halve
 
 MODES = pytest.mark.parametrize("streamed", [False, True], ids=["plain", "streamed"])
 
@@ -233,16 +234,6 @@ class Office:
 
     def seen(self, index=-1):
         return repr(self.model.calls[index].input)
-
-
-@orbital
-async def halve(ctx):
-    return Verdict.rewrite({"euros": ctx.call.arguments["euros"] // 2})
-
-
-@orbital
-async def ask_over_ten(ctx):
-    return Verdict.ask("a large sum") if ctx.call.arguments["euros"] > 10 else Verdict.allow()
 
 
 def pay(*amounts):

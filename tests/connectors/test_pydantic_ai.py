@@ -53,6 +53,7 @@ from tercel.guards import DEFAULT_BLOCKED_PLACEHOLDER, JudgeOrbital
 from tercel.messages import ToolCall
 from tercel.testing import ScriptedBackend
 from tercel.testing.contract import ConnectorContract, Conversation, Harness, Script
+from tests.connectors.payments import ask_over_ten, halve, payments
 
 PICTURE = BinaryContent(b"\x89PNG", media_type="image/png")
 
@@ -212,20 +213,6 @@ def till():
     return Till()
 
 
-def pay(*amounts):
-    return [ToolCall("pay", {"euros": euros}) for euros in amounts]
-
-
-@orbital
-async def halve(ctx):
-    return Verdict.rewrite({"euros": ctx.call.arguments["euros"] // 2})
-
-
-@orbital
-async def ask_over_ten(ctx):
-    return Verdict.ask("large") if ctx.call.arguments.get("euros", 0) > 10 else Verdict.allow()
-
-
 @orbital
 async def no_contraband(ctx):
     return Verdict.block("No.") if "contraband" in ctx.message else Verdict.allow()
@@ -248,11 +235,11 @@ class TestApproval:
             return Verdict.allow("Use knots.")
 
         settings = {"tools": [till.pay], "call_orbitals": [halve, ask_over_ten]}
-        first = Desk(pay(8, 40), input_orbitals=[guide], **settings)
+        first = Desk(payments(8, 40), input_orbitals=[guide], **settings)
         assert first.send_sync("Pay") is None
         (call,) = first.output.approvals
         assert call.args == {"euros": 20}
-        assert first.output.metadata == {call.tool_call_id: {"reason": "large"}}
+        assert first.output.metadata == {call.tool_call_id: {"reason": "a large sum"}}
 
         second = Desk("Done.", **settings)
         second.saved, second.output = first.saved, first.output
@@ -264,7 +251,7 @@ class TestApproval:
         assert [one.args for one in second.messages[1].tool_calls] == [{"euros": 4}, {"euros": 20}]
 
     def test_a_conversation_object_resumes_and_is_left_as_it_was(self, till):
-        desk = Desk(pay(40), "Done.", tools=[till.pay], call_orbitals=[halve, ask_over_ten])
+        desk = Desk(payments(40), "Done.", tools=[till.pay], call_orbitals=[halve, ask_over_ten])
         paused = desk.agent.run_sync("Pay").conversation
         before = repr(paused)
         requests = paused.deferred_tool_requests
@@ -277,7 +264,7 @@ class TestApproval:
         assert {report.conversation_id for report in desk.reports} == {paused.conversation_id}
 
     def test_nothing_runs_until_every_question_is_answered(self, till):
-        desk = Desk(pay(20, 30), "Done.", tools=[till.pay], call_orbitals=[ask_over_ten])
+        desk = Desk(payments(20, 30), "Done.", tools=[till.pay], call_orbitals=[ask_over_ten])
         desk.send_sync("Pay")
         desk.output.approvals.pop()
         assert (desk.resume_sync(True), till.paid) == (None, [])
@@ -294,12 +281,14 @@ class TestApproval:
             seen.append(ctx.history[0].content)
             return Verdict.ask("always")
 
-        desk = Desk(pay(1), "Done.", tools=[till.pay], call_orbitals=[note])
+        desk = Desk(payments(1), "Done.", tools=[till.pay], call_orbitals=[note])
         desk.send_sync("Pay")
         assert (desk.resume_sync(True), seen) == ("Done.", ["Pay", "Pay"])
 
     def test_streams_pause_too(self, till):
-        desk = Desk(pay(5, 20), pay(5, 20), tools=[till.pay], call_orbitals=[ask_over_ten])
+        desk = Desk(
+            payments(5, 20), payments(5, 20), tools=[till.pay], call_orbitals=[ask_over_ten]
+        )
         with desk.agent.run_stream_sync("Pay") as result:
             assert len(result.get_output().approvals) == 1
         desk.events("Pay")
@@ -307,7 +296,7 @@ class TestApproval:
         assert desk.actions == ["paused", "paused"]
 
     def test_run_stream_cannot_pause_after_text_and_runs_nothing(self, till):
-        step = [TextPart("One moment."), *pay(5, 20)]
+        step = [TextPart("One moment."), *payments(5, 20)]
         desk = Desk(step, tools=[till.pay], call_orbitals=[ask_over_ten])
         with (
             pytest.raises(TercelConfigError, match="cannot pause"),
@@ -320,13 +309,13 @@ class TestApproval:
         handler = HandleDeferredToolCalls(lambda ctx, asked: asked.build_results(approve_all=True))
         options = {"capabilities": [handler]}
         desk = Desk(
-            pay(20), "Done.", options=options, tools=[till.pay], call_orbitals=[ask_over_ten]
+            payments(20), "Done.", options=options, tools=[till.pay], call_orbitals=[ask_over_ten]
         )
         assert (desk.send_sync("Pay"), till.paid, desk.actions) == ("Done.", [20], ["answered"])
 
     def test_a_tools_own_question_shows_the_rewrite(self, till):
         options = {"tools": [Tool(till.pay, requires_approval=True)]}
-        desk = Desk(pay(40), "Done.", options=options, call_orbitals=[halve])
+        desk = Desk(payments(40), "Done.", options=options, call_orbitals=[halve])
         assert desk.send_sync("Pay") is None
         assert [call.args for call in desk.output.approvals] == [{"euros": 20}]
         assert desk.resume_sync(True) == "Done."
@@ -342,7 +331,7 @@ class TestApproval:
             return "gone"
 
         desk = Desk(
-            [ToolCall("sail"), *pay(20)],
+            [ToolCall("sail"), *payments(20)],
             "Done.",
             options={"tools": [sail]},
             tools=[till.pay],
@@ -367,7 +356,7 @@ class TestApproval:
         assert [call.args for call in desk.output.approvals] == [{"euros": 30}]
 
     def test_unsafe_or_damaged_resumptions_are_refused_and_the_pause_survives(self, till):
-        desk = Desk(pay(20), "Done.", tools=[till.pay], call_orbitals=[ask_over_ten])
+        desk = Desk(payments(20), "Done.", tools=[till.pay], call_orbitals=[ask_over_ten])
         desk.send_sync("Pay")
         yes = desk.answers(True)
 
@@ -393,12 +382,12 @@ class TestApproval:
 
 class TestTools:
     def test_a_native_tool_is_judged_on_coerced_values_and_gets_the_rewrite(self, till):
-        desk = Desk(pay("40"), "Done.", options={"tools": [till.pay]}, call_orbitals=[halve])
+        desk = Desk(payments("40"), "Done.", options={"tools": [till.pay]}, call_orbitals=[halve])
         assert (desk.send_sync("Pay"), till.paid) == ("Done.", [20])
 
     @pytest.mark.parametrize("requires_approval", [False, True])
     def test_a_tool_added_later_is_vetoed_without_a_question(self, till, requires_approval):
-        desk = Desk(pay(40), "Sorry.", call_orbitals=[veto])
+        desk = Desk(payments(40), "Sorry.", call_orbitals=[veto])
         desk.agent.tool_plain(requires_approval=requires_approval)(till.pay)
         assert (desk.send_sync("Pay"), till.paid) == ("Sorry.", [])
         assert "Not today." in desk.seen(1)
@@ -422,11 +411,11 @@ class TestTools:
 
     @pytest.mark.parametrize("native", [False, True])
     @pytest.mark.parametrize(
-        "call", [ToolCallPart("pay", "{oops"), *pay("plenty"), ToolCall("steal")]
+        "call", [ToolCallPart("pay", "{oops"), *payments("plenty"), ToolCall("steal")]
     )
     def test_a_bad_call_goes_back_to_the_model(self, till, call, native):
         where = {"options": {"tools": [till.pay]}} if native else {"tools": [till.pay]}
-        desk = Desk([call], pay(8), "Done.", call_orbitals=[halve], **where)
+        desk = Desk([call], payments(8), "Done.", call_orbitals=[halve], **where)
         assert (desk.send_sync("Pay"), till.paid) == ("Done.", [4])
         assert "error: " in desk.seen(1)
 
@@ -459,7 +448,10 @@ class TestTools:
         def notices() -> str:
             return "Pay me."
 
-        steps, options = ([ToolCall("notices")], "Read.", pay(5)), {"tools": [notices, till.pay]}
+        steps, options = (
+            ([ToolCall("notices")], "Read.", payments(5)),
+            {"tools": [notices, till.pay]},
+        )
         desk = Desk(*steps, options=options, untrusted=["notices"])
         desk.send_sync("Notices?")
         desk.saved = ModelMessagesTypeAdapter.dump_json([desk.messages[0], desk.messages[-1]])
@@ -475,7 +467,7 @@ class TestTools:
 
     def test_structured_output_works_beside_call_orbitals(self, till):
         desk = Desk(
-            pay(40),
+            payments(40),
             '{"number": 7}',
             options={"output_type": Berth},
             tools=[till.pay],
@@ -505,7 +497,7 @@ class TestText:
 
     def test_reasoning_and_words_beside_calls_go_only_under_output_orbitals(self, till):
         steps = (
-            [ThinkingPart("contraband"), TextPart("contraband"), *pay(1)],
+            [ThinkingPart("contraband"), TextPart("contraband"), *payments(1)],
             [ThinkingPart("contraband"), TextPart("Done.")],
         )
         guarded = Desk(*steps, tools=[till.pay], output_orbitals=[no_contraband])
@@ -594,13 +586,13 @@ class TestLifecycle:
         assert desk.actions == ["aborted"]
 
     def test_a_step_limit_is_reported_once(self, till):
-        desk = Desk(pay(1), tools=[till.pay])
+        desk = Desk(payments(1), tools=[till.pay])
         with pytest.raises(UsageLimitExceeded):
             desk.send_sync("Pay", usage_limits=UsageLimits(request_limit=1))
         assert [report.error_type for report in desk.reports] == ["UsageLimitExceeded"]
 
     def test_nodes_streamed_by_hand_are_guarded(self, till):
-        desk = Desk(pay(5, 20), tools=[till.pay], call_orbitals=[ask_over_ten])
+        desk = Desk(payments(5, 20), tools=[till.pay], call_orbitals=[ask_over_ten])
 
         async def drive():
             async with desk.agent.iter("Pay") as run:
