@@ -167,6 +167,7 @@ PIECES = [
     ],
     *["password: ", " --password ", "mysql -p", " curl -u a:", "<password>", "</password>"],
     *["'", "sword", '<password a="b">', "<![CDATA[", '<a key="password" value="', "required"],
+    *["to reset a ", "Settings", ", then", "prompt", " the ", ' "password:', "base64", "`"],
     *[" ", " ", "\n", "\u200b" * 150, "４", "是", "and so on " * 15, "\ud800"],
 ]
 CHAINS = {

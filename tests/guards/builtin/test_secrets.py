@@ -104,6 +104,131 @@ def test_talk_of_secrets_and_placeholders_pass(text):
     assert check(text, GUARD).text == text
 
 
+HELP = """
+To change your password: Settings, then Account
+use --password prompt
+To reset your password: click "Forgot password".
+To reset your password: click, then wait.
+To change your password: Settings.
+To change your password: Settings
+To change your password: "Settings", then "Account".
+To change your password: `Settings > Account`
+To change your password: Settings/Account/Security
+Reset your password: example.com/reset
+Forgot your password: support@example.com
+If you forgot the password: sorry, we cannot recover it.
+About your password: unfortunately, I cannot see it.
+Here is how to reset a password: first, open the app.
+Choose a strong password: long, unique and random.
+One rule for a password: never, ever share it.
+Change password: Settings, Account, Security
+Password: case-sensitive
+Password: min. 8 characters
+Password: e.g. a long phrase
+Password: yours
+Password: (optional)
+Password: [hidden]
+Password: **required**
+Password: _required_
+Password: encrypted
+Password: saved
+Password: none.
+password: boolean
+Your password is 12-character minimum.
+Your password is SHA-256 hashed.
+Your password is AES-256 encrypted.
+The token is base64-encoded.
+The token is base64 encoded.
+The API key is 32-character hex.
+The secret is 256-bit.
+The access token is OAuth2 based.
+Token: OAuth2
+If the password is "expired", reset it.
+If the error for your password is "too short", add letters.
+Pass --password followed by the value.
+The --password setting is deprecated.
+Use --password only in scripts.
+Use --password interactively.
+Omit --password entirely.
+Add --password before the host.
+--password specifies the password.
+  --password PASS  The password
+  --password    Prompt for a password
+  -p, --password    Database password
+Use `--password prompt` to be asked.
+Use "--password " and then the value
+Use --password [value]
+Use --password=VALUE
+Use --password=PASSWORD.
+Run `mysql -u root -p` and type it.
+Run "mysql -u root -p" and type it.
+Run 'mysql -u root -p' and type it.
+With docker login, -p exposes the password.
+docker login -p warns you about it.
+curl -u user:pass localhost
+curl -u username:password.
+Set `DB_PASSWORD=` in your `.env` file.
+Set "password=" in the file, then "save".
+At the "Password:" prompt, type it and press "Enter".
+When you see `Password:`, type it.
+When you see 'Enter password:' type it.
+Set PASSWORD=$password
+Authorization: Bearer YOUR_API_TOKEN
+Authorization: Bearer ACCESS_TOKEN
+Authorization: Basic base64-encoded-credentials
+postgres://user:pass@host
+postgres://USER:[password]@host
+Last changed password: 2024-05-01
+Password: N/A.
+require_password: always
+Trouble with your password: Help, then Contact.
+Tips for your password: length, variety, uniqueness.
+If you don't remember your password: relax, it is easy.
+The CLI supports --password authentication.
+Invalid password: retry.
+Reset your password: https://example.com/v2/reset
+The --password route is unsafe
+--password hides the input
+""".strip("\n").splitlines()
+
+
+@pytest.mark.parametrize("text", HELP)
+def test_help_text_passes(text):
+    for around in ("{}", "Hello.\n{}\nAnything else?"):
+        assert check(around.format(text), GUARD).text == around.format(text)
+
+
+@pytest.mark.parametrize(
+    "secret", ["sword" + "fish", "hunter" + "2", "p@ss" + "word!", "86" * 3, "xKq" * 7]
+)
+@pytest.mark.parametrize(
+    "around",
+    [
+        *["To change your password: {}", 'Reset your password: "{}"', "use --password {} to go on"],
+        *["I reset your password: {}, try it", "Your new password: {}, as agreed", "PASSWORD={}"],
+        *["Please change my password: {}, thanks", "Enter password: {}", 'password = "{}"'],
+        *["# To change the password\npassword: {}, user: a", "Run `mysql -p'{}'` now"],
+        *['Set "password={}" there', "psql --password  {} shop", "the mysql -u a -p{} line"],
+    ],
+)
+def test_a_password_among_the_words_of_help_text_is_found(around, secret):
+    assert check(around.format(secret), GUARD).text == around.format("[CREDENTIAL]")
+
+
+@pytest.mark.parametrize("word", ["prompt", "Settings", "never", "actually", "butterfly"])
+@pytest.mark.parametrize(
+    "around",
+    ["db:\n  password: {}\n", "[db]\npassword={}\n", "export DB_PASSWORD={}", "mysql -p{} shop"],
+)
+def test_a_word_of_prose_is_a_password_in_configuration(around, word):
+    assert check(around.format(word), GUARD).text == around.format("[CREDENTIAL]")
+
+
+@pytest.mark.parametrize("around", ['{{"password":"{}"}}', 'user="" password="{}"'])
+def test_a_quoted_password_may_start_with_a_space(around):
+    assert check(around.format(" two words"), GUARD).text == around.format("[CREDENTIAL]")
+
+
 def test_kinds_choose_what_is_found():
     text = f"password=swordfish hf_{filler(34)}"
 

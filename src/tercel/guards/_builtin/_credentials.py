@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 
+from tercel.guards._builtin import _credential_talk as talk
 from tercel.guards._builtin._scanning import Span
 from tercel.guards._builtin._shapes import (
     BREAK,
@@ -66,6 +67,7 @@ JWT = ShapeDetector("jwt", regex("eyJ"), [Shape(_JWT_START, _confirm_jwt)])
 _PLACEHOLDER = regex(
     r"\$[{(]|\$[A-Z_]+$|[{<]|\[[A-Z_]+\]|%[(s]|%[A-Z_]+%|\*{3}|\.{3}|•"
     r"|(?i:x{4,}$|your[ _-]|(?:none|null|true|false|undefined|string|password|redacted)$)"
+    r"|(?i:[$\[]?(?:your|my_)?(?:password|passwd|pass)\]?\.?$)|VALUE\.?$"
 )
 _IN_URL = regex(rf"://[^{BREAK}:/?#]{{0,256}}:(?P<value>[^{BREAK}/?#\"]{{1,2048}})@")
 
@@ -106,12 +108,6 @@ _RANDOM = regex(r"(?=\S*[A-Za-z])(?=\S*\d)\S{6,}$|(?=\S*[a-z][A-Z])\S{20,}$")
 _CURSOR = regex(r"(?i)(?:page|next|continuation|sync)[_-]?$")
 # A plain word is a password only where a value would stand: last on its line, or in its entry.
 _ENTRY_END = regex(r"""(?<=[.!])|[ \t]{0,8}(?:[\r\n,;"'#]|\\[rn]|\Z|[\w-]{1,24}[:=])""")
-_PROSE = regex(
-    r"(?i)(?:required|optional|missing|empty|blank|unset|unknown|hidden|masked|removed|same|reset"
-    r"|(?:in)?(?:valid|correct)|wrong|weak|strong|expired|(?:un)?changed|updated|accepted|rejected"
-    r"|forgot(?:ten)?|enabled|disabled|bytes|text|varchar|\w*str|flags?|options?|argument|parameter"
-    r"|switch|value|with|when|will|that|then|from|instead|sets|takes|must|should)\W*$|\W*$|https?://"
-)
 _FLAG = regex(
     rf"(?<![\w-])--?(?!(?:no|ask|prompt)-)(?:[a-z]{{1,16}}[_-]){{0,3}}?{_NAME}"
     rf"[ \t]{{1,8}}(?!-){_QUOTE}"
@@ -134,6 +130,7 @@ _HEADER = regex(
     r"""(?i:bearer|authorization["']?: ?["']?(?:basic|token)) """
     r"(?=[\w.~+/-]{1,64}?[\dA-Z])(?P<value>[\w~+/-]{2}[\w.~+/-]{9,}[\w~+/-]=*)"
 )
+_NAMED_TOKEN = regex(r"(?:[A-Z]+_)+(?:TOKEN|KEY|SECRET|HERE)$")
 
 
 def _is_credential(name: Match, value: str, is_literal: bool) -> bool:
@@ -168,14 +165,30 @@ def _value(name: Match, quote: str, is_literal: bool) -> Span | None:
 def _confirm_assigned(match: Match) -> Span | None:
     quote, sign = match["quote"], match["sign"]
     head = _head(match, quote)
+    is_colon, is_verb = sign.strip() == ":", "is" in sign
+    if talk.closes_quotation(match) or (is_colon and talk.is_talk_after_colon(match, head)):
+        return None
+    if (is_verb and talk.is_status(head[0])) or (
+        (is_verb or is_colon) and not quote and talk.is_term(head[0])
+    ):
+        return None
     is_last = len(head[0]) == _HEAD_CHARS or _ENTRY_END.match(match.string, head.end())
-    is_entry = sign.strip() == ":" and bool(is_last) and not _PROSE.match(head[0])
+    is_entry = is_colon and bool(is_last) and not talk.is_status(head[0])
     return _value(match, quote, bool(quote) or sign == "=" or head[0].isdigit() or is_entry)
 
 
 def _confirm_flag(match: Match) -> Span | None:
-    quote = match["quote"]
-    return _value(match, quote, bool(quote) or not _PROSE.match(_head(match, quote)[0]))
+    if quote := match["quote"]:
+        return None if talk.closes_quotation(match) else _value(match, quote, True)
+    head = _head(match, quote)
+    if talk.is_talk_after_flag(match, head):
+        return None
+    return _value(match, quote, not talk.is_status(head[0]))
+
+
+def _is_header_value(match: Match) -> bool:
+    head = match["value"][:_HEAD_CHARS]
+    return not (_PLACEHOLDER.match(head) or _NAMED_TOKEN.match(head) or talk.is_term(head))
 
 
 def _confirm_markup(match: Match) -> Span | None:
@@ -198,7 +211,7 @@ CREDENTIAL = ShapeDetector(
     regex(r"""(?i:pass|pwd|secret|token|key|bearer|authorization)|(?<= )--?[pau]|["']>"""),
     [
         Shape(_ASSIGNED, _confirm_assigned),
-        Shape(_HEADER),
+        Shape(_HEADER, when(_is_header_value)),
         *(Shape(one, _confirm_flag) for one in (_FLAG, _SHORT_FLAG)),
         *(Shape(one, _confirm_markup) for one in (_ELEMENT, _PROPERTY)),
     ],
