@@ -1,22 +1,29 @@
-"""What the guards know of one client's calls. Each call is a turn of that conversation."""
+"""What the guards know of one client's calls. Each call is a turn of that conversation.
+
+A conversation may last as long as the server, so its history is bounded. Old calls are dropped tool
+by tool: were the oldest simply to go, harmless calls could push out an untrusted result, or the
+calls that spent a budget.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tercel._settings import DEFAULT_LIMITS
-from tercel.guards import Engine, ResultDecision, TurnState
+from tercel.guards import CallBudgetOrbital, Engine, ResultDecision, TurnState, _builtin
 from tercel.guards._blocking import BlockingTurn
+from tercel.guards._builtin._options import covers
 from tercel.guards._turn import new_id
 from tercel.messages import Message, ToolCall
 from tercel.routing._syntax import format_call
 from tercel.tools._render import cut
 
 _CALLS_KEPT_WHOLE = 100
+_CALLS_FOR_OWN_ORBITALS = 1000
 _MAX_WAITING = 256
 
 
@@ -35,6 +42,7 @@ class Conversation:
         self._lock = threading.Lock()
         self._history: dict[str, tuple[Message, Message]] = {}
         self._recent: deque[str] = deque()
+        self._older: defaultdict[str, deque[str]] = defaultdict(deque)  # By tool.
         self._waiting: dict[str, Pause] = {}
 
     def call(self, engine: Engine, call: ToolCall) -> ResultDecision | Pause:
@@ -60,7 +68,7 @@ class Conversation:
     def _take_turn(
         self, engine: Engine, saved: Mapping[str, Any], call: ToolCall, approved: bool | None
     ) -> ResultDecision | Pause:
-        history = self._enter(call, engine.tools.get(call.name).untrusted)
+        history = self._enter(engine, call)
         turn = BlockingTurn(engine, engine.resume_turn(saved))
         outcome: ResultDecision | Pause
         try:
@@ -77,20 +85,28 @@ class Conversation:
         turn.finish()
         return outcome
 
-    def _enter(self, call: ToolCall, untrusted: bool) -> list[Message]:
+    def _enter(self, engine: Engine, call: ToolCall) -> list[Message]:
         """Return the other calls. This one counts from now, for those that run beside it."""
         with self._lock:
             others = [one for key, pair in self._history.items() if key != call.id for one in pair]
             if call.id not in self._history:
+                untrusted = engine.tools.get(call.name).untrusted
                 result = Message("tool", call_id=call.id, untrusted=untrusted)
                 self._history[call.id] = Message("assistant", calls=(call,)), result
                 self._recent.append(call.id)
             if len(self._recent) > _CALLS_KEPT_WHOLE:
-                # Budgets and provenance need every call, but not its arguments or its result.
-                made, result = self._history[oldest := self._recent.popleft()]
-                bare = (replace(made.calls[0], arguments={}),)
-                self._history[oldest] = replace(made, calls=bare), replace(result, content="")
+                self._retire(engine, self._recent.popleft())
             return others
+
+    def _retire(self, engine: Engine, call_id: str) -> None:
+        """Budgets and provenance need a call, but not its arguments or its result."""
+        made, result = self._history[call_id]
+        bare = replace(made.calls[0], arguments={})
+        self._history[call_id] = replace(made, calls=(bare,)), replace(result, content="")
+        (older := self._older[bare.name]).append(call_id)
+        # One to spare: a call that comes back with its approval is left out of its own history.
+        if len(older) > _calls_needed(engine, bare.name) + 1:
+            del self._history[older.popleft()]
 
     def _record(self, call: ToolCall, text: str) -> None:
         with self._lock:
@@ -98,3 +114,14 @@ class Conversation:
                 made, result = self._history[call.id]
                 text = cut(text, DEFAULT_LIMITS.max_result_chars)
                 self._history[call.id] = made, replace(result, content=text)
+
+
+def _calls_needed(engine: Engine, tool: str) -> int:
+    """How many of `tool`'s calls the guards must see. The rule for untrusted results needs one."""
+    needs = [1]
+    for one in (*engine.atom.call_orbitals, *engine.atom.result_orbitals):
+        if isinstance(one, CallBudgetOrbital) and covers(one.tools, tool):
+            needs.append(one.per_conversation or 0)
+        if not type(one).__module__.startswith(_builtin.__name__):
+            needs.append(_CALLS_FOR_OWN_ORBITALS)  # There is no telling what it counts.
+    return max(needs)
