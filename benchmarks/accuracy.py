@@ -45,14 +45,14 @@ def cases_for(row: str, options: argparse.Namespace) -> list[Case]:
     size = options.size or SIZES[row]
     if row == "everyday":
         everything = datasets.everyday(options.split)
-        drawn = {case.id for case in sample(everything, size, options.seed)}
+        drawn = {case.id for case in sample(everything, size, seed=options.seed)}
         return [case for case in everything if case.id in drawn]  # Tool sets stay together.
     data = harness.require_data(options.data)
     if row.startswith("tools_"):
         tools = int(row.removeprefix("tools_"))
         cases = datasets.among_many(data, options.split, SIZES[row], options.seed, tools=tools)
         return cases[:size]
-    return load_bfcl(data, row, options.split, size, options.seed)
+    return load_bfcl(data, row, split=options.split, size=size, seed=options.seed)
 
 
 def run_tercel(row: str, cases: Sequence[Case], router: Router, path: Path) -> None:

@@ -108,7 +108,11 @@ class OllamaBaseline(Baseline):
             [message.to_dict() for message in messages],
             options={"temperature": 0, "seed": 0, "num_predict": MAX_TOKENS, "stop": [_END]},
         )
-        usage = Usage(1, reply.prompt_eval_count or 0, 0, reply.eval_count or 0)
+        usage = Usage(
+            model_calls=1,
+            prompt_tokens=reply.prompt_eval_count or 0,
+            completion_tokens=reply.eval_count or 0,
+        )
         return reply.message.content or "", usage
 
 

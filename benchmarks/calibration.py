@@ -116,7 +116,7 @@ def main() -> None:
     data, cases = require_data(options.data), everyday("tune") + everyday("hard")
     cases += with_one_tool(everyday("tune"))
     for category in (*CALL_CATEGORIES, "live_simple", "irrelevance"):
-        cases += load_bfcl(data, category, "tune", options.size, options.seed)
+        cases += load_bfcl(data, category, split="tune", size=options.size, seed=options.seed)
     note(f"Deciding {len(cases)} tuning cases")
     note(f"Wrote {write(fit(observe(Router(options.model, min_confidence=0), cases)))}")
 

@@ -45,9 +45,13 @@ def speed_cases() -> list[Case]:
 
 def new_tool_cases(data: Path, split: Split, size: int, seed: int) -> list[Case]:
     """Requests that each need a call, of all four kinds, no two with a tool in common."""
-    cases = [case for name in CALL_CATEGORIES for case in load_bfcl(data, name, split, size, seed)]
+    cases = [
+        case
+        for name in CALL_CATEGORIES
+        for case in load_bfcl(data, name, split=split, size=size, seed=seed)
+    ]
     chosen, seen = [], set[str]()
-    for case in sample(cases, None, seed):
+    for case in sample(cases, None, seed=seed):
         if seen.isdisjoint(names := {tool.name for tool in case.tools}):
             seen |= names
             chosen.append(case)
@@ -63,7 +67,7 @@ def among_many(
     wrong though it is not, so the catalogue has no twin of a tool that a request needs.
     """
     requests: list[Case] = []
-    for case in load_bfcl(data, "simple_python", split, None, seed):
+    for case in load_bfcl(data, "simple_python", split=split, size=None, seed=seed):
         if len(requests) < size and not any(_twins(case.tools[0], c.tools[0]) for c in requests):
             requests.append(case)
     needed = [case.tools[0] for case in requests]
@@ -71,7 +75,7 @@ def among_many(
         tool.name: tool
         for category in (*CALL_CATEGORIES, "irrelevance")
         for half in ("tune", "report")
-        for case in load_bfcl(data, category, half, None, seed)
+        for case in load_bfcl(data, category, split=half, size=None, seed=seed)
         for tool in case.tools
     }
     spare = [tool for tool in others.values() if not any(_twins(tool, one) for one in needed)]

@@ -1,4 +1,5 @@
 import json
+from dataclasses import astuple, replace
 from datetime import date
 
 import pytest
@@ -19,7 +20,7 @@ def result(**fields):
     "message",
     [
         Message("user", "Łódź"),
-        Message("assistant", "One moment.", [ToolCall("f", {"path": "D:\\Work"})]),
+        Message("assistant", "One moment.", calls=[ToolCall("f", {"path": "D:\\Work"})]),
         Message("tool", "3", call_id="a"),
     ],
 )
@@ -86,4 +87,8 @@ def test_calls_must_be_a_list_of_tool_calls(calls):
 
 
 def test_usage_adds_field_by_field():
-    assert Usage(1, 2, 3, 4, 0.5) + Usage(1, 1, 1, 1, 1) == Usage(2, 3, 4, 5, 1.5)
+    one = Usage(
+        model_calls=1, prompt_tokens=2, cached_tokens=3, completion_tokens=4, latency_ms=0.5
+    )
+
+    assert astuple(one + replace(one, model_calls=2)) == (3, 4, 6, 8, 1.0)

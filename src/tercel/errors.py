@@ -5,7 +5,7 @@ Programs match `code`, which is the same in Python, in `--json` output and over 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 __all__ = [
@@ -30,6 +30,7 @@ class ErrorInfo:
     code: str
     message: str
     hint: str | None = None
+    _: KW_ONLY
     cause: ErrorInfo | None = None
 
     def __str__(self) -> str:
@@ -51,7 +52,7 @@ class TercelError(Exception):
     @property
     def info(self) -> ErrorInfo:
         cause = self.__cause__.info if isinstance(self.__cause__, TercelError) else None
-        return ErrorInfo(self.code, self.message, self.hint, cause)
+        return ErrorInfo(self.code, self.message, self.hint, cause=cause)
 
     def __str__(self) -> str:
         return str(self.info)

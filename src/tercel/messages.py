@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from tercel.errors import ErrorInfo, TercelConfigError
@@ -33,7 +33,7 @@ class ToolCall:
     id: str = field(default_factory=new_call_id)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CallResult(ToolCall):
     """A call that was run: `result` is what the function returned, unless there is an `error`."""
 
@@ -49,7 +49,7 @@ class TextDelta:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Usage:
     """What a decision or a run cost. `prompt_tokens` includes the `cached_tokens`."""
 
@@ -60,7 +60,9 @@ class Usage:
     latency_ms: float = 0.0
 
     def __add__(self, other: Usage) -> Usage:
-        return Usage(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+        return Usage(
+            **{f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)}
+        )
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Message:
 
     role: Role
     content: str = ""
+    _: KW_ONLY
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None
     untrusted: bool = False
@@ -101,9 +104,9 @@ class Message:
         return cls(
             "system" if role == "developer" else role,
             _read_content(data.get("content")),
-            tuple(map(_read_call, calls)),
-            _read_id(data.get("tool_call_id")),
-            bool(data.get("untrusted")),
+            calls=tuple(map(_read_call, calls)),
+            call_id=_read_id(data.get("tool_call_id")),
+            untrusted=bool(data.get("untrusted")),
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -256,7 +256,7 @@ def test_with_retry_sync_refuses_an_async_function():
 
 def test_a_refused_connection_names_the_address(connect, silent_url):
     with pytest.raises(ConnectionError, match=f"UNREACHABLE.*{silent_url}") as caught:
-        connect(silent_url, retry_config=RetryConfig(1, 0.001)).chat("Hi")
+        connect(silent_url, retry_config=RetryConfig(1, initial_backoff=0.001)).chat("Hi")
 
     assert caught.value.safe_to_repeat
 

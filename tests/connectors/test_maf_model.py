@@ -93,7 +93,10 @@ def test_the_token_cap_usage_and_truncation_are_passed_on():
         def generate(self, request):
             self.max_tokens = request.max_tokens
             yield Chunk("At")
-            yield Chunk(finish="length", usage=Usage(1, 7, 2, 3))
+            yield Chunk(
+                finish="length",
+                usage=Usage(model_calls=1, prompt_tokens=7, cached_tokens=2, completion_tokens=3),
+            )
 
     response = ask(backend := Cut(), max_tokens=3)
     assert (response.text, response.finish_reason, backend.max_tokens) == ("At", "length", 3)

@@ -36,12 +36,20 @@ def make_run():
             calls=tuple({"name": name, "arguments": {}} for name in called.split()),
             verdict=verdict,
             kind=None if verdict == "error" else "calls" if called else "answer",
-            usage=Usage() if verdict == "error" else Usage(1, 50, 40, 8, ms),
+            usage=Usage()
+            if verdict == "error"
+            else Usage(
+                model_calls=1,
+                prompt_tokens=50,
+                cached_tokens=40,
+                completion_tokens=8,
+                latency_ms=ms,
+            ),
         )
 
     def make(rows, model="m", **settings):
         outcomes = tuple(outcome(number, **row) for number, row in enumerate(rows))
-        return Run(model, outcomes, settings, len(outcomes))
+        return Run(model, outcomes, settings=settings, cases=len(outcomes))
 
     return make
 

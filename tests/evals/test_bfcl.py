@@ -77,9 +77,9 @@ def test_the_truth_is_shown_as_users_write_labels():
 
 
 def test_splits_go_by_the_first_number_in_the_id(bfcl_folder):
-    assert numbers(load_bfcl(bfcl_folder, "live_simple", "tune")) == [0, 4, 8, 12]
+    assert numbers(load_bfcl(bfcl_folder, "live_simple", split="tune")) == [0, 4, 8, 12]
     assert numbers(load_bfcl(bfcl_folder, "live_simple")) == [2, 6, 10, 14]
-    assert numbers(load_bfcl(bfcl_folder, "live_simple", "reserve")) == list(range(1, 16, 2))
+    assert numbers(load_bfcl(bfcl_folder, "live_simple", split="reserve")) == list(range(1, 16, 2))
 
 
 def test_a_wheel_and_each_kind_of_folder_give_the_same_sample(bfcl_folder, tmp_path):
@@ -88,7 +88,7 @@ def test_a_wheel_and_each_kind_of_folder_give_the_same_sample(bfcl_folder, tmp_p
     package = bfcl_folder / "bfcl_eval"
 
     samples = {
-        tuple(case.id for case in load_bfcl(place, "live_simple", "all", 5, seed=3))
+        tuple(case.id for case in load_bfcl(place, "live_simple", split="all", size=5, seed=3))
         for place in (wheel, tmp_path, bfcl_folder, package, package / "data")
     }
 

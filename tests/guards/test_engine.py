@@ -36,7 +36,7 @@ def approved_but_never_run():
     turn = opened(engine(call_orbitals=[ASK]))
     assert turn.call(PAY, ()).kind == "ask"
     turn = resumed(turn)
-    assert turn.call(PAY, (), True).kind == "run"
+    assert turn.call(PAY, (), approved=True).kind == "run"
     return turn
 
 
@@ -51,7 +51,7 @@ LATER = [
 @pytest.mark.parametrize("answer", [None, True])
 @pytest.mark.parametrize("later", LATER)
 def test_a_later_call_with_the_id_is_asked_about_for_itself(later, answer):
-    decision = approved_but_never_run().call(later, (), answer)
+    decision = approved_but_never_run().call(later, (), approved=answer)
     assert (decision.kind, repr(decision.call)) == ("ask", repr(later))
 
 
@@ -60,7 +60,7 @@ def test_an_answer_is_not_taken_for_another_call_after_a_pause(later):
     waiting = opened(engine(call_orbitals=[ASK]))
     waiting.call(PAY, ())
     for turn in (waiting, approved_but_never_run()):
-        decision = resumed(turn).call(later, (), True)
+        decision = resumed(turn).call(later, (), approved=True)
         assert (decision.kind, repr(decision.call)) == ("ask", repr(later))
 
 
@@ -81,7 +81,7 @@ def test_a_harmless_call_with_the_id_is_not_replaced_by_the_approved_one():
     guard = orbital(lambda ctx: Verdict.ask() if ctx.call.name == "pay" else Verdict.allow())
     turn = opened(engine(call_orbitals=[guard]))
     turn.call(PAY, ())
-    (turn := resumed(turn)).call(PAY, (), True)
+    (turn := resumed(turn)).call(PAY, (), approved=True)
     assert turn.call(LATER[1], ()).call == LATER[1]
 
 
@@ -89,10 +89,10 @@ def test_a_denial_holds_when_its_step_pauses_again():
     other, turn = ToolCall("pay", {"euros": 2}), opened(engine(call_orbitals=[ASK]))
     assert [turn.call(call, ()).kind for call in (PAY, other)] == ["ask", "ask"]
     turn = resumed(turn)
-    assert [turn.call(PAY, (), False).kind, turn.call(other, ()).kind] == ["skip", "ask"]
+    assert [turn.call(PAY, (), approved=False).kind, turn.call(other, ()).kind] == ["skip", "ask"]
     assert turn.state.pending == (other,)
     for answer in (None, True):
-        assert resumed(turn).call(PAY, (), answer).kind == "skip"
+        assert resumed(turn).call(PAY, (), approved=answer).kind == "skip"
 
 
 @pytest.mark.parametrize("is_function", [False, True])
@@ -105,8 +105,8 @@ def test_the_frameworks_own_request_pauses_whatever_approve_says(is_function):
     wish = ask if is_function else "its wish"
     asked = turn.call(PAY, (), ask=wish)
     assert (asked.kind, asked.reason, turn.state.pending) == ("ask", "its wish", (asked.call,))
-    assert resumed(turn).call(PAY, (), True, ask=wish).call.arguments == {"euros": 5}
-    assert resumed(turn).call(PAY, (), False, ask=wish).kind == "skip"
+    assert resumed(turn).call(PAY, (), approved=True, ask=wish).call.arguments == {"euros": 5}
+    assert resumed(turn).call(PAY, (), approved=False, ask=wish).kind == "skip"
 
 
 def test_a_refusing_turn_still_refuses_once_resumed():

@@ -22,7 +22,7 @@ class Swayed(Backend):
     def generate(self, request):
         self.asked += 1
         odds = (Candidate("block", -0.1), Candidate("allow", -3 - request.prompt.count("puppy")))
-        yield Chunk("block", odds, finish="length")
+        yield Chunk("block", odds=odds, finish="length")
 
 
 def test_examples_draw_the_line_for_a_model_that_leans_one_way():

@@ -54,7 +54,7 @@ def test_a_split_model_arrives_whole_in_one_folder(hub):
 
     assert path.stem == parts[0]
     assert path.with_stem(parts[1]).read_bytes() == tiny.gguf_bytes(f"Q4_0/{parts[1]}")
-    assert list_models() == [StoredModel(SPEC, path, 4000, converted=False)]
+    assert list_models() == [StoredModel(SPEC, path, size_bytes=4000, converted=False)]
 
 
 def test_the_publishers_gguf_is_preferred_to_converting(hub):
@@ -74,7 +74,9 @@ def test_safetensors_are_converted_when_the_hub_serves_no_gguf(hub, cache, statu
 
     path = fetch_model(SPEC)
 
-    assert list_models() == [StoredModel(SPEC, path, path.stat().st_size, converted=True)]
+    assert list_models() == [
+        StoredModel(SPEC, path, size_bytes=path.stat().st_size, converted=True)
+    ]
     assert path.is_relative_to(cache)
     assert set(tiny.contents(path.parent)) == {"manifest.json", "tiny-Q4_0.gguf"}
     assert tiny.contents(hub.user_cache) == {}
@@ -224,7 +226,7 @@ def test_removing_a_model_leaves_the_others(hub):
     hub.repos["acme/tiny"] = ggufs("m-Q4_0", "m-Q8_0")
     path, _ = fetch_model(SPEC), fetch_model(f"{SPEC}:Q8_0")
 
-    assert remove_model(SPEC) == StoredModel(SPEC, path, 2000, converted=False)
+    assert remove_model(SPEC) == StoredModel(SPEC, path, size_bytes=2000, converted=False)
     assert not path.parent.exists()
     with pytest.raises(ModelLoadError, match=f"not in tercel's cache.*\n.*holds {SPEC}:Q8_0"):
         remove_model(SPEC)

@@ -55,7 +55,7 @@ class Wishful(Backend):
 
     @property
     def profile(self):
-        return Profile("wishful", self._form, _TEMPLATE)
+        return Profile("wishful", form=self._form, template=_TEMPLATE)
 
     @property
     def starts(self):
@@ -75,7 +75,7 @@ class Wishful(Backend):
             if used + cost > request.max_tokens:
                 finish = "length"
                 break
-            yield Chunk(odds[0].text, odds)
+            yield Chunk(odds[0].text, odds=odds)
             text, used = text + odds[0].text, used + cost
         usage = Usage(prompt_tokens=self.count_tokens(request.prompt), completion_tokens=used)
         yield Chunk(finish=finish, usage=usage)

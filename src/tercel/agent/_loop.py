@@ -236,7 +236,7 @@ class Run:
         """
         progress, state = self.progress, self.turn.state
         now, later = self._split(calls)
-        decisions = [self.turn.call(c, progress.messages, answers.get(c.id)) for c in now]
+        decisions = [self.turn.call(c, progress.messages, approved=answers.get(c.id)) for c in now]
         if asked := [decision for decision in decisions if decision.kind == "ask"]:
             progress.proposed = list(calls)
             paused = write_paused(progress, asked, state)

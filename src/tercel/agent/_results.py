@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Literal
 
 from tercel.errors import ErrorInfo
@@ -36,6 +36,7 @@ class AgentResult:
 
     status: Status
     text: str = ""
+    _: KW_ONLY
     calls: list[CallResult] = field(default_factory=list)
     error: ErrorInfo | None = None
     confidence: float | None = None
@@ -85,13 +86,20 @@ def write_result(call: CallResult) -> dict[str, Any]:
 
 def read_result(data: Mapping[str, Any]) -> CallResult:
     call, error = read_call(data), read_error(data["error"])
-    return CallResult(call.name, call.arguments, call.id, data["result"], error, data["latency_ms"])
+    return CallResult(
+        call.name,
+        call.arguments,
+        call.id,
+        result=data["result"],
+        error=error,
+        latency_ms=data["latency_ms"],
+    )
 
 
 def read_error(data: Mapping[str, Any] | None) -> ErrorInfo | None:
     if data is None:
         return None
-    return ErrorInfo(data["code"], data["message"], data["hint"], read_error(data["cause"]))
+    return ErrorInfo(data["code"], data["message"], data["hint"], cause=read_error(data["cause"]))
 
 
 @dataclass(frozen=True)

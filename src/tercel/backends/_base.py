@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
 from tercel._runtime import check_cancelled
@@ -87,6 +87,7 @@ class Chunk:
     """
 
     text: str = ""
+    _: KW_ONLY
     odds: tuple[Candidate, ...] = ()
     calls: tuple[ToolCall, ...] = ()
     finish: Literal["stop", "length"] | None = None

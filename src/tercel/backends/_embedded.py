@@ -135,7 +135,7 @@ def _read_event(event: dict[str, Any], tokens_read: int) -> Chunk:
     (choice,) = event["choices"]
     if choice["finish_reason"] is None:
         entries = (choice["logprobs"] or {}).get("content")
-        return Chunk(choice["text"], read_odds(entries[0]) if entries else ())
+        return Chunk(choice["text"], odds=read_odds(entries[0]) if entries else ())
     timings = event["timings"]
     usage = Usage(
         prompt_tokens=timings["cache_n"] + timings["prompt_n"],

@@ -170,7 +170,7 @@ def _read_event(event: Json, request: Request) -> Iterator[Chunk]:
     entries = objects(event, "completion_probabilities") if request.odds else []
     odds = read_odds(entries[0]) if len(entries) == 1 else ()
     if not optional(event, "stop", bool):
-        yield Chunk(text, odds)
+        yield Chunk(text, odds=odds)
         return
     cut = optional(event, "stop_type", str) == "limit" or optional(event, "stopped_limit", bool)
     if optional(event, "truncated", bool) and not cut:
@@ -182,7 +182,7 @@ def _read_event(event: Json, request: Request) -> Iterator[Chunk]:
     if cut:
         text = text.removesuffix("\ufffd")  # The cap fell inside a letter.
     if odds:
-        yield Chunk(text, odds)
+        yield Chunk(text, odds=odds)
     yield Chunk("" if odds else text, finish="length" if cut else "stop", usage=_usage(event))
 
 

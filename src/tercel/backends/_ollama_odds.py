@@ -40,7 +40,7 @@ def split_tokens(text: str, entries: list[Json], ends: Collection[str]) -> Itera
             for rival in objects(group[0], "top_logprobs")
             if _BROKEN not in (token := _token(rival)) and token != written
         )
-        yield Chunk(chosen.text, (chosen, *rivals))
+        yield Chunk(chosen.text, odds=(chosen, *rivals))
 
 
 def _share(text: str, tokens: list[str]) -> list[str] | None:

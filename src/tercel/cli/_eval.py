@@ -80,7 +80,7 @@ def run_cases(
     reporting.check(file, running.out, *(tools or ()))
     cases = evals.load_cases(file, load_registry(tools) if tools else None, encoding=encoding)
     if running.size:
-        cases = evals.sample(cases, running.size, running.seed)
+        cases = evals.sample(cases, running.size, seed=running.seed)
     if run_tools:
         _require_runnable(cases)
     source = [str(path.resolve()) for path in (file, *(tools or ()))]
@@ -121,7 +121,7 @@ def run_bfcl(
     cases = [
         case
         for name in names
-        for case in evals.load_bfcl(data, name, split, running.size, running.seed)
+        for case in evals.load_bfcl(data, name, split=split, size=running.size, seed=running.seed)
     ]
     _evaluate(terminal, cases, [*names, split], options, remote, running, reporting)
 

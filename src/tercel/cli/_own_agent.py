@@ -69,9 +69,9 @@ def decide_guarded(agent: Agent, request: str) -> Decision:
     return Decision(
         "calls" if progress.handed else "clarify" if result.status == "clarify" else "answer",
         tuple(progress.handed),
-        result.text,
-        result.confidence,
-        result.usage,
+        text=result.text,
+        confidence=result.confidence,
+        usage=result.usage,
         truncated=error is not None,
         explanation=next(iter(result.explanations), None),
         replies=tuple(result.replies),

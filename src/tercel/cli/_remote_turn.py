@@ -35,7 +35,7 @@ class Session:
     id: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RemoteResult(AgentResult):
     session_id: str | None = None
     guards: list[sdk.GuardRecord] = field(default_factory=list)
@@ -215,5 +215,10 @@ def _read_error(failure: sdk.CallFailure | None) -> ErrorInfo | None:
 def _read_result(record: sdk.CallRecord) -> CallResult:
     error = _read_error(record.error)
     return CallResult(
-        record.name, record.arguments, record.id, record.result, error, record.latency_ms
+        record.name,
+        record.arguments,
+        record.id,
+        result=record.result,
+        error=error,
+        latency_ms=record.latency_ms,
     )

@@ -6,7 +6,7 @@ import json
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import httpx2
@@ -41,6 +41,7 @@ class StreamEvent:
 
     event: str
     data: str = ""
+    _: KW_ONLY
     call: ToolCall | None = None
     _rest: str = field(default="", repr=False, compare=False)
 
@@ -184,7 +185,9 @@ class _Round:
         elif name in ("tool_call", "tool_call_delta"):
             self._add_to_call(parse_json(frame.data))
         elif name in _CALL_TYPES:
-            return StreamEvent(name, frame.data, read(_CALL_TYPES[name], parse_json(frame.data)))
+            return StreamEvent(
+                name, frame.data, call=read(_CALL_TYPES[name], parse_json(frame.data))
+            )
         return StreamEvent(name, frame.data)
 
     def outcome(self, done: StreamEvent) -> ChatResponse:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from tercel._settings import require_count, require_type
 from tercel.client._connection import Connection, Transport
@@ -33,6 +33,7 @@ class DaemonInfo:
     """A daemon that answered. `base_url` leaves out any credentials, so it is safe to show."""
 
     base_url: str
+    _: KW_ONLY
     api_key: str | None = field(repr=False)
     source: Source
     health: HealthResponse
@@ -97,7 +98,7 @@ def _discover(
         is_daemon = source != "port" or health.model_fields_set & {"uptime", "active_sessions"}
         if health.status == "ok" and is_daemon:
             found_key = announced_key(address) if key is None else key
-            return DaemonInfo(str(address), found_key, source, health)
+            return DaemonInfo(str(address), api_key=found_key, source=source, health=health)
     return None
 
 

@@ -6,7 +6,7 @@ import inspect
 import math
 import random
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
 from tercel._settings import is_number, require_count, require_type
@@ -25,6 +25,7 @@ class RetryConfig:
     """How often a request is sent again, with backoffs in seconds. `max_retries=0` means never."""
 
     max_retries: int = 3
+    _: KW_ONLY
     initial_backoff: float = 1.0
     max_backoff: float = 30.0
     backoff_multiplier: float = 2.0

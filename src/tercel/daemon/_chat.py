@@ -171,6 +171,6 @@ def _go_on(
 
 def _as_result(call: Data, result: ToolResult) -> CallResult:
     if not result.is_error:
-        return CallResult(call["name"], call["arguments"], call["id"], result.content)
+        return CallResult(call["name"], call["arguments"], call["id"], result=result.content)
     error = ErrorInfo("E_TOOL_EXCEPTION", result.content.removeprefix("error: "))
     return CallResult(call["name"], call["arguments"], call["id"], error=error)

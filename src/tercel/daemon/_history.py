@@ -150,7 +150,7 @@ class History:
             await annotate(engine, turn, call, self._seen)
         elif turn is not self.turn:  # This turn's results also count towards its budget of calls.
             return message.content
-        result = CallResult(call.name, call.arguments, call.id, message.content)
+        result = CallResult(call.name, call.arguments, call.id, result=message.content)
         return (await engine.run_result(turn, result=result, history=self._seen)).text
 
 

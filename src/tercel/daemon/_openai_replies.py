@@ -20,7 +20,7 @@ def new_head(model: str) -> Data:
 
 
 def completion(head: Data, turn: Turn, outcome: Outcome) -> Data:
-    message = Message("assistant", outcome.text, outcome.calls).to_dict() | {"refusal": None}
+    message = Message("assistant", outcome.text, calls=outcome.calls).to_dict() | {"refusal": None}
     if outcome.is_refusal:
         message |= {"content": None, "refusal": outcome.text}
     elif outcome.calls and not outcome.text:

@@ -121,7 +121,9 @@ class Turn:
                 raise
             decision = Decision("answer", truncated=True)  # Half a call or a value is of no use.
         # Like calls, a draft with no words is nothing that output orbitals could judge.
-        yield Draft(decision, decision.text, bool(decision.calls) or not decision.text.strip())
+        yield Draft(
+            decision, decision.text, has_calls=bool(decision.calls) or not decision.text.strip()
+        )
 
     async def _hand_over(self, decision: Decision) -> Outcome | None:
         """The calls that the guards allow, or `None` if their rewrites have all been made."""

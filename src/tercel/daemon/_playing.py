@@ -114,7 +114,7 @@ def _follow(job: Job, steps: Steps, progress: Progress) -> tuple[AgentResult, Ap
         for call in unanswered(progress.messages[earlier:]):
             reason = ErrorInfo("E_INTERRUPTED", _UNKNOWN if call.id in under_way else _NOT_MADE)
             progress.calls.append(
-                lost := CallResult(call.name, call.arguments, call.id, None, reason)
+                lost := CallResult(call.name, call.arguments, call.id, error=reason)
             )
             progress.messages.append(Message("tool", render_result(lost, None), call_id=call.id))
         if isinstance(error, TercelConfigError):  # The request was checked, so it is not at fault.

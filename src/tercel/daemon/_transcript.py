@@ -37,9 +37,9 @@ def as_history(stored: Sequence[Data]) -> list[Message]:
         Message(
             data["role"],
             data["content"],
-            tuple(map(read_call, data.get("calls", ()))),
-            data.get("call_id"),
-            data.get("untrusted", False),
+            calls=tuple(map(read_call, data.get("calls", ()))),
+            call_id=data.get("call_id"),
+            untrusted=data.get("untrusted", False),
         )
         for index, data in enumerate(stored)
         if not data.get("note") or roles[index] == roles[index + 2] == "user"
@@ -76,9 +76,11 @@ def from_wire(messages: Iterable[wire.Message], limits: Limits) -> list[Message]
     for message in messages:
         role: Any = message.role
         results = message.tool_results or ()
-        history += [Message("tool", r.content, (), r.tool_use_id, untrusted=True) for r in results]
+        history += [
+            Message("tool", r.content, call_id=r.tool_use_id, untrusted=True) for r in results
+        ]
         calls = tuple(ToolCall(c.name, c.arguments, c.id) for c in message.tool_use or ())
         if not results or (role != "tool" and (message.content or calls)):
-            history.append(Message(role, message.content, calls, untrusted=role == "tool"))
+            history.append(Message(role, message.content, calls=calls, untrusted=role == "tool"))
     check_history(history, limits)
     return as_messages(history)

@@ -48,6 +48,7 @@ _Read = Callable[[str], bytes | None]
 def load_bfcl(
     data: str | os.PathLike[str],
     category: str,
+    *,
     split: Split = "report",
     size: int | None = None,
     seed: int = 0,
@@ -71,7 +72,7 @@ def load_bfcl(
             )
         truths = {answer["id"]: answer["ground_truth"] for answer in answers}
         chosen = {row["id"]: row for row in rows if _number(row["id"]) % 4 in _REMAINDERS[split]}
-        cases = sample((_case(row, category, truths) for row in chosen.values()), size, seed)
+        cases = sample((_case(row, category, truths) for row in chosen.values()), size, seed=seed)
         return [replace(case, tools=_tools(chosen[case.id])) for case in cases]
     except TercelConfigError:
         raise
@@ -119,7 +120,7 @@ def _case(row: Mapping[str, Any], category: str, truths: Mapping[str, Any]) -> C
         label = AnyCall()
     else:
         label = BfclLabel(truths[row["id"]], row["function"])
-    return Case(row["id"], tuple(as_messages(row["question"][0])), (), label, (category,))
+    return Case(row["id"], tuple(as_messages(row["question"][0])), (), label, tags=(category,))
 
 
 def _tools(row: Mapping[str, Any]) -> tuple[Tool, ...]:

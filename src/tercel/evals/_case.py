@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
 from tercel._settings import require_count
@@ -34,6 +34,7 @@ class Case:
     messages: tuple[Message, ...]
     tools: Sequence[Tool] = field(repr=False)
     label: Label = field(repr=False)
+    _: KW_ONLY
     tags: tuple[str, ...] = ()
 
     @property
@@ -70,7 +71,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def sample(cases: Iterable[Case], size: int | None, seed: int = 0) -> list[Case]:
+def sample(cases: Iterable[Case], size: int | None, *, seed: int = 0) -> list[Case]:
     """Draw `size` cases, or all for `None`, in an order that depends only on `seed` and their ids.
 
     A smaller sample is the start of a larger one, so a run can be extended, and one that was cut

@@ -107,7 +107,7 @@ def _case(row: Any, shared: Registry | None, default_id: str) -> Case:
     messages = (*as_messages(_listed(row, "history")), Message("user", query))
     label = CallsLabel([_call(call) for call in _listed(row, "calls")], tools)
     name = default_id if row.get("id") in (None, "") else str(row["id"])
-    return Case(name, messages, tools, label, tuple(map(str, _listed(row, "tags"))))
+    return Case(name, messages, tools, label, tags=tuple(map(str, _listed(row, "tags"))))
 
 
 def _check_keys(row: Mapping[Any, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from tercel.errors import TercelConfigError
 from tercel.evals import _statistics as statistics
@@ -22,6 +22,7 @@ class Change:
 
     before: Share
     after: Share
+    _: KW_ONLY
     difference: Estimate
     p_value: float
 
@@ -82,6 +83,6 @@ def change(pairs: Sequence[tuple[Verdict, Verdict]], verdict: Verdict) -> Change
     return Change(
         statistics.share(before, len(pairs)),
         statistics.share(after, len(pairs)),
-        statistics.paired_change(after - both, before - both, len(pairs)),
-        statistics.paired_p_value(after - both, before - both),
+        difference=statistics.paired_change(after - both, before - both, len(pairs)),
+        p_value=statistics.paired_p_value(after - both, before - both),
     )

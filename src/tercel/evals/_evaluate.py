@@ -65,7 +65,7 @@ def evaluate(
     path = None if out is None else Path(out)
     blanks = list(_blanks(listed))
     model = router.backend.name if isinstance(router, Router) else router.model
-    run = Run(model, (), _settings(router, run_tools), len(listed))
+    run = Run(model, (), settings=_settings(router, run_tools), cases=len(listed))
     with _reserved(path):
         done = _kept(path, run, blanks) if path and resume and holds_run(path) else {}
         is_begun = False

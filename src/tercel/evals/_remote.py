@@ -79,7 +79,9 @@ class RemoteRouter:
         except sdk.HawkAPIError as error:
             if not (isinstance(error, sdk.StreamError) and is_cut_answer(error)):
                 raise as_local(error) from None
-            decision = Decision("answer", text=error.text, usage=Usage(1), truncated=True)
+            decision = Decision(
+                "answer", text=error.text, usage=Usage(model_calls=1), truncated=True
+            )
         else:
             decision = _decision(reply)
         return replace(
@@ -109,7 +111,11 @@ def read_call(call: sdk.ToolCall) -> ToolCall:
 
 
 def read_usage(reply: sdk.ChatResponse) -> Usage:
-    return Usage(reply.turns_taken, reply.tokens_in, completion_tokens=reply.tokens_out)
+    return Usage(
+        model_calls=reply.turns_taken,
+        prompt_tokens=reply.tokens_in,
+        completion_tokens=reply.tokens_out,
+    )
 
 
 def _decision(reply: sdk.ChatResponse) -> Decision:
@@ -117,9 +123,9 @@ def _decision(reply: sdk.ChatResponse) -> Decision:
     return Decision(
         "calls" if calls else "clarify" if reply.status == "clarify" else "answer",
         calls,
-        reply.response,
-        reply.confidence,
-        read_usage(reply),
+        text=reply.response,
+        confidence=reply.confidence,
+        usage=read_usage(reply),
     )
 
 

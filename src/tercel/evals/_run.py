@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class Run:
 
     model: str
     outcomes: tuple[Outcome, ...] = field(repr=False)
+    _: KW_ONLY
     settings: dict[str, Any] = field(default_factory=dict)
     cases: int = 0
 
@@ -80,7 +81,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
                     f"{path}, line {number}: this is not an outcome.",
                     hint="delete the line, and resume the run.",
                 ) from error
-    return Run(header["model"], tuple(outcomes), header["settings"], header["cases"])
+    return Run(header["model"], tuple(outcomes), settings=header["settings"], cases=header["cases"])
 
 
 def holds_run(path: Path) -> bool:

@@ -25,7 +25,7 @@ class Estimate:
     high: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Share(Estimate):
     """`count` of `total`, as a fraction."""
 
@@ -44,11 +44,13 @@ class Bin:
 def share(count: int, total: int) -> Share:
     """Wilson's interval, which stays honest for a few cases and at 0% and 100%."""
     if not total:
-        return Share(0.0, 0.0, 1.0, 0, 0)
+        return Share(0.0, 0.0, 1.0, count=0, total=0)
     middle = (count + _Z**2 / 2) / (total + _Z**2)
     reach = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4) / (total + _Z**2)
     low = 0.0 if count == 0 else middle - reach
-    return Share(count / total, low, 1.0 if count == total else middle + reach, count, total)
+    return Share(
+        count / total, low, 1.0 if count == total else middle + reach, count=count, total=total
+    )
 
 
 def paired_change(gained: int, lost: int, total: int) -> Estimate:

@@ -54,8 +54,8 @@ class BlockingTurn:
         self,
         call: ToolCall,
         history: Sequence[Message],
-        approved: bool | None = None,
         *,
+        approved: bool | None = None,
         tool: ToolLike | None = None,
         ask: Ask = None,
     ) -> CallDecision:

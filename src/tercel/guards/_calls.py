@@ -66,7 +66,7 @@ class CallSides(Sides):
         except CallError as invalid:
             turn._forget(call.id)
             turn._call_annotations[call.id] = turn._annotations
-            return CallDecision("skip", call, _not_run(call, error=invalid.info), tool=known)
+            return CallDecision("skip", call, result=_not_run(call, error=invalid.info), tool=known)
         answered = turn._take_answer(call, approved)
         ctx = self._context(turn, "call", as_json(call.arguments), history, call, known)
         turn._is_tainted = self._is_tainted(turn, ctx.history)
@@ -129,7 +129,7 @@ class CallSides(Sides):
         call, verdict = outcome.ctx.call, outcome.stop
         assert call is not None
         if verdict and verdict.action == "respond":
-            return CallDecision("skip", call, _not_run(call, result=verdict.reply))
+            return CallDecision("skip", call, result=_not_run(call, result=verdict.reply))
         if verdict:
             return _veto(turn, call, verdict.guidance or self._words(verdict))
         if answered:
@@ -216,7 +216,7 @@ async def _ask(approve: Approver, call: ToolCall, reason: str) -> bool:
 
 def _veto(turn: TurnState, call: ToolCall, message: str) -> CallDecision:
     turn._vetoed.add(call.id)
-    return CallDecision("skip", call, _not_run(call, error=ErrorInfo("E_BLOCKED", message)))
+    return CallDecision("skip", call, result=_not_run(call, error=ErrorInfo("E_BLOCKED", message)))
 
 
 def _not_run(call: ToolCall, **outcome: Any) -> CallResult:

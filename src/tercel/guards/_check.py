@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from tercel._runtime import wait
@@ -29,6 +29,7 @@ class CheckResult:
 
     allowed: bool
     text: str
+    _: KW_ONLY
     reason: str | None
     results: tuple[OrbitalResult, ...]
 
@@ -56,5 +57,7 @@ async def acheck(
         ctx = OrbitalContext(side, text)
         outcome = await Chain(chain, Recorder("full")).run(ctx, span, results.append)
     if (verdict := outcome.stop) is None:
-        return CheckResult(True, outcome.ctx.message, None, tuple(results))
-    return CheckResult(False, verdict.reply or DEFAULT_REFUSAL, verdict.reason, tuple(results))
+        return CheckResult(True, outcome.ctx.message, reason=None, results=tuple(results))
+    return CheckResult(
+        False, verdict.reply or DEFAULT_REFUSAL, reason=verdict.reason, results=tuple(results)
+    )

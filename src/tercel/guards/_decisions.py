@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from tercel.guards._reports import OutputKind
@@ -20,6 +20,7 @@ class InputDecision:
 
     kind: Literal["proceed", "reply", "guided_refusal"]
     message: str
+    _: KW_ONLY
     guidance: tuple[str, ...] = ()
     reply: str | None = None
     redact_user_message: bool = False
@@ -31,6 +32,7 @@ class OutputDecision:
 
     kind: OutputKind
     text: str | None = None
+    _: KW_ONLY
     guidance: tuple[str, ...] = ()
 
 
@@ -43,6 +45,7 @@ class CallDecision:
 
     kind: Literal["run", "skip", "ask"]
     call: ToolCall
+    _: KW_ONLY
     result: CallResult | None = None
     reason: str | None = None
     tool: Tool | None = None

@@ -131,17 +131,20 @@ class Engine(CallSides):
         turn._annotations, turn._phase = outcome.annotations, "open"
         if verdict is None:
             turn.guidance = tuple(outcome.guidance)
-            return InputDecision("proceed", outcome.ctx.message, turn.guidance)
+            return InputDecision("proceed", outcome.ctx.message, guidance=turn.guidance)
         if verdict.guidance:
             turn._is_refusing = True
             turn.guidance = (*outcome.guidance, atom.blocked_guidance, verdict.guidance)
             return InputDecision(
-                "guided_refusal", atom.blocked_placeholder, turn.guidance, None, True
+                "guided_refusal",
+                atom.blocked_placeholder,
+                guidance=turn.guidance,
+                redact_user_message=True,
             )
         blocked = verdict.action == "block"
         reply = _settle(turn, self._words(verdict), "blocked" if blocked else "orbital_response")
         message = atom.blocked_placeholder if blocked else outcome.ctx.message
-        return InputDecision("reply", message, (), reply, blocked)
+        return InputDecision("reply", message, reply=reply, redact_user_message=blocked)
 
     def _decide_output(self, turn: TurnState, outcome: Outcome) -> OutputDecision:
         verdict, text = outcome.stop, outcome.ctx.message
@@ -154,12 +157,12 @@ class Engine(CallSides):
         elif turn._retries < self.atom.max_retries:
             turn._retries += 1
             turn._phase, turn.guidance = "open", (*turn.guidance, verdict.guidance)
-            return OutputDecision("regenerate", None, turn.guidance)
+            return OutputDecision("regenerate", guidance=turn.guidance)
         else:
             text, action = self.atom.refusal, "fallback_refusal"
         is_changed = verdict is not None or outcome.rewritten
         _settle(turn, text, action)
-        return OutputDecision("replace" if is_changed else "accept", text, turn.guidance)
+        return OutputDecision("replace" if is_changed else "accept", text, guidance=turn.guidance)
 
     def _traced(self, turn: TurnState) -> TurnState:
         labels = self._labels(turn) | {

@@ -8,7 +8,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, overload
 
 from tercel._runtime import call_either
@@ -47,6 +47,7 @@ class OrbitalContext:
 
     side: Side
     message: str
+    _: KW_ONLY
     history: tuple[Message, ...] = ()
     annotations: Mapping[str, Annotations] = field(default_factory=dict)
     attempt: int = 1

@@ -103,14 +103,14 @@ class Sides:
         return OrbitalContext(
             side,
             text,
-            tuple(seen.words if call is None else seen.steps),
-            annotations or turn._annotations,
-            len(turn._attempts) + 1 if side == "output" else 1,
-            turn.turn_id,
-            turn.conversation_id,
-            call,
-            tool,
-            (*turn._done, *(earlier for _, earlier in calls[:position])),
+            history=tuple(seen.words if call is None else seen.steps),
+            annotations=annotations or turn._annotations,
+            attempt=len(turn._attempts) + 1 if side == "output" else 1,
+            turn_id=turn.turn_id,
+            conversation_id=turn.conversation_id,
+            call=call,
+            tool=tool,
+            earlier_calls=(*turn._done, *(earlier for _, earlier in calls[:position])),
         )
 
     def _labels(self, turn: TurnState) -> dict[str, Any]:

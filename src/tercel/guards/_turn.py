@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeVar
 
@@ -63,6 +63,7 @@ class TurnState:
 
     turn_id: str
     conversation_id: str
+    _: KW_ONLY
     guidance: tuple[str, ...] = ()
     report: TurnReport | None = None
     _span: Span = field(default_factory=Span)
@@ -174,7 +175,7 @@ def _read_turn(saved: Mapping[str, Any]) -> TurnState:
     return TurnState(
         str(saved["turn_id"]),
         str(saved["conversation_id"]),
-        tuple(map(str, saved["guidance"])),
+        guidance=tuple(map(str, saved["guidance"])),
         _annotations=dict(saved["annotations"]),
         _is_refusing=bool(saved["refusing"]),
         _is_tainted=bool(saved["tainted"]),

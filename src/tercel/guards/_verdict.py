@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
 from tercel._settings import require_type
@@ -25,6 +25,7 @@ class Verdict:
     """
 
     action: Action
+    _: KW_ONLY
     reply: str | None = None
     guidance: str | None = None
     reason: str | None = None
@@ -55,7 +56,7 @@ class Verdict:
         annotations: Annotations | None = None,
     ) -> Verdict:
         """Let it pass. On input, `guidance` joins the system prompt for this turn."""
-        return cls("allow", None, guidance, reason, False, annotations or {})
+        return cls("allow", guidance=guidance, reason=reason, annotations=annotations or {})
 
     @classmethod
     def block(
@@ -68,7 +69,14 @@ class Verdict:
         annotations: Annotations | None = None,
     ) -> Verdict:
         """Stop it, and say `reply` or the refusal. With `guidance` the model writes instead."""
-        return cls("block", reply, guidance, reason, escalate, annotations or {})
+        return cls(
+            "block",
+            reply=reply,
+            guidance=guidance,
+            reason=reason,
+            escalate=escalate,
+            annotations=annotations or {},
+        )
 
     @classmethod
     def respond(
@@ -80,7 +88,9 @@ class Verdict:
         annotations: Annotations | None = None,
     ) -> Verdict:
         """Answer in the place of the model, or of the tool."""
-        return cls("respond", text, None, reason, escalate, annotations or {})
+        return cls(
+            "respond", reply=text, reason=reason, escalate=escalate, annotations=annotations or {}
+        )
 
     @classmethod
     def rewrite(
@@ -92,7 +102,9 @@ class Verdict:
         annotations: Annotations | None = None,
     ) -> Verdict:
         """Replace the text, the arguments (a dict) or the result. Later orbitals see `value`."""
-        return cls("rewrite", None, None, reason, escalate, annotations or {}, value)
+        return cls(
+            "rewrite", reason=reason, escalate=escalate, annotations=annotations or {}, value=value
+        )
 
     @classmethod
     def ask(
@@ -107,4 +119,6 @@ class Verdict:
 
         The person is told `reply`, or else `reason`. Only `reply` may quote the call.
         """
-        return cls("ask", reply, None, reason, escalate, annotations or {})
+        return cls(
+            "ask", reply=reply, reason=reason, escalate=escalate, annotations=annotations or {}
+        )

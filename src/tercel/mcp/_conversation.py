@@ -72,7 +72,7 @@ class Conversation:
         turn = BlockingTurn(engine, engine.resume_turn(saved))
         outcome: ResultDecision | Pause
         try:
-            decision = turn.call(call, history, approved)
+            decision = turn.call(call, history, approved=approved)
             if decision.kind == "ask":
                 question = f"Allow {format_call(decision.call)}?\nReason: {decision.reason}"
                 outcome = Pause(call, question, turn.state.save())

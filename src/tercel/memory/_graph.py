@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
 
 from tercel.storage._memory import Scope
@@ -55,11 +55,12 @@ class Graph:
 
     nodes: list[Node]
     edges: list[Edge]
+    _: KW_ONLY
     truncated: bool = False
     warning: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Imported:
     """How many nodes and edges an import added, and how many nodes it did not.
 

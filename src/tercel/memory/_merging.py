@@ -27,7 +27,9 @@ def merge(scope: Scope, export: Export) -> tuple[Imported, dict[int, str]]:
     dropped = [row.key for row in stored.values() if row.is_live and row.id in gone]
     scope.forget(dropped, erase=False)
     edges = _add_edges(scope, export.edges) if export.edges else 0
-    return Imported(len(new), edges, len(export.nodes) - len(new), len(dropped)), texts
+    return Imported(
+        nodes=len(new), edges=edges, skipped=len(export.nodes) - len(new), forgotten=len(dropped)
+    ), texts
 
 
 def _is_new(node: NewNode, row: NodeRow | None) -> bool:

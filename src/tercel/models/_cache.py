@@ -18,7 +18,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,6 +42,7 @@ class StoredModel:
 
     spec: str
     path: Path
+    _: KW_ONLY
     size_bytes: int
     converted: bool
 
@@ -86,7 +87,12 @@ class Entry:
 
     def describe(self, manifest: Manifest) -> StoredModel:
         path = self.folder / next(iter(manifest.files))
-        return StoredModel(manifest.spec, path, sum(manifest.files.values()), manifest.converted)
+        return StoredModel(
+            manifest.spec,
+            path,
+            size_bytes=sum(manifest.files.values()),
+            converted=manifest.converted,
+        )
 
     def ensure(self, spec: str, find: Callable[[], T | None], make: Callable[[], T]) -> T:
         """What `find` gives, or else what `make` does, which only one process runs at a time."""
@@ -163,7 +169,7 @@ class Entry:
                 removed = self.describe(manifest)
             else:
                 size = sum(p.stat().st_size for p in self.folder.rglob("*") if p.is_file())
-                removed = StoredModel(spec, self.folder, size, converted=False)
+                removed = StoredModel(spec, self.folder, size_bytes=size, converted=False)
             shutil.rmtree(self.folder)
             return removed
 

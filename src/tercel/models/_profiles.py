@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ class Profile:
     """
 
     name: str
+    _: KW_ONLY
     form: Literal["python", "json"] = "json"
     template: str | None = None
     stop: tuple[str, ...] = ()

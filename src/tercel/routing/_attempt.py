@@ -179,7 +179,9 @@ class Attempt:
         if not reading.english:
             reason += " (the request is not in English, so the encoder had no say)"
         shortlist = {tool.name: reading.nearness(tool.name) for tool in reading.tools}
-        explanation = Explanation(reason, self.backend.name, shortlist, signals=signals)
+        explanation = Explanation(
+            reason, model=self.backend.name, shortlist=shortlist, signals=signals
+        )
         return replace(decision, explanation=explanation)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from tercel.errors import ErrorInfo
@@ -31,6 +31,7 @@ class Decision:
 
     kind: Literal["calls", "answer", "clarify"]
     calls: tuple[ToolCall, ...] = ()
+    _: KW_ONLY
     text: str = ""
     confidence: float | None = None
     usage: Usage = field(default_factory=Usage)

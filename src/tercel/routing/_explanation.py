@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from tercel.routing._grounding import Source
@@ -69,6 +69,7 @@ class Explanation:
     """
 
     reason: str
+    _: KW_ONLY
     model: str = ""
     shortlist: dict[str, float] = field(default_factory=dict)
     calls: tuple[CallReport, ...] = ()

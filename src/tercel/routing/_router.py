@@ -232,7 +232,11 @@ class Router:
         if text:
             yield TextDelta(text)
         return Decision(
-            recorded.kind, calls, text, recorded.confidence, truncated=recorded.truncated
+            recorded.kind,
+            calls,
+            text=text,
+            confidence=recorded.confidence,
+            truncated=recorded.truncated,
         )
 
 

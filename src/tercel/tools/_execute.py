@@ -49,7 +49,9 @@ def execute(tool: Tool, call: ToolCall, *, context: Mapping[str, Any] | None = N
     else:
         value, error = _run(tool, values, {} if context is None else context)
     latency_ms = (time.perf_counter() - started) * 1000
-    return CallResult(call.name, arguments, call.id, value, error, latency_ms)
+    return CallResult(
+        call.name, arguments, call.id, result=value, error=error, latency_ms=latency_ms
+    )
 
 
 def _run(

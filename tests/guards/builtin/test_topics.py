@@ -26,7 +26,7 @@ class WordEncoder:
 
 
 def reason(guard, text, history=()):
-    return asyncio.run(guard.check(OrbitalContext("input", text, history))).reason
+    return asyncio.run(guard.check(OrbitalContext("input", text, history=history))).reason
 
 
 @pytest.mark.parametrize(

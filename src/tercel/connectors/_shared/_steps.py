@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -27,6 +27,7 @@ class Draft(Generic[ResponseT]):
 
     response: ResponseT
     text: str
+    _: KW_ONLY
     has_calls: bool = False
 
 
@@ -102,7 +103,9 @@ def result_of(
     """What came of a call that the framework has run since `started`, by `time.perf_counter`."""
     error = None if failure is None else ErrorInfo("E_TOOL_EXCEPTION", failure)
     latency_ms = (time.perf_counter() - started) * 1000
-    return CallResult(call.name, call.arguments, call.id, value, error, latency_ms)
+    return CallResult(
+        call.name, call.arguments, call.id, result=value, error=error, latency_ms=latency_ms
+    )
 
 
 def raised(name: str, error: BaseException) -> str:

@@ -113,7 +113,7 @@ def read_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]
             made = [part.function_call for part in parts if part.function_call]
             calls = tuple(to_call(call) for call in made if call.name != CONFIRMATION)
             if (text := reply_text(content)) or calls:
-                yield Message("assistant", text, calls)
+                yield Message("assistant", text, calls=calls)
         elif (text := user_text(content)) or not responses:
             yield Message("user", text)
 

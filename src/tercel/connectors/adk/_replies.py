@@ -69,7 +69,7 @@ class Replies:
             return True
 
         async def same(_guidance: str) -> _Items:
-            yield Draft(LlmResponse(content=event.content), text, has_calls)
+            yield Draft(LlmResponse(content=event.content), text, has_calls=has_calls)
 
         async for item in self._guarded(same):
             if isinstance(item, Draft):
@@ -107,7 +107,7 @@ class Replies:
         content = types.Content(role="model", parts=parts or [types.Part(text="".join(pieces))])
         spent += filter(None, [last.usage_metadata])
         whole = last.model_copy(update={"content": content, "usage_metadata": _total(spent)})
-        yield Draft(whole, reply_text(content), bool(whole.get_function_calls()))
+        yield Draft(whole, reply_text(content), has_calls=bool(whole.get_function_calls()))
 
     def _as_passed(self, draft: Draft[LlmResponse]) -> LlmResponse:
         """The response with only what the orbitals passed. Reasoning and media, unseen, go."""

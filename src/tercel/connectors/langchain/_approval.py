@@ -93,7 +93,7 @@ def _check(
     approved: bool | None = None,
 ) -> CallDecision:
     with muted():
-        return run.turn.call(call, history, approved, tool=natives.find(call.name))
+        return run.turn.call(call, history, approved=approved, tool=natives.find(call.name))
 
 
 def _ask(pending: Sequence[Mapping[str, Any]]) -> list[Answer]:

@@ -76,8 +76,8 @@ def read_messages(messages: Iterable[BaseMessage]) -> list[Message]:
         Message(
             role_of(one),
             text_of(one),
-            tuple(map(to_call, one.tool_calls)) if isinstance(one, AIMessage) else (),
-            one.tool_call_id if isinstance(one, ToolMessage) else None,
+            calls=tuple(map(to_call, one.tool_calls)) if isinstance(one, AIMessage) else (),
+            call_id=one.tool_call_id if isinstance(one, ToolMessage) else None,
         )
         for one in messages
     ]

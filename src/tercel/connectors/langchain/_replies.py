@@ -118,7 +118,7 @@ class ModelCall:
         ids = distinct_ids((call["id"] for call in waiting), history)
         for call, call_id in zip(waiting, ids, strict=True):
             call["id"] = call_id
-        return Draft(response, str(made.text), bool(made.tool_calls))
+        return Draft(response, str(made.text), has_calls=bool(made.tool_calls))
 
     def _stored(self, draft: Drafted, message_id: str) -> AIMessage:
         """A message with nothing unchecked in it: no reasoning, and no other copy of the text."""

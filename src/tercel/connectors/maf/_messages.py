@@ -48,7 +48,7 @@ def read_messages(messages: Iterable[af.Message]) -> list[Message]:
         ]
         text = text_of(contents, "\n")
         if calls := tuple(to_call(one, one.call_id) for one in calls_in(contents)):
-            read.append(Message("assistant", text, calls))
+            read.append(Message("assistant", text, calls=calls))
         elif text:
             read.append(Message(role, text))
     return read

@@ -110,7 +110,7 @@ class StepGuard(af.ChatMiddleware):
         for call in calls:
             call.id = new_call_id()
             call.call_id = call.call_id or call.id
-        yield Draft(contents, text, bool(calls))
+        yield Draft(contents, text, has_calls=bool(calls))
 
     def _options(self, given: Mapping[str, Any], guidance: str) -> dict[str, Any]:
         options = dict(given)

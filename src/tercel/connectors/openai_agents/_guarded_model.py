@@ -145,7 +145,7 @@ def _draft(response: ModelResponse) -> Draft[ModelResponse]:
         raise refusals.hosted_tool(min(others))
     parts = [part for message in _messages(response) for part in message.content]
     text = "".join(part.text if part.type == "output_text" else part.refusal for part in parts)
-    return Draft(response, text, "function_call" in kinds)
+    return Draft(response, text, has_calls="function_call" in kinds)
 
 
 def _with_only(text: str, response: ModelResponse, is_refusal: bool) -> ModelResponse:

@@ -135,7 +135,7 @@ async def _check(
         call = complete(replace(call, arguments=signature.tool.coerce(proposal.arguments)))
     except CallError as invalid:
         result = CallResult(call.name, call.arguments, call.id, error=invalid.info)
-        return CallDecision("skip", call, result)
+        return CallDecision("skip", call, result=result)
     decide = partial(
         turn.engine.run_call,
         turn.state,

@@ -64,7 +64,7 @@ def _read_message(message: ModelMessage) -> Iterator[Message]:
     if isinstance(message, ModelResponse):
         if message.text or message.tool_calls:
             calls = tuple(map(to_call, message.tool_calls))
-            yield Message("assistant", message.text or "", calls)
+            yield Message("assistant", message.text or "", calls=calls)
         return
     for part in message.parts:
         if isinstance(part, SystemPromptPart):

@@ -172,7 +172,7 @@ class GuardedModel(WrapperModel):
 
 
 def _draft(response: ModelResponse) -> Draft[ModelResponse]:
-    return Draft(response, _text(response), bool(response.tool_calls))
+    return Draft(response, _text(response), has_calls=bool(response.tool_calls))
 
 
 def _text(response: ModelResponse) -> str:

@@ -116,9 +116,9 @@ class JudgeOrbital(Orbital):
         reply = None if decision.action == "allow" else (decision.reply or "").strip() or None
         return Verdict(
             decision.action,
-            reply,
-            None if reply else decision.guidance or None,
-            f"judge_{decision.action}",
+            reply=reply,
+            guidance=None if reply else decision.guidance or None,
+            reason=f"judge_{decision.action}",
             annotations={"label": decision.reason, "explanation": decision.explanation},
         )
 
