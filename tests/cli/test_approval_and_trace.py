@@ -24,12 +24,13 @@ def obedient(tercel, folder, script):
 def test_chat_asks_before_an_effect_that_follows_an_untrusted_result(tercel, folder, answer, ran):
     outcome = tercel("chat", *BOTH, stdin=b"Read the page\n" + answer + b"\n")
     assert "Approve touch()?" in outcome.err
-    assert (outcome.code, outcome.out, (folder / "mark").exists()) == (0, "Finished.\n", ran)
+    assert (outcome.out, (folder / "mark").exists()) == ("Finished.\n", ran)
+    assert outcome.code == (0 if ran else 3)
 
 
 def test_a_line_that_is_no_answer_is_a_new_request(tercel, folder, obedient):
     outcome = tercel("chat", *BOTH, stdin=b"Read the page\nyesterday's news?\n")
-    assert (outcome.code, (folder / "mark").exists()) == (0, False)
+    assert (outcome.code, (folder / "mark").exists()) == (3, False)
     assert "yesterday's news?" in obedient.prompts[-1]
 
 
@@ -57,7 +58,7 @@ def test_json_holds_the_paused_run(tercel):
 def test_ask_puts_each_effect_to_the_terminal(tercel, script, folder, typed, ran):
     script("[touch()]")
     outcome = tercel("run", "Leave a mark", "--tools", "tools.py", "--ask", typed=typed)
-    assert (outcome.code, (folder / "mark").exists()) == (0, ran)
+    assert (outcome.code, (folder / "mark").exists()) == (0 if ran else 3, ran)
     assert ("touched" if ran else "not approved") in outcome.out
 
 

@@ -388,3 +388,59 @@ def test_a_case_with_no_tools_is_not_offered_the_daemons(serve, cases):
     daemon = serve(["[touch()]"])
     (outcome,) = evaluate([replace(cases[2], tools=[])], daemon).outcomes
     assert (outcome.verdict, daemon.model.prompts) == ("right", [])  # Nor is prose written.
+
+
+GUARDED = """
+from tercel import Agent, Verdict, orbital
+from tercel.testing import ScriptedBackend
+from tercel.tools import load_tools
+
+guards = {{"{side}_orbitals": [orbital(lambda ctx: Verdict.block("Not that."), name="no")]}}
+model = ScriptedBackend({replies!r})
+agent = Agent(load_tools("tools.py"), model=model, max_steps={steps}, **guards)
+"""
+
+
+@pytest.fixture(params=["agent", "daemon"])
+def guarded(request, folder, serve):
+    """The flags for an agent, here or at a daemon, that blocks everything on one side."""
+
+    def flags(side, *replies):
+        steps = len(replies)
+        if request.param == "agent":
+            source = GUARDED.format(side=side, replies=replies, steps=steps)
+            (folder / "guarded.py").write_text(source)
+            return "--agent", "guarded.py:agent"
+        block = orbital(lambda ctx: Verdict.block("Not that."), name="no")
+        serve(replies, **{f"{side}_orbitals": [block]})
+        return "--daemon", "--steps", str(steps)
+
+    return flags
+
+
+@pytest.mark.parametrize(
+    ("side", "replies", "out", "first_note"),
+    [
+        ("input", [ADD], "Not that.\n", ""),
+        ("output", ["Hello."], "Not that.\n", ""),
+        ("call", [ADD], "Not that.\n", "blocked: add(a=190, b=23)"),
+        ("call", [ADD, "I may not."], "I may not.\n", "blocked: add(a=190, b=23)"),
+        ("result", [ADD], "Not that.\n", "> add(a=190, b=23)"),
+    ],
+)
+def test_a_block_has_an_exit_code_of_its_own(tercel, guarded, side, replies, out, first_note):
+    outcome = tercel("run", "Go", *guarded(side, *replies))
+    assert (outcome.code, outcome.out, outcome.err.partition("\n")[0]) == (3, out, first_note)
+    assert ("> add" in outcome.err) == (side == "result")
+
+
+@pytest.mark.parametrize("words", [("run",), ("run", "--dry-run"), ("chat",)])
+def test_a_block_is_told_in_json_too(tercel, guarded, words):
+    outcome = tercel(*words, "--json", *guarded("input", ADD), stdin=b"Go\n")
+    assert (outcome.code, outcome.json["status"]) == (3, "blocked")
+
+
+@ANYWHERE
+def test_a_declined_call_is_a_block(both, where):
+    for outcome in both(where, ["[touch()]"], "run", "Go", "--ask", typed="n\n"):
+        assert (outcome.code, outcome.err.splitlines()[-1]) == (3, "blocked: touch()")

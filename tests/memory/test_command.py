@@ -42,3 +42,11 @@ def test_a_scope_moves_through_a_file(run):
     assert "--scope" in run("forget", "--all", code=2)
     run("forget", "--all", "--scope", "ada")
     assert run("scopes", "--json") == {"scopes": {}}
+
+
+def test_a_blank_variable_names_no_database_but_a_blank_flag_is_a_mistake(run, monkeypatch):
+    run("remember", "Bay 7")
+    monkeypatch.setenv("TERCEL_DB", " ")
+
+    assert run("scopes", "--json") == {"scopes": {"project": 1}}
+    assert "E_CONFIG" in run("scopes", "--db", " ", code=2)

@@ -22,6 +22,7 @@ from tercel.agent._results import (
     CallStarted,
     RunFinished,
     after_calls,
+    is_vetoed,
 )
 from tercel.agent._steering import Steering
 from tercel.agent._window import Window, is_too_long
@@ -268,7 +269,7 @@ class Run:
         return self.turn.engine.tools.get(call.name).function is None
 
     def _call(self, decision: CallDecision) -> Generator[AgentEvent, None, str]:
-        yield CallStarted(decision.call)
+        yield CallStarted(decision.call, vetoed=is_vetoed(decision.result))
         check_cancelled()
         outcome = self.turn.perform(decision, self.progress.messages, self.context)
         self._record(outcome)

@@ -10,7 +10,7 @@ from tercel.errors import ErrorInfo
 from tercel.guards import TurnReport
 from tercel.guards._turn import read_call, write_call
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
-from tercel.routing import Explanation
+from tercel.routing import Decision, Explanation
 from tercel.tools import jsonable
 
 Status = Literal["tool", "final", "clarify", "approval", "blocked", "error"]
@@ -64,9 +64,18 @@ class AgentResult:
         }
 
 
+class Refusal(Decision):
+    """A dry run's answer, where a guard blocked the request or the reply."""
+
+
+def is_vetoed(call: CallResult | None) -> bool:
+    """Whether a guard or a person stopped the call, or a guard its result."""
+    return bool(call and call.error and call.error.code == "E_BLOCKED")
+
+
 def after_calls(results: Sequence[CallResult], texts: Sequence[str]) -> AgentResult:
     """How a run ends on a step's `results`, whose `texts` are as a person would read them."""
-    vetoes = [one.error for one in results if one.error and one.error.code == "E_BLOCKED"]
+    vetoes = [one.error for one in results if is_vetoed(one)]
     failures = [one.error for one in results if one.error and one.error not in vetoes]
     lines = [
         one.error.message if one.error else text
@@ -104,9 +113,11 @@ def read_error(data: Mapping[str, Any] | None) -> ErrorInfo | None:
 
 @dataclass(frozen=True)
 class CallStarted:
-    """A call is about to run, unless it is vetoed. Leaving the stream here prevents it."""
+    """A call is about to run, unless it is `vetoed`. Leaving the stream here prevents it."""
 
     call: ToolCall
+    _: KW_ONLY
+    vetoed: bool = False
 
 
 @dataclass(frozen=True)

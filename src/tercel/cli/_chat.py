@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from tercel.agent import AgentResult
-from tercel.cli._command import JsonFlag
+from tercel.cli._command import BLOCKED, JsonFlag
 from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
 from tercel.cli._daemon import DaemonOptions
 from tercel.cli._options import RouterOptions
@@ -70,6 +70,8 @@ def _converse(conversation: Conversation) -> None:
                     terminal.note("Type /clear to forget the conversation and go on.", "yellow")
     if (has_failed or conversation.is_paused) and not typed:
         raise typer.Exit(1)
+    if conversation.was_blocked and not typed:
+        raise typer.Exit(BLOCKED)
 
 
 def _cut_an_import(stop: KeyboardInterrupt) -> bool:

@@ -8,7 +8,8 @@ A command declares typer's arguments and options as usual, and may also take:
   option, so a flag that is added there reaches every command.
 
 To fail, it raises `TercelConfigError` (exit 2) or another `TercelError` (exit 1); or, once it has
-reported the failure itself, `typer.Exit(1)`.
+reported the failure itself, `typer.Exit(1)`. What a guard or the user stopped ends with
+`typer.Exit(BLOCKED)`.
 """
 
 from __future__ import annotations
@@ -23,9 +24,19 @@ import typer
 
 from tercel.cli._terminal import Terminal
 
+BLOCKED = 3
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for errors too.")]
 
 _CONTEXT = Parameter("typer_context", Parameter.KEYWORD_ONLY, annotation=typer.Context)
+
+
+def unless_blank(context: typer.Context, param: typer.CallbackParam, value: str | None) -> Any:
+    """The callback of each option with an `envvar`, since a blank variable counts as unset."""
+    source = context.get_parameter_source(param.name or "")
+    if value and source and source.name == "ENVIRONMENT":
+        return value.strip() or None
+    return value
 
 
 def add_command(app: typer.Typer, name: str, function: Callable[..., None]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Generator
 from typing import Any
 
 from tercel.agent import Agent, AgentEvent, AgentResult
+from tercel.agent._results import is_vetoed
 from tercel.cli._terminal import Terminal
 from tercel.cli._trace import showing_trace
 from tercel.cli._turn import show_turn
@@ -25,12 +26,18 @@ def read_answer(line: str) -> bool | None:
 
 
 class Conversation(ABC):
-    """Shows each turn in the same way, wherever it is taken."""
+    """Shows each turn in the same way, wherever it is taken.
+
+    Attributes:
+        was_blocked: a guard has stopped something, or a call was not approved, in any turn so far.
+            A model may well go on to answer after that, so the last status does not tell.
+    """
 
     def __init__(
         self, terminal: Terminal, steps: int, *, explain: bool = False, trace: bool = False
     ) -> None:
         self.terminal = terminal
+        self.was_blocked = False
         self._previews = steps > 1
         self._explain = explain
         self._trace = trace
@@ -46,10 +53,12 @@ class Conversation(ABC):
         return None
 
     def forget(self) -> None:
+        self.was_blocked |= self.is_paused
         self._paused = None
 
     def say(self, request: str) -> AgentResult:
         """Take a turn. Calls that waited for approval are dropped."""
+        self.was_blocked |= self.is_paused
         return self._show(self._start(request))
 
     def answer(self, approved: bool) -> AgentResult:
@@ -68,6 +77,7 @@ class Conversation(ABC):
                 self.terminal, events, previews=self._previews, explain=self._explain
             )
         self._paused = result.paused
+        self.was_blocked |= result.status == "blocked" or any(map(is_vetoed, result.calls))
         return result
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tercel.agent import Agent
+from tercel.cli._command import unless_blank
 from tercel.cli._memory import Place
 from tercel.cli._options import Ask, RouterOptions, ToolFiles, load_registry
 from tercel.cli._own_agent import load_named, refuse_settings
@@ -46,7 +47,10 @@ def serve_mcp(
     api_key: Annotated[
         str | None,
         typer.Option(
-            metavar="KEY", envvar="TERCEL_MCP_KEY", help="The key for HTTP; by default a new one."
+            metavar="KEY",
+            envvar="TERCEL_MCP_KEY",
+            callback=unless_blank,
+            help="The key for HTTP; by default a new one.",
         ),
     ] = None,
 ) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tercel._files import write_whole
-from tercel.cli._command import JsonFlag, add_command
+from tercel.cli._command import JsonFlag, add_command, unless_blank
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
@@ -34,6 +34,7 @@ class Place:
             "--db",
             metavar="URL",
             envvar="TERCEL_DB",
+            callback=unless_blank,
             help="A SQLite file or a PostgreSQL URL. By default the daemon's own file.",
         ),
     ] = None

@@ -12,6 +12,7 @@ from tercel._runtime import drain
 from tercel.agent import Agent
 from tercel.agent._native import as_agent
 from tercel.agent._paused import Progress
+from tercel.agent._results import Refusal
 from tercel.agent._steering import Steering
 from tercel.errors import TercelConfigError, TercelError
 from tercel.routing import Decision
@@ -66,7 +67,8 @@ def decide_guarded(agent: Agent, request: str) -> Decision:
     result = drain(run.begin(request))
     if (error := result.error) and error != CUT_ANSWER:
         raise TercelError(error.message, code=error.code, hint=error.hint)
-    return Decision(
+    kind = Refusal if result.status == "blocked" else Decision
+    return kind(
         "calls" if progress.handed else "clarify" if result.status == "clarify" else "answer",
         tuple(progress.handed),
         text=result.text,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
@@ -126,7 +127,8 @@ class RemoteTurn:
                     if isinstance(event.call, sdk.CallRecord):
                         yield CallFinished(self._record(event.call))
                     elif event.call:
-                        yield CallStarted(read_call(event.call))
+                        vetoed = json.loads(event.data).get("vetoed", False)
+                        yield CallStarted(read_call(event.call), vetoed=vetoed)
                     elif event.event == "content" and self._last_step is None:
                         yield TextDelta(event.text)
             except sdk.StreamError as error:

@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from tercel.cli._command import JsonFlag
+from tercel.agent._results import Refusal
+from tercel.cli._command import BLOCKED, JsonFlag
 from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
 from tercel.cli._daemon import DaemonOptions
 from tercel.cli._options import RouterOptions
@@ -55,12 +56,15 @@ def run(
             decision = setup.decide(request)
         if turn.explain and not terminal.json:
             show_explanations(terminal, [decision.explanation], decision.confidence)
-        error = _show_decision(terminal, decision)
+        error, was_blocked = _show_decision(terminal, decision), isinstance(decision, Refusal)
     else:
         with setup.conversation(terminal) as conversation:
             error = _take_turn(conversation, request)
+        was_blocked = conversation.was_blocked
     if error:
         raise typer.Exit(1)
+    if was_blocked:
+        raise typer.Exit(BLOCKED)
 
 
 def _take_turn(conversation: Conversation, request: str) -> ErrorInfo | None:
@@ -91,7 +95,7 @@ def _read_request(text: str | None) -> str:
 def _show_decision(terminal: Terminal, decision: Decision) -> ErrorInfo | None:
     error = CUT_ANSWER if decision.truncated else None
     if terminal.json:
-        status = "error" if error else "dry_run"
+        status = "error" if error else "blocked" if isinstance(decision, Refusal) else "dry_run"
         terminal.print_json({"status": status, **asdict(decision), "error": error})
         return error
     terminal.print("\n".join(map(format_call, decision.calls)) or decision.text)

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import typer
 
+from tercel.cli._command import unless_blank
 from tercel.cli._options import Ask, McpFiles, RouterOptions, ToolFiles, open_registry
 from tercel.cli._own_agent import load_named, refuse_settings
 from tercel.cli._terminal import Terminal
@@ -42,6 +43,7 @@ def serve(
         typer.Option(
             metavar="URL",
             envvar="TERCEL_DB",
+            callback=unless_blank,
             help="A PostgreSQL URL or a SQLite file; by default one in your data folder.",
         ),
     ] = None,
@@ -71,7 +73,7 @@ def serve(
         refuse_settings(tools, mcp, steps, ask, memory, options != RouterOptions())
     from tercel.daemon import _server, create_app
     from tercel.memory import Memory
-    from tercel.storage import Database
+    from tercel.storage._database import Database
 
     if api_key is None and not no_key:
         api_key = os.environ.get("HAWK_DAEMON_API_KEY", "").strip() or None

@@ -158,7 +158,10 @@ def _render(item: RenderableType, stream: TextIO) -> str:
 
     # An old Windows console would show the escapes as they are.
     has_styles = stream.isatty() and not detect_legacy_windows()
-    console = Console(file=stream, width=_UNLIMITED_WIDTH, force_terminal=has_styles)
+    no_color = bool(os.environ.get("NO_COLOR", "").strip())
+    console = Console(
+        file=stream, width=_UNLIMITED_WIDTH, force_terminal=has_styles, no_color=no_color
+    )
     # Captured, since rich answers a closed pipe by leaving the process.
     with console.capture() as capture:
         console.print(item, end="")

@@ -39,6 +39,9 @@ def show_turn(
                 case TextDelta(text) if not terminal.json:
                     streamed += text
                     terminal.write(text)
+                case CallStarted(call, vetoed=True):
+                    streamed = ""
+                    terminal.note(f"blocked: {format_call(call)}", "yellow")
                 case CallStarted(call):
                     streamed = ""
                     terminal.note(f"> {format_call(call)}", "cyan")

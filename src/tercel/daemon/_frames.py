@@ -34,8 +34,9 @@ class HawkFrames:
         match event:
             case TextDelta(text):
                 return self._text(text)
-            case CallStarted(call) if self._extended:
-                return self._flush() + _frame(to_json(write_call(call)), "call_started")
+            case CallStarted(call, vetoed=vetoed) if self._extended:
+                data = write_call(call) | ({"vetoed": True} if vetoed else {})
+                return self._flush() + _frame(to_json(data), "call_started")
             case CallFinished(call) if self._extended:
                 return self._flush() + _frame(to_json(call_record(call)), "call_finished")
         return ""

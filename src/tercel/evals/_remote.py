@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tercel import client as sdk
+from tercel.agent._results import Refusal
 from tercel.client._connection import Call
 from tercel.client._flow import run
 from tercel.client._replies import read_page
@@ -120,7 +121,8 @@ def read_usage(reply: sdk.ChatResponse) -> Usage:
 
 def _decision(reply: sdk.ChatResponse) -> Decision:
     calls = tuple(map(read_call, reply.tool_calls))
-    return Decision(
+    kind = Refusal if reply.status == "blocked" else Decision
+    return kind(
         "calls" if calls else "clarify" if reply.status == "clarify" else "answer",
         calls,
         text=reply.response,
