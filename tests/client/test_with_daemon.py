@@ -231,3 +231,13 @@ def test_the_manuals_examples_work(serve, pay, paid, capsys, monkeypatch):
         reply in printed for reply in ("High water.", "Stream.", "It is 42.", "You are Ann.")
     )
     assert paid == [20]
+
+
+def test_a_sessions_name_and_metadata_are_read_back(serve, connect):
+    serve()
+    client = connect()
+
+    made = client.create_session(name="mine", metadata={"team": "docks"})
+
+    assert [made.name, client.sessions()[0].name] == ["mine", "mine"]
+    assert client.session(made.id).metadata == {"team": "docks"}

@@ -5,6 +5,7 @@ from tercel.wire._hawk import (
     ApprovalRequest,
     ChatRequest,
     Message,
+    SessionDetail,
     SessionSummary,
     ToolCall,
     is_valid_id,
@@ -69,3 +70,8 @@ def test_what_the_backends_use_loads_no_pydantic(python):
     modules = "from tercel.wire import _address, _http, _json, _retry"
 
     assert python(f"import sys; {modules}; print('pydantic' in sys.modules)").stdout == "False\n"
+
+
+def test_another_daemons_session_needs_no_name_or_metadata():
+    assert SessionSummary.model_validate({"id": "s"}).name == ""
+    assert SessionDetail.model_validate({"id": "s", "metadata": None}).metadata == {}

@@ -28,19 +28,7 @@ _MAX_DAYS = 36_500
 Count = Annotated[str | None, Query(description="A whole number; anything else means the default.")]
 
 
-class NamedSession(wire.SessionSummary):
-    """One item of the list of sessions."""
-
-    name: str = ""
-
-
-class FullSession(wire.SessionDetail):
-    """One session. `tool_calls` is a count."""
-
-    metadata: dict[str, str]
-
-
-@router.post("/sessions", response_model=NamedSession)
+@router.post("/sessions", response_model=wire.SessionSummary)
 def create_session(request: Request, body: wire.CreateSessionRequest | None = None) -> Response:
     """Make an empty session."""
     daemon, given = daemon_of(request), body.model_dump() if body else {}
@@ -51,7 +39,10 @@ def create_session(request: Request, body: wire.CreateSessionRequest | None = No
     return JsonReply(_summary(session), headers={wire.SESSION_HEADER: session.id})
 
 
-@router.get("/sessions", response_model=list[NamedSession] | wire.PaginatedResponse[NamedSession])
+@router.get(
+    "/sessions",
+    response_model=list[wire.SessionSummary] | wire.PaginatedResponse[wire.SessionSummary],
+)
 def list_sessions(request: Request, offset: Count = None, limit: Count = None) -> Response:
     """Sessions, the last used first: a page, or with no `offset` or `limit` an array of up to 1000.
 
@@ -65,7 +56,7 @@ def list_sessions(request: Request, offset: Count = None, limit: Count = None) -
     return JsonReply(body, headers={"X-Total-Count": str(total)})
 
 
-@router.get("/sessions/{session_id}", response_model=FullSession)
+@router.get("/sessions/{session_id}", response_model=wire.SessionDetail)
 def get_session(request: Request, session_id: str) -> Response:
     session, daemon = _session(request, session_id), daemon_of(request)
     return JsonReply(

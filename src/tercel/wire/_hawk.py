@@ -250,7 +250,7 @@ class CreateSessionRequest(WireModel):
 
 
 class SessionSummary(WireModel):
-    """One item of the list of sessions."""
+    """One item of the list of sessions. Only tercel's daemon sends `name`."""
 
     id: str
     created_at: Maybe[Timestamp] = None
@@ -258,10 +258,11 @@ class SessionSummary(WireModel):
     turns: int = 0
     cwd: str = ""
     agent: Maybe[str] = None
+    name: str = ""
 
 
 class SessionDetail(WireModel):
-    """One session. `tool_calls` is a count."""
+    """One session. `tool_calls` is a count. Only tercel's daemon sends `metadata`."""
 
     id: str
     created_at: Maybe[Timestamp] = None
@@ -273,6 +274,7 @@ class SessionDetail(WireModel):
     name: str = ""
     message_count: int = 0
     tool_calls: int = 0
+    metadata: dict[str, str] = Field(default_factory=dict)
 
 
 class PaginatedResponse(WireModel, Generic[T]):
