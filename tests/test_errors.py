@@ -48,3 +48,12 @@ def test_a_missing_extra_names_a_command_that_needs_no_clone():
     hint = tercel.MissingExtraError("This", "langchain").hint
 
     assert re.match(r'run pip install "langchain[<>][^" ]+" "langgraph[<>][^" ]+", or ', hint)
+
+
+def test_a_file_that_is_no_database_raises_a_public_error(tmp_path):
+    from tercel.memory import Memory
+
+    (tmp_path / "bad.db").write_text("These are notes, and no database.")
+
+    with pytest.raises(tercel.StorageError, match="not a database"):
+        Memory(tmp_path / "bad.db")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tercel.errors import TercelConfigError, TercelError
+from tercel.errors import StorageError, TercelConfigError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -47,5 +47,5 @@ def writing(path: Path) -> Iterator[None]:
         message = f"cannot write {path}: {error.strerror}."
         if error.errno in _NO_ROOM:
             hint = "free some space, or name a file on another disk."
-            raise TercelError(message, code="E_STORAGE", hint=hint) from error
+            raise StorageError(message, hint=hint) from error
         raise TercelConfigError(message) from error

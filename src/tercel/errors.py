@@ -15,6 +15,8 @@ __all__ = [
     "MissingAnnotationsError",
     "MissingExtraError",
     "ModelLoadError",
+    "NotFoundError",
+    "StorageError",
     "TercelConfigError",
     "TercelError",
     "ToolDefinitionError",
@@ -123,6 +125,18 @@ class ModelLoadError(TercelError):
     """A model could not be found, downloaded, converted or loaded."""
 
     code = "E_MODEL_LOAD"
+
+
+class StorageError(TercelError):
+    """The database cannot be used, or a file has no room. The message never quotes stored text."""
+
+    code = "E_STORAGE"
+
+
+class NotFoundError(TercelError, LookupError):
+    """What was asked for is not in the memory, or not at the daemon."""
+
+    code = "E_NOT_FOUND"
 
 
 class BackendError(TercelError):

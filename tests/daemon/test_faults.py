@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from tercel.storage import Database, StorageError
+from tercel.errors import StorageError
+from tercel.storage._database import Database
 from tests.daemon.support import (
     EXTENDED,
     ONCE,

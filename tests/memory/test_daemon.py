@@ -9,6 +9,7 @@ from tercel.cli import main
 from tercel.client import AsyncHawkClient, BadRequestError, HawkAPIError, HawkClient, NotFoundError
 from tercel.daemon import create_app
 from tercel.memory import Memory
+from tercel.memory import NotFoundError as NotInMemory
 from tercel.testing import ScriptedBackend
 from tests.daemon.support import AUTH, KEY, on_a_socket
 from tests.memory.doubles import contents
@@ -95,3 +96,11 @@ def test_a_session_with_a_bad_scope_is_refused(tmp_path):
     app = create_app(Agent(model=ScriptedBackend([])), database=tmp_path / "t.db", api_key=KEY)
     with client_of(app) as client, pytest.raises(BadRequestError, match="scope"):
         client.create_session(metadata={"memory_scope": ""})
+
+
+def test_one_except_serves_a_memory_here_and_a_daemons(app, tmp_path, encoder):
+    with client_of(app) as client, Memory(tmp_path / "t.db", encoder=encoder) as memory:
+        for place in (memory, client):
+            with pytest.raises(NotInMemory) as caught:
+                place.forget("nothing")
+            assert caught.value.code == "E_NOT_FOUND"

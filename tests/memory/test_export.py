@@ -5,8 +5,8 @@ import pytest
 from sqlalchemy import event
 
 from tercel import TercelConfigError
+from tercel.errors import StorageError
 from tercel.memory import Memory
-from tercel.storage import StorageError
 from tests.memory.doubles import contents, export_of
 
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from tercel import TercelConfigError
 from tercel.memory import CycleError, Memory, NotFoundError
 from tercel.memory._vector_cache import STORED
-from tercel.storage import Database
+from tercel.storage._database import Database
 from tests.memory.doubles import contents, export_of
 
 

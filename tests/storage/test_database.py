@@ -8,7 +8,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tercel import TercelConfigError
-from tercel.storage import Database, StorageError, _memory_tables
+from tercel.errors import StorageError
+from tercel.storage import _memory_tables
+from tercel.storage._database import Database
 from tercel.storage._migrate import VERSION_TABLE
 from tercel.storage._sessions import Sessions
 from tercel.storage._tables import metadata
@@ -16,7 +18,7 @@ from tests.backends.servers import free_port
 
 OPEN_ON_CUE = """
 import sys, alembic.command
-from tercel.storage import Database
+from tercel.storage._database import Database
 print(flush=True)
 sys.stdin.read()
 Database(sys.argv[1]).close()

@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from tercel.storage import Database, _scrubbing
+from tercel.storage import _scrubbing
+from tercel.storage._database import Database
 from tercel.storage._sessions import Sessions
 from tercel.storage._turns import TurnRecord, Turns
 from tests.daemon.support import until

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import pytest
 import sqlalchemy as sa
 
-from tercel.storage import Database, StorageError
+from tercel.errors import StorageError
+from tercel.storage._database import Database
 from tercel.storage._keys import Key, KeyTakenError, recall
 from tercel.storage._sessions import Pause, Sessions
 from tercel.storage._tables import keys

@@ -8,6 +8,7 @@ from typing import Any
 
 import httpx2
 
+from tercel import errors
 from tercel.errors import TercelError
 from tercel.wire._hawk import ChatResponse
 from tercel.wire._http import library_of
@@ -80,7 +81,9 @@ class ForbiddenError(HawkAPIError):
     status_code = 403
 
 
-class NotFoundError(HawkAPIError):
+class NotFoundError(HawkAPIError, errors.NotFoundError):
+    """Also a `tercel.NotFoundError`, so that one `except` serves a memory here and a daemon's."""
+
     status_code = 404
 
 

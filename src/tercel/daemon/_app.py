@@ -28,9 +28,9 @@ from tercel.daemon._door import Door
 from tercel.daemon._http import ERRORS, Data, as_api_error
 from tercel.daemon._jobs import Jobs
 from tercel.daemon._openai_errors import error_response
+from tercel.errors import StorageError
 from tercel.guards import Atom
-from tercel.storage import Database, StorageError
-from tercel.storage._database import DatabaseLike
+from tercel.storage._database import Database, DatabaseLike
 from tercel.storage._errors import NOT_WRITABLE
 from tercel.tools._injected import read_context
 

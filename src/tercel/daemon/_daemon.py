@@ -17,8 +17,9 @@ from tercel.daemon._jobs import Jobs
 from tercel.daemon._lines import Lines
 from tercel.daemon._metrics import Metrics
 from tercel.daemon._warming import Warming
+from tercel.errors import StorageError
 from tercel.memory import Memory
-from tercel.storage import Database, StorageError
+from tercel.storage._database import Database
 from tercel.storage._sessions import Sessions
 from tercel.storage._turns import Turns
 

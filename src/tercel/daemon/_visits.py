@@ -18,8 +18,8 @@ from tercel.daemon._playing import Played
 from tercel.daemon._replies import outcome_of
 from tercel.daemon._terms import Terms
 from tercel.daemon._transcript import to_stored
+from tercel.errors import StorageError
 from tercel.messages import Message
-from tercel.storage import StorageError
 from tercel.storage._keys import Key, KeyTakenError
 from tercel.storage._sessions import Pause
 from tercel.storage._turns import Hold, HoldLostError, TurnRecord

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tercel.errors import TercelConfigError
 from tercel.memory._checks import ACYCLIC_TYPES, new_id
-from tercel.memory._errors import CycleError, NotFoundError
+from tercel.memory._errors import CycleError, UnknownIdError
 from tercel.memory._graph import Edge
 from tercel.memory._terms import labels, terms, text_of
 from tercel.storage._memory import Scope
@@ -66,5 +66,5 @@ def _is_id(kind: str, value: object) -> bool:
     return is_valid_id(value)
 
 
-def _not_found(kind: str, given: str, scope: Scope) -> NotFoundError:
-    return NotFoundError(f"there is no {kind} {reprlib.repr(given)} in the scope {scope.name!r}.")
+def _not_found(kind: str, given: str, scope: Scope) -> UnknownIdError:
+    return UnknownIdError(f"there is no {kind} {reprlib.repr(given)} in the scope {scope.name!r}.")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from tercel.errors import TercelConfigError
+from tercel.errors import NotFoundError, TercelConfigError
 
 
-class NotFoundError(TercelConfigError, LookupError):
+class UnknownIdError(NotFoundError, TercelConfigError):
     """No such node or edge. One that is forgotten, or another scope's, is told no differently."""
-
-    code = "E_NOT_FOUND"
 
 
 class CycleError(TercelConfigError):

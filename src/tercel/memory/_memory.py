@@ -32,11 +32,11 @@ class Memory:
     """A graph of typed nodes and edges. Threads may share one, and processes its database.
 
     Every operation works within one scope, and sees nothing of any other. A fault of the
-    database raises `tercel.storage.StorageError`.
+    database raises `tercel.StorageError`.
 
     Args:
-        database: a SQLAlchemy URL for SQLite or PostgreSQL, the path of a SQLite file, or an open
-            `Database`. `None` is the file in the user's data folder that the daemon uses too.
+        database: a SQLAlchemy URL for SQLite or PostgreSQL, or the path of a SQLite file.
+            `None` is the file in the user's data folder that the daemon uses too.
         scope: the scope of every call that names none, such as a user's id.
         encoder: what compares meanings, in place of the default sentence encoder.
     """

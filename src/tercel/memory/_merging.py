@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from tercel.errors import TercelConfigError
 from tercel.memory._checks import ACYCLIC_TYPES, new_id
 from tercel.memory._editing import add_nodes
-from tercel.memory._errors import CycleError, NotFoundError
+from tercel.memory._errors import CycleError, UnknownIdError
 from tercel.memory._export import Export
 from tercel.memory._graph import Edge, Imported
 from tercel.storage._memory import Scope
@@ -65,7 +65,7 @@ def _add_edges(scope: Scope, edges: Sequence[Edge]) -> int:
 
 def _end(ends: Mapping[str, NodeRow], node_id: str) -> NodeRow:
     if node_id not in ends:
-        raise NotFoundError(f"an edge names the node {node_id}, which the export does not have.")
+        raise UnknownIdError(f"an edge names the node {node_id}, which the export does not have.")
     return ends[node_id]
 
 

@@ -17,12 +17,11 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from tercel.errors import ModelLoadError, TercelError
+from tercel.errors import ModelLoadError, StorageError, TercelError
 from tercel.memory._terms import text_of
 from tercel.memory._vector_cache import STORED, Nearness, VectorCache
 from tercel.messages import well_formed
 from tercel.models import Encoder
-from tercel.storage import StorageError
 from tercel.storage._memory import MemoryStore
 from tercel.storage._memory_nodes import batches
 from tercel.tools._render import describe_exception

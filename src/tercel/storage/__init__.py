@@ -1,6 +1,3 @@
-"""The database that sessions and memory share: SQLite by default, or PostgreSQL."""
+"""The database that sessions and memory share: SQLite or PostgreSQL. Nothing here is public."""
 
-from tercel.storage._database import Database
-from tercel.storage._errors import StorageError
-
-__all__ = ["Database", "StorageError"]
+__all__: list[str] = []

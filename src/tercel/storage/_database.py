@@ -16,8 +16,8 @@ import sqlalchemy as sa
 from sqlalchemy import exc
 
 from tercel._settings import needs_extra, require_type
-from tercel.errors import TercelConfigError
-from tercel.storage._errors import LOCKED, NOT_WRITABLE, StorageError, explain, sqlite_code
+from tercel.errors import StorageError, TercelConfigError
+from tercel.storage._errors import LOCKED, NOT_WRITABLE, explain, sqlite_code
 from tercel.storage._migrate import migrate
 from tercel.storage._scrubbing import Scrubber
 

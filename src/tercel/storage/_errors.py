@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 
-from tercel.errors import TercelError
+from tercel.errors import StorageError
 
 DAMAGED = "stop tercel, then restore a backup, or move the database aside to start with a new one."
 LOCKED = "another program is writing to it; end that one's transaction."
@@ -22,12 +22,6 @@ _SQLITE_HINTS = {
     sqlite3.SQLITE_NOTADB: f"check the path. If it is right, {DAMAGED}",
     sqlite3.SQLITE_READONLY: NOT_WRITABLE,
 }
-
-
-class StorageError(TercelError):
-    """The database cannot be opened, read or written. The message never quotes stored text."""
-
-    code = "E_STORAGE"
 
 
 def explain(name: str, error: BaseException) -> StorageError:

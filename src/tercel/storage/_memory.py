@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
+from tercel.errors import StorageError
 from tercel.storage._database import Database
-from tercel.storage._errors import StorageError
 from tercel.storage._memory_edges import Edges
 from tercel.storage._memory_nodes import Nodes, batches
 from tercel.storage._memory_tables import scopes

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
-from tercel.storage._errors import StorageError
+from tercel.errors import StorageError
 
 if TYPE_CHECKING:
     from tercel.storage._database import Database

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from tercel.storage._errors import StorageError
+from tercel.errors import StorageError
 
 if TYPE_CHECKING:
     from tercel.storage._database import Database

@@ -7,7 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tercel.storage._errors import DAMAGED, StorageError
+from tercel.errors import StorageError
+from tercel.storage._errors import DAMAGED
 
 
 class Json(sa.TypeDecorator[Any]):

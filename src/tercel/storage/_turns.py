@@ -25,8 +25,8 @@ from functools import partial
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
+from tercel.errors import StorageError
 from tercel.storage._database import Database
-from tercel.storage._errors import StorageError
 from tercel.storage._keys import Earlier, Key, KeyTakenError, recall
 from tercel.storage._sessions import AMOUNTS, SESSION, Data, Pause, Session
 from tercel.storage._tables import keys, messages, pauses, sessions, usage

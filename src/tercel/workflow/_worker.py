@@ -25,8 +25,7 @@ from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, SetWorkflowID, Wo
 from dbos import error as dbos_errors
 
 from tercel._runtime import cancel_when, settle, spawn
-from tercel.errors import TercelConfigError
-from tercel.storage import StorageError
+from tercel.errors import StorageError, TercelConfigError
 from tercel.storage._database import (
     DatabaseLike,
     _data_dir,
