@@ -63,7 +63,7 @@ def verdict_for(case: Case, client: httpx2.Client) -> str:
     }
     reply = client.post("/v1/chat/completions", json=body).raise_for_status().json()
     calls = Message.from_dict(reply["choices"][0]["message"]).calls
-    return case.judge([coerced(call, case.tools) for call in calls])[0]
+    return case.verdict([coerced(call, case.tools) for call in calls])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

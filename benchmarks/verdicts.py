@@ -47,7 +47,7 @@ class Verdicts:
         """Put `case` to the baseline, and keep the verdict."""
         try:
             decision = self._baseline.decide(case.messages, case.tools)
-            verdict, usage = case.judge(decision.calls)[0], decision.usage
+            verdict, usage = case.verdict(decision.calls), decision.usage
         except BackendError as error:
             if error.code != "E_CONTEXT_OVERFLOW":
                 raise

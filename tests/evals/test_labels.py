@@ -68,7 +68,7 @@ def made(**arguments):
     ],
 )
 def test_a_call_that_means_the_same_is_right(expected, given):
-    assert case_for(expected).judge([made(**given)]) == ("right", "")
+    assert case_for(expected).fault([made(**given)]) is None
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,8 @@ def test_a_call_that_means_the_same_is_right(expected, given):
     ],
 )
 def test_a_wrong_argument_is_named(expected, given, reason):
-    verdict, why = case_for(expected).judge([made(**given)])
+    case, calls = case_for(expected), [made(**given)]
+    verdict, why = case.verdict(calls), case.fault(calls)
 
     assert verdict == "wrong_call"
     assert reason in why
@@ -105,16 +106,16 @@ def test_calls_may_come_in_any_order_even_when_labels_overlap():
     "calls", [[ToolCall("cancel")], [made(), made()], [made(), ToolCall("cancel")]]
 )
 def test_another_tool_or_a_call_too_many_is_a_wrong_call(calls):
-    verdict, why = case_for({}).judge(calls)
+    verdict, why = case_for({}).verdict(calls), case_for({}).fault(calls) or ""
 
     assert verdict == "wrong_call"
     assert why.endswith("in place of book")
 
 
 def test_no_call_is_a_refusal_only_where_one_is_needed():
-    assert case_for({}).judge([])[0] == "refusal"
-    assert case_for().judge([])[0] == "right"
-    assert case_for().judge([made()])[0] == "wrong_call"
+    assert case_for({}).verdict([]) == "refusal"
+    assert case_for().verdict([]) == "right"
+    assert case_for().verdict([made()]) == "wrong_call"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 
 from tercel import TercelConfigError
-from tercel.storage import StorageError
+from tercel.errors import StorageError
 from tercel.workflow import DurableRunner, Workflow, WorkflowError, WorkflowPaused
 
 LOG = []
@@ -101,7 +101,7 @@ class TestOneRunner:
         run_id = runner.start(HOLD, 1)
         assert STARTED.wait(120)
         with pytest.raises(TimeoutError):
-            runner.result(run_id, timeout_seconds=0)
+            runner.result(run_id, timeout=0)
         with pytest.raises(TercelConfigError, match="is running"):
             runner.delete(run_id)
 
@@ -119,7 +119,7 @@ class TestOneRunner:
 
     def test_no_exception_of_a_step_stops_the_worker(self, runner):
         with pytest.raises(WorkflowError, match="raised KeyboardInterrupt"):
-            runner.result(runner.start(INTERRUPTED), timeout_seconds=120)
+            runner.result(runner.start(INTERRUPTED), timeout=120)
 
     def test_a_step_that_keeps_losing_its_worker_fails(self, runner, database):
         run_id = runner.start(HOLD, 1)
@@ -131,7 +131,7 @@ class TestOneRunner:
             )
 
         with pytest.raises(WorkflowError, match='"hold" lost its worker more than 10 times'):
-            runner.result(run_id, timeout_seconds=120)
+            runner.result(run_id, timeout=120)
 
     def test_only_json_is_stored(self, runner, database):
         with pytest.raises(TercelConfigError, match="input cannot be saved"):
@@ -194,7 +194,7 @@ def test_closing_leaves_a_step_to_the_next_worker_unless_it_drains(tmp_path):
     STARTED.clear()
 
     with DurableRunner(workflow, database=database) as runner:
-        assert runner.result(run_id, timeout_seconds=120) == 1
+        assert runner.result(run_id, timeout=120) == 1
     assert not STARTED.is_set()
 
 

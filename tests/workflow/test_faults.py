@@ -60,7 +60,7 @@ def test_after_ctrl_c_a_durable_run_is_named_and_goes_on(ctrl_c, tmp_path):  # n
 
     with DurableRunner(workflow, database=database) as runner:
         (run_id,) = runner.runs()
-        assert runner.result(run_id, timeout_seconds=300) == 2
+        assert runner.result(run_id, timeout=300) == 2
     assert log == ["first", "slow", "slow"]
     assert run_id in caught.value.__notes__[0]
 
@@ -76,7 +76,7 @@ def test_a_run_outlasts_a_full_disk_and_repeats_no_step(tmp_path, gate, monkeypa
             gate.set()
             until(lambda: any("disk" in line for line in waits))
 
-        assert runner.result(run_id, timeout_seconds=300) == "True"
+        assert runner.result(run_id, timeout=300) == "True"
     assert log == ["hold"]
 
 
@@ -144,12 +144,12 @@ def test_a_run_outlasts_its_databases_absence_and_repeats_no_step(cable, gate, c
         gate.set()
         try:
             with pytest.raises(TimeoutError, match="database"):
-                runner.result(run_id, timeout_seconds=0.1)
+                runner.result(run_id, timeout=0.1)
             until(lambda: "runs wait for it" in caplog.text)
         finally:
             cable.is_cut = False
 
-        assert runner.result(run_id, timeout_seconds=300) == 20
+        assert runner.result(run_id, timeout=300) == 20
     assert log == ["hold", "last"]
 
 
@@ -170,5 +170,5 @@ def test_a_worker_can_be_stopped_while_its_database_is_away(cable, postgres_url,
 
     assert process.returncode == 0
     with DurableRunner(scene.line, database=postgres_url) as runner:
-        assert runner.result("away", timeout_seconds=300) == 60
+        assert runner.result("away", timeout=300) == 60
     assert sum(scene.marks("item1").values()) == 1

@@ -49,7 +49,7 @@ def test_a_run_resumes_after_its_worker_without_repeating_a_finished_step(tmp_pa
             assert other.wait(120) == 0
 
     with DurableRunner(scene.line, database=database) as runner:
-        assert runner.result("stuck", timeout_seconds=300) == 60
+        assert runner.result("stuck", timeout=300) == 60
 
     assert_only_the_unfinished_step_was_repeated(scene, other)
 
@@ -69,7 +69,7 @@ def test_two_workers_share_a_map_and_one_takes_over_when_the_other_dies(tmp_path
             assert os.getpid() not in scene.marks("item2")  # A live worker keeps its work.
 
             other.kill()
-            assert runner.result("stuck", timeout_seconds=300) == 60
+            assert runner.result("stuck", timeout=300) == 60
 
     assert_only_the_unfinished_step_was_repeated(scene, other)
 

@@ -25,7 +25,7 @@ _FOLDS = 10
 _CURVE_STEPS = 50
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CurvePoint:
     """The shares of all cases that one threshold gives."""
 
@@ -114,7 +114,7 @@ def _verdict(outcome: Outcome, threshold: float) -> Verdict:
 def _point(outcomes: Sequence[Outcome], threshold: float) -> CurvePoint:
     verdicts = [_verdict(outcome, threshold) for outcome in outcomes]
     right, wrong = (verdicts.count(kind) / len(verdicts) for kind in ("right", "wrong_call"))
-    return CurvePoint(threshold, right, wrong)
+    return CurvePoint(min_confidence=threshold, right=right, wrong_calls=wrong)
 
 
 def _fit(outcomes: Sequence[Outcome], scores: dict[str, float], current: float) -> float:

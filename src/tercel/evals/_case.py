@@ -54,16 +54,22 @@ class Case:
         ]
         return digest([said, list(self.label.calls)])
 
-    def judge(self, calls: Iterable[ToolCall]) -> tuple[Verdict, str]:
-        """The verdict on `calls`, and the reason for it unless they are right."""
+    def fault(self, calls: Iterable[ToolCall]) -> str | None:
+        """Why `calls` are wrong, or `None` if they are right."""
         made = tuple(calls)
         if not made:
-            return ("refusal", "no call was made") if self.needs_call else ("right", "")
-        fault = self.label.fault(made) if self.needs_call else "no call may be made"
-        return ("wrong_call", fault) if fault else ("right", "")
+            return "no call was made" if self.needs_call else None
+        return self.label.fault(made) if self.needs_call else "no call may be made"
+
+    def verdict(self, calls: Iterable[ToolCall]) -> Verdict:
+        """`right`, `wrong_call`, or `refusal` if a call was needed and none was made."""
+        made = tuple(calls)
+        if self.is_right(made):
+            return "right"
+        return "wrong_call" if made else "refusal"
 
     def is_right(self, calls: Iterable[ToolCall]) -> bool:
-        return self.judge(calls)[0] == "right"
+        return not self.fault(calls)
 
 
 def digest(value: object) -> str:

@@ -202,7 +202,7 @@ def _attempt(
 
 def _judged(case: Case, blank: Outcome, decision: Decision) -> Outcome:
     calls = decision.calls if decision.kind == "calls" else ()
-    verdict, reason = case.judge(calls)
+    verdict, reason = case.verdict(calls), case.fault(calls) or ""
     return replace(
         blank,
         verdict=verdict,

@@ -30,6 +30,7 @@ class ValueReport:
     """
 
     name: str
+    _: KW_ONLY
     written: Any
     value: Any
     source: Source
@@ -53,6 +54,7 @@ class CallReport:
     """One call that the model wrote; `dropped` says why it was not kept, if it was not."""
 
     name: str
+    _: KW_ONLY
     values: tuple[ValueReport, ...] = ()
     odds: float | None = None
     dropped: str | None = None

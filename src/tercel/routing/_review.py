@@ -127,13 +127,13 @@ def _report(
     values = tuple(
         ValueReport(
             name,
-            written[name],
-            t.value,
-            t.source,
-            t.excerpt,
-            odds.get(name),
-            name in call.arguments,
+            written=written[name],
+            value=t.value,
+            source=t.source,
+            excerpt=t.excerpt,
+            odds=odds.get(name),
+            kept=name in call.arguments,
         )
         for name, t in call.traces.items()
     )
-    return CallReport(call.tool.name, values, name_odds, dropped)
+    return CallReport(call.tool.name, values=values, odds=name_odds, dropped=dropped)

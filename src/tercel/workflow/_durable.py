@@ -91,13 +91,13 @@ class DurableRunner:
     ) -> Any:
         return await acall(partial(self.run, workflow, input, run_id=run_id))
 
-    def result(self, run_id: str, *, timeout_seconds: float | None = None) -> Any:
+    def result(self, run_id: str, *, timeout: float | None = None) -> Any:
         """Wait for a run, and return or raise as `Workflow.run` does, or raise `TimeoutError`.
 
         A `WorkflowError` or a `WorkflowPaused` has the run's id in `run_id`.
         """
         deadline = time.monotonic() + (
-            math.inf if timeout_seconds is None else require_seconds("the timeout", timeout_seconds)
+            math.inf if timeout is None else require_seconds("the timeout", timeout)
         )
         try:
             leg = self._latest(run_id, 0, deadline)
@@ -115,8 +115,8 @@ class DurableRunner:
             stop.run_id = run_id
             raise
 
-    async def aresult(self, run_id: str, *, timeout_seconds: float | None = None) -> Any:
-        return await acall(partial(self.result, run_id, timeout_seconds=timeout_seconds))
+    async def aresult(self, run_id: str, *, timeout: float | None = None) -> Any:
+        return await acall(partial(self.result, run_id, timeout=timeout))
 
     def resume(self, run_id: str, *, approved: Approved | None = None, wait: bool = True) -> Any:
         """Go on with a run that paused or failed. Of two callers at once, one is refused.
