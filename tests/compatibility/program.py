@@ -8,7 +8,7 @@ import json
 import sqlite3
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from starlette.testclient import TestClient
@@ -19,7 +19,7 @@ from tercel.evals import as_cases, evaluate
 from tercel.guards import ask
 from tercel.memory import Memory
 from tercel.testing import ScriptedBackend
-from tercel.workflow import Workflow, WorkflowPaused
+from tercel.workflow import DurableRunner, Workflow, WorkflowPaused
 from tests.memory.doubles import WordEncoder
 
 SUM, REFUND = "What is 19 plus 23?", "Refund Zoë 40 euros"
@@ -63,6 +63,23 @@ def _write_json(path, data):
     path.write_text(json.dumps(data, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def _write_database(path, database):
+    with closing(sqlite3.connect(database)) as connection:
+        connection.execute("PRAGMA page_size = 512")  # Most tables are empty, and each has a page.
+        connection.execute("VACUUM INTO ?", [str(path)])
+
+
+def _write_durable_runs(path):
+    """One run that is paused, and one that no worker has taken yet."""
+    with tempfile.TemporaryDirectory() as scratch:
+        database, payout = Path(scratch, "workflows.db"), workflow()
+        with DurableRunner(payout, database=database) as runner, suppress(WorkflowPaused):
+            runner.run(payout, "250", run_id="paused")
+        with DurableRunner(payout, database=database, work=False) as runner:
+            runner.start(payout, "75", run_id="queued")
+        _write_database(path, database)
+
+
 def write_samples(folder):
     with tempfile.TemporaryDirectory() as scratch:
         database = Path(scratch, "tercel.db")
@@ -75,8 +92,7 @@ def write_samples(folder):
         facts.link(facts.remember("Post the parcel", "task").id, new.id, "depends_on")
         facts.forget(facts.remember("The locker is number 217", "fact").id)
         _write_json(folder / "memory-1.json", facts.export())
-        with closing(sqlite3.connect(database)) as connection:
-            connection.execute("VACUUM INTO ?", [str(folder / "database-0002.db")])
+        _write_database(folder / "database-0002.db", database)
     agent(_ADD, "It is 42.", record=folder / "recording-1.jsonl").run(SUM)
     first = agent(_ADD, "It is 42.").run(SUM)
     paused = agent(_REFUND).run(REFUND, history=first.messages).paused
@@ -85,6 +101,7 @@ def write_samples(folder):
         workflow().run("250")
     except WorkflowPaused as pause:
         _write_json(folder / "paused-workflow-1.json", pause.state)
+    _write_durable_runs(folder / "durable-runs-1.db")
     router = Router(ScriptedBackend([_ADD, _ADD]))
     evaluate(as_cases(CASES, [add]), router, out=folder / "evaluation-1.jsonl")
 

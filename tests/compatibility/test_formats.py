@@ -9,10 +9,15 @@ from pathlib import Path
 import pytest
 
 from tercel.evals import load_run
+from tercel.workflow import DurableRunner, WorkflowPaused
 from tests.compatibility import program
 from tests.memory.doubles import contents
 
 SAMPLES = Path(__file__).with_name("samples")
+VERSION_QUERIES = {
+    "database": "SELECT * FROM tercel_version",
+    "durable-runs": "SELECT application_version FROM workflow_status",
+}
 
 
 def each(kind):
@@ -88,6 +93,19 @@ def test_a_paused_workflow_goes_on(sample):
     assert program.workflow().resume(json.loads(sample.read_bytes()), approved=True) == "Paid 250.0"
 
 
+@each("durable-runs")
+def test_durable_runs_go_on(sample):
+    with DurableRunner(program.workflow(), database=sample) as runner:
+        # DBOS gives a queued run only to a worker of the application version that stored it.
+        for run_id, amount in {"paused": 250.0, "queued": 75.0}.items():
+            with pytest.raises(WorkflowPaused) as pause:
+                runner.result(run_id, timeout=120)
+            runner.resume(run_id, approved=True, wait=False)
+
+            assert pause.value.results == {"amount": amount}
+            assert runner.result(run_id, timeout=120) == f"Paid {amount}"
+
+
 @each("evaluation")
 def test_an_evaluation_is_read(sample):
     assert [outcome.verdict for outcome in load_run(sample).outcomes] == ["right", "wrong_call"]
@@ -100,7 +118,7 @@ def test_todays_versions_all_have_a_sample(tmp_path):
             kind = path.stem.rpartition("-")[0]
             if path.suffix == ".db":
                 with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
-                    found.add((kind, *database.execute("SELECT * FROM tercel_version").fetchone()))
+                    found |= {(kind, *row) for row in database.execute(VERSION_QUERIES[kind])}
             else:
                 data, _ = json.JSONDecoder().raw_decode(path.read_text(encoding="utf-8"))
                 found.add((kind, data["version"]))
