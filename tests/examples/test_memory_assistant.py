@@ -56,7 +56,7 @@ def talk(monkeypatch, capfd):
 def test_a_fact_outlasts_the_daemon_and_stays_its_users_own(serving, talk):
     with serving([REMEMBER, "Noted."]):
         replies, _ = talk("/new", f"Remember that {FACT}")
-    assert replies == ["", f"[remember] Remembered: {FACT}\nNoted."]
+    assert replies == ["", f'[remember] Remembered. You told me: "{FACT}"\nNoted.']
 
     with serving(["In Bergen.", "No idea."]) as model:
         assert talk("Where does my sister live?", "/facts")[0] == ["In Bergen.", f"1. {FACT}"]

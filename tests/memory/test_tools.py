@@ -14,7 +14,8 @@ def test_the_run_chooses_the_scope_and_the_model_cannot(local):
     ada = {"memory_scope": "ada"}
     call(local, '[remember(content="The car is blue")]', context=ada)
 
-    assert call(local, '[recall(query="car")]', context=ada).text == "The car is blue"
+    found = call(local, '[recall(query="car")]', context=ada)
+    assert found.text == 'You told me: "The car is blue"'
     assert call(local, '[recall(query="car")]').text == "Nothing is remembered about that."
     assert call(local, '[recall(query="car", memory_scope="ada")]').status == "error"
     assert call(local, '[remember(content="x")]', context={"memory_scope": None}).status == "error"

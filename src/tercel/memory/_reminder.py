@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tercel.memory._tools import best_of, one_line, scope_for
+from tercel.memory._tools import as_told, best_of, one_line, scope_for
 from tercel.messages import Message
 from tercel.routing._grounding import request_start
 from tercel.tools._render import cut
@@ -45,7 +45,7 @@ class Reminder:
         if all(message.role == "system" for message in before):
             return [*before, Message("user", "\n".join(facts)), _NOTED, *request]
         # The quotation marks also keep a fact that ends in "?" from passing for our question.
-        note = "\n".join(f'You told me: "{fact}"' for fact in facts)
+        note = "\n".join(map(as_told, facts))
         if before[-1].role == "assistant" and not before[-1].calls:  # Roles must take turns.
             before[-1] = replace(before[-1], content=f"{before[-1].content}\n{note}")
         else:

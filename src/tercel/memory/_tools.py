@@ -108,6 +108,11 @@ def one_line(node: Node) -> str:
     return " ".join(node.content.split())
 
 
+def as_told(fact: str) -> str:
+    """Shown a bare fact in the user's words, a model repeats its "I" and "my" as its own."""
+    return f'You told me: "{fact}"'
+
+
 def _tool(method: Callable[..., str], *, reads: bool = False) -> Tool:
     examples = _EXAMPLES.get(method.__name__, ())
     return Tool.from_function(
@@ -127,12 +132,12 @@ class _Tools:
             content: The whole fact, in the user's own words.
         """
         node = self._memory.remember(content, "fact", scope=self._scope(memory_scope))
-        return f"Remembered: {self._line(node)}"
+        return f"Remembered. {self._told(node)}"
 
     def recall(self, query: str, memory_scope: Injected[Any] = ...) -> str:
         """Search memory for the answer to any question about the user, their life or work."""
         found = self._memory.recall(query, limit=_SHOWN, scope=self._scope(memory_scope))
-        return "\n".join(map(self._line, best_of(found))) or "Nothing is remembered about that."
+        return "\n".join(map(self._told, best_of(found))) or "Nothing is remembered about that."
 
     def forget(self, topic: str, memory_scope: Injected[Any] = ...) -> str:
         """Delete the saved fact on a topic."""
@@ -172,6 +177,9 @@ class _Tools:
 
     def _scope(self, given: object) -> str:
         return scope_for(self._memory, given)
+
+    def _told(self, node: Node) -> str:
+        return self._line(node) if self._shows_ids else as_told(one_line(node))
 
     def _line(self, node: Node) -> str:
         return f"[{node.id}] {one_line(node)}" if self._shows_ids else one_line(node)
