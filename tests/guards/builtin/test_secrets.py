@@ -107,6 +107,9 @@ def test_talk_of_secrets_and_placeholders_pass(text):
 HELP = """
 To change your password: Settings, then Account
 use --password prompt
+**Password:** required
+**Password:** at least 12 characters
+**Forgot your password:** Click the link below.
 To reset your password: click "Forgot password".
 To reset your password: click, then wait.
 To change your password: Settings.
@@ -209,6 +212,8 @@ def test_help_text_passes(text):
         *["Please change my password: {}, thanks", "Enter password: {}", 'password = "{}"'],
         *["# To change the password\npassword: {}, user: a", "Run `mysql -p'{}'` now"],
         *['Set "password={}" there', "psql --password  {} shop", "the mysql -u a -p{} line"],
+        *["**Password:** {}", "- **Password**: {}\n", "*password:* `{}` it is", "`password`: {}"],
+        "__Password:__ {}",
     ],
 )
 def test_a_password_among_the_words_of_help_text_is_found(around, secret):

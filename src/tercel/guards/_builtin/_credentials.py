@@ -83,9 +83,12 @@ _NAME = (
 )
 _FIELD = regex(rf"{_NAME}$")
 _QUOTE = r"""(?P<quote>\\?["']|`|)"""
+# Markdown closes its emphasis on either side of the colon.
+_EMPHASIS = r"(?:\*{1,3}|__)"
+_COLON = rf":(?:{_EMPHASIS}(?=[ \t]))?"
 _ASSIGNED = regex(
-    rf"""{_NAME}(?:\\?["']\]?)?(?P<sign>[ \t]{{0,8}}(?::=|=>|=(?!=)|:)[ \t]{{0,8}}| is:? )"""
-    + _QUOTE
+    rf"""{_NAME}(?:\\?["']\]?|`|{_EMPHASIS})?"""
+    rf"(?P<sign>[ \t]{{0,8}}(?::=|=>|=(?!=)|{_COLON})[ \t]{{0,8}}| is:? ){_QUOTE}"
 )
 _BARE = rf"""(?:[^{BREAK}"'`,;&]|[,;&](?=[^{BREAK}"'`])(?!\w{{1,24}}[=:]))"""
 _VALUES = {
@@ -165,7 +168,7 @@ def _value(name: Match, quote: str, is_literal: bool) -> Span | None:
 def _confirm_assigned(match: Match) -> Span | None:
     quote, sign = match["quote"], match["sign"]
     head = _head(match, quote)
-    is_colon, is_verb = sign.strip() == ":", "is" in sign
+    is_colon, is_verb = sign.strip(" \t*_") == ":", "is" in sign
     if talk.closes_quotation(match) or (is_colon and talk.is_talk_after_colon(match, head)):
         return None
     if (is_verb and talk.is_status(head[0])) or (
