@@ -51,9 +51,9 @@ class Peeled:
     def doc(self) -> str:
         """The outermost docstring, and failing that the one of a callable object's class."""
         for layer in self.layers:
-            own = "__doc__" in getattr(layer, "__dict__", ()) or inspect.isroutine(layer)
+            own = "__doc__" in getattr(layer, "__dict__", ()) or _is_routine(layer)
             # An undocumented `__call__` would inherit "Call self as a function."
-            inherits = inspect.isroutine(layer) and getattr(layer, "__name__", "") != "__call__"
+            inherits = _is_routine(layer) and getattr(layer, "__name__", "") != "__call__"
             doc = inspect.getdoc(layer) if inherits else layer.__doc__
             if own and isinstance(doc, str) and doc.strip():
                 return doc
@@ -93,6 +93,11 @@ def peel(function: Any) -> Peeled:
         else:
             break
     return Peeled(tuple(layers), count, frozenset(names))
+
+
+def _is_routine(layer: object) -> bool:
+    """A partial counts as one to newer Pythons, and would lend a tool its class's docstring."""
+    return inspect.isroutine(layer) and not isinstance(layer, functools.partial)
 
 
 def _is_adapter(layer: object) -> bool:

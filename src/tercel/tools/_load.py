@@ -117,7 +117,7 @@ def _import_error(file: Path, location: Path, error: BaseException) -> TercelCon
     line, cause, hint = lines[-1] if lines else None, describe_exception(error), None
     if isinstance(error, SyntaxError) and not lines:
         line, cause = error.lineno, f"{type(error).__name__}: {error.msg}"
-        hint = "save the file as UTF-8." if "decode" in error.msg else None
+        hint = "save the file as UTF-8." if "utf-8" in error.msg.lower() else None
     elif isinstance(error, TercelError):
         cause, hint = error.message, error.hint
     elif isinstance(error, ModuleNotFoundError):
