@@ -98,8 +98,8 @@ class ToolIndex:
         if self._jobs is not None:
             jobs = (vectors @ self._jobs.T).max(axis=1, keepdims=True).clip(max=_MAX_SHELL_NEARNESS)
             rows[:, self._shells] = np.maximum(rows[:, self._shells], jobs)
-        for row, text in zip(rows, texts, strict=True):
-            if opened := [(len(s), i) for i, s in self._openings if _plain(text).startswith(s)]:
+        for row, plain in zip(rows, map(_plain, texts), strict=True):
+            if opened := [(len(s), i) for i, s in self._openings if plain.startswith(s)]:
                 row[max(opened)[1]] = max(_OPENED, row.max() + _OPENED_LEAD)
         return rows, best[:, -1].tolist()
 
