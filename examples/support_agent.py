@@ -27,6 +27,7 @@ ORDERS = {
 POLICY = "Delivery takes three days. Returns are free for 30 days. Refunds take five days."
 TOPICS = [
     "Where is my order?",
+    "What is the status of order A-1234?",
     "Cancel my order",
     "What have I bought?",
     "How long does delivery take?",
