@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import tercel.routing
+import tercel
 from benchmarks import datasets, harness, verdicts
 from benchmarks.baseline import baseline_for, publishers_prompt
 from benchmarks.slots import with_slots
@@ -30,6 +30,7 @@ SIZES = {
     "tools_5": 50,
     "tools_500": 50,
 }
+_DECIDING = ("backends", "evals", "models", "routing", "tools")
 _HEADER = ("", "tercel", "Wrong calls", "ECE", "Mean s", "Baseline", "Wrong calls")
 
 
@@ -108,9 +109,10 @@ def _counts(found: Sequence[str]) -> tuple[str, str]:
 
 
 def _router_digest() -> str:
-    """Names the state of the router's source, so that a change to it starts a new run."""
-    folder = Path(tercel.routing.__file__).parent
-    files = sorted(f for f in folder.rglob("*") if f.is_file() and "__pycache__" not in f.parts)
+    """Names the source that decides and scores, so that a change to it starts a new run."""
+    package = Path(tercel.__file__).parent
+    found = [*package.glob("*.py"), *(f for part in _DECIDING for f in (package / part).rglob("*"))]
+    files = sorted(f for f in found if f.is_file() and "__pycache__" not in f.parts)
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 

@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +87,9 @@ class Baseline:
         return "".join(chunk.text for chunk in chunks), chunks[-1].usage or Usage()
 
     def _start(self, system: Message) -> str:
-        prompts = [self._backend.render([system, Message("user", text)]) for text in "ab"]
-        return commonprefix(prompts)  # noqa: RUF071 (these are not paths)
+        """The part of the prompt that comes before the user's words."""
+        marker = "<the request>"
+        return self._backend.render([system, Message("user", marker)]).rpartition(marker)[0]
 
 
 class OllamaBaseline(Baseline):

@@ -224,8 +224,8 @@ def _measure(options: argparse.Namespace, database: str) -> None:
     count, clients = options.chats, options.clients
     note("the echo")
     with _started(None) as server:
-        median, rate, cpu = asyncio.run(_chats(server, _PLAIN, count, clients))
-    rows = [["FastAPI echo", f"{median:.2f}", "", "", f"{rate:.0f}", f"{cpu:.2f}"]]
+        median, echo_rate, cpu = asyncio.run(_chats(server, _PLAIN, count, clients))
+    rows = [["FastAPI echo", f"{median:.2f}", "", "", f"{echo_rate:.0f}", "1", f"{cpu:.2f}"]]
     note("chats and reads")
     with _started(database) as server:
         before = asyncio.run(_read(server, "/v1/stats"))[2]["total_messages"]
@@ -233,7 +233,8 @@ def _measure(options: argparse.Namespace, database: str) -> None:
             alone = _bare_run_ms(prompt, count)
             median, rate, cpu = asyncio.run(_chats(server, prompt, count, clients))
             times = (f"{ms:.2f}" for ms in (median, alone, median - alone))
-            rows.append([f"tercel: {kind}", *times, f"{rate:.0f}", f"{cpu:.2f}"])
+            load = f"{rate:.0f}", f"{rate / echo_rate:.2f}", f"{cpu:.2f}"
+            rows.append([f"tercel: {kind}", *times, *load])
         stored = asyncio.run(_read(server, "/v1/stats"))[2]["total_messages"] - before
         if stored != (expected := (2 + 4) * (_WARM_UP + 2 * count)):
             raise TercelError(f"{stored} messages were stored, of {expected}.")
@@ -245,7 +246,8 @@ def _measure(options: argparse.Namespace, database: str) -> None:
         failed = asyncio.run(_failed_streams(server, options.streams))
 
     alone_columns = ["Median ms, one client", "Of that, the agent", "Added"]
-    print_table(["Chat", *alone_columns, f"A second, {clients} clients", "CPU ms each"], rows)
+    load_columns = [f"A second, {clients} clients", "Ratio to the echo", "CPU ms each"]
+    print_table(["Chat", *alone_columns, *load_columns], rows)
     print(f"Of {options.streams} streams open at once, {failed} failed.\n")
     totals = reads["/v1/stats"][2]
     size = f"{totals['total_messages']} messages in {totals['total_sessions']} sessions"

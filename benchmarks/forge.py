@@ -75,13 +75,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     path = accuracy.RUNS / f"forge.model-{digest(options.model)[:6]}.json"
     path.parent.mkdir(exist_ok=True)
     known = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    keys = [digest([case.key, [wrapped(tool) for tool in case.tools]]) for case in cases]
     with proxy(options.python, options.model) as client:
-        for number, case in enumerate(cases, 1):
-            if case.key not in known:
-                known[case.key] = verdict_for(case, client)
+        for number, (case, key) in enumerate(zip(cases, keys, strict=True), 1):
+            if key not in known:
+                known[key] = verdict_for(case, client)
                 path.write_text(json.dumps(known), encoding="utf-8")
-                harness.note(f"forge {options.row} {number}/{len(cases)}: {known[case.key]}")
-    counts = Counter(known[case.key] for case in cases)
+                harness.note(f"forge {options.row} {number}/{len(cases)}: {known[key]}")
+    counts = Counter(known[key] for key in keys)
     rows = [[verdict, f"{count}/{len(cases)}"] for verdict, count in counts.most_common()]
     harness.print_table(("Verdict", "Cases"), rows)
 

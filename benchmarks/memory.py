@@ -142,12 +142,11 @@ def measure_speed(memory: Memory, questions: list[dict[str, str]], size: int) ->
     memory.recall(queries[0])
     first = time.perf_counter() - started
     common = [" ".join(["filler", *words[start : start + 5]]) for start in range(20)]
-    sides = rankers(memory) | {"Recall": memory.recall}
     with stock_search([*facts, *filler]) as stock:
         rows = [
             [name, label, *time_queries(rank, asked)]
             for label, asked in (("Questions", queries), ("Commonest words", common))
-            for name, rank in (sides | {"Stock FTS5": stock}).items()
+            for name, rank in (rankers(memory) | {"Stock FTS5": stock}).items()
         ]
     harness.print_table(("", "Queries", "Median ms", "95th percentile", "Median CPU ms"), rows)
     nodes = memory.scopes()[memory.scope]
