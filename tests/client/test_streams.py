@@ -202,6 +202,7 @@ async def leave_the_block(client, stub):
 
 async def be_cancelled(client, stub):
     task = asyncio.create_task((await client.chat_stream("Hi")).collect_text())
+    await asyncio.sleep(0)  # A task that is cancelled before its first step runs none of its code.
     await asyncio.to_thread(stub.hanging.wait, PATIENCE_SECONDS)
     task.cancel()
     await asyncio.wait([task])
