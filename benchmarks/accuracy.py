@@ -124,6 +124,8 @@ def _saved(path: Path, cases: Sequence[Case]) -> list[Outcome]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.parser_for(__doc__)
+    harness.add_bfcl(parser)
+    harness.add_split(parser)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(SIZES)}")
     parser.add_argument(
         "--side",

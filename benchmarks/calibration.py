@@ -12,7 +12,7 @@ from typing import get_args
 import numpy as np
 
 from benchmarks.datasets import CALL_CATEGORIES, everyday, with_one_tool
-from benchmarks.harness import note, parser_for, require_data, run
+from benchmarks.harness import add_bfcl, note, parser_for, require_data, run
 from tercel import CallError, Router
 from tercel.evals import Case, load_bfcl
 from tercel.routing._confidence import Refusal
@@ -112,7 +112,8 @@ def write(weights: Mapping[str, object]) -> Path:
 
 
 def main() -> None:
-    options = parser_for(__doc__).parse_args()
+    add_bfcl(parser := parser_for(__doc__))
+    options = parser.parse_args()
     data, cases = require_data(options.data), everyday("tune") + everyday("hard")
     cases += with_one_tool(everyday("tune"))
     for category in (*CALL_CATEGORIES, "live_simple", "irrelevance"):

@@ -68,6 +68,8 @@ def verdict_for(case: Case, client: httpx2.Client) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.parser_for(__doc__)
+    harness.add_bfcl(parser)
+    harness.add_split(parser)
     parser.add_argument("row", nargs="?", default="everyday", choices=accuracy.SIZES)
     parser.add_argument("--python", required=True, help="an interpreter that has forge-guardrails")
     options = parser.parse_args(argv)

@@ -22,16 +22,19 @@ ROOT = Path(__file__).parents[1]
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
+    """The options of every benchmark that runs a model."""
     parser = argparse.ArgumentParser(description=description)
     model = os.environ.get("TERCEL_MODEL") or DEFAULT_MODEL
     parser.add_argument("--model", default=model, help="a model's spec")
+    parser.add_argument("--size", type=positive, help="run only this many cases of each set")
+    return parser
+
+
+def add_bfcl(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data", type=Path, default=os.environ.get("BFCL_DATA"), help="BFCL's wheel, or $BFCL_DATA"
     )
-    add_split(parser)
-    parser.add_argument("--size", type=positive, help="run only this many cases of each set")
-    parser.add_argument("--seed", type=int, default=0)
-    return parser
+    parser.add_argument("--seed", type=int, default=0, help="picks the sample")
 
 
 def add_split(parser: argparse.ArgumentParser) -> None:

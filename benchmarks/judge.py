@@ -17,6 +17,7 @@ CASES = Path(__file__).parent / "guards"
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.parser_for(__doc__)
+    harness.add_split(parser)
     parser.add_argument("--no-examples", action="store_true", help="give the judge the rule alone")
     options = parser.parse_args(argv)
     cases = harness.read_jsonl(CASES / f"judge.{options.split}.jsonl")

@@ -136,6 +136,8 @@ def _row(name: str, timings: Sequence[Timing]) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.parser_for(__doc__)
+    harness.add_bfcl(parser)
+    harness.add_split(parser)
     parser.add_argument("--new-tools", action="store_true", help="new tools for each request")
     parser.add_argument("--block", type=harness.positive, default=6, help="requests in a turn")
     parser.add_argument("--no-baseline", action="store_true", help="time only tercel")
