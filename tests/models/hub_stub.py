@@ -22,6 +22,7 @@ class HubStub(ThreadingHTTPServer):
         self.tokens = set()
         self.honours_range = True
         self.sign_in_page = False
+        self.stale_commit = None  # what the summary names, as a mirror's may, in place of main's
         self.hangs = False  # answer nothing until `resume` is set
         # Faults of large files:
         self.cut_at = None  # no byte from this offset on is ever sent
@@ -57,9 +58,9 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(url.path)
         hub.tokens.add(self.headers["Authorization"])
         route = re.fullmatch(
-            r"/(?:api/models/)?([^/]+/[^/]+)(?:/(tree|resolve|cdn)/\w+/?(.*))?", url.path
+            r"/(?:api/models/)?([^/]+/[^/]+)(?:/(tree|resolve|cdn)/(\w+)/?(.*))?", url.path
         )
-        repo, action, path = route.groups() if route else (None, None, None)
+        repo, action, revision, path = route.groups() if route else [None] * 4
         if hub.hangs:
             hub.resume.wait()
         if hub.sign_in_page:
@@ -69,15 +70,23 @@ class Handler(BaseHTTPRequestHandler):
         elif repo not in hub.repos:
             self.reply(401)
         elif action is None:
-            self.reply(200, json.dumps({"sha": hub.commit(repo)}).encode())
+            self.reply(200, json.dumps({"sha": hub.stale_commit or hub.commit(repo)}).encode())
+        elif revision not in ("main", hub.commit(repo)):
+            self.reply(404)
         elif action == "tree":
             self.send_tree(repo, int(parse_qs(url.query).get("cursor", [0])[0]))
         elif repo in hub.gated:
             self.reply(401, headers={"X-Error-Code": "GatedRepo"})
         elif action == "resolve":
-            self.reply(302, headers={"Location": url.path.replace("/resolve/", "/cdn/")})
+            commit = {"X-Repo-Commit": hub.commit(repo)} if self.command == "HEAD" else {}
+            self.reply(302, headers={"Location": url.path.replace("/resolve/", "/cdn/"), **commit})
+        elif self.command == "HEAD":
+            self.reply(200)
         else:
             self.send_file(unquote(path), hub.repos[repo][unquote(path)])
+
+    def do_HEAD(self):
+        self.do_GET()
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)

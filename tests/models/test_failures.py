@@ -58,6 +58,17 @@ def failure():
     return caught.value
 
 
+def test_a_mirror_whose_summary_names_a_commit_that_it_lacks_still_serves_main(hub):
+    hub.repos["acme/tiny"]["README.md"] = b"A tiny model."
+    hub.stale_commit = "0" * 40
+
+    path = fetch_model(SPEC)
+
+    assert path.read_bytes() == MODEL
+    manifest = json.loads(path.with_name("manifest.json").read_text("utf-8"))
+    assert manifest["source"] == f"acme/tiny@{hub.commit('acme/tiny')}"
+
+
 @pytest.mark.parametrize(
     ("status", "cause", "cure"),
     [

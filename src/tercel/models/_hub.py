@@ -109,11 +109,11 @@ class Repo:
     def _extend(self, file: RemoteFile, part: Path, progress: Progress) -> None:
         """Make `part` longer, or raise. A connection that is cut after some progress is fine."""
         start = _size(part)
-        url = f"{constants.ENDPOINT}/{self.name}/resolve/{self.commit}/{quote(file.path)}"
+        url = _file_url(self.name, self.commit, file)
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
         cause = None
         try:
-            with _get(url, self.name, headers) as response, part.open("ab") as output:
+            with _request(url, self.name, headers) as response, part.open("ab") as output:
                 # A server that ignores Range sends the whole file again.
                 position = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
                 for chunk in response.iter_bytes():
@@ -147,33 +147,58 @@ def open_repo(name: str) -> Repo:
 
 
 def _list(name: str) -> Repo:
-    api = f"{constants.ENDPOINT}/api/models/{name}"
-    files = {}
     try:
-        with _get(api, name) as response:
+        with _request(f"{constants.ENDPOINT}/api/models/{name}", name) as response:
             response.read()
-        commit = response.json()["sha"]
-        if not re.fullmatch(r"[0-9a-f]+", commit):
-            raise ValueError(commit)
-        query: str | None = "recursive=true"
-        while query:
-            with _get(f"{api}/tree/{commit}?{query}", name) as response:
-                response.read()
-            for item in response.json():
-                if item["type"] == "file" and _stays_inside(item["path"]):
-                    # The hub masks the hashes of a gated repository.
-                    digest = re.fullmatch(r"[0-9a-f]{64}", (item.get("lfs") or {}).get("oid", ""))
-                    files[item["path"]] = RemoteFile(
-                        item["path"], int(item["size"]), digest[0] if digest else None
-                    )
-            # Only the query: a mirror's link may name another host, which must not get the token.
-            query = response.links.get("next", {}).get("url", "").partition("?")[2]
+        commit = _checked_commit(response.json()["sha"])
+        try:
+            files = _list_files(name, commit)
+        except Refused:
+            # A mirror's summary can name a commit other than the one whose files it holds.
+            files = _list_files(name, "main")
+            commit = _served_commit(name, min(files.values(), key=lambda file: file.size_bytes))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise Unreachable(
             f"{constants.ENDPOINT} did not answer as a model hub when asked for {name}.",
             hint="check HF_ENDPOINT, and any proxy or sign-in page on this network.",
         ) from error
     return Repo(name, commit, files)
+
+
+def _list_files(name: str, revision: str) -> dict[str, RemoteFile]:
+    tree = f"{constants.ENDPOINT}/api/models/{name}/tree/{revision}"
+    files = {}
+    query = "recursive=true"
+    while query:
+        with _request(f"{tree}?{query}", name) as response:
+            response.read()
+        for item in response.json():
+            if item["type"] == "file" and _stays_inside(item["path"]):
+                # The hub masks the hashes of a gated repository.
+                digest = re.fullmatch(r"[0-9a-f]{64}", (item.get("lfs") or {}).get("oid", ""))
+                files[item["path"]] = RemoteFile(
+                    item["path"], int(item["size"]), digest[0] if digest else None
+                )
+        # Only the query: a mirror's link may name another host, which must not get the token.
+        query = response.links.get("next", {}).get("url", "").partition("?")[2]
+    return files
+
+
+def _served_commit(name: str, file: RemoteFile) -> str:
+    """Ask which commit a file of the main branch comes from. Some mirrors tell only a HEAD."""
+    with _request(_file_url(name, "main", file), name, method="HEAD") as response:
+        before_redirects = [*response.history, response][0]
+    return _checked_commit(before_redirects.headers["X-Repo-Commit"])
+
+
+def _checked_commit(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]+", text):  # It becomes part of a path and of a URL.
+        raise ValueError(text)
+    return text
+
+
+def _file_url(name: str, revision: str, file: RemoteFile) -> str:
+    return f"{constants.ENDPOINT}/{name}/resolve/{revision}/{quote(file.path)}"
 
 
 def _list_user_cache(name: str, cause: Unreachable) -> Repo | None:
@@ -191,13 +216,13 @@ def _list_user_cache(name: str, cause: Unreachable) -> Repo | None:
 
 
 @contextmanager
-def _get(
-    url: str, repo: str, headers: Mapping[str, str] | None = None
+def _request(
+    url: str, repo: str, headers: Mapping[str, str] | None = None, method: str = "GET"
 ) -> Iterator[httpx2.Response]:
     read_seconds = max(_READ_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
     try:
         with get_session().stream(
-            "GET",
+            method,
             url,
             headers={**build_hf_headers(library_name="tercel"), **(headers or {})},
             timeout=httpx2.Timeout(read_seconds, connect=_CONNECT_SECONDS),
