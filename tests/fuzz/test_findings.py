@@ -9,7 +9,7 @@ from fuzz.cutting import one_by_one
 from fuzz.readers import read_as_backend, read_as_client
 from fuzz.streams import EVENTS, JSON
 from tercel.errors import CallError
-from tercel.routing._parsing import parse_reply
+from tercel.routing._parsing import AnswerStream, parse_reply
 
 
 def read(reader, body):
@@ -77,3 +77,15 @@ def test_a_call_with_no_name_is_refused_in_every_format(reply):
 
     with pytest.raises(CallError, match="names no tool"):
         parse_reply(reply, calls.NAMES)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["[add(a=1)],[add(a=2)]", "[add(a=1)],[]>x", '{"name": "add", "arguments": {}}, [add(a=2)]'],
+)
+def test_calls_are_not_shown_when_the_next_one_opens_as_a_marker_may(reply):
+    calls.check(reply.encode(), one_by_one)
+
+    stream = AnswerStream(calls.NAMES)
+    assert parse_reply(reply, calls.NAMES).calls[0].name == "add"
+    assert "".join(map(stream.feed, reply)) == ""

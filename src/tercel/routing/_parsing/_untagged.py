@@ -138,6 +138,7 @@ class _Candidate:
         while calls:
             skip_separator(reader)
             if self._at_end_of_reply():
+                settled = reader.peek(MARKER) is not None  # A "[" may yet open another call.
                 break
             following = self._read_item(allow_bare=True, in_run=True)
             if isinstance(following, Prose):
