@@ -1,9 +1,10 @@
 import pytest
 
-from tercel import Agent, tool
+from tercel import Agent, Router, tool
 from tercel.memory import Memory
 from tercel.testing import ScriptedBackend
 from tests.memory.doubles import contents, export_of
+from tests.routing.doubles import Fixed
 
 
 def call(memory, reply, graph=False, **options):
@@ -73,6 +74,35 @@ def test_the_default_model_uses_the_tools():
     assert "217" in agent.run("What is my locker number?").text
     assert agent.run("Forget my locker number").text.startswith("Forgotten")
     assert memory.scopes() == {}
+
+
+@pytest.mark.model
+@pytest.mark.usefixtures("measured_model")
+@pytest.mark.parametrize("fact", ["I am allergic to peanuts", "my sister is called Mira"])
+def test_a_fact_that_is_repeated_to_be_forgotten_is_forgotten(fact):
+    memory = Memory("sqlite://")
+    memory.remember(fact)
+
+    assert Agent(memory.tools()).run(f"Forget that {fact}").text == f"Forgotten: {fact}"
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("text", "is_forgotten"),
+    [
+        ("Forget that, what is my door code?", False),
+        ("Forget that, I need my door code", False),
+        ("Forget it. My door code is 4411", False),
+        ("Forget that my door code is 4410", True),
+        ("Never mind, forget my door code", True),
+        ("Forget that, delete my door code from your memory", True),
+    ],
+)
+def test_dismissing_what_came_before_forgets_no_fact(text, is_forgotten):
+    tools = Memory("sqlite://").tools()
+    decision = Router(Fixed('[forget(topic="door code")]')).decide(text, tools, answer=False)
+
+    assert bool(decision.calls) is is_forgotten
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,7 @@ _EXAMPLES = {
         "Forget that",
         "Forget what I told you about it",
         "Delete that from your memory",
+        "Forget that ...",
     ),
 }
 

@@ -12,7 +12,7 @@ from tercel.routing import _phrasing as phrasing
 from tercel.routing._coverage import Coverage
 from tercel.routing._grounding import Span, TracedCall, overlaps, parameters_of
 from tercel.routing._reading import NEAR, Part, Reading, tool_words
-from tercel.routing._words import akin
+from tercel.routing._words import akin, stems
 from tercel.tools import Tool
 
 _FAR = 0.12
@@ -116,6 +116,16 @@ def _repeated(coverage: Coverage) -> set[str]:
     return {name for name, count in counts.items() if count > 2}
 
 
+def _is_named_only_in_passing(tool: Tool, reading: Reading) -> bool:
+    """In "Forget that. Where do I work?" nothing asks for a tool that forgets."""
+    dismissals = [p for p in reading.parts if phrasing.is_withdrawal(p.text, is_reply=False)]
+    others = [p for p in reading.parts if p not in dismissals and not phrasing.is_aside(p.text)]
+    if not others or not any(stems(tool.name) & stems(part.text) for part in dismissals):
+        return False
+    verbs = stems(" ".join([tool.name, *tool.description.split()[:1]]))
+    return not any(part.best == tool.name or verbs & stems(part.text) for part in others)
+
+
 def _against_the_wording(call: TracedCall, before: Coverage, chain: bool) -> str | None:
     reading = before.reading
     tool, text = call.tool, reading.request.text
@@ -123,6 +133,8 @@ def _against_the_wording(call: TracedCall, before: Coverage, chain: bool) -> str
     negated = [other.span for other in reading.parts if other.negated]
     if (part.negated or call.spans) and all(_within(span, negated) for span in call.spans):
         return "the request says not to"
+    if _is_named_only_in_passing(tool, reading):
+        return "the request only dismisses what came before"
     if phrasing.is_hypothetical(text) and not phrasing.only_reads(tool):
         return "the request is about an action, and does not ask for it"
     if _strays(call, reading):
