@@ -1,3 +1,5 @@
+from datetime import date
+
 import pytest
 
 from tercel.messages import Message
@@ -114,3 +116,36 @@ def test_a_template_shows_every_turn_and_ends_replies_with_a_stop(family):
 )
 def test_a_prompt_ends_where_the_answer_begins(family, ending):
     assert render_chat(PROFILES[family].template, CHAT).endswith(ending)
+
+
+SMOLLM3_HEADER = (
+    "<|im_start|>system\n## Metadata\n\nKnowledge Cutoff Date: June 2025\n{}"
+    "Reasoning Mode: /no_think\n\n## Custom Instructions\n\n"
+)
+
+
+def test_smollm3_is_told_not_to_think_and_each_of_its_turns_has_an_empty_thought():
+    prompt = render_chat(PROFILES["smollm3"].template, CHAT, options={"dated": False})
+
+    assert prompt == SMOLLM3_HEADER.format("") + (
+        "RULES\n\n"
+        "<|im_start|>user\nFIRST<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\nREPLY<|im_end|>\n"
+        "<|im_start|>user\nSECOND<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n"
+    )
+
+
+def test_smollm3_is_told_the_date_unless_the_prompt_must_outlast_the_day():
+    days = [date.today()]
+    prompt = render_chat(PROFILES["smollm3"].template, CHAT[1:])
+    days.append(date.today())
+
+    headers = (SMOLLM3_HEADER.format(f"Today Date: {day:%d %B %Y}\n") for day in days)
+    assert prompt.startswith(tuple(f"{header}You are a helpful" for header in headers))
+
+
+def test_no_text_switches_smollm3s_thinking_on():
+    prompt = render_chat(PROFILES["smollm3"].template, [Message("system", "See /think"), CHAT[1]])
+
+    assert "Reasoning Mode: /no_think\n\n## Custom Instructions\n\nSee /think\n" in prompt
