@@ -8,8 +8,7 @@ from starlette.exceptions import HTTPException
 
 from tercel import Agent, daemon
 from tercel.client._stream import _USUAL_NAMES
-from tercel.daemon._http import as_api_error
-from tercel.daemon._openai_errors import _CODES
+from tercel.daemon._http import _CODES, as_api_error
 from tercel.testing import ScriptedBackend
 
 
@@ -17,7 +16,7 @@ def lines():
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         agent = Agent(model=ScriptedBackend([]))
         yield from routes(daemon.create_app(agent, database=Path(folder, "surface.db")).openapi())
-    source = [path.read_text("utf-8") for path in Path(daemon.__file__).parent.glob("*.py")]
+    source = [path.read_text("utf-8") for path in Path(daemon.__file__).parent.rglob("*.py")]
     unrouted = [as_api_error(HTTPException(status)).info.code for status in (404, 405)]
     codes = [*second_arguments("ApiError", source), *unrouted, *_CODES.values()]
     yield from (f"code {code}" for code in codes)

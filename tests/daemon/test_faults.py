@@ -83,7 +83,7 @@ class Full:
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr("tercel.daemon._visits.STORE_SECONDS", 0)
+    monkeypatch.setattr("tercel.daemon.turns._session_turn.STORE_SECONDS", 0)
     monkeypatch.setattr("tercel.storage._turns._BRIEF_SECONDS", 0.05)
 
 
@@ -139,7 +139,7 @@ def test_no_tool_runs_while_nothing_can_be_stored(client, fault, mailbox):
 
 
 def test_a_short_fault_only_delays_the_reply(client, fault, mailbox, pool, monkeypatch):
-    monkeypatch.setattr("tercel.daemon._visits.STORE_SECONDS", 600)
+    monkeypatch.setattr("tercel.daemon.turns._session_turn.STORE_SECONDS", 600)
     running = breaking_after_the_tool(fault, mailbox, pool, lambda: chat(client))
     until(lambda: any(hold.was_offered for hold in client.app.state.daemon.turns._own()))
     until(lambda: fault.database.has_failed)

@@ -16,7 +16,7 @@ from starlette.testclient import TestClient
 
 from tercel import Agent
 from tercel.cli import main
-from tercel.daemon import _process, create_app
+from tercel.daemon import _server, create_app
 from tercel.daemon._server import listen
 from tercel.testing import ScriptedBackend
 from tercel.wire._run_file import read_run_file
@@ -168,7 +168,7 @@ def test_a_low_limit_on_open_files_is_raised():
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
     try:
-        _process.allow_open_files()
+        _server.allow_open_files()
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 256
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
@@ -183,7 +183,7 @@ def test_threads_get_no_heaps_of_their_own(python, monkeypatch):
         threading.Thread(target=ctypes.CDLL(None).malloc_stats).start()
     """
 
-    assert python(source, _process.__file__).stderr.count("Arena") == 1
+    assert python(source, _server.__file__).stderr.count("Arena") == 1
 
 
 def test_a_turn_that_will_not_stop_still_gets_its_answer(serve, pool, monkeypatch, caplog):

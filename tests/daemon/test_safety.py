@@ -10,7 +10,7 @@ from starlette.testclient import TestClient
 
 from tercel import Agent, TercelConfigError, Verdict, orbital
 from tercel.daemon import create_app
-from tercel.daemon._access import OPEN_PATHS
+from tercel.daemon._middleware import OPEN_PATHS
 from tercel.testing import ScriptedBackend
 from tests.daemon.support import AUTH, KEY, LOOK, add, chat, messages, refusal
 

@@ -379,7 +379,7 @@ def test_a_new_link_in_the_same_tab_keeps_the_place_and_the_draft(serve, visit):
     page.get_by_role("textbox", name="Message").fill("Half a thought")
     address = page.url
 
-    key = daemon.app.state.daemon.access.key = "a+b/c=%&#"
+    key = daemon.app.state.access.key = "a+b/c=%&#"
     page.reload()
     expect(page.get_by_role("alert")).to_contain_text("That key was refused")
     page.goto(f"/#key={quote(key, safe='')}")
@@ -400,7 +400,7 @@ def test_a_keyless_daemon_under_a_prefix_serves_the_page(visit):
 
 def test_a_model_that_is_loading_or_has_failed_is_shown(serve, visit, monkeypatch):
     may_end = threading.Event()
-    monkeypatch.setattr("tercel.daemon._warming._warm", lambda _: down(may_end.wait(PATIENCE)))
+    monkeypatch.setattr("tercel.daemon._daemon._warm", lambda _: down(may_end.wait(PATIENCE)))
     monkeypatch.setattr(ScriptedBackend, "capabilities", Capabilities(raw=True))
     page = visit(serve(live=True), failing=[503])
 

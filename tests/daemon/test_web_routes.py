@@ -27,7 +27,7 @@ def test_the_page_needs_no_key_and_uses_every_file_that_is_shipped(stranger):
         seen |= names
         unread += [f"/web/{name}" for name in names]
 
-    assert seen | {"index.html"} == {file.name for file in FOLDER.glob("[!.]*")}
+    assert seen | {"index.html"} == {file.name for file in FOLDER.glob("[!._]*")}
 
 
 def test_the_page_may_run_only_its_own_files_and_may_not_be_framed(stranger):

@@ -14,20 +14,11 @@ from starlette.exceptions import HTTPException
 from tercel import __version__
 from tercel.agent import Agent
 from tercel.agent._native import as_agent
-from tercel.daemon import (
-    _chat_routes,
-    _memory_routes,
-    _openai_routes,
-    _session_routes,
-    _status_routes,
-    _web_routes,
-)
-from tercel.daemon._access import OPEN_PATHS, Access
+from tercel.daemon import hawk, openai, web
 from tercel.daemon._daemon import Daemon
-from tercel.daemon._door import Door
-from tercel.daemon._http import ERRORS, Data, as_api_error
+from tercel.daemon._http import ERRORS, Data, as_api_error, error_response
 from tercel.daemon._jobs import Jobs
-from tercel.daemon._openai_errors import error_response
+from tercel.daemon._middleware import OPEN_PATHS, Access, Middleware
 from tercel.errors import StorageError
 from tercel.guards import Atom
 from tercel.storage._database import Database, DatabaseLike
@@ -35,14 +26,7 @@ from tercel.storage._errors import NOT_WRITABLE
 from tercel.tools._injected import read_context
 
 # A router that is listed here gets the key, the body's checks, the errors and the metrics.
-_ROUTERS = (
-    _chat_routes.router,
-    _memory_routes.router,
-    _openai_routes.router,
-    _session_routes.router,
-    _status_routes.router,
-    _web_routes.router,
-)
+_ROUTERS = (*hawk.ROUTERS, *openai.ROUTERS, web.router)
 
 
 def create_app(
@@ -71,7 +55,7 @@ def create_app(
     access = Access(api_key, keyless=keyless, hosts=allowed_hosts)
     jobs, values = Jobs(concurrency, max_queue), read_context(agent.tools, context)
     store = database if isinstance(database, Database) else Database(database)
-    daemon = Daemon(agent, store, access, jobs, values)
+    daemon = Daemon(agent, store, jobs, values)
 
     def close() -> None:
         jobs.stop_all()
@@ -88,7 +72,7 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        daemon.warming.obstacle()
+        daemon.warmup.why_not_ready()
         yield
         await asyncio.to_thread(close)
 
@@ -105,8 +89,9 @@ def create_app(
         # FastAPI's own records quote exceptions, which may quote prompts.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.daemon, app.state.jobs, app.state.api_key = daemon, jobs, access.key
-    app.add_middleware(Door, daemon=daemon)
+    app.state.daemon, app.state.jobs = daemon, jobs
+    app.state.access, app.state.api_key = access, access.key
+    app.add_middleware(Middleware, daemon=daemon, access=access)
     for router in _ROUTERS:
         app.include_router(router)
     return app
@@ -114,7 +99,7 @@ def create_app(
 
 class _App(FastAPI):
     def openapi(self) -> Data:
-        """Adds the key, which `Door` checks where FastAPI cannot see it."""
+        """Adds the key, which `Middleware` checks where FastAPI cannot see it."""
         document = super().openapi()
         if self.state.api_key:
             document["components"]["securitySchemes"] = {

@@ -1,27 +1,37 @@
-"""What all routes share."""
+"""What all routes share: the agent, the stores, the queues, and whether the model is warm."""
 
 from __future__ import annotations
 
+import hashlib
 import logging
+import threading
 import time
+from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
 from starlette.requests import Request
 
+from tercel._runtime import drain, spawn
 from tercel.agent import Agent
-from tercel.daemon._access import Access
-from tercel.daemon._history import OwnWords
+from tercel.backends import ReplayBackend
+from tercel.daemon._http import as_api_error
 from tercel.daemon._jobs import Jobs
-from tercel.daemon._lines import Lines
 from tercel.daemon._metrics import Metrics
-from tercel.daemon._warming import Warming
-from tercel.errors import StorageError
+from tercel.daemon._queues import NamedQueues
+from tercel.errors import CallError, StorageError
 from tercel.memory import Memory
+from tercel.messages import Message
+from tercel.routing._job import Job
+from tercel.routing._prompt import Prompt
+from tercel.routing._routing import route
 from tercel.storage._database import Database
 from tercel.storage._sessions import Sessions
 from tercel.storage._turns import Turns
+
+_REMEMBERED_REPLIES = 50_000
 
 _log = logging.getLogger("tercel.daemon")
 
@@ -31,13 +41,11 @@ class Daemon:
         self,
         agent: Agent,
         database: Database,
-        access: Access,
         jobs: Jobs,
         context: Mapping[str, Any],
     ) -> None:
         self.agent = agent
         self.database = database
-        self.access = access
         self.jobs = jobs
         self.context = context
         self.model = agent.router.backend.name
@@ -45,12 +53,12 @@ class Daemon:
         self.sessions = Sessions(database)
         self.memory = agent.memory or Memory(database, encoder=agent.router._settings.encoder)
         self.turns = Turns(database)
-        self.session_lines = Lines()
-        self.own_words = OwnWords()
-        self.warming = Warming(agent)
+        self.session_queues = NamedQueues()
+        self.recent_replies = RecentReplies()
+        self.warmup = Warmup(agent)
         self.started_at = time.time()
         self._started = time.monotonic()
-        self._database_obstacle: str | None = None
+        self._database_reason: str | None = None
         self.metrics = Metrics(
             {
                 "active_sessions": ("Sessions with a turn under way.", lambda: self.turns.held),
@@ -64,9 +72,9 @@ class Daemon:
     def uptime_seconds(self) -> float:
         return time.monotonic() - self._started
 
-    def obstacle(self) -> str | None:
+    def why_not_ready(self) -> str | None:
         """Why no turn can be taken now. Anyone may ask, so the details are only for the log."""
-        of_model, found = self.warming.obstacle(), "the database does not answer"
+        of_model, found = self.warmup.why_not_ready(), "the database does not answer"
         try:
             with self.database.read() as connection:
                 connection.execute(sa.select(1))
@@ -74,14 +82,82 @@ class Daemon:
             if self.database.has_failed:
                 self.turns.check()
         except StorageError as error:
-            if found != self._database_obstacle:
+            if found != self._database_reason:
                 _log.warning("%s", error)
-            self._database_obstacle = found
+            self._database_reason = found
             return found
-        self._database_obstacle = None
+        self._database_reason = None
         return of_model
 
 
 def daemon_of(request: Request) -> Daemon:
     daemon: Daemon = request.app.state.daemon
     return daemon
+
+
+class RecentReplies:
+    """Hashes of the latest replies. A limit on a user's length or topic is not meant for them."""
+
+    def __init__(self) -> None:
+        self._hashes: OrderedDict[bytes, None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def add(self, text: str) -> None:
+        key = _hash(text)
+        with self._lock:
+            self._hashes[key] = None
+            self._hashes.move_to_end(key)
+            if len(self._hashes) > _REMEMBERED_REPLIES:
+                self._hashes.popitem(last=False)
+
+    def __contains__(self, text: str) -> bool:
+        return _hash(text) in self._hashes
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(text.strip().encode(errors="replace")).digest()
+
+
+class Warmup:
+    def __init__(self, agent: Agent) -> None:
+        backend = agent.router.backend
+        self._agent = agent
+        # A script has nothing to load, and no reply to spare.
+        is_canned = backend.capabilities.scripted or isinstance(backend, ReplayBackend)
+        self._reason = None if is_canned else "the model is loading"
+        self._trying = threading.Lock()
+
+    def why_not_ready(self) -> str | None:
+        """Why the model is not ready, if it is not. Asking starts the next attempt at it."""
+        if self._reason and self._trying.acquire(blocking=False):
+            spawn(self._attempt)
+        return self._reason
+
+    def _attempt(self) -> None:
+        try:
+            _warm(self._agent)
+            self._reason = None
+            _log.info("the model is ready")
+        except Exception as error:
+            info = as_api_error(error).info
+            # Anyone may ask why, so the addresses and paths in the message are for the log.
+            if (reason := f"the model failed with {info.code}") != self._reason:
+                _log.warning("the model is not ready: %s", info)
+            self._reason = reason
+        finally:
+            self._trying.release()
+
+
+def _warm(agent: Agent) -> None:
+    """Load the model and the encoder, and have the engine read the examples and the tools."""
+    router, tools = agent.router, agent.engine.tools
+    hello = Prompt((Message("user", "Hello"),), max_tokens=1)
+    drain(router.backend.stream(hello.request(router.backend)))
+    if tools:
+        request = Message("user", tools[0].description or tools[0].name)
+        conversation = router._conversation([request])
+        job = Job(
+            conversation=conversation, registry=tools, choice="auto", answer=False, chain=False
+        )
+        with suppress(CallError):
+            drain(route(router._settings, job))  # Not `decide`, which may be recording.

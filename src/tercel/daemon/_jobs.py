@@ -7,23 +7,29 @@ Async tools and orbitals run on tercel's background loop, where they cannot stal
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
 
 from tercel import _runtime
 from tercel._settings import require_count
 from tercel.daemon._http import RETRY_SOON, ApiError, Data, as_api_error
-from tercel.daemon._lines import Line
-from tercel.daemon._threads import Threads
+from tercel.daemon._queues import Queue
 
 GRACE_SECONDS = 2.0
 LAST_WRITES_SECONDS = 10.0
 
 _log = logging.getLogger("tercel.daemon")
+
+_IDLE_SECONDS = 10
+
+Inbox = SimpleQueue[Callable[[], object]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Job:
         cancelled: done once the work is to stop.
     """
 
-    def __init__(self, model: Line, *, streams: bool) -> None:
+    def __init__(self, model: Queue, *, streams: bool) -> None:
         self.headers: dict[str, str] = {}
         self.is_accepted = self.is_cut_off = False
         self.events: asyncio.Queue[object] = asyncio.Queue()
@@ -107,7 +113,7 @@ class Jobs:
     """Admits `concurrency` jobs to the model, and lets `max_queue` more wait."""
 
     def __init__(self, concurrency: int, max_queue: int) -> None:
-        self._model = Line(require_count("concurrency", concurrency))
+        self._model = Queue(require_count("concurrency", concurrency))
         self._capacity = concurrency + require_count("max_queue", max_queue, 0)
         self._jobs: set[Job] = set()
         self._changed = threading.Condition()
@@ -183,3 +189,31 @@ def _join_trace(headers: Mapping[str, str]) -> None:
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
         context.attach(TraceContextTextMapPropagator().extract(headers, context.get_current()))
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._idle: list[Inbox] = []
+        self._lock = threading.Lock()
+
+    def run(self, function: Callable[[], object]) -> None:
+        """Start `function` at once, with a copy of the current context variables."""
+        with self._lock:
+            inbox = self._idle.pop() if self._idle else None
+        if inbox is None:
+            inbox = SimpleQueue()
+            threading.Thread(target=self._serve, args=(inbox,), name="tercel", daemon=True).start()
+        inbox.put(partial(contextvars.copy_context().run, function))
+
+    def _serve(self, inbox: Inbox) -> None:
+        while True:
+            try:
+                inbox.get(timeout=_IDLE_SECONDS)()
+            except Empty:
+                with self._lock:
+                    if inbox in self._idle:  # Otherwise it was just chosen.
+                        self._idle.remove(inbox)
+                        return
+            else:
+                with self._lock:
+                    self._idle.append(inbox)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import logging
+import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,9 +18,8 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
-from tercel.daemon._access import is_loopback
 from tercel.daemon._jobs import LAST_WRITES_SECONDS, Jobs
-from tercel.daemon._process import allow_open_files, share_one_heap
+from tercel.daemon._middleware import is_loopback
 from tercel.errors import TercelConfigError, TercelError
 from tercel.wire._run_file import RunFile, remove_run_file, write_run_file
 
@@ -30,6 +32,9 @@ _FAREWELL_SECONDS = 1.0
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP")
 
 _log = logging.getLogger("tercel.daemon")
+
+_OPEN_FILES = 4096
+_M_ARENA_MAX = -8
 
 
 def listen(host: str, port: int, *, keyless: bool = False) -> socket.socket:
@@ -136,3 +141,26 @@ def stopping_on_signals(server: uvicorn.Server) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def allow_open_files() -> None:
+    """macOS starts a process with 256, which is fewer than the requests that may wait."""
+    if sys.platform != "win32":
+        import resource
+
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if most == resource.RLIM_INFINITY else min(_OPEN_FILES, most)
+        if 0 <= allowed < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+
+
+def share_one_heap() -> None:
+    """glibc gives threads up to eight heaps for each core, and each keeps what it once needed.
+
+    As threads come and go, the process then grows although nothing leaks. Python's threads take
+    turns anyway, so they lose nothing by sharing.
+    """
+    if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
+        with suppress(AttributeError, OSError):  # Another C library.
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -10,40 +10,22 @@ model reads and stops nothing, or one blocked message would end its conversation
 
 from __future__ import annotations
 
-import hashlib
-import threading
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tercel._runtime import wait
 from tercel.connectors._shared import Arrival
+from tercel.daemon._daemon import RecentReplies
+from tercel.daemon.turns._options import TurnOptions
 from tercel.guards import Engine, InputDecision, OrbitalResult, TurnState
 from tercel.guards._serving import annotate, check_earlier, earlier_turn
 from tercel.guards._sides import Transcript
+from tercel.guards._turn import new_id
 from tercel.messages import CallResult, Message, ToolCall
-
-_REMEMBERED_REPLIES = 50_000
+from tercel.wire._hawk import ChatRequest
 
 _Entry = tuple[list[int], Message]
-
-
-class OwnWords:
-    """Hashes of the latest replies. A limit on a user's length or topic is not meant for them."""
-
-    def __init__(self) -> None:
-        self._hashes: OrderedDict[bytes, None] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def add(self, text: str) -> None:
-        key = _hash(text)
-        with self._lock:
-            self._hashes[key] = None
-            self._hashes.move_to_end(key)
-            if len(self._hashes) > _REMEMBERED_REPLIES:
-                self._hashes.popitem(last=False)
-
-    def __contains__(self, text: str) -> bool:
-        return _hash(text) in self._hashes
 
 
 @dataclass
@@ -57,7 +39,7 @@ class History:
 
     engine: Engine
     turn: TurnState
-    own_words: OwnWords
+    recent_replies: RecentReplies
     messages: list[Message] = field(default_factory=list)
     altered: list[int] = field(default_factory=list)
     verdicts: list[OrbitalResult] = field(default_factory=list)
@@ -135,7 +117,7 @@ class History:
             self._waiting = defaultdict(deque)
             for call in message.calls:
                 self._waiting[call.id].append(call)
-            if message.content not in self.own_words:
+            if message.content not in self.recent_replies:
                 passed = await self.passed(message.content, indexes)
                 message = replace(message, content=self._or_placeholder(passed))
         self._add(message)
@@ -168,5 +150,24 @@ def _entries(given: Sequence[Message]) -> list[_Entry]:
     ]
 
 
-def _hash(text: str) -> bytes:
-    return hashlib.sha256(text.strip().encode(errors="replace")).digest()
+def check_preface(
+    options: TurnOptions,
+    request: ChatRequest,
+    given: Sequence[Message],
+    recent_replies: RecentReplies,
+    session_id: str | None = None,
+) -> tuple[TurnOptions, list[Message]]:
+    """`options` and the history `given`, as the model may read them and a pause may keep them.
+
+    Only the `system_prompt` that `request` itself has is checked: one from a pause has been.
+    """
+    atom, instructions = options.engine.atom, request.system_prompt
+    if not (given or instructions) or not (atom.input_orbitals or atom.result_orbitals):
+        return options, list(given)
+    history = History(options.engine, TurnState(new_id(), session_id or new_id()), recent_replies)
+    if instructions:
+        options = options.with_instructions(wait(history.passed(instructions)))
+    if given:
+        wait(history.admit_before(given, request.prompt))
+    objections = tuple(one for one in history.verdicts if one.action != "allow")
+    return replace(options, objections=objections), history.messages

@@ -6,7 +6,7 @@ import re
 
 from tercel.agent import CallFinished, CallStarted
 from tercel.daemon._http import ApiError, Data, to_json
-from tercel.daemon._replies import call_record
+from tercel.daemon.turns import call_record
 from tercel.guards._turn import write_call
 from tercel.messages import TextDelta
 from tercel.wire._streamed import unsaid

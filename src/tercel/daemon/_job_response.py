@@ -9,9 +9,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tercel.daemon._http import ApiError, Data, JsonReply, to_json
+from tercel.daemon._http import ApiError, Data, JsonReply, error_response, to_json
 from tercel.daemon._jobs import Ended, Job, Jobs, Work
-from tercel.daemon._openai_errors import error_response
 from tercel.messages import well_formed
 
 QUIET_SECONDS = 4.0

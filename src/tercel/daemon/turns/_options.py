@@ -1,4 +1,4 @@
-"""What a request asks of its turn, as a run of the agent's own loop."""
+"""What a request asks of its turn, and the limits that it must keep to before it waits."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from tercel._settings import Limits
 from tercel.agent import Agent
 from tercel.agent._steering import Steering
 from tercel.daemon._http import Data, invalid_chat
+from tercel.errors import TercelError
 from tercel.guards import Engine, OrbitalResult, TurnState
 from tercel.guards._serving import Marks, for_client, marks_after, restore_marks
 from tercel.messages import Message
+from tercel.routing._checking import check_size
 from tercel.routing._job import Choice
 from tercel.tools import Registry, Tool, as_tool
 from tercel.wire._hawk import ChatRequest
@@ -26,9 +29,12 @@ _CHOICES: dict[str, Choice] = {
     "any": "required",
 }
 
+MAX_MESSAGES = 2048
+"""An orbital may read all that came before each message, on the loop that all guards share."""
+
 
 @dataclass(frozen=True)
-class Terms:
+class TurnOptions:
     """One request's settings.
 
     Attributes:
@@ -44,7 +50,7 @@ class Terms:
     untrusted: frozenset[str]
     objections: tuple[OrbitalResult, ...] = ()
 
-    def with_instructions(self, text: str | None) -> Terms:
+    def with_instructions(self, text: str | None) -> TurnOptions:
         steering = replace(self.steering, instructions=text)
         return replace(self, steering=steering, kept=self.kept | {"system_prompt": text})
 
@@ -55,7 +61,7 @@ class Terms:
         restore_marks(self.engine, state, marks)
 
 
-def terms_for(agent: Agent, request: ChatRequest) -> Terms:
+def options_for(agent: Agent, request: ChatRequest) -> TurnOptions:
     """Raises `ApiError` or `ToolDefinitionError` for what cannot be done."""
     own, is_dry = agent.engine.tools, bool(request.dry_run)
     theirs = [client_tool(schema.model_dump()) for schema in request.tools or ()]
@@ -81,7 +87,7 @@ def terms_for(agent: Agent, request: ChatRequest) -> Terms:
     asked = max(request.max_turns or 0, 0)
     steps = asked or 1 if is_dry else min(asked or agent.max_steps, agent.max_steps)
     untrusted = frozenset(schema.name for schema in request.tools or () if schema.untrusted)
-    return Terms(engine, steering, steps, request.model_dump(include=_KEPT), untrusted)
+    return TurnOptions(engine, steering, steps, request.model_dump(include=_KEPT), untrusted)
 
 
 def marks_to_keep(agent: Agent, state: TurnState, messages: Sequence[Message], about: Data) -> Data:
@@ -131,3 +137,27 @@ def _read_choice(text: str, tools: Registry) -> tuple[Choice, Registry | None]:
         f'"tool_choice" is "{text}", and there is no such tool to call.',
         "use auto, none, required, or the name of a tool.",
     )
+
+
+def check_history(messages: Sequence[Message], limits: Limits) -> None:
+    """Raise `E_LIMIT` for a client's history. Left to the router, it would only be trimmed."""
+    calls, hint = sum(len(message.calls) for message in messages), "leave out the oldest turns."
+    _check_count("messages", len(messages), "messages and results", MAX_MESSAGES, hint)
+    _check_count("messages", calls, "calls", MAX_MESSAGES, hint)
+    check_size(messages, limits)
+
+
+def check_tools(tools: Sequence[object], limits: Limits) -> None:
+    """A registry counts them too, but only once each schema has been read."""
+    _check_count("tools", len(tools), "tools", limits.max_tools, "offer fewer.")
+
+
+def check_results(count: int, limits: Limits) -> None:
+    hint = 'send one for each of the last reply\'s "tool_calls".'
+    _check_count("tool_results", count, "results", limits.max_calls, hint)
+
+
+def _check_count(field: str, count: int, kind: str, most: int, hint: str) -> None:
+    if count > most:
+        message = f'"{field}" has {count} {kind}, and the limit is {most}.'
+        raise TercelError(message, code="E_LIMIT", hint=hint)

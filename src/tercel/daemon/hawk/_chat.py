@@ -8,12 +8,19 @@ from pathlib import Path
 from tercel.agent._loop import Run, Steps
 from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.daemon._http import ApiError, Data, invalid_chat
-from tercel.daemon._limits import check_results, check_tools
-from tercel.daemon._playing import play
-from tercel.daemon._preface import check_preface
-from tercel.daemon._terms import continued, marks_to_keep, terms_for
-from tercel.daemon._transcript import as_history, from_wire, unanswered
-from tercel.daemon._visits import Visit
+from tercel.daemon.turns import (
+    SessionTurn,
+    as_history,
+    check_preface,
+    check_results,
+    check_tools,
+    continued,
+    from_wire,
+    marks_to_keep,
+    options_for,
+    play,
+    unanswered,
+)
 from tercel.errors import ErrorInfo
 from tercel.messages import CallResult, Message
 from tercel.storage._sessions import Pause
@@ -23,8 +30,8 @@ from tercel.wire._hawk import ChatRequest, ToolResult, is_valid_id
 _NO_RESULT = "error: the client sent no result for this call."
 
 
-def chat(visit: Visit, request: ChatRequest) -> Data:
-    check_tools(request.tools or (), visit.daemon.limits)
+def chat(turn: SessionTurn, request: ChatRequest) -> Data:
+    check_tools(request.tools or (), turn.daemon.limits)
     results = request.tool_results
     if not request.prompt.strip() and request.messages:
         results = results or request.messages[-1].tool_results
@@ -37,24 +44,24 @@ def chat(visit: Visit, request: ChatRequest) -> Data:
     if not request.prompt.strip() and (request.dry_run or not results):
         raise invalid_chat('"prompt" is empty.')
     if request.dry_run:
-        return _dry_run(visit, request)
+        return _dry_run(turn, request)
     if request.answer is False:
         raise invalid_chat('"answer" can be false only in a "dry_run".')
     if results:
-        return _take_results(visit, request, results)
-    return visit.repeat() or _take_prompt(visit, request)
+        return _take_results(turn, request, results)
+    return turn.repeat() or _take_prompt(turn, request)
 
 
-def answer_approval(visit: Visit, approval_id: str, approved: Approved) -> Data:
+def answer_approval(turn: SessionTurn, approval_id: str, approved: Approved) -> Data:
     # Looked up before the key, which a twin of this request takes before it ends the pause.
-    pause = visit.daemon.sessions.find_pause("approval", [approval_id])
-    if reply := visit.repeat():
+    pause = turn.daemon.sessions.find_pause("approval", [approval_id])
+    if reply := turn.repeat():
         return reply
     gone = ApiError(404, "approval_not_found", "the approval is unknown, answered or withdrawn.")
     if pause is None:
         raise gone
     answers = answers_for(pause.state["run"], approved)
-    return _go_on(visit, pause, ChatRequest(), lambda run: run.resume(answers), gone)
+    return _go_on(turn, pause, ChatRequest(), lambda run: run.resume(answers), gone)
 
 
 def check_cwd(cwd: str | None) -> None:
@@ -66,26 +73,26 @@ def check_cwd(cwd: str | None) -> None:
         raise ApiError(400, "invalid_cwd", '"cwd" is not a directory on the daemon\'s machine.')
 
 
-def _dry_run(visit: Visit, request: ChatRequest) -> Data:
-    daemon, job = visit.daemon, visit.job
-    terms, given = (
-        terms_for(daemon.agent, request),
+def _dry_run(turn: SessionTurn, request: ChatRequest) -> Data:
+    daemon, job = turn.daemon, turn.job
+    options, given = (
+        options_for(daemon.agent, request),
         from_wire(request.messages or (), daemon.limits),
     )
     job.accept()
     with job.at_model():
-        terms, preface = check_preface(terms, request, given, daemon.own_words)
-        state, progress = terms.engine.start_turn(), Progress(preface)
-        played = play(daemon, job, terms, state, progress, lambda run: run.begin(request.prompt))
-    if played.failure:
-        raise played.failure
-    return {"session_id": "", **played.reply}
+        options, preface = check_preface(options, request, given, daemon.recent_replies)
+        state, progress = options.engine.start_turn(), Progress(preface)
+        result = play(daemon, job, options, state, progress, lambda run: run.begin(request.prompt))
+    if result.failure:
+        raise result.failure
+    return {"session_id": "", **result.reply}
 
 
-def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
+def _take_prompt(turn: SessionTurn, request: ChatRequest) -> Data:
     check_cwd(request.cwd)
-    daemon, job = visit.daemon, visit.job
-    asked = terms_for(daemon.agent, request)
+    daemon, job = turn.daemon, turn.job
+    asked = options_for(daemon.agent, request)
     # These serve this one turn, and are not stored with it.
     given = [] if request.session_id else from_wire(request.messages or (), daemon.limits)
 
@@ -96,14 +103,16 @@ def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
         is_same_model = session.about.get("model") == daemon.model
         trimmed = session.about.get("trimmed", 0) if is_same_model else 0
         with job.at_model():
-            terms, preface = check_preface(asked, request, given, daemon.own_words, session.id)
+            options, preface = check_preface(
+                asked, request, given, daemon.recent_replies, session.id
+            )
             progress = Progress([*preface, *history, *closing])
-            state = terms.engine.start_turn(conversation_id=session.id)
-            terms.restore_marks(state, session.about)
-            played = play(
+            state = options.engine.start_turn(conversation_id=session.id)
+            options.restore_marks(state, session.about)
+            result = play(
                 daemon,
                 job,
-                terms,
+                options,
                 state,
                 progress,
                 lambda run: run.begin(request.prompt),
@@ -113,17 +122,17 @@ def _take_prompt(visit: Visit, request: ChatRequest) -> Data:
         about = session.about | request.model_dump(include={"cwd", "agent"})
         about |= marks_to_keep(daemon.agent, state, progress.messages, about)
         # A turn that failed may have given up the history for nothing.
-        about["trimmed"] = trimmed if played.failure or preface else played.reply["trimmed"]
-        return visit.finish(hold, played, terms, about, closing=closing)
+        about["trimmed"] = trimmed if result.failure or preface else result.reply["trimmed"]
+        return turn.finish(hold, result, options, about, closing=closing)
 
-    return visit.in_session(request.session_id, take_turn)
+    return turn.in_session(request.session_id, take_turn)
 
 
-def _take_results(visit: Visit, request: ChatRequest, results: Sequence[ToolResult]) -> Data:
+def _take_results(turn: SessionTurn, request: ChatRequest, results: Sequence[ToolResult]) -> Data:
     by_id = {result.tool_use_id: result for result in reversed(results)}
-    check_results(len(by_id), visit.daemon.limits)
-    pause = visit.daemon.sessions.find_pause("client", by_id)
-    if reply := visit.repeat():
+    check_results(len(by_id), turn.daemon.limits)
+    pause = turn.daemon.sessions.find_pause("client", by_id)
+    if reply := turn.repeat():
         return reply
     gone = ApiError(
         404,
@@ -138,35 +147,42 @@ def _take_results(visit: Visit, request: ChatRequest, results: Sequence[ToolResu
         message = f'in "tool_results", the id "{odd[0]}" {fault}.'
         raise invalid_chat(message, gone.info.hint)
     made = [_as_result(call, by_id[call["id"]]) for call in pause.calls]
-    return _go_on(visit, pause, request, lambda run: run.receive(made), gone)
+    return _go_on(turn, pause, request, lambda run: run.receive(made), gone)
 
 
 def _go_on(
-    visit: Visit,
+    turn: SessionTurn,
     pause: Pause,
     request: ChatRequest,
     steps_of: Callable[[Run], Steps],
     gone: ApiError,
 ) -> Data:
-    daemon, job = visit.daemon, visit.job
-    asked = terms_for(daemon.agent, continued(pause.state["request"], request))
+    daemon, job = turn.daemon, turn.job
+    asked = options_for(daemon.agent, continued(pause.state["request"], request))
     progress, saved = read_paused(pause.state["run"], asked.engine.tools)
 
     def take_turn(hold: Hold) -> Data:
         with job.at_model():
             # Clients send their `messages` again, but the pause has its own, which were checked.
-            terms, _ = check_preface(asked, request, (), daemon.own_words, pause.session_id)
-            if not visit.consume(hold, pause):
+            options, _ = check_preface(asked, request, (), daemon.recent_replies, pause.session_id)
+            if not turn.consume(hold, pause):
                 raise gone
-            state = terms.engine.resume_turn(saved)
-            terms.restore_marks(state, hold.session.about)
-            played = play(
-                daemon, job, terms, state, progress, steps_of, pause.state["trimmed"], hold.session
+            state = options.engine.resume_turn(saved)
+            options.restore_marks(state, hold.session.about)
+            result = play(
+                daemon,
+                job,
+                options,
+                state,
+                progress,
+                steps_of,
+                pause.state["trimmed"],
+                hold.session,
             )
         marks = marks_to_keep(daemon.agent, state, progress.messages, hold.session.about)
-        return visit.finish(hold, played, terms, hold.session.about | marks)
+        return turn.finish(hold, result, options, hold.session.about | marks)
 
-    return visit.in_session(pause.session_id, take_turn)
+    return turn.in_session(pause.session_id, take_turn)
 
 
 def _as_result(call: Data, result: ToolResult) -> CallResult:

@@ -9,12 +9,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict
 
-from tercel.daemon import _chat
-from tercel.daemon._answering import JobResponse
 from tercel.daemon._daemon import daemon_of
-from tercel.daemon._frames import HawkFrames
 from tercel.daemon._http import ApiError, Data, JsonReply, timestamp
-from tercel.daemon._visits import Visit
+from tercel.daemon._job_response import JobResponse
+from tercel.daemon.hawk import _chat
+from tercel.daemon.hawk._events import HawkFrames
+from tercel.daemon.turns import SessionTurn
 from tercel.storage._keys import Key
 from tercel.wire import _hawk as wire
 
@@ -45,6 +45,8 @@ _LIKE_CHAT: dict[str, Any] = {
 
 
 # FastAPI makes pydantic warn about a body whose type, like the wire's, is built on first use.
+
+
 class ChatRequest(wire.ChatRequest):
     """`prompt` is empty only when `tool_results` continue a turn."""
 
@@ -64,7 +66,7 @@ class ApprovalRequest(wire.ApprovalRequest):
 @router.post("/chat", **_LIKE_CHAT)
 async def chat(request: Request, body: ChatRequest) -> Response:
     """Take a turn: a new `prompt`, or the `tool_results` that the last reply asked for."""
-    return _respond(request, "chat", body, lambda visit: _chat.chat(visit, body))
+    return _respond(request, "chat", body, lambda turn: _chat.chat(turn, body))
 
 
 @router.post("/cancel", response_model=wire.CancelResponse)
@@ -95,14 +97,14 @@ def list_approvals(request: Request, session_id: str = "") -> Response:
 async def answer_approval(request: Request, approval_id: str, body: ApprovalRequest) -> Response:
     """Approve all, none or some of the calls, and go on with the turn. It works once."""
 
-    def work(visit: Visit) -> Data:
-        return _chat.answer_approval(visit, approval_id, body.approved)
+    def work(turn: SessionTurn) -> Data:
+        return _chat.answer_approval(turn, approval_id, body.approved)
 
     return _respond(request, approval_id, body, work)
 
 
 def _respond(
-    request: Request, target: str, body: BaseModel, work: Callable[[Visit], Data]
+    request: Request, target: str, body: BaseModel, work: Callable[[SessionTurn], Data]
 ) -> Response:
     daemon, headers, key = daemon_of(request), request.headers, None
     if text := headers.get(wire.IDEMPOTENCY_HEADER, "").strip():
@@ -112,7 +114,7 @@ def _respond(
     streams = _wants_stream(",".join(headers.getlist("accept")))
     return JobResponse(
         daemon.jobs,
-        lambda job: work(Visit(daemon, job, key)),
+        lambda job: work(SessionTurn(daemon, job, key)),
         frames=HawkFrames(extended=extended) if streams else None,
         early=not extended,
     )

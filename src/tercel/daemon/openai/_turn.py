@@ -7,27 +7,30 @@ reply says what became of it instead.
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, cast
 
+from tercel._runtime import relay
 from tercel.agent import Agent
 from tercel.connectors import Draft, aborting, guarded_response
-from tercel.daemon._history import History, OwnWords
-from tercel.daemon._openai_request import Order
-from tercel.daemon._openai_router import TurnRouter
-from tercel.daemon._openai_stops import Stops
+from tercel.daemon._daemon import RecentReplies
+from tercel.daemon.openai._request import Order
+from tercel.daemon.turns import History
 from tercel.errors import CallError
 from tercel.guards import CallDecision
 from tercel.guards._serving import for_client, span_of
-from tercel.messages import Message, TextDelta, ToolCall
-from tercel.routing import Decision
-from tercel.routing._chat import ChatRequest, _made_this_turn, finish_reason
+from tercel.messages import Message, TextDelta, ToolCall, Usage
+from tercel.routing import Decision, Router
+from tercel.routing._chat import ChatRequest, _made_this_turn, achat, finish_reason
+from tercel.routing._decision import ModelReplied
+from tercel.routing._passes import Event
 from tercel.routing._shapes import schema_shape
 from tercel.tools import render_result
 from tercel.tools._repeats import is_repeat
+from tercel.tracing import Span
 
 Status = Literal["tool", "final", "clarify", "blocked"]
 
@@ -48,12 +51,12 @@ class Turn:
     """`show` gets prose as the orbitals pass it. JSON comes only whole, in the outcome."""
 
     def __init__(
-        self, agent: Agent, order: Order, own_words: OwnWords, show: Callable[[str], None]
+        self, agent: Agent, order: Order, recent_replies: RecentReplies, show: Callable[[str], None]
     ) -> None:
         self._order, self._show = order, show
         self._engine = for_client(agent.engine, order.tools.registry)
         self.state = self._engine.start_turn()
-        self.history = History(self._engine, self.state, own_words)
+        self.history = History(self._engine, self.state, recent_replies)
         self.router = TurnRouter(agent.router, span_of(self.state))
 
     async def take(self) -> Outcome:
@@ -179,3 +182,52 @@ class Turn:
             return bool(schema_shape(schema).read(text) != json.loads(text))
         except (CallError, ValueError):
             return True
+
+
+class TurnRouter:
+    """Stands between `achat` and `router`, to trace under `span` and to count each pass.
+
+    Attributes:
+        usage: also counts the passes of a decision that fails.
+    """
+
+    def __init__(self, router: Router, span: Span) -> None:
+        self.limits, self.usage = router.limits, Usage()
+        self._router, self._span = router, span
+
+    def chat(self, request: ChatRequest) -> AsyncGenerator[TextDelta | Decision, None]:
+        return achat(cast(Router, self), request)
+
+    def _decide(self, *given: Any, **options: Any) -> Generator[Event, None, Decision]:
+        return relay(self._router._decide(*given, **options, parent=self._span), self._count)
+
+    def _extract(self, *given: Any) -> Generator[Event, None, tuple[Any, str]]:
+        return relay(self._router._extract(*given), self._count)
+
+    def _count(self, event: Event) -> Event:
+        if isinstance(event, ModelReplied):
+            self.usage += event.usage
+        return event
+
+
+class Stops:
+    """One text's filter. It holds back as much as could still turn out to be a stop sequence."""
+
+    def __init__(self, sequences: Sequence[str]) -> None:
+        self._sequences = sequences
+        self._reach = max(map(len, sequences), default=1) - 1
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        """Take the next piece, and return what may now be shown."""
+        self._held += text
+        end = min(len(self.cut(self._held)), max(len(self._held) - self._reach, 0))
+        shown, self._held = self._held[:end], self._held[end:]
+        return shown
+
+    def finish(self) -> str:
+        return self.cut(self._held)
+
+    def cut(self, text: str) -> str:
+        starts = (text.find(sequence) for sequence in self._sequences)
+        return text[: min((start for start in starts if start >= 0), default=len(text))]

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tercel._settings import Limits
 from tercel.connectors._shared import read_response_format
 from tercel.daemon._http import Data, invalid_chat
-from tercel.daemon._limits import check_history, check_tools
-from tercel.daemon._openai_tools import ClientTools
-from tercel.daemon._openai_wire import CompletionMessage, CompletionRequest
+from tercel.daemon.openai._wire import CompletionMessage, CompletionRequest, FunctionSchema
+from tercel.daemon.turns import check_history, check_tools, client_tool
 from tercel.errors import TercelConfigError
-from tercel.messages import Message, as_messages
+from tercel.messages import Message, ToolCall, as_messages
 from tercel.routing._chat import ChatRequest
 from tercel.routing._job import Choice
 from tercel.routing._shapes import wrap
 from tercel.tools import Registry
+from tercel.tools._strict import read_signature
 
 _MAX_STOPS = 16
 _MAX_STOP_CHARS = 256
@@ -154,3 +154,18 @@ def _read_stops(given: str | list[str]) -> tuple[str, ...]:
             f'"stop" takes {_MAX_STOPS} texts of up to {_MAX_STOP_CHARS} characters.'
         )
     return stops
+
+
+class ClientTools:
+    def __init__(self, functions: Sequence[FunctionSchema], limits: Limits) -> None:
+        found = [
+            read_signature(function.model_dump(exclude={"strict"}), strict=bool(function.strict))
+            for function in functions
+        ]
+        self.registry = Registry((client_tool(one.tool.to_dict()) for one in found), limits=limits)
+        self._signatures = {one.tool.name: one for one in found}
+
+    def complete(self, call: ToolCall) -> ToolCall:
+        """`call` with every parameter that its strict schema requires."""
+        signature = self._signatures.get(call.name)
+        return replace(call, arguments=signature.complete(call.arguments)) if signature else call

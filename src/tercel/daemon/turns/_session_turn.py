@@ -1,4 +1,4 @@
-"""One request's stay in a session: its key, its wait for the hold, and what it stores."""
+"""A turn in a stored session: its idempotency key, its wait for the hold, and what it stores."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from tercel._runtime import settle
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import RETRY_SOON, ApiError, Data, as_api_error
 from tercel.daemon._jobs import Job
-from tercel.daemon._playing import Played
-from tercel.daemon._replies import outcome_of
-from tercel.daemon._terms import Terms
-from tercel.daemon._transcript import to_stored
+from tercel.daemon.turns._options import TurnOptions
+from tercel.daemon.turns._run_turn import TurnResult, outcome_of
+from tercel.daemon.turns._transcript import to_stored
 from tercel.errors import StorageError
 from tercel.messages import Message
 from tercel.storage._keys import Key, KeyTakenError
@@ -42,7 +41,7 @@ def _no_session() -> ApiError:
     return ApiError(404, "session_not_found", "there is no such session.", hint)
 
 
-class Visit:
+class SessionTurn:
     def __init__(self, daemon: Daemon, job: Job, key: Key | None) -> None:
         self.daemon = daemon
         self.job = job
@@ -74,13 +73,13 @@ class Visit:
 
     def in_session(self, session_id: str | None, take_turn: Callable[[Hold], Data]) -> Data:
         """Run `take_turn` once the session, or with `None` a new one, is this request's alone."""
-        lines = self.daemon.session_lines
-        if session_id and session_id not in lines and not self.daemon.sessions.get(session_id):
+        queues = self.daemon.session_queues
+        if session_id and session_id not in queues and not self.daemon.sessions.get(session_id):
             raise _no_session()
         if session_id:
             self.job.headers[SESSION_HEADER] = session_id
         name = session_id or new_session_id()
-        with lines.turn(name, self.job.accept):
+        with queues.turn(name, self.job.accept):
             hold = None
             while hold is None:
                 try:
@@ -113,8 +112,8 @@ class Visit:
     def finish(
         self,
         hold: Hold,
-        played: Played,
-        terms: Terms,
+        result: TurnResult,
+        options: TurnOptions,
         about: Data,
         *,
         closing: Sequence[Message] = (),
@@ -124,21 +123,21 @@ class Visit:
         Args:
             closing: results for the calls that an earlier turn left open.
         """
-        failure, is_new = played.failure, not self._has_acted
-        if failure and is_new and len(played.messages) < 2:
+        failure, is_new = result.failure, not self._has_acted
+        if failure and is_new and len(result.messages) < 2:
             raise failure  # It came to nothing, and must not spoil the next turn.
-        reply = {"session_id": hold.session.id, **played.reply}
-        pause = _pause(hold, played, terms)
+        reply = {"session_id": hold.session.id, **result.reply}
+        pause = _pause(hold, result, options)
         if pause and pause.kind == "approval":
             reply["approval_id"] = pause.id
         record = TurnRecord(
-            messages=_stored(closing, played, reply),
-            about=about | {"model": self.daemon.model, "name": self._name(about, played)},
+            messages=_stored(closing, result, reply),
+            about=about | {"model": self.daemon.model, "name": self._name(about, result)},
             model=self.daemon.model,
             is_new=is_new,
             tokens_in=reply["tokens_in"],
             tokens_out=reply["tokens_out"],
-            tool_calls=sum(len(message.calls) for message in played.messages),
+            tool_calls=sum(len(message.calls) for message in result.messages),
             pause=pause,
             reply=_for_repeats(failure) if failure else reply,
         )
@@ -183,36 +182,36 @@ class Visit:
             settle(Future(), _POLL_SECONDS)
         return hold
 
-    def _name(self, about: Data, played: Played) -> str:
+    def _name(self, about: Data, result: TurnResult) -> str:
         """The start of the first prompt that the input orbitals let through, as they left it."""
         removed = self.daemon.agent.engine.atom.blocked_placeholder
-        prompts = [m.content for m in played.messages if m.role == "user" and m.content != removed]
+        prompts = [m.content for m in result.messages if m.role == "user" and m.content != removed]
         return about.get("name") or " ".join("".join(prompts).split())[:_MAX_NAME_CHARS]
 
 
-def _pause(hold: Hold, played: Played, terms: Terms) -> Pause | None:
-    if played.paused is None:
+def _pause(hold: Hold, result: TurnResult, options: TurnOptions) -> Pause | None:
+    if result.paused is None:
         return None
     session, now = hold.session.id, time.time()
-    state = {"run": played.paused, "request": terms.kept, "trimmed": played.reply["trimmed"]}
-    if calls := played.reply["tool_calls"]:
+    state = {"run": result.paused, "request": options.kept, "trimmed": result.reply["trimmed"]}
+    if calls := result.reply["tool_calls"]:
         # Clients send the results without the session, so a call's id is what finds it.
         return Pause(calls[0]["id"], session, "client", now, calls, state)
     name = f"approval-{secrets.token_hex(16)}"
-    return Pause(name, session, "approval", now, played.paused["pending"], state)
+    return Pause(name, session, "approval", now, result.paused["pending"], state)
 
 
-def _stored(closing: Sequence[Message], played: Played, reply: Data) -> list[Data]:
+def _stored(closing: Sequence[Message], result: TurnResult, reply: Data) -> list[Data]:
     failed = {call["id"] for call in reply["calls"] if call["error"]}
     failed |= {message.call_id for message in closing}
-    stored = [to_stored(message, failed) for message in [*closing, *played.messages]]
+    stored = [to_stored(message, failed) for message in [*closing, *result.messages]]
     if reply["tool_calls"]:
         last = next(data for data in reversed(stored) if data["role"] == "assistant")
     elif stored and stored[-1]["role"] == "assistant":
         last = stored[-1]
     else:
         # A fault's message may quote a draft that no output orbital saw.
-        text = f"The turn failed: {played.failure.info.code}." if played.failure else None
+        text = f"The turn failed: {result.failure.info.code}." if result.failure else None
         stored.append(
             last := {"role": "assistant", "content": text or reply["response"], "note": True}
         )

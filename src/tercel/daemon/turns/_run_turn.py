@@ -1,4 +1,4 @@
-"""Playing one run of the agent for a job, and accounting for it however it ends."""
+"""Running one turn of the agent for a job, and accounting for it however it ends."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from tercel.agent import AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.agent._loop import Run, Steps
 from tercel.agent._paused import Progress
+from tercel.agent._results import write_result
 from tercel.agent._window import Window
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import ApiError, Data, duration
 from tercel.daemon._jobs import Job, as_failure
-from tercel.daemon._replies import call_record, error_record, guard_record, guard_records
-from tercel.daemon._terms import Terms
-from tercel.daemon._transcript import unanswered
+from tercel.daemon.turns._options import TurnOptions
+from tercel.daemon.turns._transcript import unanswered
 from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.guards import BlockingTurn, TurnState
+from tercel.guards import BlockingTurn, OrbitalResult, TurnReport, TurnState
 from tercel.guards._turn import write_call
 from tercel.messages import CallResult, Message
 from tercel.storage._sessions import Session
@@ -33,7 +33,7 @@ _log = logging.getLogger("tercel.daemon")
 
 
 @dataclass(frozen=True)
-class Played:
+class TurnResult:
     """A run that has ended.
 
     Attributes:
@@ -53,21 +53,21 @@ class Played:
 def play(
     daemon: Daemon,
     job: Job,
-    terms: Terms,
+    options: TurnOptions,
     state: TurnState,
     progress: Progress,
     steps_of: Callable[[Run], Steps],
     trimmed: int = 0,
     session: Session | None = None,
-) -> Played:
+) -> TurnResult:
     """Never raises. The caller must have its place at the model."""
     started, old_messages, old_calls = time.monotonic(), len(progress.messages), len(progress.calls)
-    turn, window = BlockingTurn(terms.engine, state), Window(trimmed)
-    steps = max(terms.max_steps, progress.step)
+    turn, window = BlockingTurn(options.engine, state), Window(trimmed)
+    steps = max(options.max_steps, progress.step)
     agent, context = daemon.agent, daemon.context
     if session and SCOPE_KEY in (metadata := session.about.get("metadata", {})):
         context = {SCOPE_KEY: metadata[SCOPE_KEY], **context}  # The daemon's own choice stands.
-    run = Run(agent.router, turn, steps, progress, context, terms.steering, window, agent.memory)
+    run = Run(agent.router, turn, steps, progress, context, options.steering, window, agent.memory)
     result, failure = _follow(job, steps_of(run), progress)
     calls, usage = progress.calls[old_calls:], run.usage
     if result.error and not any(call.error is result.error for call in calls):
@@ -87,14 +87,14 @@ def play(
         "error": error_record(result.error),
         "calls": (records := [call_record(call) for call in calls]),
         "confidence": progress.confidence,
-        "guards": [*map(guard_record, terms.objections), *guard_records(state.report)],
+        "guards": [*map(guard_record, options.objections), *guard_records(state.report)],
         "trimmed": window.start,
     }
     daemon.metrics.turn(result.status, usage, records)
     added = progress.messages[old_messages:]
     if added and added[-1].role == "assistant":
-        daemon.own_words.add(added[-1].content)
-    return Played(reply, added, failure, result.paused)
+        daemon.recent_replies.add(added[-1].content)
+    return TurnResult(reply, added, failure, result.paused)
 
 
 def _follow(job: Job, steps: Steps, progress: Progress) -> tuple[AgentResult, ApiError | None]:
@@ -120,3 +120,35 @@ def _follow(job: Job, steps: Steps, progress: Progress) -> tuple[AgentResult, Ap
         if isinstance(error, TercelConfigError):  # The request was checked, so it is not at fault.
             return AgentResult("error"), ApiError.of(error.info, 500)
         return AgentResult("error"), as_failure(error)
+
+
+def call_record(call: CallResult) -> Data:
+    return write_result(call) | {"error": error_record(call.error)}
+
+
+def error_record(error: ErrorInfo | None) -> Data | None:
+    return {"code": error.code, "message": error.message, "hint": error.hint} if error else None
+
+
+def guard_records(report: TurnReport | None) -> list[Data]:
+    if report is None:
+        return []
+    drafts = [result for attempt in report.output for result in attempt.results]
+    return [guard_record(result) for result in [*report.input, *report.calls, *drafts]]
+
+
+def guard_record(result: OrbitalResult) -> Data:
+    return {
+        "orbital": result.name,
+        "side": result.side,
+        "action": result.action,
+        "reason": result.reason,
+        "call_id": result.call_id,
+        "observed": result.observed,
+    }
+
+
+def outcome_of(reply: Data) -> Data:
+    """The part of a reply that is stored with the last message of its turn."""
+    names = ("status", "calls", "confidence", "guards", "approval_id")
+    return {name: reply[name] for name in names if name in reply}

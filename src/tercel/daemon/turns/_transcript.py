@@ -12,7 +12,7 @@ from typing import Any
 
 from tercel._settings import Limits
 from tercel.daemon._http import Data
-from tercel.daemon._limits import check_history
+from tercel.daemon.turns._options import check_history
 from tercel.guards._turn import read_call, write_call
 from tercel.messages import Message, ToolCall, as_messages
 from tercel.wire import _hawk as wire

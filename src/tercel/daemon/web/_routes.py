@@ -42,7 +42,7 @@ _HEADERS = {
 
 WEB_FILES = {
     "/" if file.name == "index.html" else f"/web/{file.name}": file
-    for file in sorted(Path(__file__).with_name("web").iterdir())
+    for file in sorted(Path(__file__).parent.iterdir())
     if file.suffix in _TYPES
 }
 """By path. A request picks among these, and never names a file itself."""

@@ -7,11 +7,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from tercel.daemon._chat import check_cwd
 from tercel.daemon._daemon import daemon_of
 from tercel.daemon._http import ApiError, Data, JsonReply, timestamp
-from tercel.daemon._transcript import to_wire
-from tercel.daemon._visits import new_session_id
+from tercel.daemon.hawk._chat import check_cwd
+from tercel.daemon.turns import new_session_id, to_wire
 from tercel.memory._checks import scope_name
 from tercel.storage._sessions import AMOUNTS, Session
 from tercel.wire import _hawk as wire

@@ -1,4 +1,4 @@
-"""Who may use the daemon.
+"""What every request passes, whichever route serves it: access, the body's checks, and metrics.
 
 A web page can send requests to loopback. Its browser names it in `Origin`, unless it has pointed
 its own name at this machine (DNS rebinding); then that name is in `Host`. Such a page still lacks
@@ -9,23 +9,104 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import json
 import re
 import secrets
+import time
 from collections.abc import Iterable
 
-from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercel._settings import require_names, require_type
-from tercel.daemon._http import ApiError
-from tercel.daemon._web_routes import WEB_FILES
+from tercel.daemon._daemon import Daemon
+from tercel.daemon._http import ApiError, as_api_error, error_response
+from tercel.daemon.web import WEB_FILES
 from tercel.errors import TercelConfigError
+from tercel.messages import well_formed
+from tercel.routing._checking import is_deeper
 from tercel.wire._address import Address
+
+_WITH_BODY = ("POST", "PUT", "PATCH")
+_MAX_JSON_DEPTH = 150  # Past any schema within the limits, and well short of Python's stack.
 
 OPEN_PATHS = frozenset({"/v1/health", "/v1/ready", "/openapi.json", *WEB_FILES})
 """All other paths need the key."""
 
 _PORT = re.compile(r":\d*$")
+
+
+class Middleware:
+    """Routes behind it get JSON with no NaN and no lone surrogate, whatever its content type."""
+
+    def __init__(self, app: ASGIApp, daemon: Daemon, access: Access) -> None:
+        self._app = app
+        self._daemon = daemon
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        started, status = time.perf_counter(), None
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            headers = Headers(scope=scope)
+            self._access.check(scope, headers)
+            if scope["method"] in _WITH_BODY:
+                limit = self._daemon.limits.max_request_bytes
+                receive = _replaying(_clean(await _read(receive, headers, limit)), receive)
+                MutableHeaders(scope=scope)["content-type"] = "application/json"
+            await self._app(scope, receive, noting_status)
+        except Exception as error:
+            refusal = as_api_error(error)
+            if status is None:
+                await error_response(refusal, scope)(scope, receive, noting_status)
+        finally:
+            route = getattr(scope.get("route"), "path", "other")
+            self._daemon.metrics.request(route, status, time.perf_counter() - started)
+
+
+async def _read(receive: Receive, headers: Headers, limit: int) -> bytes:
+    declared, body, has_more = headers.get("content-length", ""), bytearray(), True
+    size = int(declared) if declared.isdecimal() else 0
+    while has_more and max(size, len(body)) <= limit:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise ApiError(400, "invalid_json", "the body ended early.")
+        body += message.get("body", b"")
+        has_more = message.get("more_body", False)
+    if has_more or len(body) > limit:
+        raise ApiError(413, "E_LIMIT", f"the body is over the limit of {limit} bytes.")
+    return bytes(body)
+
+
+def _clean(body: bytes) -> bytes:
+    try:
+        value = json.loads(body if body.strip() else b"{}")
+        if not isinstance(value, dict):
+            raise ValueError("it must be an object")
+        if is_deeper(value, _MAX_JSON_DEPTH):
+            raise RecursionError
+        return well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False)).encode()
+    except RecursionError:
+        raise ApiError(413, "E_LIMIT", "the body is nested too deeply.") from None
+    except ValueError as error:
+        raise ApiError(400, "invalid_json", f"the body is not valid JSON: {error}.") from None
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
 
 
 class Access:

@@ -37,7 +37,7 @@ async def get_health(request: Request) -> Response:
 def get_ready(request: Request) -> Response:
     """Whether the model has loaded, and the database answers and takes writes."""
     daemon = daemon_of(request)
-    reason = daemon.obstacle()
+    reason = daemon.why_not_ready()
     body = {"ready": not reason, "uptime": duration(daemon.uptime_seconds)}
     return JsonReply(body | {"reason": reason}, 503) if reason else JsonReply(body)
 

@@ -1,4 +1,4 @@
-"""Waiting in order of arrival. A waiter whose request is cancelled leaves the line."""
+"""Waiting in order of arrival. A waiter whose request is cancelled leaves the queue."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from tercel._runtime import settle
 
 
-class Line:
+class Queue:
     """Lets `width` threads in at a time."""
 
     def __init__(self, width: int) -> None:
@@ -49,27 +49,27 @@ class Line:
             self.inside -= 1
 
 
-class Lines:
-    """A line of width one for each name, for as long as anyone is in it."""
+class NamedQueues:
+    """A queue of width one for each name, for as long as anyone is in it."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, Line] = {}
+        self._queues: dict[str, Queue] = {}
         self._users: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._lines
+        return name in self._queues
 
     @contextmanager
     def turn(self, name: str, on_wait: Callable[[], object]) -> Iterator[None]:
         with self._lock:
-            line = self._lines.setdefault(name, Line(1))
+            queue = self._queues.setdefault(name, Queue(1))
             self._users[name] += 1
         try:
-            with line.turn(on_wait):
+            with queue.turn(on_wait):
                 yield
         finally:
             with self._lock:
                 self._users[name] -= 1
                 if not self._users[name]:
-                    del self._users[name], self._lines[name]
+                    del self._users[name], self._queues[name]
