@@ -25,8 +25,7 @@ from benchmarks.harness import note, positive, print_table, run
 from tercel import Agent, TercelError
 from tercel.daemon import _server, create_app
 from tercel.daemon._jobs import Jobs
-from tercel.storage import _tables
-from tercel.storage._database import Database
+from tercel.storage import Database, _tables
 from tercel.testing import ScriptedBackend
 
 _KEY = "benchmark"

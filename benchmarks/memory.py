@@ -17,8 +17,7 @@ import numpy as np
 from benchmarks import harness
 from tercel.evals._statistics import share
 from tercel.memory import Memory
-from tercel.memory._recall import _best
-from tercel.memory._text_search import search_text
+from tercel.memory._recall import _best, search_text
 from tercel.models import default_encoder
 from tercel.routing._words import WORD
 

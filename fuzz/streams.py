@@ -12,7 +12,7 @@ from fuzz.cutting import Cut, at_random, whole
 from fuzz.readers import REQUESTS, Outcome, read_as_async_client, read_as_backend, read_as_client
 from tercel.backends._framing import ndjson, sse
 from tercel.client import StreamError
-from tercel.wire._http import event_source
+from tercel.wire import event_source
 
 EVENTS, LINES, JSON = "text/event-stream", "application/x-ndjson", "application/json"
 MAX_BYTES = 1000

@@ -19,7 +19,7 @@ from tercel.daemon import create_app
 from tercel.evals import evaluate, load_cases, load_run
 from tercel.testing import ScriptedBackend
 from tercel.tools import load_tools
-from tercel.wire._run_file import RunFile, write_run_file
+from tercel.wire import RunFile, write_run_file
 from tests.cli.test_approval_and_trace import WEB
 from tests.daemon.support import KEY, PATIENCE, Talker, down, on_a_socket, until
 

@@ -8,7 +8,7 @@ import pytest
 
 from tercel import TercelConfigError
 from tercel.client import AuthenticationError, HawkClient, adiscover, discover
-from tercel.wire._run_file import RunFile, write_run_file
+from tercel.wire import RunFile, write_run_file
 from tests.backends.stub import Stub, whole
 from tests.client.support import CHAT, HEALTH, refusal
 

@@ -1,16 +1,12 @@
 import inspect
-from importlib import import_module
 from unittest.mock import create_autospec
 
 import pytest
 
-import tercel
 import tercel.client as sdk
 from tercel.client._requests import ChatOptions
 from tests.backends.stub import whole
 from tests.client.support import CHAT, HEALTH
-
-MODULES = ["agent", "client", "discovery", "errors", "retry", "streaming", "tools", "types"]
 
 
 def surface(kind):
@@ -45,14 +41,6 @@ def test_methods_describe_themselves_to_help_and_to_mocks():
     assert inspect.signature(sdk.HawkClient.chat).return_annotation == "ChatResponse"
     with pytest.raises(TypeError, match="session_id"):
         create_autospec(sdk.HawkClient, instance=True).messages()
-
-
-def test_every_name_is_in_its_module_and_in_the_package():
-    modules = [import_module(f"tercel.client.{name}") for name in MODULES]
-    named = {name: getattr(module, name) for module in modules for name in module.__all__}
-
-    assert named == {name: getattr(sdk, name) for name in sdk.__all__}
-    assert sdk.tool is tercel.tool
 
 
 def test_every_field_of_a_request_is_an_option():

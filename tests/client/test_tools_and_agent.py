@@ -10,7 +10,6 @@ from tercel.client import (
     MemoryConfig,
     RateLimitError,
     ToolLoopError,
-    chat_with_tools,
     tool,
 )
 from tests.client.support import CHAT, DONE, frame, refusal, sse, wants
@@ -37,7 +36,7 @@ def add(ran):
 def test_rounds_have_the_shape_that_other_sdks_send(client, daemon, add):
     daemon.says(wants(ADD), wants(("add", {"a": 27, "b": 1})), CHAT)
 
-    reply = client.settle(chat_with_tools(client.target, "Sum?", [add], model="m"))
+    reply = client.chat_with_tools("Sum?", [add], model="m")
 
     first, second, third = daemon.bodies
     assert reply.response == CHAT["response"]

@@ -14,7 +14,7 @@ from tercel import Agent, Router, Verdict, orbital, tool
 from tercel.client import AuthenticationError, BadRequestError, HawkClient, NotFoundError, discover
 from tercel.daemon import create_app
 from tercel.testing import ScriptedBackend
-from tercel.wire._run_file import RunFile, write_run_file
+from tercel.wire import RunFile, write_run_file
 
 ASK = orbital(lambda ctx: Verdict.ask("money"), name="ask")
 PAGE = Path(__file__).parents[2] / "docs" / "client.md"

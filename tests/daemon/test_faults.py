@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from tercel.errors import StorageError
-from tercel.storage._database import Database
+from tercel.storage import Database
 from tests.daemon.support import (
     EXTENDED,
     ONCE,

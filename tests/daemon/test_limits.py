@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 import sqlalchemy as sa
 
-from tercel.storage._turns import TurnRecord
+from tercel.storage import TurnRecord
 from tests.daemon.support import (
     EXTENDED,
     LOOK,

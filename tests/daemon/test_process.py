@@ -19,7 +19,7 @@ from tercel.cli import main
 from tercel.daemon import _server, create_app
 from tercel.daemon._server import listen
 from tercel.testing import ScriptedBackend
-from tercel.wire._run_file import read_run_file
+from tercel.wire import read_run_file
 from tests.daemon.support import (
     EXTENDED,
     KEY,
@@ -60,7 +60,7 @@ NURSERY = '''
 import os, sys
 from tercel import Agent
 from tercel.daemon import _server, create_app
-from tercel.storage._turns import Turns
+from tercel.storage import Turns
 from tercel.testing import ScriptedBackend
 
 def note(word: str) -> str:

@@ -137,7 +137,7 @@ def test_a_process_that_dies_in_an_import_leaves_what_was_there(tmp_path, encode
     program = """
         import os, sys
         from tercel.memory import Memory
-        from tercel.storage._memory_edges import Edges
+        from tercel.storage._memory import Edges
 
         Edges.add = lambda *_: os._exit(0)
         Memory(sys.argv[1]).import_(sys.argv[2])

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from tercel import TercelConfigError
 from tercel.memory import CycleError, Memory, NotFoundError
-from tercel.memory._vector_cache import STORED
-from tercel.storage._database import Database
+from tercel.memory._vectors import STORED
+from tercel.storage import Database
 from tests.memory.doubles import contents, export_of
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tercel.storage._database import Database
+from tercel.storage import Database
 from tests.postgres import database_url, postgres_server, postgres_url  # noqa: F401
 
 

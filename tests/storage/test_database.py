@@ -9,16 +9,14 @@ from alembic.migration import MigrationContext
 
 from tercel import TercelConfigError
 from tercel.errors import StorageError
-from tercel.storage import _memory_tables
-from tercel.storage._database import Database
-from tercel.storage._migrate import VERSION_TABLE
-from tercel.storage._sessions import Sessions
+from tercel.storage import Database, Sessions
+from tercel.storage._database import VERSION_TABLE
 from tercel.storage._tables import metadata
 from tests.backends.servers import free_port
 
 OPEN_ON_CUE = """
 import sys, alembic.command
-from tercel.storage._database import Database
+from tercel.storage import Database
 print(flush=True)
 sys.stdin.read()
 Database(sys.argv[1]).close()
@@ -32,7 +30,7 @@ def test_the_migrations_make_the_tables_that_the_code_expects(database):
     options = {"version_table": VERSION_TABLE, "include_name": is_declared}
     with database.read() as connection:
         context = MigrationContext.configure(connection, opts=options)
-        assert compare_metadata(context, [metadata, _memory_tables.metadata]) == []
+        assert compare_metadata(context, metadata) == []
 
 
 def test_processes_that_start_together_all_get_the_database(database_url):

@@ -5,10 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from tercel.storage import _scrubbing
-from tercel.storage._database import Database
-from tercel.storage._sessions import Sessions
-from tercel.storage._turns import TurnRecord, Turns
+from tercel.storage import Database, Sessions, TurnRecord, Turns, _database
 from tests.daemon.support import until
 
 # Closing a file drops all of a process's locks on it, so another process must do the reading.
@@ -39,7 +36,7 @@ def test_a_deleted_sessions_text_leaves_the_files_at_once(database, on_disk, mon
     say(database, "a", "zebra " * 5000)
     say(database, "b", "okapi")
     assert b"zebra" in on_disk()
-    monkeypatch.setattr(_scrubbing.Scrubber, "_schedule", lambda _: None)
+    monkeypatch.setattr(_database.Scrubber, "_schedule", lambda _: None)
 
     assert Sessions(database).delete("a")
 
@@ -68,7 +65,7 @@ def test_a_reader_delays_only_the_scrubbing(database, on_disk, tmp_path):
 def test_stray_copies_go_by_the_close_unless_the_file_is_large(
     database, on_disk, tmp_path, monkeypatch, max_bytes, remains
 ):
-    monkeypatch.setattr(_scrubbing, "_MAX_REBUILT_BYTES", max_bytes)
+    monkeypatch.setattr(_database, "_MAX_REBUILT_BYTES", max_bytes)
     say(database, "a", "zebra " * 5000)
     with closing(sqlite3.connect(tmp_path / "t.db", isolation_level=None)) as careless:
         careless.execute("PRAGMA secure_delete = OFF")

@@ -7,12 +7,19 @@ import pytest
 import sqlalchemy as sa
 
 from tercel.errors import StorageError
-from tercel.storage._database import Database
-from tercel.storage._keys import Key, KeyTakenError, recall
-from tercel.storage._sessions import Pause, Sessions
+from tercel.storage import (
+    Database,
+    HoldLostError,
+    Key,
+    KeyTakenError,
+    Pause,
+    Sessions,
+    TurnRecord,
+    Turns,
+)
 from tercel.storage._tables import keys
 from tercel.storage._tables import sessions as session_rows
-from tercel.storage._turns import HoldLostError, TurnRecord, Turns
+from tercel.storage._turns import recall
 
 ODD = "nul \0, lone \ud800, pair 🦅, quote '; --"
 KEY = Key.of("key", {"prompt": "hi"})

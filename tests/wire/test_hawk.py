@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from tercel.wire._hawk import (
+from tercel.wire.hawk import (
     ApprovalRequest,
     ChatRequest,
     Message,
@@ -67,7 +67,7 @@ def test_ids_are_safe_in_a_path():
 
 
 def test_what_the_backends_use_loads_no_pydantic(python):
-    modules = "from tercel.wire import _address, _http, _json, _retry"
+    modules = "import tercel.wire"
 
     assert python(f"import sys; {modules}; print('pydantic' in sys.modules)").stdout == "False\n"
 

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tercel.wire._retry import parse_retry_after, retry_delay
+from tercel.wire._http import parse_retry_after, retry_delay
 
 NOW = datetime(2030, 1, 1, 12, 0, 0, tzinfo=UTC)
 

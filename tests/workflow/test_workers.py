@@ -76,13 +76,13 @@ def test_two_workers_share_a_map_and_one_takes_over_when_the_other_dies(tmp_path
 
 @pytest.mark.parametrize("kind", ["files", pytest.param("postgresql", marks=pytest.mark.servers)])
 def test_a_worker_is_gone_only_once_it_has_left(kind, tmp_path, request):
-    from tercel.storage._database import _read_url
+    from tercel.storage import read_url
     from tercel.workflow._roster import FileRoster, PostgresRoster
 
     if kind == "files":
         one, two = (FileRoster(tmp_path / "runs.db", name) for name in ("one", "two"))
     else:
-        address = _read_url(request.getfixturevalue("postgres_url"))
+        address = read_url(request.getfixturevalue("postgres_url"))
         one, two = (PostgresRoster(address, name) for name in ("one", "two"))
 
     assert (one.attend(), one.attend(), two.is_gone("one")) == (False, True, False)

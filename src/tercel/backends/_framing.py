@@ -11,8 +11,7 @@ from typing import Any, TypeVar, cast
 
 from tercel.errors import BackendError
 from tercel.messages import well_formed
-from tercel.wire._http import event_source
-from tercel.wire._json import read_json
+from tercel.wire import event_source, read_json
 
 T = TypeVar("T")
 Json = dict[str, Any]

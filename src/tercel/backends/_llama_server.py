@@ -24,8 +24,7 @@ from tercel.backends._transport import Call, Deadline
 from tercel.errors import BackendError
 from tercel.messages import Message, Usage
 from tercel.models import Profile
-from tercel.wire._address import Address
-from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES
+from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address
 
 _DEFAULT_PORT = 8080
 _SMALL_CONTEXT_TOKENS = 2048

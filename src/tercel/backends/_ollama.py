@@ -26,8 +26,7 @@ from tercel.backends._transport import Call, Deadline
 from tercel.errors import BackendError
 from tercel.messages import Usage
 from tercel.models import GENERIC, Profile, find_profile
-from tercel.wire._address import Address
-from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES
+from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address
 
 logger = logging.getLogger("tercel")
 

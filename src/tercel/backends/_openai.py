@@ -29,8 +29,7 @@ from tercel.backends._transport import Call, Deadline
 from tercel.errors import TercelConfigError
 from tercel.messages import Message
 from tercel.models import Profile, find_profile
-from tercel.wire._address import Address
-from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES
+from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address
 
 Mode = Literal["auto", "schema", "tools", "text"]
 

@@ -17,8 +17,7 @@ from tercel.backends._refusals import Hints
 from tercel.backends._transport import Transport
 from tercel.errors import TercelConfigError
 from tercel.models import Profile
-from tercel.wire._address import Address
-from tercel.wire._http import require_header, require_seconds
+from tercel.wire import Address, require_header, require_seconds
 
 T = TypeVar("T")
 

@@ -26,9 +26,7 @@ from tercel.backends._redaction import private_texts, redact
 from tercel.backends._refusals import Hints, Refusal, holds_error, is_loading, refusal
 from tercel.errors import BackendError
 from tercel.messages import well_formed
-from tercel.wire._address import Address
-from tercel.wire._http import CONNECT_SECONDS, open_client
-from tercel.wire._retry import retry_delay
+from tercel.wire import CONNECT_SECONDS, Address, open_client, retry_delay
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -73,7 +73,7 @@ def serve(
         refuse_settings(tools, mcp, steps, ask, memory, options != RouterOptions())
     from tercel.daemon import _server, create_app
     from tercel.memory import Memory
-    from tercel.storage._database import Database
+    from tercel.storage import Database
 
     if api_key is None and not no_key:
         api_key = os.environ.get("HAWK_DAEMON_API_KEY", "").strip() or None

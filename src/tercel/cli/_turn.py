@@ -11,7 +11,7 @@ from tercel.messages import TextDelta
 from tercel.routing import Explanation
 from tercel.routing._syntax import format_call
 from tercel.tools import render_result
-from tercel.wire._streamed import unsaid
+from tercel.wire import unsaid
 
 _PREVIEW_CHARS = 200
 

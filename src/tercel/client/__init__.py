@@ -1,9 +1,9 @@
 """The SDK: clients for tercel's daemon, and for any other that speaks the Hawk protocol."""
 
-from tercel.client.agent import AgentConfig, AsyncRemoteAgent, MemoryConfig, RemoteAgent
-from tercel.client.client import AsyncHawkClient, HawkClient
-from tercel.client.discovery import DaemonInfo, adiscover, discover
-from tercel.client.errors import (
+from tercel.client._agent import AgentConfig, AsyncRemoteAgent, MemoryConfig, RemoteAgent
+from tercel.client._client import AsyncHawkClient, HawkClient
+from tercel.client._discovery import DaemonInfo, adiscover, discover
+from tercel.client._errors import (
     AuthenticationError,
     BadRequestError,
     ForbiddenError,
@@ -17,10 +17,10 @@ from tercel.client.errors import (
     ToolLoopError,
     parse_error,
 )
-from tercel.client.retry import RetryConfig, with_retry, with_retry_sync
-from tercel.client.streaming import AsyncStreamReader, StreamEvent, StreamReader
-from tercel.client.tools import Tool, chat_with_tools, tool
-from tercel.client.types import (
+from tercel.client._retry import RetryConfig, with_retry, with_retry_sync
+from tercel.client._stream import AsyncStreamReader, StreamEvent, StreamReader
+from tercel.tools import tool
+from tercel.wire.hawk import (
     Approval,
     CallFailure,
     CallRecord,
@@ -86,13 +86,11 @@ __all__ = [
     "StreamError",
     "StreamEvent",
     "StreamReader",
-    "Tool",
     "ToolCall",
     "ToolLoopError",
     "ToolResult",
     "ToolSchema",
     "adiscover",
-    "chat_with_tools",
     "discover",
     "parse_error",
     "tool",

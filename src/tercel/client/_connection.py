@@ -19,15 +19,20 @@ import httpx2
 
 from tercel._settings import require_count, require_type
 from tercel.client._endpoint import announced_key
+from tercel.client._errors import AuthenticationError, HawkAPIError, HawkConnectionError
 from tercel.client._flow import Flow, either, sleep
 from tercel.client._replies import Reply, read, receive
-from tercel.client.errors import AuthenticationError, HawkAPIError, HawkConnectionError
-from tercel.client.retry import RetryConfig
+from tercel.client._retry import RetryConfig
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
-from tercel.wire._address import Address
-from tercel.wire._hawk import EXTENSIONS_HEADER, IDEMPOTENCY_HEADER, HealthResponse, WireModel
-from tercel.wire._http import CONNECT_SECONDS, DEFAULT_MAX_REPLY_BYTES, open_client, require_seconds
+from tercel.wire import (
+    CONNECT_SECONDS,
+    DEFAULT_MAX_REPLY_BYTES,
+    Address,
+    open_client,
+    require_seconds,
+)
+from tercel.wire.hawk import EXTENSIONS_HEADER, IDEMPOTENCY_HEADER, HealthResponse, WireModel
 
 Transport = httpx2.BaseTransport | httpx2.AsyncBaseTransport
 

@@ -9,9 +9,7 @@ from urllib.parse import unquote
 
 from tercel._settings import require_type
 from tercel.errors import TercelConfigError
-from tercel.wire._address import Address
-from tercel.wire._http import require_header
-from tercel.wire._run_file import read_run_file
+from tercel.wire import Address, read_run_file, require_header
 
 Source = Literal["argument", "environment", "run_file", "port"]
 

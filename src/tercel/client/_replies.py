@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 import httpx2
 from pydantic import ValidationError
 
+from tercel.client._errors import HawkAPIError, parse_error
 from tercel.client._flow import Flow, either
-from tercel.client.errors import HawkAPIError, parse_error
-from tercel.wire._hawk import SESSION_HEADER, ChatResponse, PaginatedResponse, WireModel
-from tercel.wire._http import library_of
-from tercel.wire._json import read_json
+from tercel.wire import library_of, read_json
+from tercel.wire.hawk import SESSION_HEADER, ChatResponse, PaginatedResponse, WireModel
 
 M = TypeVar("M", bound=WireModel)
 

@@ -14,7 +14,8 @@ from tercel.client._replies import first_fault
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
 from tercel.tools import Tool, ToolLike, as_tool
-from tercel.wire._hawk import (
+from tercel.wire import require_header
+from tercel.wire.hawk import (
     ApprovalRequest,
     ChatRequest,
     Message,
@@ -23,7 +24,6 @@ from tercel.wire._hawk import (
     WireModel,
     is_valid_id,
 )
-from tercel.wire._http import require_header
 
 M = TypeVar("M", bound=WireModel)
 

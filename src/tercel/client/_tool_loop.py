@@ -10,15 +10,15 @@ from tercel import messages
 from tercel._runtime import acall
 from tercel._settings import DEFAULT_LIMITS, require_count, require_type
 from tercel.client._connection import Connection
+from tercel.client._errors import HawkAPIError, ToolLoopError
 from tercel.client._flow import Flow, either
 from tercel.client._replies import Reply
 from tercel.client._requests import chat_call, chat_request
-from tercel.client.errors import HawkAPIError, ToolLoopError
 from tercel.errors import CallError
 from tercel.tools import Registry, ToolLike, execute, render_result
 from tercel.tools._injected import injected_values
 from tercel.tools._tool import no_function
-from tercel.wire._hawk import ChatRequest, ChatResponse, Message, ToolCall, ToolResult
+from tercel.wire.hawk import ChatRequest, ChatResponse, Message, ToolCall, ToolResult
 
 DEFAULT_MAX_ROUNDS = 10
 DEFAULT_MAX_RESULT_CHARS = DEFAULT_LIMITS.max_result_chars

@@ -27,9 +27,7 @@ from tercel.messages import Message
 from tercel.routing._job import Job
 from tercel.routing._prompt import Prompt
 from tercel.routing._routing import route
-from tercel.storage._database import Database
-from tercel.storage._sessions import Sessions
-from tercel.storage._turns import Turns
+from tercel.storage import Database, Sessions, Turns
 
 _REMEMBERED_REPLIES = 50_000
 

@@ -16,7 +16,7 @@ from starlette.types import Scope
 
 from tercel.errors import ErrorInfo, TercelConfigError, TercelError
 from tercel.messages import well_formed
-from tercel.wire._hawk import ErrorResponse
+from tercel.wire.hawk import ErrorResponse
 
 Data = dict[str, Any]
 

@@ -25,7 +25,7 @@ from tercel.daemon.web import WEB_FILES
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
 from tercel.routing._checking import is_deeper
-from tercel.wire._address import Address
+from tercel.wire import Address
 
 _WITH_BODY = ("POST", "PUT", "PATCH")
 _MAX_JSON_DEPTH = 150  # Past any schema within the limits, and well short of Python's stack.

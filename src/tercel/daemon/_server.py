@@ -21,7 +21,7 @@ from fastapi import FastAPI
 from tercel.daemon._jobs import LAST_WRITES_SECONDS, Jobs
 from tercel.daemon._middleware import is_loopback
 from tercel.errors import TercelConfigError, TercelError
-from tercel.wire._run_file import RunFile, remove_run_file, write_run_file
+from tercel.wire import RunFile, remove_run_file, write_run_file
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 120  # Past clients' own, so that it is they who close an idle connection.

@@ -17,7 +17,7 @@ from tercel.messages import Message, ToolCall, Usage
 from tercel.routing import Decision
 from tercel.routing._decision import CUT_ANSWER
 from tercel.tools import Tool
-from tercel.wire._hawk import WireModel
+from tercel.wire.hawk import WireModel
 
 _POLL_SECONDS = 0.2
 _LOADING = "the model is loading"

@@ -19,7 +19,7 @@ from urllib.parse import parse_qsl, urlsplit
 from tercel._settings import is_seconds
 from tercel.errors import TercelConfigError
 from tercel.tools._json import show
-from tercel.wire._address import Address
+from tercel.wire import Address
 
 BACKSLASH_HINT = 'write each backslash twice, as in "C:\\\\tools".'
 

@@ -1,7 +1,7 @@
 """A graph of things to remember, searched by words, by meaning and along its edges."""
 
 from tercel.errors import NotFoundError
-from tercel.memory._errors import CycleError
+from tercel.memory._editing import CycleError
 from tercel.memory._graph import Edge, Graph, Imported, Node
 from tercel.memory._memory import Memory
 

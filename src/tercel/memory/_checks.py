@@ -8,8 +8,7 @@ from collections.abc import Collection
 
 from tercel._settings import require_count, require_names
 from tercel.errors import TercelConfigError
-from tercel.storage._memory_edges import SUPERSEDES
-from tercel.storage._memory_nodes import NewNode
+from tercel.storage import SUPERSEDES, NewNode
 
 DEFAULT_SCOPE = "project"
 DEFAULT_TYPE = "decision"

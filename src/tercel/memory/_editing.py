@@ -5,15 +5,22 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Sequence
 
-from tercel.errors import TercelConfigError
+from tercel.errors import NotFoundError, TercelConfigError
 from tercel.memory._checks import ACYCLIC_TYPES, new_id
-from tercel.memory._errors import CycleError, UnknownIdError
 from tercel.memory._graph import Edge
 from tercel.memory._terms import labels, terms, text_of
-from tercel.storage._memory import Scope
-from tercel.storage._memory_edges import EdgeRow
-from tercel.storage._memory_nodes import NewNode, NodeRow, batches
-from tercel.wire._hawk import is_valid_id
+from tercel.storage import EdgeRow, NewNode, NodeRow, Scope, batches
+from tercel.wire.hawk import is_valid_id
+
+
+class UnknownIdError(NotFoundError, TercelConfigError):
+    """No such node or edge. One that is forgotten, or another scope's, is told no differently."""
+
+
+class CycleError(TercelConfigError):
+    """An edge would close a cycle, and its type allows none."""
+
+    code = "E_CYCLE"
 
 
 def find_node(scope: Scope, node_id: str, *, or_forgotten: bool = False) -> NodeRow:

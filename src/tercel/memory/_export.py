@@ -1,12 +1,16 @@
-"""The export format: writing one scope, and reading a file back with every value checked."""
+"""The export format: writing one scope, reading a file with every value checked, and merging it.
+
+The scope may have moved on since the export. Forgetting wins, on either side.
+"""
 
 from __future__ import annotations
 
+import graphlib
 import json
 import os
 import reprlib
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,11 +19,11 @@ from typing import Any, TypeVar
 from tercel._settings import is_number, require_type
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
-from tercel.memory._checks import edge_type, new_id, new_node, optional_text
-from tercel.memory._graph import Edge, as_edges, as_node
-from tercel.storage._memory import Scope
-from tercel.storage._memory_nodes import NewNode
-from tercel.wire._hawk import is_valid_id
+from tercel.memory._checks import ACYCLIC_TYPES, edge_type, new_id, new_node, optional_text
+from tercel.memory._editing import CycleError, UnknownIdError, add_nodes
+from tercel.memory._graph import Edge, Imported, as_edges, as_node
+from tercel.storage import SUPERSEDES, EdgeRow, NewNode, NodeRow, Scope
+from tercel.wire.hawk import is_valid_id
 
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -173,3 +177,69 @@ def _moment(value: Any) -> float:
             hint='write a time since 1970, such as "2026-03-01T09:30:00Z".',
         ) from None
     return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+
+
+def merge(scope: Scope, export: Export) -> tuple[Imported, dict[int, str]]:
+    """Also returns the text to encode for each new node. After an error, roll back."""
+    gone = set(export.forgotten)
+    stored = scope.nodes.named(gone.union(node.id for node in export.nodes))
+    new = [n for n in export.nodes if n.id not in gone and _is_new(n, stored.get(n.id))]
+    markers = [NewNode(one, time.time()) for one in sorted(gone - stored.keys())]
+    texts = add_nodes(scope, [*new, *markers])
+    dropped = [row.key for row in stored.values() if row.is_live and row.id in gone]
+    scope.forget(dropped, erase=False)
+    edges = _add_edges(scope, export.edges) if export.edges else 0
+    return Imported(
+        nodes=len(new), edges=edges, skipped=len(export.nodes) - len(new), forgotten=len(dropped)
+    ), texts
+
+
+def _is_new(node: NewNode, row: NodeRow | None) -> bool:
+    if row is None:
+        return True
+    if row.is_live and (row.type, row.project, row.data) != (node.type, node.project, node.data):
+        raise TercelConfigError(
+            f"the node {node.id} in the export differs from the stored one.",
+            hint='nodes never change: give it a new id, and a "supersedes" edge to the old one.',
+        )
+    return False
+
+
+def _add_edges(scope: Scope, edges: Sequence[Edge]) -> int:
+    ends = scope.nodes.named({end for edge in edges for end in (edge.from_id, edge.to_id)})
+    stored = scope.edges.all()
+    taken, links = {row.id for row in stored}, {row[1:] for row in stored}
+    new = []
+    for edge in edges:
+        source, target = (_end(ends, one) for one in (edge.from_id, edge.to_id))
+        if source is target:
+            raise CycleError(f"the export links the node {source.id} to itself.")
+        link = (source.key, target.key, edge.type)
+        if link not in links and (edge.type == SUPERSEDES or (source.is_live and target.is_live)):
+            new.append(EdgeRow(new_id("edge") if edge.id in taken else edge.id, *link))
+            taken.add(new[-1].id)
+            links.add(link)
+    for kind in {row.type for row in new}.intersection(ACYCLIC_TYPES):
+        _refuse_cycle([row for row in (*stored, *new) if row.type == kind], ends)
+    scope.edges.add(new)
+    return len(new)
+
+
+def _end(ends: Mapping[str, NodeRow], node_id: str) -> NodeRow:
+    if node_id not in ends:
+        raise UnknownIdError(f"an edge names the node {node_id}, which the export does not have.")
+    return ends[node_id]
+
+
+def _refuse_cycle(edges: Sequence[EdgeRow], ends: Mapping[str, NodeRow]) -> None:
+    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    for edge in edges:
+        sorter.add(edge.source, edge.target)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        keys = set(error.args[1])
+        named = min(row.id for row in ends.values() if row.key in keys)
+        raise CycleError(
+            f'the export\'s "{edges[0].type}" edges would form a cycle through the node {named}.'
+        ) from None

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
 
-from tercel.storage._memory import Scope
-from tercel.storage._memory_edges import EdgeRow
-from tercel.storage._memory_nodes import NodeRow
+from tercel.storage import EdgeRow, NodeRow, Scope
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,17 +11,14 @@ from tercel._settings import require_type
 from tercel.errors import TercelConfigError
 from tercel.memory import _checks as checks
 from tercel.memory._editing import add_edge, add_nodes, find_node, remove_edge
-from tercel.memory._export import Source, read_export, write_export
+from tercel.memory._export import Source, merge, read_export, write_export
 from tercel.memory._graph import Edge, Graph, Imported, Node, as_graph, as_node
-from tercel.memory._merging import merge
 from tercel.memory._recall import Search, recall, surroundings
 from tercel.memory._reminder import Reminder
 from tercel.memory._tools import memory_tools
-from tercel.memory._vector_search import VectorSearch
+from tercel.memory._vectors import VectorSearch
 from tercel.models import Encoder, default_encoder
-from tercel.storage._database import Database, DatabaseLike
-from tercel.storage._memory import MemoryStore, Scope
-from tercel.storage._memory_edges import SUPERSEDES
+from tercel.storage import SUPERSEDES, Database, DatabaseLike, MemoryStore, Scope
 from tercel.tools import Tool
 
 _MAX_QUERY_CHARS = 2000

@@ -16,7 +16,7 @@ from tercel.memory._tools import as_told, best_of, one_line, scope_for
 from tercel.messages import Message
 from tercel.routing._grounding import request_start
 from tercel.tools._render import cut
-from tercel.wire._memory import SCOPE_KEY
+from tercel.wire.hawk import SCOPE_KEY
 
 if TYPE_CHECKING:
     from tercel.memory._memory import Memory

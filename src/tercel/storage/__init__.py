@@ -1,3 +1,55 @@
 """The database that sessions and memory share: SQLite or PostgreSQL. Nothing here is public."""
 
-__all__: list[str] = []
+from tercel.storage._database import (
+    NOT_WRITABLE,
+    Database,
+    DatabaseLike,
+    data_dir,
+    is_in_memory,
+    open_engine,
+    prepare_sqlite,
+    private_file,
+    read_url,
+)
+from tercel.storage._memory import (
+    SUPERSEDES,
+    Change,
+    EdgeRow,
+    MemoryStore,
+    NewNode,
+    NodeRow,
+    Scope,
+    batches,
+)
+from tercel.storage._sessions import AMOUNTS, Pause, Session, Sessions
+from tercel.storage._turns import Hold, HoldLostError, Key, KeyTakenError, TurnRecord, Turns
+
+__all__ = [
+    "AMOUNTS",
+    "NOT_WRITABLE",
+    "SUPERSEDES",
+    "Change",
+    "Database",
+    "DatabaseLike",
+    "EdgeRow",
+    "Hold",
+    "HoldLostError",
+    "Key",
+    "KeyTakenError",
+    "MemoryStore",
+    "NewNode",
+    "NodeRow",
+    "Pause",
+    "Scope",
+    "Session",
+    "Sessions",
+    "TurnRecord",
+    "Turns",
+    "batches",
+    "data_dir",
+    "is_in_memory",
+    "open_engine",
+    "prepare_sqlite",
+    "private_file",
+    "read_url",
+]

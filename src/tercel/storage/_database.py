@@ -1,7 +1,12 @@
-"""One database, opened, brought up to date, and shared between threads."""
+"""One database, opened, brought up to date, and shared between threads.
+
+A migration is a file `_migrations/versions/NNNN_name.py` whose `revision` is its number. The
+numbers are read from the names, so a database that is current opens without importing Alembic.
+"""
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import sqlite3
@@ -17,9 +22,6 @@ from sqlalchemy import exc
 
 from tercel._settings import needs_extra, require_type
 from tercel.errors import StorageError, TercelConfigError
-from tercel.storage._errors import LOCKED, NOT_WRITABLE, explain, sqlite_code
-from tercel.storage._migrate import migrate
-from tercel.storage._scrubbing import Scrubber
 
 DatabaseLike = str | os.PathLike[str] | None
 
@@ -57,16 +59,16 @@ class Database:
 
     def __init__(self, url: DatabaseLike = None) -> None:
         require_type("the database", url, str | os.PathLike | None, "a URL or a path")
-        address = _read_url(url)
+        address = read_url(url)
         self.dialect = address.get_backend_name()
         self.name = address.set(query={}).render_as_string()
         self.now = sa.literal_column(_CLOCKS[self.dialect], sa.Double)
         self.has_failed = False
-        self._is_file = self.dialect == "sqlite" and not _is_in_memory(address)
+        self._is_file = self.dialect == "sqlite" and not is_in_memory(address)
         # SQLite's own way to wait for its one writer is to sleep and try again.
         self._writing = threading.Lock()
-        self._reading = self._writing if _is_in_memory(address) else nullcontext()
-        self._engine = (_open_sqlite if self.dialect == "sqlite" else _open_postgresql)(address)
+        self._reading = self._writing if is_in_memory(address) else nullcontext()
+        self._engine = open_engine(address)
         self._scrubber = Scrubber(self)
         try:
             migrate(self)
@@ -137,7 +139,7 @@ class Database:
     def close(self) -> None:
         """Close the connections. A later use opens new ones."""
         self._scrubber.finish()
-        if not _is_in_memory(self._engine.url):  # Its connection is the database.
+        if not is_in_memory(self._engine.url):  # Its connection is the database.
             self._engine.dispose()
 
     def __enter__(self) -> Self:
@@ -184,8 +186,8 @@ def _set_patience(driver: sa.PoolProxiedConnection, seconds: float) -> None:
     driver.execute(f"PRAGMA busy_timeout = {max(round(seconds * 1000), 0)}")
 
 
-def _read_url(url: DatabaseLike) -> sa.URL:
-    text = os.fspath(_data_dir() / "tercel.db" if url is None else url)
+def read_url(url: DatabaseLike) -> sa.URL:
+    text = os.fspath(data_dir() / "tercel.db" if url is None else url)
     if not text.strip():
         raise TercelConfigError("the database's URL is empty.", hint=_FORMS)
     if "://" not in text:
@@ -203,7 +205,7 @@ def _read_url(url: DatabaseLike) -> sa.URL:
     raise TercelConfigError(f'tercel cannot store in "{kind}".', hint=_FORMS)
 
 
-def _data_dir() -> Path:
+def data_dir() -> Path:
     if folder := os.environ.get("TERCEL_DATA", "").strip():
         return Path(folder)
     from platformdirs import user_data_path
@@ -211,11 +213,14 @@ def _data_dir() -> Path:
     return user_data_path("tercel", appauthor=False)
 
 
-def _is_in_memory(address: sa.URL) -> bool:
+def is_in_memory(address: sa.URL) -> bool:
     return address.drivername == "sqlite" and address.database in (None, "", ":memory:")
 
 
-def _open_postgresql(address: sa.URL) -> sa.Engine:
+def open_engine(address: sa.URL) -> sa.Engine:
+    """An engine with tercel's settings, and none of its tables. A new SQLite file is private."""
+    if address.drivername == "sqlite":
+        return _open_sqlite(address)
     with needs_extra("PostgreSQL", "postgres"):
         return sa.create_engine(
             address.set(query={**_POSTGRESQL_DEFAULTS, **address.query}),
@@ -228,13 +233,13 @@ def _open_postgresql(address: sa.URL) -> sa.Engine:
 
 def _open_sqlite(address: sa.URL) -> sa.Engine:
     pooling: dict[str, Any] = {"poolclass": sa.StaticPool}
-    if not _is_in_memory(address):
-        address = address.set(database=str(_private_file(address.database or "")))
+    if not is_in_memory(address):
+        address = address.set(database=str(private_file(address.database or "")))
         pooling = {"pool_size": _POOL_SIZE, "max_overflow": -1, "pool_use_lifo": True}
     options = {"isolation_level": None, "check_same_thread": False, "timeout": _BUSY_SECONDS}
     engine = sa.create_engine(address, connect_args=options, hide_parameters=True, **pooling)
-    sa.event.listen(engine, "connect", _prepare_sqlite)
-    if _is_in_memory(address):
+    sa.event.listen(engine, "connect", prepare_sqlite)
+    if is_in_memory(address):
         sa.event.listen(engine, "handle_error", _keep_connection)
     return engine
 
@@ -244,7 +249,7 @@ def _keep_connection(context: sa.engine.ExceptionContext) -> None:
     context.is_disconnect = False
 
 
-def _private_file(name: str) -> Path:
+def private_file(name: str) -> Path:
     """Make the file, if it is new, so that only its owner can read the conversations in it."""
     try:
         path = Path(name).expanduser().absolute()
@@ -257,7 +262,7 @@ def _private_file(name: str) -> Path:
     return path
 
 
-def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+def prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
@@ -270,3 +275,137 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the disk's cache.
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA secure_delete = ON")
+
+
+DAMAGED = "stop tercel, then restore a backup, or move the database aside to start with a new one."
+LOCKED = "another program is writing to it; end that one's transaction."
+NOT_WRITABLE = (
+    "let this user write to the file, its folder and its -wal and -shm files, "
+    "or use another with --db or TERCEL_DATA."
+)
+
+_SQLITE_HINTS = {
+    sqlite3.SQLITE_BUSY: LOCKED,
+    sqlite3.SQLITE_CANTOPEN: NOT_WRITABLE,
+    sqlite3.SQLITE_CORRUPT: DAMAGED,
+    sqlite3.SQLITE_FULL: "free some space on its disk.",
+    sqlite3.SQLITE_IOERR: "check that its disk works, and has room.",
+    sqlite3.SQLITE_NOTADB: f"check the path. If it is right, {DAMAGED}",
+    sqlite3.SQLITE_READONLY: NOT_WRITABLE,
+}
+
+
+def explain(name: str, error: BaseException) -> StorageError:
+    """What a driver's `error` means for the database `name`."""
+    # Later lines are PostgreSQL's details, which may quote a row. So does sqlite3, of broken UTF-8.
+    reason, quoting, _ = str(error).partition("\n")[0].partition(" with text ")
+    hint = DAMAGED if quoting else _SQLITE_HINTS.get(sqlite_code(error))
+    return StorageError(f"the database {name} failed: {reason.rstrip('.')}.", hint=hint)
+
+
+def sqlite_code(error: BaseException) -> int:
+    """The primary result code, or 0 for an error that is not SQLite's."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+VERSION_TABLE = "tercel_version"
+
+_FOLDER = Path(__file__).with_name("_migrations")
+_POSTGRESQL_LOCK = int.from_bytes(b"tercel")
+_alembic_lock = threading.Lock()  # Alembic keeps the running migration in module globals.
+
+
+def migrate(database: Database) -> None:
+    """Apply what is missing, all or nothing. Raises `StorageError` for a newer database."""
+    with database.read() as connection:
+        if _is_current(connection, database.name):
+            return
+    from alembic import command, config
+
+    settings = config.Config()
+    settings.set_main_option("script_location", str(_FOLDER).replace("%", "%%"))
+    with _alembic_lock, database.write() as connection:
+        if database.dialect == "postgresql":
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRESQL_LOCK)))
+        if not _is_current(connection, database.name):
+            settings.attributes["connection"] = connection
+            command.upgrade(settings, "head")
+
+
+def _is_current(connection: sa.Connection, name: str) -> bool:
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return False
+    found = connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    known = sorted(file.name[:4] for file in _FOLDER.glob("versions/[0-9]*.py"))
+    if found is not None and found not in known:
+        raise StorageError(
+            f"the database {name} was written by a newer tercel: its version is {found}, and "
+            f"this one knows up to {known[-1]}.",
+            hint="upgrade tercel, or use another database. Nothing was changed.",
+        )
+    return bool(found == known[-1])
+
+
+_MIN_REST_SECONDS = 1.0
+_REST_FACTOR = 20  # Writers wait during an attempt, so attempts get a small share of the time.
+_READER_SECONDS = 0.05
+_MAX_REBUILT_BYTES = 128 << 20  # Rebuilding much more could outlast the holds of running turns.
+
+_log = logging.getLogger("tercel.storage")
+
+
+class Scrubber:
+    """Empties the log at once if it can, and rebuilds the file later, once for many deletions."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._must_rebuild = False
+        self._rest_seconds = _MIN_REST_SECONDS
+
+    def request(self) -> None:
+        with self._lock:
+            with suppress(StorageError):  # The later attempt reports it.
+                self._database.empty_log(0)
+            self._must_rebuild = True
+            self._schedule()
+
+    def finish(self) -> None:
+        """Make the attempt that is due now, and no more."""
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+                self._attempt()
+
+    def _schedule(self) -> None:
+        if self._timer is None:
+            self._timer = threading.Timer(self._rest_seconds, self._run)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _run(self) -> None:
+        with self._lock:
+            if self._timer is not threading.current_thread():  # `finish` came first.
+                return
+            self._timer, started = None, time.monotonic()
+            is_over = self._attempt()
+            self._rest_seconds = max(_MIN_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
+            if not is_over:
+                self._schedule()
+
+    def _attempt(self) -> bool:
+        """False if another connection was in the way."""
+        database = self._database
+        try:
+            # While a reader keeps the log, each rebuild would only add a copy of the file to it.
+            if not database.empty_log(_READER_SECONDS):
+                return False
+            if self._must_rebuild:
+                self._must_rebuild = False
+                database.rebuild(_MAX_REBUILT_BYTES)
+            return database.empty_log(_READER_SECONDS)
+        except StorageError as error:
+            _log.warning("deleted text may remain on the disk: %s", error.message)
+            return True

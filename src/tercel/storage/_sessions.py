@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from tercel.storage._database import Database
 from tercel.storage._tables import keys, messages, pauses, sessions, usage
-from tercel.wire._hawk import is_valid_id
+from tercel.wire.hawk import is_valid_id
 
 Data = dict[str, Any]
 PauseKind = Literal["approval", "client"]

@@ -1,14 +1,19 @@
-"""What every HTTP client of tercel needs: its settings checked, a pool, and server-sent events."""
+"""What every HTTP client of tercel needs: checked settings, a pool, JSON, events and retries."""
 
 from __future__ import annotations
 
+import json
+import random
+import re
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from datetime import UTC, datetime
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tercel._settings import is_seconds
 from tercel.errors import TercelConfigError
+from tercel.messages import well_formed
 from tercel.wire._address import Address
 
 if TYPE_CHECKING:
@@ -91,3 +96,67 @@ async def _ended(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
     async for chunk in chunks:
         yield chunk
     yield _END_OF_EVENT
+
+
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]|[\ud800-\udfff]")
+
+
+def read_json(text: str) -> Any:
+    """The value in `text`, with U+FFFD for each lone surrogate, which no file or terminal takes.
+
+    Raises `ValueError` if it is not JSON, or is nested too deeply to read.
+    """
+    try:
+        value = json.loads(text)
+        if _SURROGATE.search(text):
+            return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return value
+
+
+def unsaid(streamed: str, response: str) -> str:
+    """What a person who has read the `streamed` text must still be shown of a `response`."""
+    if "".join(streamed.split()).endswith("".join(response.split())):  # Streams change line ends.
+        return ""
+    return f"\n\n{response}" if streamed else response
+
+
+_SECONDS = re.compile(r"[0-9]+(\.[0-9]*)?|\.[0-9]+")
+
+
+def parse_retry_after(header: str | None, *, now: datetime | None = None) -> float | None:
+    """The seconds that a `Retry-After` header asks for; `None` if it is absent or unreadable."""
+    from email.utils import parsedate_to_datetime
+
+    text = (header or "").strip()
+    if _SECONDS.fullmatch(text):
+        return float(text)
+    try:
+        date = parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return None
+    if date.tzinfo is None:
+        date = date.replace(tzinfo=UTC)
+    return max(0.0, (date - (now or datetime.now(UTC))).total_seconds())
+
+
+def retry_delay(
+    header: str | None, retries: int, *, first_seconds: float = 0.25, max_seconds: float = 30.0
+) -> float:
+    """The seconds to wait after `retries` earlier retries, at most `max_seconds`.
+
+    That is what `Retry-After` asks for, or else a backoff that doubles, less up to a quarter so
+    that clients who failed together do not return together.
+    """
+    if (asked := parse_retry_after(header)) is not None:
+        return min(asked, max_seconds)
+    return backoff(retries, first_seconds, max_seconds) * random.uniform(0.75, 1.0)
+
+
+def backoff(retries: int, first_seconds: float, max_seconds: float, factor: float = 2.0) -> float:
+    """The longest wait after `retries` earlier retries."""
+    try:
+        return min(first_seconds * float(factor) ** retries, max_seconds)
+    except OverflowError:
+        return max_seconds if first_seconds else 0.0

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tercel._settings import is_number, require_count
 from tercel.errors import TercelConfigError
-from tercel.wire._retry import retry_delay
+from tercel.wire import retry_delay
 
 if TYPE_CHECKING:
     from tercel.client import RetryConfig

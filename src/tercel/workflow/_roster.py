@@ -15,7 +15,7 @@ from typing import Protocol
 import sqlalchemy as sa
 from filelock import FileLock, Timeout
 
-from tercel.storage._database import _open_postgresql
+from tercel.storage import open_engine
 
 # A machine that vanishes closes no connection. With these, the server notices in about a minute.
 _SESSION = {"tcp_keepalives_idle": 30, "tcp_keepalives_interval": 10, "tcp_keepalives_count": 3}
@@ -69,7 +69,7 @@ class PostgresRoster:
     """Advisory locks, each of which lasts as long as its connection."""
 
     def __init__(self, address: sa.URL, worker: str) -> None:
-        self._engine = _open_postgresql(address)
+        self._engine = open_engine(address)
         self._key = _key(worker)
         self._connection: sa.Connection | None = None
 

@@ -26,13 +26,13 @@ from dbos import error as dbos_errors
 
 from tercel._runtime import cancel_when, settle, spawn
 from tercel.errors import StorageError, TercelConfigError
-from tercel.storage._database import (
+from tercel.storage import (
     DatabaseLike,
-    _data_dir,
-    _is_in_memory,
-    _prepare_sqlite,
-    _private_file,
-    _read_url,
+    data_dir,
+    is_in_memory,
+    prepare_sqlite,
+    private_file,
+    read_url,
 )
 from tercel.workflow import _legs
 from tercel.workflow._plan import Plan
@@ -74,8 +74,8 @@ class Worker:
             raise TercelConfigError(
                 "DBOS__CLOUD is set, which would make DBOS connect to its cloud.", hint="unset it."
             )
-        address = _read_url(_data_dir() / "workflows.db" if database is None else database)
-        if _is_in_memory(address):
+        address = read_url(data_dir() / "workflows.db" if database is None else database)
+        if is_in_memory(address):
             raise TercelConfigError("a durable run cannot be kept in memory.", hint="name a file.")
         self._id = f"tercel-{secrets.token_hex(12)}"
         self._database = address.set(query={}).render_as_string()
@@ -178,9 +178,9 @@ class Worker:
     def _open(self, address: sa.URL, concurrency: int | None) -> ExitStack:
         roster: Roster
         if address.get_backend_name() == "sqlite":
-            path = _private_file(address.database or "").resolve()
+            path = private_file(address.database or "").resolve()
             with closing(sqlite3.connect(path)) as connection:
-                _prepare_sqlite(connection, None)  # In WAL mode, polling does not hold up writers.
+                prepare_sqlite(connection, None)  # In WAL mode, polling does not hold up writers.
             address, roster = address.set(database=str(path)), FileRoster(path, self._id)
         else:
             roster = PostgresRoster(address, self._id)

@@ -23,9 +23,8 @@ from tercel.daemon.turns import (
 )
 from tercel.errors import ErrorInfo
 from tercel.messages import CallResult, Message
-from tercel.storage._sessions import Pause
-from tercel.storage._turns import Hold
-from tercel.wire._hawk import ChatRequest, ToolResult, is_valid_id
+from tercel.storage import Hold, Pause
+from tercel.wire.hawk import ChatRequest, ToolResult, is_valid_id
 
 _NO_RESULT = "error: the client sent no result for this call."
 

@@ -15,8 +15,8 @@ from tercel.daemon._job_response import JobResponse
 from tercel.daemon.hawk import _chat
 from tercel.daemon.hawk._events import HawkFrames
 from tercel.daemon.turns import SessionTurn
-from tercel.storage._keys import Key
-from tercel.wire import _hawk as wire
+from tercel.storage import Key
+from tercel.wire import hawk as wire
 
 router = APIRouter(prefix="/v1", tags=["chat"])
 

@@ -9,7 +9,7 @@ from tercel.daemon._http import ApiError, Data, to_json
 from tercel.daemon.turns import call_record
 from tercel.guards._turn import write_call
 from tercel.messages import TextDelta
-from tercel.wire._streamed import unsaid
+from tercel.wire import unsaid
 
 _MAX_LINE_BYTES = 1_000_000  # Go reads no line of over 1 MiB.
 _UNBOUNDED = ("response", "error", "calls")

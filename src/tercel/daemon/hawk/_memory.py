@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from tercel.daemon._daemon import daemon_of
 from tercel.daemon._http import JsonReply
 from tercel.tools import jsonable
-from tercel.wire import _memory as wire
+from tercel.wire import hawk as wire
 
 router = APIRouter(prefix="/v1/memory", tags=["memory"])
 

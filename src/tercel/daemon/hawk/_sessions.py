@@ -12,9 +12,9 @@ from tercel.daemon._http import ApiError, Data, JsonReply, timestamp
 from tercel.daemon.hawk._chat import check_cwd
 from tercel.daemon.turns import new_session_id, to_wire
 from tercel.memory._checks import scope_name
-from tercel.storage._sessions import AMOUNTS, Session
-from tercel.wire import _hawk as wire
-from tercel.wire._memory import SCOPE_KEY
+from tercel.storage import AMOUNTS, Session
+from tercel.wire import hawk as wire
+from tercel.wire.hawk import SCOPE_KEY
 
 router = APIRouter(prefix="/v1", tags=["sessions"])
 

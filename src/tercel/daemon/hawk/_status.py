@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from tercel import __version__
 from tercel.daemon._daemon import daemon_of
 from tercel.daemon._http import JsonReply, duration, timestamp
-from tercel.wire import _hawk as wire
+from tercel.wire import hawk as wire
 
 router = APIRouter(prefix="/v1", tags=["status"])
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tercel.wire._hawk import GuardRecord, WireModel
+from tercel.wire.hawk import GuardRecord, WireModel
 
 
 class _Body(WireModel):

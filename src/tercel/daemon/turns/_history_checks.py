@@ -23,7 +23,7 @@ from tercel.guards._serving import annotate, check_earlier, earlier_turn
 from tercel.guards._sides import Transcript
 from tercel.guards._turn import new_id
 from tercel.messages import CallResult, Message, ToolCall
-from tercel.wire._hawk import ChatRequest
+from tercel.wire.hawk import ChatRequest
 
 _Entry = tuple[list[int], Message]
 

@@ -17,7 +17,7 @@ from tercel.messages import Message
 from tercel.routing._checking import check_size
 from tercel.routing._job import Choice
 from tercel.tools import Registry, Tool, as_tool
-from tercel.wire._hawk import ChatRequest
+from tercel.wire.hawk import ChatRequest
 
 _KEPT = {"tools", "system_prompt", "autonomy", "max_turns", "tool_choice", "parallel_tool_calls"}
 _UNSUPERVISED = {"", "basic", "semi", "full", "yolo", "1", "2", "3", "4"}

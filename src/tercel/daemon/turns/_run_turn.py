@@ -22,9 +22,9 @@ from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.guards import BlockingTurn, OrbitalResult, TurnReport, TurnState
 from tercel.guards._turn import write_call
 from tercel.messages import CallResult, Message
-from tercel.storage._sessions import Session
+from tercel.storage import Session
 from tercel.tools import render_result
-from tercel.wire._memory import SCOPE_KEY
+from tercel.wire.hawk import SCOPE_KEY
 
 _UNKNOWN = "the turn was stopped during this call, which may have had its effect."
 _NOT_MADE = "the turn was stopped before this call was made."

@@ -19,10 +19,8 @@ from tercel.daemon.turns._run_turn import TurnResult, outcome_of
 from tercel.daemon.turns._transcript import to_stored
 from tercel.errors import StorageError
 from tercel.messages import Message
-from tercel.storage._keys import Key, KeyTakenError
-from tercel.storage._sessions import Pause
-from tercel.storage._turns import Hold, HoldLostError, TurnRecord
-from tercel.wire._hawk import SESSION_HEADER
+from tercel.storage import Hold, HoldLostError, Key, KeyTakenError, Pause, TurnRecord
+from tercel.wire.hawk import SESSION_HEADER
 
 STORE_SECONDS = 10.0
 """How long a finished turn's client is kept waiting for a database that fails."""

@@ -15,7 +15,7 @@ from tercel.daemon._http import Data
 from tercel.daemon.turns._options import check_history
 from tercel.guards._turn import read_call, write_call
 from tercel.messages import Message, ToolCall, as_messages
-from tercel.wire import _hawk as wire
+from tercel.wire import hawk as wire
 
 
 def to_stored(message: Message, failed: Collection[str]) -> Data:

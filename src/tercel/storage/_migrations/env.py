@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from tercel.storage._migrate import VERSION_TABLE
+from tercel.storage._database import VERSION_TABLE
 
 context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
 context.run_migrations()

@@ -10,25 +10,8 @@ import httpx2
 
 from tercel import errors
 from tercel.errors import TercelError
-from tercel.wire._hawk import ChatResponse
-from tercel.wire._http import library_of
-from tercel.wire._json import read_json
-from tercel.wire._retry import parse_retry_after
-
-__all__ = [
-    "AuthenticationError",
-    "BadRequestError",
-    "ForbiddenError",
-    "HawkAPIError",
-    "HawkConnectionError",
-    "InternalServerError",
-    "NotFoundError",
-    "RateLimitError",
-    "ServiceUnavailableError",
-    "StreamError",
-    "ToolLoopError",
-    "parse_error",
-]
+from tercel.wire import library_of, parse_retry_after, read_json
+from tercel.wire.hawk import ChatResponse
 
 _MAX_MESSAGE_CHARS = 4096
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from tercel._settings import require_count, require_type
-from tercel.client import _routes as routes
+from tercel.client import _client as routes
+from tercel.client._client import AsyncHawkClient, HawkClient
 from tercel.client._connection import Call
 from tercel.client._flow import Flow, awaiting, blocking
 from tercel.client._requests import (
@@ -17,16 +18,11 @@ from tercel.client._requests import (
     require_id,
     require_label,
 )
-from tercel.client._stream import Stream
+from tercel.client._stream import Stream, awaiting_stream, blocking_stream
 from tercel.client._tool_loop import DEFAULT_MAX_ROUNDS, ToolLoop, runnable
-from tercel.client.client import AsyncHawkClient, HawkClient
-from tercel.client.streaming import awaiting_stream, blocking_stream
 from tercel.errors import TercelConfigError
 from tercel.tools import ToolLike
-from tercel.wire._hawk import ChatRequest, ChatResponse, Message
-from tercel.wire._memory import SCOPE_KEY
-
-__all__ = ["AgentConfig", "AsyncRemoteAgent", "MemoryConfig", "RemoteAgent"]
+from tercel.wire.hawk import SCOPE_KEY, ChatRequest, ChatResponse, Message
 
 _PAGE_MESSAGES = 500
 

@@ -15,14 +15,12 @@ from tercel.client._endpoint import (
     given_key,
     loopback,
 )
+from tercel.client._errors import HawkAPIError
 from tercel.client._flow import Flow, arun, run
-from tercel.client.errors import HawkAPIError
-from tercel.client.retry import RetryConfig
+from tercel.client._retry import RetryConfig
 from tercel.errors import TercelConfigError
-from tercel.wire._address import Address
-from tercel.wire._hawk import HealthResponse
-
-__all__ = ["DaemonInfo", "adiscover", "discover"]
+from tercel.wire import Address
+from tercel.wire.hawk import HealthResponse
 
 _MAX_PORT = 65535
 _TIMEOUT_SECONDS = 2.0

@@ -10,12 +10,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
 from tercel._settings import is_number, require_count, require_type
+from tercel.client._errors import HawkAPIError, HawkConnectionError
 from tercel.client._flow import Flow, arun, either, run, sleep
-from tercel.client.errors import HawkAPIError, HawkConnectionError
 from tercel.errors import TercelConfigError
-from tercel.wire._retry import backoff
-
-__all__ = ["RetryConfig", "with_retry", "with_retry_sync"]
+from tercel.wire import backoff
 
 T = TypeVar("T")
 

@@ -1,17 +1,18 @@
-"""The daemon's routes, each written once as a flow.
+"""The two clients. Each route is written once, as a flow, so that they cannot drift apart.
 
-To add one, write its flow here and name it in both classes of `client.py`.
+To add one, write its flow and name it in both classes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Unpack
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self, Unpack
 
-from tercel._settings import require_count
+from tercel._settings import require_count, require_type
 from tercel.client._connection import Call, Connection, Transport
 from tercel.client._endpoint import find_address, given_key, loopback
-from tercel.client._flow import Flow
+from tercel.client._errors import NotFoundError
+from tercel.client._flow import Flow, awaiting, blocking
 from tercel.client._replies import read, read_page
 from tercel.client._requests import (
     ChatOptions,
@@ -23,12 +24,12 @@ from tercel.client._requests import (
     require_id,
     require_label,
 )
-from tercel.client._stream import Stream
+from tercel.client._retry import RetryConfig, _read_config
+from tercel.client._stream import Stream, awaiting_stream, blocking_stream
 from tercel.client._tool_loop import DEFAULT_MAX_RESULT_CHARS, DEFAULT_MAX_ROUNDS, ToolLoop
-from tercel.client.errors import NotFoundError
-from tercel.client.retry import RetryConfig, _read_config
 from tercel.tools import ToolLike
-from tercel.wire._hawk import (
+from tercel.wire import DEFAULT_MAX_REPLY_BYTES
+from tercel.wire.hawk import (
     Approval,
     CancelRequest,
     CancelResponse,
@@ -36,14 +37,19 @@ from tercel.wire._hawk import (
     ChatResponse,
     CreateSessionRequest,
     HealthResponse,
+    LinkRequest,
+    MemoryEdge,
+    MemoryGraph,
+    MemoryNode,
     Message,
     PaginatedResponse,
     ReadyResponse,
+    RecallRequest,
+    RememberRequest,
     SessionDetail,
     SessionSummary,
     StatsResponse,
 )
-from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES
 
 # A chat may queue behind others, and then take several passes of a model on a CPU.
 _DEFAULT_TIMEOUT_SECONDS = 600.0
@@ -291,3 +297,187 @@ def metrics(self: BaseClient) -> Flow[str]:
 
 def _session_path(session_id: str) -> str:
     return f"/v1/sessions/{require_id('session_id', session_id)}"
+
+
+def remember(
+    self: BaseClient,
+    content: str,
+    type: str | None = None,
+    *,
+    summary: str | None = None,
+    tags: str | Sequence[str] | None = None,
+    project: str | None = None,
+    session: str | None = None,
+    agent: str | None = None,
+    supersedes: str | None = None,
+    scope: str | None = None,
+) -> Flow[MemoryNode]:
+    """Store a fact in the daemon's memory. `supersedes` is the id of the node that it replaces."""
+    body = build(
+        RememberRequest,
+        content=content,
+        summary=summary,
+        tags=tags,
+        session=session,
+        agent=agent,
+        supersedes=supersedes,
+        **_labels(type=type, project=project, scope=scope),
+    )
+    return read(MemoryNode, (yield from self._json(Call("POST", "/v1/memory/remember", body))))
+
+
+def recall(
+    self: BaseClient,
+    query: str,
+    *,
+    limit: int | None = None,
+    depth: int | None = None,
+    type: str | None = None,
+    project: str | None = None,
+    scope: str | None = None,
+) -> Flow[MemoryGraph]:
+    """Fetch the current facts that fit `query`, the best first."""
+    labels = _labels(type=type, project=project, scope=scope)
+    body = build(RecallRequest, query=query, limit=limit, depth=depth, **labels)
+    return _graph(self, Call("POST", "/v1/memory/recall", body, repeatable=True))
+
+
+def link(
+    self: BaseClient, from_id: str, to_id: str, type: str | None = None, *, scope: str | None = None
+) -> Flow[MemoryEdge]:
+    """Add an edge between two facts, or fetch the one that is there."""
+    body = build(LinkRequest, from_id=from_id, to_id=to_id, **_labels(type=type, scope=scope))
+    call = Call("POST", "/v1/memory/link", body, repeatable=True)
+    return read(MemoryEdge, (yield from self._json(call)))
+
+
+def unlink(self: BaseClient, id: str, *, scope: str | None = None) -> Flow[None]:
+    """Remove the edge with this id."""
+    yield from self._connection.send(Call("DELETE", _path("link", id), query=_labels(scope=scope)))
+
+
+def subgraph(
+    self: BaseClient,
+    id: str,
+    depth: int | None = None,
+    *,
+    limit: int | None = None,
+    scope: str | None = None,
+) -> Flow[MemoryGraph]:
+    """Fetch a fact, then those within `depth` edges of it."""
+    query = {**_counts(depth=depth, limit=limit), **_labels(scope=scope)}
+    return _graph(self, Call("GET", _path("subgraph", id), query=query))
+
+
+def forget(
+    self: BaseClient, id: str, *, erase: bool = False, scope: str | None = None
+) -> Flow[None]:
+    """Forget a fact for good. `erase` removes its text from the database too."""
+    require_type("erase", erase, bool, "True or False")
+    query = {"erase": "true" if erase else None, **_labels(scope=scope)}
+    yield from self._connection.send(Call("DELETE", _path("forget", id), query=query))
+
+
+def browse(
+    self: BaseClient,
+    *,
+    limit: int | None = None,
+    offset: int | None = None,
+    type: str | None = None,
+    project: str | None = None,
+    scope: str | None = None,
+) -> Flow[MemoryGraph]:
+    """Fetch the latest facts, and the edges between them."""
+    labels = _labels(type=type, project=project, scope=scope)
+    query = {**_counts(limit=limit, offset=offset), **labels}
+    return _graph(self, Call("GET", "/v1/memory/graph", query=query))
+
+
+def _graph(client: BaseClient, call: Call) -> Flow[MemoryGraph]:
+    return read(MemoryGraph, (yield from client._json(call)))
+
+
+def _labels(**given: str | None) -> dict[str, str | None]:
+    return {name: require_label(name, value) for name, value in given.items()}
+
+
+def _counts(**given: int | None) -> dict[str, int]:
+    return {name: require_count(name, n, 0) for name, n in given.items() if n is not None}
+
+
+def _path(route: str, key: str) -> str:
+    return f"/v1/memory/{route}/{require_id('id', key)}"
+
+
+class HawkClient(BaseClient):
+    """A client for a daemon that speaks the Hawk protocol. Threads can share one."""
+
+    _is_async = False
+
+    health = blocking(health)
+    ready = blocking(ready)
+    chat = blocking(chat)
+    chat_stream = blocking_stream(chat_stream)
+    chat_with_tools = blocking(chat_with_tools)
+    cancel = blocking(cancel)
+    approvals = blocking(approvals)
+    answer_approval = blocking(answer_approval)
+    answer_approval_stream = blocking_stream(answer_approval_stream)
+    sessions = blocking(sessions)
+    create_session = blocking(create_session)
+    session = blocking(session)
+    messages = blocking(messages)
+    delete_session = blocking(delete_session)
+    stats = blocking(stats)
+    metrics = blocking(metrics)
+    remember = blocking(remember)
+    recall = blocking(recall)
+    link = blocking(link)
+    unlink = blocking(unlink)
+    subgraph = blocking(subgraph)
+    forget = blocking(forget)
+    browse = blocking(browse)
+    close = blocking(close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncHawkClient(BaseClient):
+    """`HawkClient` for asyncio. The tasks of one event loop can share one."""
+
+    _is_async = True
+
+    health = awaiting(health)
+    ready = awaiting(ready)
+    chat = awaiting(chat)
+    chat_stream = awaiting_stream(chat_stream)
+    chat_with_tools = awaiting(chat_with_tools)
+    cancel = awaiting(cancel)
+    approvals = awaiting(approvals)
+    answer_approval = awaiting(answer_approval)
+    answer_approval_stream = awaiting_stream(answer_approval_stream)
+    sessions = awaiting(sessions)
+    create_session = awaiting(create_session)
+    session = awaiting(session)
+    messages = awaiting(messages)
+    delete_session = awaiting(delete_session)
+    stats = awaiting(stats)
+    metrics = awaiting(metrics)
+    remember = awaiting(remember)
+    recall = awaiting(recall)
+    link = awaiting(link)
+    unlink = awaiting(unlink)
+    subgraph = awaiting(subgraph)
+    forget = awaiting(forget)
+    browse = awaiting(browse)
+    close = aclose = awaiting(close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
