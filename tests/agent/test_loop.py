@@ -158,11 +158,11 @@ class TestErrors:
 
         assert (result.error.code, result.text, result.calls) == ("E_TRUNCATED", text, [])
 
-    def test_a_failed_tool_does_not_stop_the_others_of_its_step(self):
+    def test_a_failed_tool_holds_back_the_later_effects_of_its_step(self):
         result = run("[fail(), add(a=1, b=2)]")
 
-        assert (result.status, result.error.code, result.text) == ("error", "E_TOOL_EXCEPTION", "3")
-        assert made(result) == ["fail", "add"]
+        assert (result.status, result.error.code, result.text) == ("error", "E_TOOL_EXCEPTION", "")
+        assert [call.error.code for call in result.calls] == ["E_TOOL_EXCEPTION", "E_NOT_RUN"]
 
     def test_with_more_steps_the_model_hears_of_a_failed_tool(self):
         model = ScriptedBackend(["[fail()]", "There is no room."])

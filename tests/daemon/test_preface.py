@@ -4,7 +4,7 @@ import pytest
 
 from tercel import Verdict, orbital, tool
 from tercel.daemon.turns._options import MAX_MESSAGES
-from tercel.guards import MessageLengthOrbital, PatternOrbital, _sides
+from tercel.guards import MessageLengthOrbital, PatternOrbital, _state
 from tests.daemon.support import LOOK, chat, refusal
 
 PRIVATE = "private-words"
@@ -141,7 +141,7 @@ def test_a_history_past_the_limit_is_refused_before_any_check(serve):
 
 @pytest.mark.parametrize("path", ["/v1/chat", "/v1/chat/completions"])
 def test_checking_a_history_reads_each_message_a_fixed_number_of_times(serve, monkeypatch, path):
-    sizes, shown, extend = [], [], _sides.Transcript.extend
+    sizes, shown, extend = [], [], _state.Transcript.extend
 
     def counted(self, messages):
         sizes.append(len(messages))
@@ -152,7 +152,7 @@ def test_checking_a_history_reads_each_message_a_fixed_number_of_times(serve, mo
         shown.append((ctx.side, len(ctx.history)))
         return Verdict.allow()
 
-    monkeypatch.setattr(_sides.Transcript, "extend", counted)
+    monkeypatch.setattr(_state.Transcript, "extend", counted)
     client = serve(["Hi."], input_orbitals=[note], call_orbitals=[note], result_orbitals=[note])
     user, asked, result = read("x")
     asked["tool_calls"] = [{"id": "a", "type": "function", "function": {"name": "look"}}]

@@ -15,9 +15,7 @@ from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.agent._results import AgentEvent, AgentResult
 from tercel.backends import ModelLike
 from tercel.errors import TercelConfigError, ToolDefinitionError
-from tercel.guards import Atom, BlockingTurn, Orbital, TurnState
-from tercel.guards._atom import Listener
-from tercel.guards._turn import Approver
+from tercel.guards import Approver, Atom, BlockingTurn, Listener, Orbital, TurnState
 from tercel.messages import MessageLike, as_messages
 from tercel.models import Encoder
 from tercel.routing import Router

@@ -27,8 +27,7 @@ from tercel.agent._results import (
 from tercel.agent._steering import Steering
 from tercel.agent._window import Window, is_too_long
 from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
-from tercel.guards import BlockingTurn, CallDecision, OutputGate, ResultDecision
-from tercel.guards._connector import render_guidance
+from tercel.guards import BlockingTurn, CallDecision, OutputGate, ResultDecision, render_guidance
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import Decision, Router
 from tercel.routing._checking import check_size
@@ -132,7 +131,7 @@ class Run:
 
     def _from_results(self, results: Sequence[CallResult]) -> Steps:
         progress, state = self.progress, self.turn.state
-        state._call_annotations |= progress.handed_annotations
+        state.annotate(progress.handed_annotations)
         progress.handed, progress.handed_annotations = [], {}
         for result in results:
             self._record(self.turn.result(result, progress.messages))
@@ -213,7 +212,7 @@ class Run:
             answer=answer,
             choice=choice,
             chain=chain,
-            parent=state._span,
+            parent=state.span,
         )
         return (yield from relay(work, note))
 
@@ -247,7 +246,7 @@ class Run:
         for proposed, decision in zip(now, decisions, strict=True):
             if decision.kind == "run" and self._is_clients(proposed):
                 progress.handed.append(decision.call)
-                progress.handed_annotations[proposed.id] = state._call_annotations[proposed.id]
+                progress.handed_annotations[proposed.id] = state.call_annotations[proposed.id]
             else:
                 texts.append((yield from self._call(decision)))
             progress.made += [proposed] if proposed == decision.call else [proposed, decision.call]

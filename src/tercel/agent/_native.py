@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tercel.backends import ModelLike, open_backend
 from tercel.errors import TercelConfigError
-from tercel.guards import Atom, Engine
-from tercel.guards._connector import Connector, ModelT, generate_with
+from tercel.guards import Atom, Connector, Engine, ModelT, generate_with
 from tercel.routing import Router
 
 if TYPE_CHECKING:

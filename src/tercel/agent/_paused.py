@@ -9,8 +9,7 @@ from typing import Any
 
 from tercel.agent._results import read_result, write_result
 from tercel.errors import TercelConfigError
-from tercel.guards import CallDecision, TurnState
-from tercel.guards._turn import read_call, read_saved, write_call
+from tercel.guards import CallDecision, TurnState, read_call, read_saved, write_call
 from tercel.messages import CallResult, Message, ToolCall, as_messages
 from tercel.routing._syntax import format_call
 from tercel.tools import Registry, jsonable

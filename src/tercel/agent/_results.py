@@ -7,8 +7,7 @@ from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Literal
 
 from tercel.errors import ErrorInfo
-from tercel.guards import TurnReport
-from tercel.guards._turn import read_call, write_call
+from tercel.guards import TurnReport, read_call, write_call
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import Decision, Explanation
 from tercel.tools import jsonable

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tercel._lazy import lazy_getattr
 from tercel.agent._native import NativeConnector
 from tercel.connectors._shared import Draft, aborting, guarded_response, injected_values, perform
-from tercel.guards._connector import Connector, render_guidance
+from tercel.guards import Connector, render_guidance
 
 if TYPE_CHECKING:
     from tercel.connectors.adk import ADKConnector as ADKConnector

@@ -1,24 +1,45 @@
-"""Guards: an atom's orbitals check what goes to and from the model and its tools."""
+"""Guards: an atom's orbitals check what goes to and from the model and its tools.
+
+What is imported `as` itself is for tercel's other packages.
+"""
 
 from typing import TYPE_CHECKING
 
 from tercel._lazy import lazy_getattr
-from tercel.guards._atom import (
+from tercel.guards._atom import Atom
+from tercel.guards._atom import Connector as Connector
+from tercel.guards._atom import ModelT as ModelT
+from tercel.guards._atom import generate_with as generate_with
+from tercel.guards._atom import render_guidance as render_guidance
+from tercel.guards._chain import as_json as as_json
+from tercel.guards._client import ClientEngine as ClientEngine
+from tercel.guards._client import Marks as Marks
+from tercel.guards._drivers import BlockingTurn, CheckResult, Engine, OutputGate, acheck, check
+from tercel.guards._orbital import FunctionOrbital, Orbital, OrbitalContext, Verdict, orbital
+from tercel.guards._results import (
+    CallDecision,
+    InputDecision,
+    OrbitalResult,
+    OutputAttempt,
+    OutputDecision,
+    ResultDecision,
+    TurnReport,
+)
+from tercel.guards._settings import (
     DEFAULT_BLOCKED_GUIDANCE,
     DEFAULT_BLOCKED_PLACEHOLDER,
     DEFAULT_REFUSAL,
-    Atom,
+    Knowledge,
 )
-from tercel.guards._blocking import BlockingTurn
-from tercel.guards._check import CheckResult, acheck, check
-from tercel.guards._decisions import CallDecision, InputDecision, OutputDecision, ResultDecision
-from tercel.guards._engine import Engine
-from tercel.guards._gate import OutputGate
-from tercel.guards._knowledge import Knowledge
-from tercel.guards._orbital import FunctionOrbital, Orbital, OrbitalContext, orbital
-from tercel.guards._reports import OrbitalResult, OutputAttempt, TurnReport
-from tercel.guards._turn import TurnState
-from tercel.guards._verdict import Verdict
+from tercel.guards._settings import Approver as Approver
+from tercel.guards._settings import Listener as Listener
+from tercel.guards._state import Transcript as Transcript
+from tercel.guards._state import TurnState
+from tercel.guards._state import new_id as new_id
+from tercel.guards._state import read_call as read_call
+from tercel.guards._state import read_saved as read_saved
+from tercel.guards._state import write_call as write_call
+from tercel.guards._step import Step
 
 if TYPE_CHECKING:
     from tercel.guards._builtin.argument import ArgumentOrbital
@@ -61,6 +82,7 @@ __all__ = [
     "PersonalDataOrbital",
     "ResultDecision",
     "SecretsOrbital",
+    "Step",
     "ToolListOrbital",
     "TopicOrbital",
     "TurnLimitOrbital",

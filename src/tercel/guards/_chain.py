@@ -2,6 +2,9 @@
 
 `block` and `respond` stop the chain. After `rewrite` it goes on with the new value. It goes on
 after `ask` too: otherwise an approval would skip the orbitals that come later.
+
+Nothing here waits. A *flow* is a generator that yields what it needs done and is sent the outcome,
+and `_drivers` does the waiting.
 """
 
 from __future__ import annotations
@@ -10,25 +13,46 @@ import copy
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, TypeVar
 
 from tercel.errors import MissingAnnotationsError
-from tercel.guards._containment import Escaped, contained
-from tercel.guards._instant import is_instant
-from tercel.guards._orbital import Orbital, OrbitalContext
-from tercel.guards._reports import OrbitalResult, Recorder
-from tercel.guards._verdict import Annotations, Verdict
-from tercel.messages import CallResult
+from tercel.guards._orbital import Annotations, Orbital, OrbitalContext, Side, Verdict, is_instant
+from tercel.guards._results import OrbitalResult, Recorder
+from tercel.guards._settings import Approver
+from tercel.messages import CallResult, ToolCall
 from tercel.tools import jsonable, render_result
 from tercel.tracing import Span
 
-if TYPE_CHECKING:
-    import asyncio
+T = TypeVar("T")
 
 _log = logging.getLogger("tercel.guards")
+
+
+class Consult(NamedTuple):
+    """Run `orbital.check` within its timeout. The flow is sent what it returns, or `Failed`."""
+
+    orbital: Orbital
+    ctx: OrbitalContext
+    span: Span
+
+
+class Approve(NamedTuple):
+    """Call the atom's `approve`. The flow is sent what it returns, or `Failed`."""
+
+    function: Approver
+    call: ToolCall
+    reason: str
+
+
+class Failed(NamedTuple):
+    error: BaseException
+
+
+Request = Consult | Approve | Awaitable[Any]
+Flow = Generator[Request, Any, T]
 
 
 @dataclass
@@ -69,9 +93,9 @@ class Chain:
     def enforces(self) -> bool:
         return not all(observed for _, _, observed in self._links)
 
-    async def run(
+    def run(
         self, ctx: OrbitalContext, span: Span, record: Callable[[OrbitalResult], object]
-    ) -> Outcome:
+    ) -> Flow[Outcome]:
         """Each result goes to `record` at once, so a cancelled chain still tells what it found."""
         outcome = Outcome(ctx, annotations=dict(ctx.annotations))
         for one, fingerprint, observed in self._links:
@@ -80,7 +104,7 @@ class Chain:
             shown = replace(outcome.ctx, annotations=MappingProxyType(dict(outcome.annotations)))
             with span.child(f"tercel.orbital {one.name}", {}) as own:
                 started = time.perf_counter()
-                verdict, after, error = await _consult(one, shown, own)
+                verdict, after, error = yield from _consult(one, shown, own)
                 result = self._result(one, fingerprint, shown, verdict, error, observed, started)
                 _describe(own, result)
             record(result)
@@ -143,53 +167,46 @@ def _apply(outcome: Outcome, one: Orbital, verdict: Verdict, after: OrbitalConte
     return outcome.stop is not None
 
 
-async def _consult(
+def _consult(
     one: Orbital, ctx: OrbitalContext, span: Span
-) -> tuple[Verdict, OrbitalContext, BaseException | None]:
+) -> Flow[tuple[Verdict, OrbitalContext, BaseException | None]]:
     """The orbital's verdict and the context that it leaves, or its policy's verdict and why."""
+    answer: object
+    if missing := [name for name in one.reads if name not in ctx.annotations]:
+        lack = f'"{missing[0]}" left no annotations for "{one.name}".'
+        answer = Failed(MissingAnnotationsError(lack))
+    elif is_instant(one, len(ctx.message)):
+        answer = _at_once(one, ctx)
+    else:
+        answer = yield Consult(one, _shielded(ctx), span)
+    if not isinstance(answer, Failed):
+        try:
+            verdict = _fitting(answer, ctx.side)
+            after = _rewritten(ctx, verdict.value) if verdict.action == "rewrite" else ctx
+            return verdict, after, None
+        except Exception as error:
+            answer = Failed(error)
+    _log.warning('orbital "%s" failed with %s', one.name, type(answer.error).__name__)
+    _log.debug('orbital "%s" failed', one.name, exc_info=answer.error)
+    return Verdict(one.on_error, reason="orbital_error"), ctx, answer.error
+
+
+def _at_once(one: Orbital, ctx: OrbitalContext) -> object:
     try:
-        if missing := [name for name in one.reads if name not in ctx.annotations]:
-            raise MissingAnnotationsError(f'"{missing[0]}" left no annotations for "{one.name}".')
-        with span.current():
-            instant = is_instant(one, len(ctx.message))
-            verdict = await (one.check(ctx) if instant else _within_timeout(one, _shielded(ctx)))
-        if not isinstance(verdict, Verdict):
-            raise TypeError(f"an orbital must return a Verdict, not {type(verdict).__name__}")
-        if verdict.action == "ask" and ctx.side != "call":
-            raise TypeError(f"only a call can be approved, not the {ctx.side} side")
-        return verdict, _rewritten(ctx, verdict.value) if verdict.action == "rewrite" else ctx, None
-    except Exception as raised:
-        error = raised.args[0] if isinstance(raised, Escaped) else raised
-    _log.warning('orbital "%s" failed with %s', one.name, type(error).__name__)
-    _log.debug('orbital "%s" failed', one.name, exc_info=error)
-    return Verdict(one.on_error, reason="orbital_error"), ctx, error
+        one.check(ctx).send(None)
+    except StopIteration as stop:
+        return stop.value
+    except Exception as error:
+        return Failed(error)
+    raise RuntimeError(f'the instant check of "{one.name}" was suspended.')
 
 
-async def _within_timeout(one: Orbital, ctx: OrbitalContext) -> object:
-    import asyncio
-
-    async def check() -> object:
-        return await contained(one.check(ctx))
-
-    # `asyncio.timeout` would wait for an orbital that ignores its cancellation.
-    started = time.monotonic()
-    task = asyncio.create_task(check())
-    task.add_done_callback(_retrieve)
-    try:
-        await asyncio.wait([task], timeout=one.timeout)
-        # One that blocked the loop is done by now, however long it took.
-        if not task.done() or (one.timeout and time.monotonic() - started > one.timeout):
-            raise TimeoutError(f"no verdict within {one.timeout:g} s")
-        if task.cancelled():
-            raise Escaped(asyncio.CancelledError())
-        return task.result()
-    finally:
-        task.cancel()
-
-
-def _retrieve(task: asyncio.Task[object]) -> None:
-    if not task.cancelled():
-        task.exception()
+def _fitting(answer: object, side: Side) -> Verdict:
+    if not isinstance(answer, Verdict):
+        raise TypeError(f"an orbital must return a Verdict, not {type(answer).__name__}")
+    if answer.action == "ask" and side != "call":
+        raise TypeError(f"only a call can be approved, not the {side} side")
+    return answer
 
 
 def _shielded(ctx: OrbitalContext) -> OrbitalContext:

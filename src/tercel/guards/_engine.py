@@ -1,253 +1,376 @@
-"""The engine: every decision about a turn, whichever framework runs it.
+"""Every decision about a turn, whichever framework runs it, with no I/O.
 
-A turn goes `start_turn`, `run_input`, then any number of `run_call` and `run_result`, `run_output`
-until it settles, and `finish_turn`; `abort_turn` ends it at any point. A step whose side has no
-orbitals never suspends, so the native agent can take it with no event loop.
+A check is a flow (see `_chain`), which `_drivers` runs for an async caller or a blocking one.
 """
 
 from __future__ import annotations
 
-import inspect
 import logging
 import time
-from collections.abc import Awaitable, Mapping
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from tercel.errors import CallError
-from tercel.guards._calls import CallSides
-from tercel.guards._chain import Outcome
-from tercel.guards._containment import contained
-from tercel.guards._decisions import InputDecision, OutputDecision
-from tercel.guards._gate import OutputGate
-from tercel.guards._reports import FinalAction, OutputAttempt, TurnReport
-from tercel.guards._sides import History
-from tercel.guards._turn import Attempt, TurnState, load_turn, new_id
-from tercel.messages import Message, as_messages
+from tercel._settings import Limits
+from tercel.errors import CallError, ErrorInfo
+from tercel.guards._chain import Approve, Chain, Failed, Flow, Outcome, as_json, with_result
+from tercel.guards._orbital import SIDES, OrbitalContext, Side, Verdict
+from tercel.guards._results import (
+    CallDecision,
+    FinalAction,
+    InputDecision,
+    OrbitalResult,
+    OutputDecision,
+    OutputKind,
+    Recorder,
+    ResultDecision,
+)
+from tercel.guards._settings import AtomSettings
+from tercel.guards._state import History, Question, TurnState, new_id
+from tercel.messages import CallResult, Message, ToolCall, as_messages
 from tercel.routing._checking import check_size
-from tercel.tracing import start_span
+from tercel.tools import Registry, Tool, ToolLike, as_tool, jsonable, render_result
+from tercel.tracing import Span, start_span
 
-Ending = Literal["paused", "answered"]
+Ask = str | Callable[[ToolCall], Awaitable[str | None]] | None
+
+_DENIED = ErrorInfo("E_BLOCKED", "The call was not approved, so it was not made.")
+_WITHHELD = "The call was made, but its result is withheld."
 
 _log = logging.getLogger("tercel.guards")
-_listening: set[object] = set()  # A loop holds its tasks only weakly.
 
 
-class Engine(CallSides):
-    """Runs an atom's orbitals. Steps taken out of order raise `RuntimeError`.
+class BaseEngine:
+    """`Engine`, with no I/O. Its `run_` methods say what each `check_` method does."""
 
-    Attributes:
-        atom: the atom that it was made from.
-        tools: the atom's tools, with its marks.
-    """
+    def __init__(self, atom: AtomSettings) -> None:
+        self.atom = atom
+        self.tools = self._marked_tools()
+        self._recorder = Recorder(atom.capture_content, atom.redactor)
+        self._chains = {
+            side: Chain(atom.orbitals(side), self._recorder, observe=atom.observe) for side in SIDES
+        }
+
+    def enforces(self, side: Side) -> bool:
+        """Whether an orbital may stop or change what crosses `side`, and does not only observe."""
+        return self._chains[side].enforces
 
     def start_turn(self, *, conversation_id: str | None = None, tainted: bool = False) -> TurnState:
         """`tainted` is the last turn's `is_tainted`, for a history that may have lost the cause."""
-        return self._traced(TurnState(new_id(), conversation_id or new_id(), _is_tainted=tainted))
+        turn = TurnState(new_id(), conversation_id or new_id())
+        turn.distrust(tainted=tainted)
+        return self._traced(turn)
 
     def resume_turn(self, saved: Mapping[str, Any]) -> TurnState:
         """Go on, past its input, with the paused turn whose `save()` gave `saved`."""
-        turn = load_turn(saved)
-        turn._phase = "open"
-        return self._traced(turn)
-
-    async def run_input(
-        self, turn: TurnState, *, message: str, history: History = ()
-    ) -> InputDecision:
-        """Check the user's `message`. `history` is what came before it.
-
-        A message past the connector's `limits` raises `E_LIMIT`, and no orbital reads it.
-        """
-        turn._expect("run_input", "started")
-        check_size([Message("user", message)], self.atom.connector.limits)
-        turn._phase, turn._message = "checking", message
-        history = as_messages(history)
-        turn._is_tainted = self._is_tainted(turn, history)
-        ctx = self._context(turn, "input", message, history)
-        with self._span(turn, ctx) as span:
-            outcome = await self._chains["input"].run(ctx, span, turn._input.append)
-            decision = self._decide_input(turn, outcome)
-            span.set({"tercel.decision.kind": decision.kind})
-        if turn._span.wants_content:
-            turn._span.set({"tercel.user_message": decision.message})
-        return decision
-
-    async def run_output(
-        self, turn: TurnState, *, reply: str, history: History = ()
-    ) -> OutputDecision:
-        """Check a draft. `history` holds the user's message. A blank draft raises `E_EMPTY`."""
-        turn._expect("run_output", "open")
-        if not reply.strip():
-            raise CallError("E_EMPTY", "the reply was empty.")
-        ctx = self._context(turn, "output", reply, history)
-        turn._phase = "checking"
-        turn._attempts.append(attempt := Attempt(reply))
-        with self._span(turn, ctx) as span:
-            outcome = await self._chains["output"].run(ctx, span, attempt.results.append)
-            decision = self._decide_output(turn, outcome)
-            attempt.decision = decision.kind
-            span.set({"tercel.decision.kind": decision.kind})
-        return decision
-
-    def open_gate(self, turn: TurnState, *, history: History = ()) -> OutputGate:
-        """Announce a model call, and return a gate for its text, to be shown while it is written.
-
-        This ends the step before it. A call of that step that has no result never ran, and its
-        approval lapses.
-        """
-        turn._expect("open_gate", "open")
-        turn._forget(*turn._calls, *turn._questions)
-        return OutputGate(self._chains["output"], self._context(turn, "output", "", history))
+        return self._traced(TurnState.load(saved))
 
     def reopen_output(self, turn: TurnState) -> None:
         """Permit more checks, when the framework calls the model after a settled reply."""
-        turn._expect("reopen_output", "settled")
-        if not turn._attempts:
-            raise RuntimeError("reopen_output was called on a turn that its input settled.")
-        turn._phase, turn._action, turn._reply = "open", None, None
+        turn.reopen()
 
-    async def finish_turn(self, turn: TurnState, *, ending: Ending | None = None) -> TurnReport:
-        """End a turn that has its reply, that ended on calls, or that waits for approval.
-
-        `ending` is for what only the framework knows: that it has `paused` the run itself, or has
-        `answered` with something other than text. A reply that is settled keeps its action.
-        """
-        report = self._finish(turn, ending)
-        await self._await_listener(self._tell(report))
-        return report
-
-    async def abort_turn(self, turn: TurnState, error: BaseException) -> TurnReport:
-        """End a turn that failed or was cancelled. The connector then raises `error`."""
-        import asyncio
-
-        report = self._abort(turn, error)
-        if rest := self._tell(report):
-            _listening.add(task := asyncio.ensure_future(self._await_listener(rest)))
-            task.add_done_callback(_listening.discard)
-            await asyncio.wait([task], timeout=listener_seconds(error))
-        return report
+    def check_input(self, turn: TurnState, message: str, history: History) -> Flow[InputDecision]:
+        turn.expect("run_input", "started")
+        check_size([Message("user", message)], self.atom.limits)
+        turn.begin_input(message)
+        history = as_messages(history)
+        turn.distrust(tainted=self._is_tainted(turn, history))
+        ctx = turn.context("input", message, history)
+        with self._span(turn, ctx) as span:
+            outcome = yield from self._chains["input"].run(ctx, span, turn.record)
+            decision = self._decide_input(turn, outcome)
+            span.set({"tercel.decision.kind": decision.kind})
+        if turn.span.wants_content:
+            turn.span.set({"tercel.user_message": decision.message})
+        return decision
 
     def _decide_input(self, turn: TurnState, outcome: Outcome) -> InputDecision:
-        atom, verdict = self.atom, outcome.stop
-        turn._annotations, turn._phase = outcome.annotations, "open"
+        verdict, placeholder = outcome.stop, self.atom.blocked_placeholder
         if verdict is None:
-            turn.guidance = tuple(outcome.guidance)
+            turn.open(outcome.annotations, outcome.guidance)
             return InputDecision("proceed", outcome.ctx.message, guidance=turn.guidance)
         if verdict.guidance:
-            turn._is_refusing = True
-            turn.guidance = (*outcome.guidance, atom.blocked_guidance, verdict.guidance)
+            guidance = (*outcome.guidance, self.atom.blocked_guidance, verdict.guidance)
+            turn.open(outcome.annotations, guidance, refusing=True)
             return InputDecision(
-                "guided_refusal",
-                atom.blocked_placeholder,
-                guidance=turn.guidance,
-                redact_user_message=True,
+                "guided_refusal", placeholder, guidance=guidance, redact_user_message=True
             )
-        blocked = verdict.action == "block"
-        reply = _settle(turn, self._words(verdict), "blocked" if blocked else "orbital_response")
-        message = atom.blocked_placeholder if blocked else outcome.ctx.message
+        blocked, reply = verdict.action == "block", self._words(verdict)
+        turn.open(outcome.annotations)
+        turn.settle(reply, "blocked" if blocked else "orbital_response")
+        message = placeholder if blocked else outcome.ctx.message
         return InputDecision("reply", message, reply=reply, redact_user_message=blocked)
+
+    def check_output(self, turn: TurnState, reply: str, history: History) -> Flow[OutputDecision]:
+        turn.expect("run_output", "open")
+        if not reply.strip():
+            raise CallError("E_EMPTY", "the reply was empty.")
+        ctx = turn.context("output", reply, history)
+        turn.begin_draft(reply)
+        with self._span(turn, ctx) as span:
+            outcome = yield from self._chains["output"].run(ctx, span, turn.record)
+            decision = self._decide_output(turn, outcome)
+            span.set({"tercel.decision.kind": decision.kind})
+        return decision
 
     def _decide_output(self, turn: TurnState, outcome: Outcome) -> OutputDecision:
         verdict, text = outcome.stop, outcome.ctx.message
-        action: FinalAction
-        if verdict is None:
-            action = _spoken(turn)
-        elif not verdict.guidance:
+        action: FinalAction | None = None
+        if verdict and not verdict.guidance:
             text = self._words(verdict)
             action = "blocked" if verdict.action == "block" else "orbital_response"
-        elif turn._retries < self.atom.max_retries:
-            turn._retries += 1
-            turn._phase, turn.guidance = "open", (*turn.guidance, verdict.guidance)
+        elif verdict and verdict.guidance and turn.retries < self.atom.max_retries:
+            turn.reject_draft(verdict.guidance)
             return OutputDecision("regenerate", guidance=turn.guidance)
-        else:
+        elif verdict:
             text, action = self.atom.refusal, "fallback_refusal"
-        is_changed = verdict is not None or outcome.rewritten
-        _settle(turn, text, action)
-        return OutputDecision("replace" if is_changed else "accept", text, guidance=turn.guidance)
+        kind: OutputKind = "replace" if verdict or outcome.rewritten else "accept"
+        turn.settle(text, action, kind)
+        return OutputDecision(kind, text, guidance=turn.guidance)
+
+    def check_text(self, turn: TurnState, text: str, history: History) -> Flow[str]:
+        turn.expect("screen", "open")
+        if not (self._chains["output"] and text.strip()):
+            return text
+        ctx = turn.context("output", text, history)
+        turn.begin_draft(text)
+        with self._span(turn, ctx) as span:
+            outcome = yield from self._chains["output"].run(ctx, span, turn.record)
+        verdict = outcome.stop
+        is_vetoed = verdict is not None and verdict.action == "block"
+        turn.pass_draft("replace" if verdict or outcome.rewritten else "accept", vetoed=is_vetoed)
+        return self._words(verdict) if verdict else outcome.ctx.message
+
+    def check_call(
+        self,
+        turn: TurnState,
+        call: ToolCall,
+        history: History,
+        approved: bool | None,
+        tool: ToolLike | None,
+        ask: Ask,
+    ) -> Flow[CallDecision]:
+        turn.expect("run_call", "open")
+        known = self._tool(turn, call.name, tool)
+        try:
+            if known:  # Orbitals must judge the values that it gets.
+                call = replace(call, arguments=known.coerce(call.arguments))
+        except CallError as invalid:
+            turn.drop(call.id)
+            turn.decide(decision := _skip(call, error=invalid.info))
+            return replace(decision, tool=known)
+        answered = turn.take_answer(call, approved)
+        ctx = turn.context("call", as_json(call.arguments), history, call, known)
+        turn.distrust(tainted=self._is_tainted(turn, ctx.history))
+        turn.begin_call(call)
+        with self._span(turn, ctx) as span:
+            outcome = Outcome(ctx, stop=Verdict.block())
+            if not turn.is_refusing:
+                outcome = yield from self._chains["call"].run(ctx, span, turn.record)
+            decision = yield from self._decide_call(turn, call, outcome, answered, ask)
+            span.set({"tercel.decision.kind": decision.kind})
+        turn.decide(decision, outcome.annotations)
+        return replace(decision, tool=known)
+
+    def _decide_call(
+        self,
+        turn: TurnState,
+        proposed: ToolCall,
+        outcome: Outcome,
+        answered: Question | None,
+        ask: Ask,
+    ) -> Flow[CallDecision]:
+        call, verdict = outcome.ctx.call, outcome.stop
+        assert call is not None
+        if verdict and verdict.action == "respond":
+            return _skip(call, result=verdict.reply)
+        if verdict:
+            veto = ErrorInfo("E_BLOCKED", verdict.guidance or self._words(verdict))
+            return _skip(call, error=veto)
+        if answered:
+            shown = answered.shown
+            return CallDecision("run", shown) if answered.answer else _skip(shown, error=_DENIED)
+        reason = outcome.ask or self._own_question(turn, call, outcome.ctx)
+        if reason and self.atom.approve:
+            shown = ToolCall(call.name, jsonable(call.arguments), call.id)
+            answer = yield Approve(self.atom.approve, shown, reason)
+            if isinstance(answer, Failed):
+                _log.warning("approve raised %s, so it denies", type(answer.error).__name__)
+            turn.ask(proposed, call, answer is True)
+            if answer is not True:
+                return _skip(call, error=_DENIED)
+            reason = None
+        if reason := reason or ((yield ask(call)) if callable(ask) else ask):
+            turn.ask(proposed, call)
+            return CallDecision("ask", call, reason=reason)
+        return CallDecision("run", call)
+
+    def _own_question(self, turn: TurnState, call: ToolCall, ctx: OrbitalContext) -> str | None:
+        """Why a rule of the engine's, which is no orbital, wants `call` approved.
+
+        Once text from outside has reached the model, it may be acting for someone else.
+        """
+        if not self.has_effects(call, ctx.tool) or call.name in self.atom.preapproved:
+            return None
+        if not self._is_tainted(turn, (), ctx.earlier_calls):
+            return None
+        turn.record(rule_asks(call, "provenance", "untrusted_result"))
+        return "the conversation holds an untrusted tool's result"
+
+    def start_call(self, turn: TurnState, decision: CallDecision) -> CallDecision:
+        """The last word on a call, just before it starts: `decision`, or a `skip` in its place.
+
+        A call with side effects does not start after an earlier call of its step has failed.
+        """
+        call = decision.call
+        if decision.kind == "ask":
+            raise RuntimeError("a call that waits for approval cannot be carried out.")
+        if decision.kind == "skip" or not self.has_effects(call, decision.tool):
+            return decision
+        if failed := turn.failure_before(call):
+            why = f'The call was not made, because "{failed}" did not succeed before it.'
+            held = replace(_skip(call, error=ErrorInfo("E_NOT_RUN", why)), tool=decision.tool)
+            turn.decide(held)
+            return held
+        return decision
+
+    def check_result(
+        self, turn: TurnState, result: CallResult, history: History, tool: ToolLike | None
+    ) -> Flow[ResultDecision]:
+        turn.expect("run_result", "open")
+        if result.error:
+            turn.fail(result)
+        if turn.is_running(result) and not self.tools.find(result.name):
+            # The framework ran it, so its span can only be told afterwards.
+            with tool_span(turn, result, time.time_ns() - int(result.latency_ms * 1e6)) as own:
+                if result.error:
+                    own.fail(result.error.code)
+        known = self._tool(turn, result.name, tool)
+        ctx = turn.context("result", render_result(result, None), history, result, known)
+        turn.distrust(tainted=self._is_tainted(turn, (), [result]))
+        with self._span(turn, ctx) as span:
+            outcome = yield from self._chains["result"].run(ctx, span, turn.record)
+            decision = _decide_result(outcome)
+            span.set({"tercel.decision.kind": decision.kind})
+        is_vetoed = outcome.stop is not None and outcome.stop.action == "block"
+        turn.finish_call(decision.result, vetoed=is_vetoed)
+        return replace(decision, tool_error=result.error.code) if result.error else decision
+
+    def has_effects(self, call: ToolCall, tool: Tool | None) -> bool:
+        return tool.side_effects if tool else call.name not in self.atom.read_only
+
+    def _tool(self, turn: TurnState, name: str, described: ToolLike | None) -> Tool | None:
+        if (own := self.tools.find(name)) or described is None:
+            return own
+        if (tool := self._marked(as_tool(described))).untrusted:
+            turn.distrust([name])
+        return tool
+
+    def _marked_tools(self) -> Registry:
+        given = self.atom.tools
+        tools = [self._marked(as_tool(tool)) for tool in given]
+        if isinstance(given, Registry) and tools == list(given):
+            return given
+        # They have met their own registry's limits, which may be wider than the default.
+        depth = max([1, *(tool.depth for tool in tools)])
+        return Registry(tools, limits=Limits(max_tools=len(tools) + 1, max_depth=depth))
+
+    def _marked(self, tool: Tool) -> Tool:
+        """`tool` with what the atom says of its name."""
+        if tool.name in self.atom.untrusted:
+            tool = replace(tool, untrusted=True)
+        return replace(tool, side_effects=False) if tool.name in self.atom.read_only else tool
+
+    def _is_tainted(
+        self, turn: TurnState, history: Sequence[Message], calls: Iterable[ToolCall] = ()
+    ) -> bool:
+        return (
+            turn.is_tainted
+            or any(message.untrusted for message in history)
+            or calls_untrusted(
+                history, calls, self.tools, turn.untrusted.union(self.atom.untrusted)
+            )
+        )
+
+    def _words(self, verdict: Verdict) -> str:
+        return verdict.reply if verdict.reply and verdict.reply.strip() else self.atom.refusal
+
+    def _labels(self, turn: TurnState) -> dict[str, Any]:
+        return {
+            "tercel.atom.name": self.atom.name,
+            "tercel.turn.id": turn.turn_id,
+            "tercel.conversation.id": turn.conversation_id,
+        }
 
     def _traced(self, turn: TurnState) -> TurnState:
         labels = self._labels(turn) | {
             "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.provider.name": "tercel",
             "gen_ai.agent.name": self.atom.name,
             "gen_ai.conversation.id": turn.conversation_id,
         }
-        turn._span = start_span("tercel.turn", labels, self.atom.tracer_provider)
+        turn.trace(start_span("tercel.turn", labels, self.atom.tracer_provider))
         return turn
 
-    def _finish(self, turn: TurnState, ending: Ending | None) -> TurnReport:
-        turn._expect("finish_turn", "open" if ending or turn.can_finish else "settled", "settled")
-        action: FinalAction
-        if ending == "paused" or turn.pending:
-            action = "paused"
-        elif turn._action:
-            action = turn._action
-        elif ending:
-            action = _spoken(turn)
-        else:
-            action = "blocked" if turn._vetoed else "answered"
-        return self._close(turn, action, None)
-
-    def _abort(self, turn: TurnState, error: BaseException) -> TurnReport:
-        turn._expect("abort_turn", "started", "checking", "open", "settled")
-        turn._span.fail(type(error).__name__)
-        turn._reply = None
-        return self._close(turn, "aborted", error)
-
-    def _close(
-        self, turn: TurnState, action: FinalAction, error: BaseException | None
-    ) -> TurnReport:
-        text = self._recorder.text
-        drafts = [result for attempt in turn._attempts for result in attempt.results]
-        turn._phase = "closed"
-        turn.report = TurnReport(
-            turn_id=turn.turn_id,
-            conversation_id=turn.conversation_id,
-            atom_name=self.atom.name,
-            started_at=turn._started_at,
-            duration_ms=(time.perf_counter() - turn._started) * 1000,
-            final_action=action,
-            escalated=any(result.escalate for result in [*turn._input, *turn._checks, *drafts]),
-            input=tuple(turn._input),
-            output=tuple(
-                OutputAttempt(text(one.draft), tuple(one.results), one.decision)
-                for one in turn._attempts
-            ),
-            calls=tuple(turn._checks),
-            user_message=text(turn._message),
-            final_reply=text(turn._reply),
-            error_type=None if error is None else type(error).__name__,
-            error_message=None if error is None else text(str(error)),
-        )
-        reply = turn._reply if turn._span.wants_content else None
-        turn._span.set({"tercel.final_action": action, "tercel.final_reply": reply})
-        turn._span.end()
-        return turn.report
-
-    def _tell(self, report: TurnReport) -> Awaitable[object] | None:
-        """Give `report` to `on_turn`, and return whatever is left to await of that."""
-        try:
-            returned = self.atom.on_turn(report) if self.atom.on_turn else None
-        except Exception:
-            _log.exception("on_turn raised")
-            return None
-        return returned if inspect.isawaitable(returned) else None
-
-    async def _await_listener(self, rest: Awaitable[object] | None) -> None:
-        try:
-            if rest is not None:
-                await contained(rest)
-        except Exception:
-            _log.exception("on_turn raised")
+    def _span(self, turn: TurnState, ctx: OrbitalContext) -> Span:
+        if ctx.call and not self._chains[ctx.side]:
+            return Span()
+        labels = {"tercel.attempt": ctx.attempt, "gen_ai.tool.name": ctx.call and ctx.call.name}
+        return turn.span.child(f"tercel.{ctx.side}", self._labels(turn) | labels)
 
 
-def listener_seconds(error: BaseException) -> float:
-    """How long an aborted turn waits for `on_turn`, which then runs on. Ctrl-C must be prompt."""
-    return 5.0 if isinstance(error, Exception) else 0.5
+def calls_untrusted(
+    history: Sequence[Message], calls: Iterable[ToolCall], tools: Registry, others: Collection[str]
+) -> bool:
+    """Whether an untrusted tool has answered in `history`, or is among this turn's `calls`.
+
+    A framework's history has no marks, so names must tell. `others` are those that `tools` lacks.
+    A call that is yet to run counts, as it will run first.
+    """
+    answered = {message.call_id for message in history if message.role == "tool"}
+    earlier = [call for message in history for call in message.calls if call.id in answered]
+    names = {call.name for call in [*earlier, *calls]}
+    return any(name in others or ((t := tools.find(name)) and t.untrusted) for name in names)
 
 
-def _settle(turn: TurnState, reply: str, action: FinalAction) -> str:
-    turn._phase, turn._reply, turn._action = "settled", reply, action
-    return reply
+def rule_asks(call: ToolCall, rule: str, reason: str) -> OrbitalResult:
+    return OrbitalResult(
+        name=rule,
+        side="call",
+        kind="Engine",
+        fingerprint="",
+        action="ask",
+        reason=reason,
+        call_id=call.id,
+    )
 
 
-def _spoken(turn: TurnState) -> FinalAction:
-    return "guided_refusal" if turn.is_refusing else "answered"
+def tool_span(turn: TurnState, call: ToolCall, started_ns: int | None = None) -> Span:
+    labels = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": call.name,
+        "gen_ai.tool.call.id": call.id,
+    }
+    span = turn.span.child(f"execute_tool {call.name}", labels, start_ns=started_ns)
+    if span.wants_content:
+        span.set({"gen_ai.tool.call.arguments": as_json(call.arguments)})
+    return span
+
+
+def _decide_result(outcome: Outcome) -> ResultDecision:
+    result, verdict = outcome.ctx.call, outcome.stop
+    assert isinstance(result, CallResult)
+    if verdict is None:
+        text = outcome.ctx.message
+        return ResultDecision("replace" if outcome.rewritten else "accept", result, text)
+    if verdict.action == "respond":
+        result = with_result(replace(result, error=None), verdict.reply)
+    else:
+        error = ErrorInfo("E_BLOCKED", verdict.guidance or verdict.reply or _WITHHELD)
+        result = replace(result, result=None, error=error)
+    return ResultDecision("replace", result, render_result(result, None))
+
+
+def _skip(call: ToolCall, **outcome: Any) -> CallDecision:
+    result = CallResult(call.name, call.arguments, call.id, **outcome)
+    return CallDecision("skip", call, result=result)

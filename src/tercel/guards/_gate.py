@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tercel.guards._chain import Chain
+from tercel.guards._chain import Chain, Flow
 from tercel.guards._orbital import OrbitalContext
 from tercel.tracing import Span
 
@@ -19,8 +19,8 @@ _GROWTH = 1 / 64
 _BREAK = "\n\n"
 
 
-class OutputGate:
-    """Feed it the model's text, show what it returns, and end with `finish`."""
+class Gate:
+    """`OutputGate`, with no I/O."""
 
     def __init__(self, chain: Chain, ctx: OrbitalContext) -> None:
         self._chain = chain
@@ -37,18 +37,18 @@ class OutputGate:
         """All that it has let out of the current draft."""
         return "".join(self._shown)
 
-    async def feed(self, text: str) -> str:
+    def check(self, text: str) -> Flow[str]:
         """Take the next piece of the draft, and return what may now be shown."""
         if not self._chain.enforces:
             return self._let_out(text)
-        is_due = self._chars_to_check(text) > 0
         self._draft.append(text)
         self._chars += len(text)
-        if not is_due:
+        is_due = self._chars >= self._checked_chars * (1 + _GROWTH)
+        if self._lookahead is None or self._chars <= self._lookahead or not is_due:
             return ""
         self._checked_chars = self._chars
         ctx = replace(self._ctx, message="".join(self._draft))
-        outcome = await self._chain.run(ctx, Span(), lambda _: None)
+        outcome = yield from self._chain.run(ctx, Span(), lambda _: None)
         return "" if outcome.stop else self._release(outcome.ctx.message)
 
     def restart(self) -> None:
@@ -67,13 +67,6 @@ class OutputGate:
         elif not reply.startswith(shown):
             self.restart()
         return self._release(reply)
-
-    def _chars_to_check(self, text: str) -> int:
-        """How much the orbitals would read if `text` were fed; 0 if they would not run."""
-        chars, lookahead = self._chars + len(text), self._lookahead
-        if not self._chain.enforces or lookahead is None or chars <= lookahead:
-            return 0
-        return chars if chars >= self._checked_chars * (1 + _GROWTH) else 0
 
     def _release(self, passed: str) -> str:
         shown = self.shown

@@ -1,32 +1,144 @@
-"""The orbital: one guard, with one hook."""
+"""The orbital: one guard, what it is shown, and the verdict that it gives."""
 
 from __future__ import annotations
 
 import hashlib
 import inspect
 import json
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, overload
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, get_args, overload
 
 from tercel._runtime import call_either
 from tercel._settings import is_number, require_count, require_names, require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._verdict import Annotations, Verdict
 from tercel.messages import Message, ToolCall
 from tercel.tools import Tool
 
-if TYPE_CHECKING:
-    from tercel.guards._connector import Connector
-
+Action = Literal["allow", "block", "respond", "rewrite", "ask"]
+Annotations = Mapping[str, Any]
 Side = Literal["input", "output", "call", "result"]
 ErrorPolicy = Literal["block", "allow"]
+CheckT = TypeVar("CheckT")
 
 SIDES: tuple[Side, ...] = get_args(Side)
 
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_instant_chars: dict[object, float] = {}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Made by the class methods.
+
+    Attributes:
+        reason: a short label for reports and spans. It must not quote the text.
+        escalate: flags the turn's report, and does nothing else.
+        annotations: facts for later orbitals, which name this one in `reads`.
+        value: what `rewrite` puts in the original's place.
+    """
+
+    action: Action
+    _: KW_ONLY
+    reply: str | None = None
+    guidance: str | None = None
+    reason: str | None = None
+    escalate: bool = False
+    annotations: Annotations = field(default_factory=dict)
+    value: Any = None
+
+    def __post_init__(self) -> None:
+        if self.action not in get_args(Action):
+            raise TercelConfigError(f"a verdict has the action {self.action!r}.")
+        for name in ("reply", "guidance", "reason"):
+            require_type(f"a verdict's {name}", getattr(self, name), str | None, "text")
+        require_type("a verdict's annotations", self.annotations, Mapping, "a dict")
+        if self.reply is not None and self.guidance is not None:
+            raise TercelConfigError(
+                "a verdict has both a reply and guidance.",
+                hint="give a reply to say it as it is, or guidance to have the model write one.",
+            )
+        if self.action == "respond" and not (self.reply or "").strip():
+            raise TercelConfigError("respond needs some text.")
+
+    @classmethod
+    def allow(
+        cls,
+        guidance: str | None = None,
+        *,
+        reason: str | None = None,
+        annotations: Annotations | None = None,
+    ) -> Verdict:
+        """Let it pass. On input, `guidance` joins the system prompt for this turn."""
+        return cls("allow", guidance=guidance, reason=reason, annotations=annotations or {})
+
+    @classmethod
+    def block(
+        cls,
+        reply: str | None = None,
+        *,
+        guidance: str | None = None,
+        reason: str | None = None,
+        escalate: bool = False,
+        annotations: Annotations | None = None,
+    ) -> Verdict:
+        """Stop it, and say `reply` or the refusal. With `guidance` the model writes instead."""
+        return cls(
+            "block",
+            reply=reply,
+            guidance=guidance,
+            reason=reason,
+            escalate=escalate,
+            annotations=annotations or {},
+        )
+
+    @classmethod
+    def respond(
+        cls,
+        text: str,
+        *,
+        reason: str | None = None,
+        escalate: bool = False,
+        annotations: Annotations | None = None,
+    ) -> Verdict:
+        """Answer in the place of the model, or of the tool."""
+        return cls(
+            "respond", reply=text, reason=reason, escalate=escalate, annotations=annotations or {}
+        )
+
+    @classmethod
+    def rewrite(
+        cls,
+        value: Any,
+        *,
+        reason: str | None = None,
+        escalate: bool = False,
+        annotations: Annotations | None = None,
+    ) -> Verdict:
+        """Replace the text, the arguments (a dict) or the result. Later orbitals see `value`."""
+        return cls(
+            "rewrite", reason=reason, escalate=escalate, annotations=annotations or {}, value=value
+        )
+
+    @classmethod
+    def ask(
+        cls,
+        reason: str | None = None,
+        *,
+        reply: str | None = None,
+        escalate: bool = False,
+        annotations: Annotations | None = None,
+    ) -> Verdict:
+        """Have a person approve the call. Later orbitals may still block or rewrite it.
+
+        The person is told `reply`, or else `reason`. Only `reply` may quote the call.
+        """
+        return cls(
+            "ask", reply=reply, reason=reason, escalate=escalate, annotations=annotations or {}
+        )
 
 
 @dataclass(frozen=True)
@@ -120,8 +232,8 @@ class Orbital(ABC):
     async def check(self, ctx: OrbitalContext) -> Verdict:
         """Judge `ctx.message`. Work that blocks belongs in a thread."""
 
-    def bind(self, connector: Connector[Any]) -> None:  # noqa: B027 (most orbitals need none)
-        """Called with the atom's connector when an engine is made."""
+    def bind(self, connector: Any) -> None:  # noqa: B027 (most orbitals need none)
+        """Called with the atom's `Connector` when an engine is made."""
 
     def config(self) -> dict[str, Any]:
         """The settings that decide its verdicts. A subclass adds its own."""
@@ -152,6 +264,24 @@ class Orbital(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={getattr(self, 'name', None)!r})"
+
+
+def instant(max_chars: float = math.inf) -> Callable[[CheckT], CheckT]:
+    """Declare that a `check` ends at once, awaiting nothing, on a text of up to `max_chars`.
+
+    It then runs with no task and no timeout, which cost several times what a cheap check does. The
+    promise is the function's, so a subclass that overrides or wraps it does not inherit it.
+    """
+
+    def declare(check: CheckT) -> CheckT:
+        _instant_chars[check] = max_chars
+        return check
+
+    return declare
+
+
+def is_instant(one: Orbital, chars: int) -> bool:
+    return chars <= _instant_chars.get(getattr(one.check, "__func__", None), -1)
 
 
 def _stable(value: object) -> object:

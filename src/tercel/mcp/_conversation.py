@@ -14,10 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tercel._settings import DEFAULT_LIMITS
-from tercel.guards import CallBudgetOrbital, Engine, ResultDecision, TurnState, _builtin
-from tercel.guards._blocking import BlockingTurn
-from tercel.guards._builtin._options import covers
-from tercel.guards._turn import new_id
+from tercel.guards import BlockingTurn, CallBudgetOrbital, Engine, ResultDecision, TurnState, new_id
 from tercel.messages import Message, ToolCall
 from tercel.routing._syntax import format_call
 from tercel.tools._render import cut
@@ -120,8 +117,8 @@ def _calls_needed(engine: Engine, tool: str) -> int:
     """How many of `tool`'s calls the guards must see. The rule for untrusted results needs one."""
     needs = [1]
     for one in (*engine.atom.call_orbitals, *engine.atom.result_orbitals):
-        if isinstance(one, CallBudgetOrbital) and covers(one.tools, tool):
+        if isinstance(one, CallBudgetOrbital) and one.covers(tool):
             needs.append(one.per_conversation or 0)
-        if not type(one).__module__.startswith(_builtin.__name__):
+        if not type(one).__module__.startswith("tercel.guards._builtin."):
             needs.append(_CALLS_FOR_OWN_ORBITALS)  # There is no telling what it counts.
     return max(needs)

@@ -20,7 +20,7 @@ from tercel import __version__
 from tercel._runtime import acall, wait
 from tercel.agent import Agent
 from tercel.errors import CallError, ErrorInfo
-from tercel.guards import Atom, ResultDecision
+from tercel.guards import Atom, Engine, ResultDecision
 from tercel.mcp._conversation import Conversation, Pause
 from tercel.messages import ToolCall
 from tercel.models import DEFAULT_MODEL
@@ -89,7 +89,7 @@ class _Service:
             self._engine = source.create_engine()
         else:
             self._engine = (source if isinstance(source, Agent) else plain).engine
-        self._pausing_engine = replace(self._engine.atom, approve=None).create_engine()
+        self._pausing_engine = Engine(replace(self._engine.atom, approve=None))
         self._listed = [_describe(tool) for tool in self._engine.tools]
         self._sessions: dict[str, Conversation] = {}
 

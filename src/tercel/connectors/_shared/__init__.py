@@ -15,9 +15,16 @@ from tercel.connectors._shared._steps import (
     result_of,
     with_guidance,
 )
-from tercel.guards._chain import as_json
-from tercel.guards._connector import Connector, ModelT, generate_with, render_guidance
-from tercel.guards._turn import read_call, read_saved, write_call
+from tercel.guards import (
+    Connector,
+    ModelT,
+    as_json,
+    generate_with,
+    read_call,
+    read_saved,
+    render_guidance,
+    write_call,
+)
 from tercel.tools._injected import injected_values
 
 __all__ = [

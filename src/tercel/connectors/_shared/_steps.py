@@ -11,8 +11,14 @@ from typing import Any, Generic, TypeVar
 
 from tercel._runtime import acall
 from tercel.errors import ErrorInfo
-from tercel.guards import BlockingTurn, CallDecision, Engine, ResultDecision, TurnState
-from tercel.guards._connector import render_guidance
+from tercel.guards import (
+    BlockingTurn,
+    CallDecision,
+    Engine,
+    ResultDecision,
+    TurnState,
+    render_guidance,
+)
 from tercel.messages import CallResult, Message, ToolCall, new_call_id
 from tercel.tools._render import describe_exception
 

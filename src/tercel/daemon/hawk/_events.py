@@ -7,7 +7,7 @@ import re
 from tercel.agent import CallFinished, CallStarted
 from tercel.daemon._http import ApiError, Data, to_json
 from tercel.daemon.turns import call_record
-from tercel.guards._turn import write_call
+from tercel.guards import write_call
 from tercel.messages import TextDelta
 from tercel.wire import unsaid
 

@@ -20,8 +20,7 @@ from tercel.daemon._daemon import RecentReplies
 from tercel.daemon.openai._request import Order
 from tercel.daemon.turns import History
 from tercel.errors import CallError
-from tercel.guards import CallDecision
-from tercel.guards._serving import for_client, span_of
+from tercel.guards import CallDecision, ClientEngine
 from tercel.messages import Message, TextDelta, ToolCall, Usage
 from tercel.routing import Decision, Router
 from tercel.routing._chat import ChatRequest, _made_this_turn, achat, finish_reason
@@ -54,10 +53,10 @@ class Turn:
         self, agent: Agent, order: Order, recent_replies: RecentReplies, show: Callable[[str], None]
     ) -> None:
         self._order, self._show = order, show
-        self._engine = for_client(agent.engine, order.tools.registry)
+        self._engine = ClientEngine(agent.engine, order.tools.registry)
         self.state = self._engine.start_turn()
         self.history = History(self._engine, self.state, recent_replies)
-        self.router = TurnRouter(agent.router, span_of(self.state))
+        self.router = TurnRouter(agent.router, self.state.span)
 
     async def take(self) -> Outcome:
         async with aborting(self._engine, self.state):

@@ -18,10 +18,7 @@ from tercel._runtime import wait
 from tercel.connectors._shared import Arrival
 from tercel.daemon._daemon import RecentReplies
 from tercel.daemon.turns._options import TurnOptions
-from tercel.guards import Engine, InputDecision, OrbitalResult, TurnState
-from tercel.guards._serving import annotate, check_earlier, earlier_turn
-from tercel.guards._sides import Transcript
-from tercel.guards._turn import new_id
+from tercel.guards import ClientEngine, InputDecision, OrbitalResult, Transcript, TurnState, new_id
 from tercel.messages import CallResult, Message, ToolCall
 from tercel.wire.hawk import ChatRequest
 
@@ -37,7 +34,7 @@ class History:
         verdicts: those of the checks that are not the turn's own.
     """
 
-    engine: Engine
+    engine: ClientEngine
     turn: TurnState
     recent_replies: RecentReplies
     messages: list[Message] = field(default_factory=list)
@@ -80,7 +77,7 @@ class History:
         """`text` as the input orbitals leave it, or `None` if one of them stops it."""
         if not (self.engine.atom.input_orbitals and text.strip()):
             return text
-        passed = await check_earlier(self.engine, turn or self._aside(), text, self._seen)
+        passed = await self.engine.check_earlier(turn or self._aside(), text, self._seen)
         self.altered += indexes if passed != text else []
         return passed
 
@@ -103,7 +100,7 @@ class History:
         self._seen.extend([message])
 
     def _aside(self) -> TurnState:
-        return earlier_turn(self.turn, self.verdicts)
+        return self.turn.aside(self.verdicts)
 
     def _or_placeholder(self, text: str | None) -> str:
         return self.engine.atom.blocked_placeholder if text is None else text
@@ -129,7 +126,7 @@ class History:
             return engine.atom.blocked_placeholder if engine.enforces("result") else message.content
         call = calls.popleft()
         if engine.atom.result_orbitals:
-            await annotate(engine, turn, call, self._seen)
+            await engine.annotate(turn, call, self._seen)
         elif turn is not self.turn:  # This turn's results also count towards its budget of calls.
             return message.content
         result = CallResult(call.name, call.arguments, call.id, result=message.content)

@@ -11,8 +11,7 @@ from tercel.agent import Agent
 from tercel.agent._steering import Steering
 from tercel.daemon._http import Data, invalid_chat
 from tercel.errors import TercelError
-from tercel.guards import Engine, OrbitalResult, TurnState
-from tercel.guards._serving import Marks, for_client, marks_after, restore_marks
+from tercel.guards import ClientEngine, Marks, OrbitalResult, TurnState
 from tercel.messages import Message
 from tercel.routing._checking import check_size
 from tercel.routing._job import Choice
@@ -43,7 +42,7 @@ class TurnOptions:
         objections: the verdicts against its `messages` and its `system_prompt`.
     """
 
-    engine: Engine
+    engine: ClientEngine
     steering: Steering
     max_steps: int
     kept: Data
@@ -58,22 +57,21 @@ class TurnOptions:
         """Tell the turn what this request distrusts, and what `marks_to_keep` left in `about`."""
         kept = _marks_in(about)
         marks = kept._replace(untrusted=[*self.untrusted, *kept.untrusted])
-        restore_marks(self.engine, state, marks)
+        self.engine.restore_marks(state, marks)
 
 
 def options_for(agent: Agent, request: ChatRequest) -> TurnOptions:
     """Raises `ApiError` or `ToolDefinitionError` for what cannot be done."""
     own, is_dry = agent.engine.tools, bool(request.dry_run)
     theirs = [client_tool(schema.model_dump()) for schema in request.tools or ()]
-    engine, tools = agent.engine, own
+    tools = own
     if is_dry and request.tools is not None:
         tools = Registry(theirs, limits=agent.router.limits)
     elif theirs:
         names = {tool.name for tool in theirs}
         others = [tool for tool in own if tool.name not in names]
         tools = Registry([*others, *theirs], limits=agent.router.limits)
-    if tools is not own or _is_supervised(request):
-        engine = for_client(engine, tools, supervised=_is_supervised(request))
+    engine = ClientEngine(agent.engine, tools, supervised=_is_supervised(request))
     choice, required = _read_choice(request.tool_choice or "", tools)
     steering = Steering(
         instructions=request.system_prompt,
@@ -96,7 +94,7 @@ def marks_to_keep(agent: Agent, state: TurnState, messages: Sequence[Message], a
     A later request may lack the tool or its mark. A result that came in `messages` is not even
     stored, though the reply that it shaped is.
     """
-    return marks_after(agent.engine, state, messages, _marks_in(about))._asdict()
+    return ClientEngine(agent.engine).marks_after(state, messages, _marks_in(about))._asdict()
 
 
 def client_tool(schema: Data) -> Tool:

@@ -19,8 +19,7 @@ from tercel.daemon._jobs import Job, as_failure
 from tercel.daemon.turns._options import TurnOptions
 from tercel.daemon.turns._transcript import unanswered
 from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.guards import BlockingTurn, OrbitalResult, TurnReport, TurnState
-from tercel.guards._turn import write_call
+from tercel.guards import BlockingTurn, OrbitalResult, TurnReport, TurnState, write_call
 from tercel.messages import CallResult, Message
 from tercel.storage import Session
 from tercel.tools import render_result

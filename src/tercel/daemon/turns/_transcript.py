@@ -13,7 +13,7 @@ from typing import Any
 from tercel._settings import Limits
 from tercel.daemon._http import Data
 from tercel.daemon.turns._options import check_history
-from tercel.guards._turn import read_call, write_call
+from tercel.guards import read_call, write_call
 from tercel.messages import Message, ToolCall, as_messages
 from tercel.wire import hawk as wire
 

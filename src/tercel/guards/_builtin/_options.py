@@ -8,7 +8,7 @@ from typing import Literal
 
 from tercel._settings import require_names
 from tercel.errors import TercelConfigError
-from tercel.guards._verdict import Annotations, Verdict
+from tercel.guards._orbital import Annotations, Verdict
 
 CallAction = Literal["block", "ask"]
 

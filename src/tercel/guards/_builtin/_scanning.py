@@ -22,9 +22,7 @@ from tercel.guards._builtin._options import (
     require_choice,
     tool_names,
 )
-from tercel.guards._instant import has_no_loop, instant
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
-from tercel.guards._verdict import Verdict
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict, instant
 from tercel.messages import CallResult
 from tercel.tools import jsonable
 
@@ -102,7 +100,7 @@ class ScanningOrbital(Orbital):
     async def check(self, ctx: OrbitalContext) -> Verdict:
         if ctx.call and not covers(self.tools, ctx.call.name):
             return Verdict.allow(annotations={"found": {}})
-        if len(ctx.message) <= _MAX_CHARS_IN_LOOP or has_no_loop.get():
+        if len(ctx.message) <= _MAX_CHARS_IN_LOOP:
             return self._judge(ctx)
         return await acall(lambda: self._judge(ctx))
 

@@ -18,8 +18,7 @@ from tercel.guards._builtin._options import (
     stop_call,
     tool_names,
 )
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
-from tercel.guards._verdict import Verdict
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
 from tercel.tools import jsonable
 from tercel.tools._json import show_all
 

@@ -16,9 +16,7 @@ from tercel.guards._builtin._options import (
     stop_call,
     tool_names,
 )
-from tercel.guards._instant import instant
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
-from tercel.guards._verdict import Verdict
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict, instant
 from tercel.messages import Message, ToolCall
 
 
@@ -61,10 +59,13 @@ class CallBudgetOrbital(Orbital):
         self.action = action
         self.reply = require_text("reply", reply)
 
+    def covers(self, tool: str) -> bool:
+        return covers(self.tools, tool)
+
     @instant()
     async def check(self, ctx: OrbitalContext) -> Verdict:
         assert ctx.call is not None
-        if not covers(self.tools, ctx.call.name):
+        if not self.covers(ctx.call.name):
             return Verdict.allow()
         own = ctx.call.name
 
@@ -72,7 +73,7 @@ class CallBudgetOrbital(Orbital):
             return Counter(
                 call.id
                 for call in calls
-                if (call.name == own if self.per_tool else covers(self.tools, call.name))
+                if (call.name == own if self.per_tool else self.covers(call.name))
             )
 
         # The history may already hold some of this turn's calls, which their ids show. Only

@@ -17,10 +17,9 @@ from tercel._runtime import acall
 from tercel._settings import require_count, require_names, require_type
 from tercel.backends import Backend, open_backend
 from tercel.errors import TercelConfigError
+from tercel.guards._atom import Connector, generate_with
 from tercel.guards._builtin._leaning import Leaning
-from tercel.guards._connector import Connector, generate_with
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
-from tercel.guards._verdict import Verdict
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
 from tercel.routing import Router
 from tercel.tracing import add_event
 

@@ -15,9 +15,7 @@ from tercel.guards._builtin._options import (
     require_some,
     stop_call,
 )
-from tercel.guards._instant import instant
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
-from tercel.guards._verdict import Verdict
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict, instant
 
 
 class ToolListOrbital(Orbital):

@@ -17,8 +17,7 @@ from tercel._settings import require_names, require_type
 from tercel.errors import TercelConfigError
 from tercel.guards._builtin._folding import fold
 from tercel.guards._builtin._options import reply_or_guidance, require_text
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
-from tercel.guards._verdict import Verdict
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
 from tercel.models import Encoder, default_encoder
 from tercel.routing._vectors import encode_once
 

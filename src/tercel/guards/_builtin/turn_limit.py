@@ -6,9 +6,7 @@ from typing import Any, Unpack
 
 from tercel._settings import require_count
 from tercel.guards._builtin._options import require_text
-from tercel.guards._instant import instant
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions
-from tercel.guards._verdict import Verdict
+from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict, instant
 
 
 class TurnLimitOrbital(Orbital):

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
 from unittest import SkipTest
 
-from tercel.guards._connector import Connector
+from tercel.guards import Connector
 from tercel.messages import Message, ToolCall
 
 Reply = str | Sequence[ToolCall]

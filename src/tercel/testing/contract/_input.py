@@ -8,8 +8,8 @@ from tercel.guards import (
     Knowledge,
     TurnLimitOrbital,
     Verdict,
+    render_guidance,
 )
-from tercel.guards._connector import render_guidance
 from tercel.testing.contract._scene import INSTRUCTIONS, Rules, Spy, in_order, rule, text_of
 
 

@@ -1,18 +1,20 @@
-"""What is told about a turn. Text appears only as far as `capture_content` allows."""
+"""What the engine gives back: a decision for each check, and a report for each turn.
+
+Text appears in a report only as far as `capture_content` allows.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from tercel.guards._orbital import ErrorPolicy, Side
-from tercel.guards._verdict import Action
-from tercel.messages import well_formed
-from tercel.tools import jsonable
+from tercel.guards._orbital import Action, ErrorPolicy, Side
+from tercel.messages import CallResult, ToolCall, well_formed
+from tercel.tools import Tool, jsonable
 
 Capture = Literal["none", "hash", "full"]
 OutputKind = Literal["accept", "replace", "regenerate"]
@@ -109,3 +111,58 @@ class Recorder:
         if isinstance(value, list):
             return [self._texts_in(item) for item in value]
         return self.text(value) if isinstance(value, str) else value
+
+
+@dataclass(frozen=True)
+class InputDecision:
+    """`message` is what the history and the model get in the place of the user's text.
+
+    `proceed` and `guided_refusal` call the model with `guidance`; `reply` says `reply` instead.
+    `redact_user_message` says that `message` is the placeholder.
+    """
+
+    kind: Literal["proceed", "reply", "guided_refusal"]
+    message: str
+    _: KW_ONLY
+    guidance: tuple[str, ...] = ()
+    reply: str | None = None
+    redact_user_message: bool = False
+
+
+@dataclass(frozen=True)
+class OutputDecision:
+    """`accept` and `replace` say `text`. `regenerate` calls the model again with `guidance`."""
+
+    kind: OutputKind
+    text: str | None = None
+    _: KW_ONLY
+    guidance: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CallDecision:
+    """`run` and `ask` are about `call`, rewrites included. `skip` puts `result` in its place.
+
+    `reason` says why a person is asked. `tool` has the atom's marks, and is for `run_result`.
+    """
+
+    kind: Literal["run", "skip", "ask"]
+    call: ToolCall
+    _: KW_ONLY
+    result: CallResult | None = None
+    reason: str | None = None
+    tool: Tool | None = None
+
+
+@dataclass(frozen=True)
+class ResultDecision:
+    """`result` is what the caller may see, and `text` is the same for the model, uncut.
+
+    `tool_error` is the code of the tool's own error, which an orbital may have replaced.
+    """
+
+    kind: Literal["accept", "replace"]
+    result: CallResult
+    text: str
+    _: KW_ONLY
+    tool_error: str | None = None

@@ -1,0 +1,435 @@
+"""The state of one turn, and every change to it. No other file writes to a `TurnState`.
+
+    started -> checking -> open <-> checking -> settled -> closed
+
+The input check opens a turn, or settles it with an orbital's reply. While it is open, calls and
+results are checked. A draft's check settles it, or leaves it open for another draft. A paused turn
+is saved and closed, and loads as an open one. An error closes a turn in any phase.
+
+The engine has no state of its own, so it serves many turns at once.
+"""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeVar
+
+from tercel.errors import TercelConfigError
+from tercel.guards._orbital import Annotations, OrbitalContext, Side
+from tercel.guards._results import (
+    CallDecision,
+    FinalAction,
+    OrbitalResult,
+    OutputAttempt,
+    OutputKind,
+    Recorder,
+    TurnReport,
+)
+from tercel.messages import CallResult, Message, MessageLike, ToolCall, as_messages
+from tercel.tools import Tool, jsonable
+from tercel.tools._repeats import is_same_call
+from tercel.tracing import Span
+
+T = TypeVar("T")
+Phase = Literal["started", "checking", "open", "settled", "closed"]
+Ending = Literal["paused", "answered"]
+History = Iterable[MessageLike]
+Notes = dict[str, Annotations]
+
+_FORMAT_VERSION = 1
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
+
+
+class Transcript:
+    """A history that is sorted as it grows, so that many checks need not each read it again.
+
+    Attributes:
+        steps: what the call and result orbitals are shown.
+        words: what the input and output orbitals are shown.
+    """
+
+    def __init__(self, messages: Iterable[Message] = ()) -> None:
+        self.steps: list[Message] = []
+        self.words: list[Message] = []
+        self.extend(messages)
+
+    def extend(self, messages: Iterable[Message]) -> None:
+        steps = [one for one in messages if one.role != "system"]
+        self.steps += steps
+        self.words += [one for one in steps if one.role != "tool" and not one.calls]
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self.steps)
+
+
+@dataclass
+class Question:
+    """A request for approval. Models reuse ids, so it holds the call that it is about.
+
+    Attributes:
+        proposed: the call as the model made it.
+        shown: the same after rewrites, which is what an approval lets run.
+        is_taken: a check has acted on `answer`. Only a resumed turn checks a call twice, so until
+            then another of this id, even an equal one, is a new call.
+    """
+
+    proposed: ToolCall
+    shown: ToolCall
+    answer: bool | None = None
+    is_taken: bool = False
+
+
+@dataclass
+class _Draft:
+    text: str
+    results: list[OrbitalResult] = field(default_factory=list)
+    decision: OutputKind | None = None
+
+
+@dataclass(eq=False)
+class TurnState:
+    """A connector passes this back to the engine, reads its properties, and may `save` it.
+
+    The other methods are the engine's.
+
+    Attributes:
+        guidance: all that the turn's next model call should be given.
+        report: set once the turn has ended.
+        span: the turn's, for those of its model calls to name as their parent.
+    """
+
+    turn_id: str
+    conversation_id: str
+    _: KW_ONLY
+    guidance: tuple[str, ...] = ()
+    report: TurnReport | None = None
+    span: Span = field(default_factory=Span)
+    _phase: Phase = "started"
+    _started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    _started: float = field(default_factory=time.perf_counter)
+    _message: str | None = None
+    _reply: str | None = None
+    _action: FinalAction | None = None
+    _is_refusing: bool = False
+    _is_tainted: bool = False
+    _has_veto: bool = False
+    _untrusted: frozenset[str] = frozenset()
+    _annotations: Notes = field(default_factory=dict)
+    _checks: list[OrbitalResult] = field(default_factory=list)
+    _drafts: list[_Draft] = field(default_factory=list)
+    _done: list[ToolCall] = field(default_factory=list)
+    # These are keyed by a call's id. `_calls` are the step's that have no result yet, in order.
+    _calls: dict[str, ToolCall] = field(default_factory=dict)
+    _call_annotations: dict[str, Notes] = field(default_factory=dict)
+    _questions: dict[str, Question] = field(default_factory=dict)
+    _after_failure: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def pending(self) -> tuple[ToolCall, ...]:
+        """The calls that wait for a person's answer."""
+        return tuple(one.shown for one in self._questions.values() if one.answer is None)
+
+    @property
+    def is_refusing(self) -> bool:
+        """Whether the model is to write a refusal. Offer it no tools: every call is vetoed."""
+        return self._is_refusing
+
+    @property
+    def is_tainted(self) -> bool:
+        """Whether the conversation has held an untrusted result. See `Engine.start_turn`."""
+        return self._is_tainted
+
+    @property
+    def untrusted(self) -> frozenset[str]:
+        """The names of untrusted tools that the atom does not know."""
+        return self._untrusted
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the turn has its reply, from an input orbital or past the output orbitals."""
+        return self._phase == "settled"
+
+    @property
+    def action(self) -> FinalAction | None:
+        """How the settled reply came about, as the report's `final_action` will say."""
+        return self._action
+
+    @property
+    def can_finish(self) -> bool:
+        """Whether it has a reply or calls to end on, so that `finish_turn` needs no `ending`."""
+        return self.is_settled or (self._phase == "open" and bool(self._call_annotations))
+
+    @property
+    def call_annotations(self) -> Mapping[str, Notes]:
+        """What the call orbitals said of each call, by its id."""
+        return self._call_annotations
+
+    @property
+    def retries(self) -> int:
+        return sum(draft.decision == "regenerate" for draft in self._drafts)
+
+    def context(
+        self,
+        side: Side,
+        text: str,
+        history: History,
+        call: ToolCall | None = None,
+        tool: Tool | None = None,
+    ) -> OrbitalContext:
+        """What `side`'s orbitals are shown."""
+        seen = history if isinstance(history, Transcript) else Transcript(as_messages(history))
+        calls = list(self._calls.values())
+        earlier = calls[: self._position(call.id)] if call else calls
+        annotations = self._call_annotations.get(call.id) if call and side == "result" else None
+        return OrbitalContext(
+            side,
+            text,
+            history=tuple(seen.words if call is None else seen.steps),
+            annotations=annotations or self._annotations,
+            attempt=len(self._drafts) + 1 if side == "output" else 1,
+            turn_id=self.turn_id,
+            conversation_id=self.conversation_id,
+            call=call,
+            tool=tool,
+            earlier_calls=(*self._done, *earlier),
+        )
+
+    def expect(self, step: str, *phases: Phase) -> None:
+        if self._phase not in phases:
+            raise RuntimeError(f"{step} was called out of order: the turn is {self._phase}.")
+
+    def trace(self, span: Span) -> None:
+        self.span = span
+
+    def record(self, result: OrbitalResult) -> None:
+        (self._drafts[-1].results if result.side == "output" else self._checks).append(result)
+
+    def distrust(self, names: Iterable[str] = (), *, tainted: bool = False) -> None:
+        self._untrusted = self._untrusted.union(names)
+        self._is_tainted |= tainted
+
+    # The user's message and the reply.
+
+    def begin_input(self, message: str) -> None:
+        self._phase, self._message = "checking", message
+
+    def open(self, notes: Notes, guidance: Iterable[str] = (), *, refusing: bool = False) -> None:
+        self._phase, self._annotations = "open", notes
+        self.guidance, self._is_refusing = tuple(guidance), refusing
+
+    def begin_draft(self, text: str) -> None:
+        self._phase = "checking"
+        self._drafts.append(_Draft(text))
+
+    def reject_draft(self, guidance: str) -> None:
+        self._drafts[-1].decision = "regenerate"
+        self._phase, self.guidance = "open", (*self.guidance, guidance)
+
+    def pass_draft(self, kind: OutputKind, *, vetoed: bool) -> None:
+        """The draft was no reply, so the turn stays open."""
+        self._drafts[-1].decision, self._phase = kind, "open"
+        self._has_veto |= vetoed
+
+    def settle(self, reply: str, action: FinalAction | None, kind: OutputKind = "accept") -> None:
+        """With no `action`, `reply` is the model's."""
+        if self._drafts:
+            self._drafts[-1].decision = kind
+        self._phase, self._reply, self._action = "settled", reply, action or self._spoken()
+
+    def reopen(self) -> None:
+        self.expect("reopen_output", "settled")
+        if not self._drafts:
+            raise RuntimeError("reopen_output was called on a turn that its input settled.")
+        self._phase, self._action, self._reply = "open", None, None
+
+    # Calls and results.
+
+    def take_answer(self, call: ToolCall, approved: bool | None) -> Question | None:
+        """The answered question about this very call. Any other under its id is dropped."""
+        if (question := self._questions.get(call.id)) is None:
+            return None
+        if question.is_taken or not is_same_call(question.proposed, call):
+            self.drop(call.id)
+            return None
+        if approved is not None:
+            question.answer = approved is True and question.answer is not False
+        if question.answer is None:
+            del self._questions[call.id]
+            return None
+        question.is_taken = True
+        return question
+
+    def begin_call(self, call: ToolCall) -> None:
+        """It counts from now, for checks that start while its own runs."""
+        self._calls[call.id] = call
+
+    def ask(self, proposed: ToolCall, shown: ToolCall, answer: bool | None = None) -> None:
+        self._questions[shown.id] = Question(proposed, shown, answer, is_taken=answer is not None)
+
+    def decide(self, decision: CallDecision, notes: Notes | None = None) -> None:
+        call, error = decision.call, decision.result and decision.result.error
+        self.annotate({call.id: self._annotations if notes is None else notes})
+        self._has_veto |= bool(error and error.code == "E_BLOCKED")
+        if decision.kind == "skip":
+            self._calls.pop(call.id, None)
+        else:
+            self._calls[call.id] = decision.call
+
+    def annotate(self, notes: Mapping[str, Notes]) -> None:
+        self._call_annotations.update(notes)
+
+    def is_running(self, call: ToolCall) -> bool:
+        """Whether `call` has been let through, and has no result yet."""
+        return call.id in self._calls
+
+    def fail(self, call: ToolCall, later: Iterable[str] | None = None) -> None:
+        """Mark the calls that follow a failed one in its step, or those with the ids `later`."""
+        for call_id in list(self._calls)[self._position(call.id) + 1 :] if later is None else later:
+            self._after_failure.setdefault(call_id, call.name)
+
+    def failure_before(self, call: ToolCall) -> str | None:
+        """The name of an earlier call of its step that failed."""
+        return self._after_failure.get(call.id)
+
+    def finish_call(self, result: CallResult, *, vetoed: bool) -> None:
+        self._has_veto |= vetoed
+        self._done.append(result)
+        self.drop(result.id)
+
+    def end_step(self) -> None:
+        """A call that has no result by now never ran, and its approval lapses."""
+        self.drop(*self._calls, *self._questions, *self._after_failure)
+
+    def drop(self, *call_ids: str) -> None:
+        for call_id in call_ids:
+            for by_id in (self._calls, self._questions, self._after_failure):
+                by_id.pop(call_id, None)
+
+    def _position(self, call_id: str) -> int:
+        return [*self._calls, call_id].index(call_id)
+
+    # The end.
+
+    def finish(self, ending: Ending | None, atom_name: str, recorder: Recorder) -> TurnReport:
+        self.expect("finish_turn", "open" if ending or self.can_finish else "settled", "settled")
+        action: FinalAction
+        if ending == "paused" or self.pending:
+            action = "paused"
+        elif self._action or ending:
+            action = self._action or self._spoken()
+        else:
+            action = "blocked" if self._has_veto else "answered"
+        return self._close(action, None, atom_name, recorder)
+
+    def abort(self, error: BaseException, atom_name: str, recorder: Recorder) -> TurnReport:
+        self.expect("abort_turn", "started", "checking", "open", "settled")
+        self.span.fail(type(error).__name__)
+        self._reply = None
+        return self._close("aborted", error, atom_name, recorder)
+
+    def _spoken(self) -> FinalAction:
+        return "guided_refusal" if self._is_refusing else "answered"
+
+    def _close(
+        self, action: FinalAction, error: BaseException | None, atom_name: str, recorder: Recorder
+    ) -> TurnReport:
+        text = recorder.text
+        results = [*self._checks, *(result for draft in self._drafts for result in draft.results)]
+        self._phase = "closed"
+        self.report = TurnReport(
+            turn_id=self.turn_id,
+            conversation_id=self.conversation_id,
+            atom_name=atom_name,
+            started_at=self._started_at,
+            duration_ms=(time.perf_counter() - self._started) * 1000,
+            final_action=action,
+            escalated=any(result.escalate for result in results),
+            input=tuple(one for one in self._checks if one.side == "input"),
+            output=tuple(
+                OutputAttempt(text(one.text), tuple(one.results), one.decision)
+                for one in self._drafts
+            ),
+            calls=tuple(one for one in self._checks if one.side != "input"),
+            user_message=text(self._message),
+            final_reply=text(self._reply),
+            error_type=None if error is None else type(error).__name__,
+            error_message=None if error is None else text(str(error)),
+        )
+        reply = self._reply if self.span.wants_content else None
+        self.span.set({"tercel.final_action": action, "tercel.final_reply": reply})
+        self.span.end()
+        return self.report
+
+    # A pause.
+
+    def save(self) -> dict[str, Any]:
+        """What `Engine.resume_turn` needs after a pause, as plain JSON."""
+        questions = self._questions.values()
+        return {
+            "version": _FORMAT_VERSION,
+            "turn_id": self.turn_id,
+            "conversation_id": self.conversation_id,
+            "guidance": list(self.guidance),
+            "annotations": jsonable(self._annotations),
+            "refusing": self._is_refusing,
+            "tainted": self._is_tainted,
+            "done": [write_call(call) for call in self._done],
+            "calls": [write_call(call) for call in self._calls.values()],
+            "proposed": [write_call(one.proposed) for one in questions],
+            "asked": [write_call(one.shown) for one in questions],
+            "answers": [one.answer for one in questions],
+        } | ({"after_failure": dict(self._after_failure)} if self._after_failure else {})
+
+    @classmethod
+    def load(cls, saved: Mapping[str, Any]) -> TurnState:
+        return read_saved("the paused turn", saved, _FORMAT_VERSION, cls._read)
+
+    @classmethod
+    def _read(cls, saved: Mapping[str, Any]) -> TurnState:
+        rows = zip(saved["proposed"], saved["asked"], saved["answers"], strict=True)
+        questions = [
+            Question(read_call(made), read_call(shown), None if answer is None else answer is True)
+            for made, shown, answer in rows
+        ]
+        return cls(
+            str(saved["turn_id"]),
+            str(saved["conversation_id"]),
+            guidance=tuple(map(str, saved["guidance"])),
+            _phase="open",
+            _annotations=dict(saved["annotations"]),
+            _is_refusing=bool(saved["refusing"]),
+            _is_tainted=bool(saved["tainted"]),
+            _done=list(map(read_call, saved["done"])),
+            _calls={call.id: call for call in map(read_call, saved["calls"])},
+            _questions={one.shown.id: one for one in questions},
+            _after_failure=dict(saved.get("after_failure", {})),
+        )
+
+    def aside(self, verdicts: list[OrbitalResult]) -> TurnState:
+        """An open turn for part of this one's history. It adds to `verdicts`, and has no report."""
+        return TurnState(self.turn_id, self.conversation_id, _phase="open", _checks=verdicts)
+
+
+def read_saved(what: str, saved: Any, version: int, read: Callable[[Any], T]) -> T:
+    """`read(saved)`, or an error that says whether `what` is damaged or in another format."""
+    try:
+        if (found := saved["version"]) == version:
+            return read(saved)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise TercelConfigError(f"{what} is damaged: {error!r}.") from error
+    raise TercelConfigError(f"{what} is in format {found!r}.", hint="upgrade tercel.")
+
+
+def write_call(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "name": call.name, "arguments": jsonable(call.arguments)}
+
+
+def read_call(data: Mapping[str, Any]) -> ToolCall:
+    return ToolCall(str(data["name"]), dict(data["arguments"]), str(data["id"]))
