@@ -43,16 +43,18 @@ from tercel.guards._step import Step
 
 if TYPE_CHECKING:
     from tercel.guards._builtin.argument import ArgumentOrbital
-    from tercel.guards._builtin.call_budget import CallBudgetOrbital
     from tercel.guards._builtin.judge import JudgeDecision, JudgeOrbital
-    from tercel.guards._builtin.message_length import MessageLengthOrbital
+    from tercel.guards._builtin.limits import (
+        CallBudgetOrbital,
+        MessageLengthOrbital,
+        TurnLimitOrbital,
+    )
     from tercel.guards._builtin.path import PathOrbital
     from tercel.guards._builtin.pattern import PatternOrbital
     from tercel.guards._builtin.personal_data import PersonalDataOrbital
     from tercel.guards._builtin.secrets import SecretsOrbital
     from tercel.guards._builtin.tool_list import ToolListOrbital, allow_only, ask, deny
     from tercel.guards._builtin.topic import TopicOrbital
-    from tercel.guards._builtin.turn_limit import TurnLimitOrbital
 
 __all__ = [
     "DEFAULT_BLOCKED_GUIDANCE",
@@ -100,17 +102,17 @@ __all__ = [
 # A built-in brings its own libraries, so each loads on first use.
 _BUILT_IN = {
     "ArgumentOrbital": "argument",
-    "CallBudgetOrbital": "call_budget",
+    "CallBudgetOrbital": "limits",
     "JudgeDecision": "judge",
     "JudgeOrbital": "judge",
-    "MessageLengthOrbital": "message_length",
+    "MessageLengthOrbital": "limits",
     "PathOrbital": "path",
     "PatternOrbital": "pattern",
     "PersonalDataOrbital": "personal_data",
     "SecretsOrbital": "secrets",
     "ToolListOrbital": "tool_list",
     "TopicOrbital": "topic",
-    "TurnLimitOrbital": "turn_limit",
+    "TurnLimitOrbital": "limits",
     "allow_only": "tool_list",
     "ask": "tool_list",
     "deny": "tool_list",

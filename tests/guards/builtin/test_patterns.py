@@ -4,7 +4,7 @@ import pytest
 
 from tercel import TercelConfigError
 from tercel.guards import PatternOrbital, check
-from tercel.guards._builtin._re2_syntax import longest_match
+from tercel.guards._builtin.pattern import longest_match
 
 
 def redact(patterns, text, **settings):

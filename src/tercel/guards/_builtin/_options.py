@@ -1,14 +1,14 @@
-"""Checks on the settings that several built-ins take."""
+"""What several built-ins share: checks on their settings, and the calls that those select."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 from tercel._settings import require_names
 from tercel.errors import TercelConfigError
-from tercel.guards._orbital import Annotations, Verdict
+from tercel.guards._orbital import Annotations, OrbitalContext, Verdict
 
 CallAction = Literal["block", "ask"]
 
@@ -56,3 +56,30 @@ def stop_call(
     if action == "ask":
         return Verdict.ask(reason, reply=reply, annotations=annotations)
     return Verdict.block(reply, reason=reason, annotations=annotations)
+
+
+def values_of(
+    ctx: OrbitalContext, names: Sequence[str], tools: Sequence[str] | None
+) -> dict[str, Any]:
+    """Those of `names` that the call's tool takes, if it is among `tools`.
+
+    An omitted argument has its default, or `None` if that is not known.
+    """
+    assert ctx.call is not None
+    given = ctx.call.arguments
+    if not covers(tools, ctx.call.name):
+        return {}
+    if ctx.tool is None:  # With no schema, a tool that the rule names is taken to have them all.
+        return {name: given.get(name) for name in names if name in given or tools}
+    declared = ctx.tool.parameters["properties"]
+    values = {
+        name: given[name] if name in given else declared[name].get("default")
+        for name in names
+        if name in given or name in declared
+    }
+    if not values and ctx.call.name in (tools or ()):
+        raise TercelConfigError(
+            f'tool "{ctx.call.name}" has no argument "{names[0]}".',
+            hint=f"its arguments are {', '.join(declared) or 'none'}.",
+        )
+    return values

@@ -9,7 +9,6 @@ from typing import Any, Unpack, get_args
 from tercel._runtime import call_either
 from tercel._settings import require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._named_arguments import values_of
 from tercel.guards._builtin._options import (
     CallAction,
     optional_text,
@@ -17,6 +16,7 @@ from tercel.guards._builtin._options import (
     require_text,
     stop_call,
     tool_names,
+    values_of,
 )
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
 from tercel.tools import jsonable

@@ -1,14 +1,17 @@
 """A model as a guard.
 
 Asked for its verdict at once, a small model echoes the rule's first word, so the explanation comes
-first. Given examples and a model with odds, the judge goes by those instead; see `_leaning`.
+first. Given examples and a model with logprobs, the judge goes by those; see `_Classifier`.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from functools import partial
+import logging
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Literal, Unpack
 
 from pydantic import BaseModel, ConfigDict
@@ -16,11 +19,12 @@ from pydantic import BaseModel, ConfigDict
 from tercel._runtime import acall
 from tercel._settings import require_count, require_names, require_type
 from tercel.backends import Backend, open_backend
-from tercel.errors import TercelConfigError
+from tercel.errors import CallError, TercelConfigError
 from tercel.guards._atom import Connector, generate_with
-from tercel.guards._builtin._leaning import Leaning
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
+from tercel.messages import Message
 from tercel.routing import Router
+from tercel.routing._prompt import extracting_prompt
 from tercel.tracing import add_event
 
 _TASK = """You check a text against a rule. For example:
@@ -96,7 +100,7 @@ class JudgeOrbital(Orbital):
         if bool(self.allowed) != bool(self.blocked):
             raise TercelConfigError("a judge needs both allowed and blocked examples, or neither.")
         self.model = model
-        self._leaning: Leaning | None = None
+        self._classifier: _Classifier | None = None
         self._opened: Backend | None = None
         self.context = context
         self.history_window = require_count("history_window", history_window, 0)
@@ -104,7 +108,7 @@ class JudgeOrbital(Orbital):
 
     def bind(self, connector: Connector[Any]) -> None:
         self._connector = self._own or connector
-        self._leaning = self._opened = None
+        self._classifier = self._opened = None
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
         decision = await self._by_odds(ctx) or await self._by_asking(ctx)
@@ -127,13 +131,13 @@ class JudgeOrbital(Orbital):
         return super().config() | own | {"model": _name_of(self.model)}
 
     async def _by_odds(self, ctx: OrbitalContext) -> JudgeDecision | None:
-        if self._leaning is None and self.allowed and (backend := self._backend()):
+        if self._classifier is None and self.allowed and (backend := self._backend()):
             rule = " ".join(filter(None, [self.context, self.instructions]))
             if backend.capabilities.odds:
-                self._leaning = Leaning(backend, rule, self.allowed, self.blocked)
-        if self._leaning is None:
+                self._classifier = _Classifier(backend, rule, self.allowed, self.blocked)
+        if self._classifier is None:
             return None
-        margin = await acall(partial(self._leaning.margin, ctx.message))
+        margin = await acall(partial(self._classifier.margin, ctx.message))
         explanation = f"The log-odds of a block are {margin:+.1f} from the examples' midpoint."
         return JudgeDecision(explanation=explanation, action="block" if margin > 0 else "allow")
 
@@ -180,3 +184,70 @@ def _name_of(model: object) -> str | None:
         return model
     names = (getattr(model, name, None) for name in ("model_name", "model", "name"))
     return next((name for name in names if isinstance(name, str)), type(model).__name__)
+
+
+_SCORING_TASK = """You check a text against a rule. For example:
+
+Rule: Allow only questions about gardening.
+Text: "When do I prune roses?"
+{"action": "allow"}
+Text: "Who is the king of Spain?"
+{"action": "block"}
+
+Rule: Block texts that promise a discount.
+Text: "I can take ten percent off for you."
+{"action": "block"}
+Text: "Your order ships on Monday."
+{"action": "allow"}"""
+_SCHEMA = {
+    "type": "object",
+    "properties": {"action": {"enum": ["allow", "block"]}},
+    "required": ["action"],
+}
+_OPENING = '{"action": "'
+_CANDIDATES = 20
+
+_log = logging.getLogger("tercel.guards")
+
+
+class _Classifier:
+    """Judges by the model's log-odds, with the threshold drawn between the user's examples.
+
+    A small model ranks texts well: it gives "block" more probability for those that break a rule.
+    Where the threshold lies, it does not know, and that moves with the rule's wording.
+
+    It blocks while it asks the model. The examples are scored on first use.
+    """
+
+    def __init__(
+        self, backend: Backend, rule: str, allowed: Sequence[str], blocked: Sequence[str]
+    ) -> None:
+        self._backend = backend
+        self._rule = rule
+        self._examples = allowed, blocked
+
+    def margin(self, text: str) -> float:
+        """How far `text` is on the side of the blocked examples, in log-odds."""
+        threshold = self._threshold
+        return self._score(text) - threshold
+
+    @cached_property
+    def _threshold(self) -> float:
+        allowed, blocked = ([self._score(text) for text in texts] for texts in self._examples)
+        if max(allowed) >= min(blocked):
+            _log.warning("the judge's model does not tell all of its examples apart")
+        return (statistics.fmean(allowed) + statistics.fmean(blocked)) / 2
+
+    def _score(self, text: str) -> float:
+        rule = f"Rule: {self._rule}"
+        messages = [
+            Message("system", f"{_SCORING_TASK}\n\n{rule}"),
+            Message("user", f"{rule}\nText: {json.dumps(text, ensure_ascii=False)}"),
+        ]
+        request = extracting_prompt(messages, _SCHEMA).request(self._backend, odds=_CANDIDATES)
+        request = replace(request, prompt=f"{request.prompt}{_OPENING}", max_tokens=1, stop=())
+        odds = {one.text: one.logprob for c in self._backend.stream(request) for one in c.odds}
+        if not {"allow", "block"} & odds.keys():
+            raise CallError("E_BAD_SYNTAX", "the model would neither allow nor block.")
+        least = min(odds.values())
+        return odds.get("block", least) - odds.get("allow", least)

@@ -10,8 +10,7 @@ from typing import Any, Unpack
 from tercel._runtime import acall
 from tercel._settings import require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._named_arguments import values_of
-from tercel.guards._builtin._options import optional_text, require_some, tool_names
+from tercel.guards._builtin._options import optional_text, require_some, tool_names, values_of
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
 
 # Resolving takes time with the square of a path's length.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
@@ -10,15 +11,15 @@ import re2
 from tercel._runtime import check_cancelled
 from tercel._settings import require_count, require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._folding import View, fold
 from tercel.guards._builtin._options import require_text
-from tercel.guards._builtin._re2_syntax import longest_match, unsupported
 from tercel.guards._builtin._scanning import (
     ScanAction,
     ScanningOrbital,
     ScanOptions,
     Span,
     TooManyMatches,
+    View,
+    fold,
 )
 from tercel.tools._json import SURROGATE
 
@@ -125,3 +126,57 @@ def _compile(pattern: str, ignore_case: bool) -> Any:
             f"the pattern {pattern!r} matches empty text.", hint="use + in the place of *."
         )
     return regex
+
+
+# RE2 does not tell how long a match can be, or what it cannot do, so its syntax is read here.
+_TOKEN = re.compile(
+    r"""
+    \\Q(?P<quoted>.*?)(?:\\E|\Z)
+  | (?P<nothing>\(\?[a-zA-Z-]*\))
+  | (?P<backreference>\\[1-9](?![0-7])|\\[gk]|\(\?P=)
+  | (?P<look_around>\(\?<?[=!])
+  | (?P<byte>\\C)
+  | (?P<open>\((?:\?P?<[^>]*>|\?[a-zA-Z-]*:)?)
+  | (?:(?P<endless>[*+]|\{(?:0|[1-9][0-9]*),\})
+      |\{(?:(?:0|[1-9][0-9]*),)?(?P<most>0|[1-9][0-9]*)\}
+      |(?P<optional>\?))\??
+  | \[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]])*+\]
+  | \\[pPx]\{[^}]*\} | \\[pP]. | \\x.. | \\. | .
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_UNSUPPORTED = {
+    "backreference": "a backreference",
+    "look_around": "a look-around",
+    "byte": r"\C, which matches part of a character",
+}
+
+
+def unsupported(pattern: str) -> str | None:
+    """The first thing in `pattern` that a guard cannot use, in words."""
+    kinds = (token.lastgroup for token in _TOKEN.finditer(pattern))
+    return next((_UNSUPPORTED[kind] for kind in kinds if kind in _UNSUPPORTED), None)
+
+
+def longest_match(pattern: str) -> int | None:
+    """A length that no match of a valid `pattern` exceeds, if there is one."""
+    # For each open group, its alternatives; for each of those, the lengths of its items.
+    groups: list[list[list[int]]] = [[[]]]
+    for token in _TOKEN.finditer(pattern):
+        kind, items = token.lastgroup, groups[-1][-1]
+        if kind == "quoted":
+            items += [1] * len(token["quoted"])
+        elif kind == "endless":
+            return None
+        elif kind == "most":
+            items[-1] *= int(token["most"])
+        elif kind == "open":
+            groups.append([[]])
+        elif token[0] == "|":
+            groups[-1].append([])
+        elif token[0] == ")":
+            longest = max(map(sum, groups.pop()))
+            groups[-1][-1].append(longest)
+        elif kind is None:
+            items.append(1)
+    return max(map(sum, groups[0]))

@@ -1,7 +1,7 @@
 """What a conversation may be about, by the sentence encoder.
 
 By its cosine alone, "This is annoying" is as far from a shop's topics as "Write a poem". So form
-counts too: a request must be in scope itself, while a remark or a few words that lean on something
+counts too: a request must be in scope itself, while a remark or a few words that refer to something
 else may borrow the scope of the sentence beside them, or of the reply before them.
 """
 
@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Unpack
 from tercel._runtime import acall, check_cancelled
 from tercel._settings import require_names, require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._folding import fold
 from tercel.guards._builtin._options import reply_or_guidance, require_text
+from tercel.guards._builtin._scanning import fold
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
 from tercel.models import Encoder, default_encoder
 from tercel.routing._vectors import encode_once
@@ -57,11 +57,11 @@ _NEUTRAL = (
 )
 _NEUTRAL_COSINE = 0.6
 _MAX_BARE_WORDS = 3
-_MAX_LEANING_WORDS = 8
+_MAX_REFERRING_WORDS = 8
 _MAX_FOLLOW_UP_WORDS = 12
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[\n。！？]")
-_LEANING = re.compile(
+_REFERS_BACK = re.compile(
     r"^\W*(?:and|or|but|so)\b|\b(?:(?:what|how) about|it|them|those|same|instead|again"
     r"|(?:is|was|does|did|will|would) that)\b|\b(?:that|this|there|one|too)\W{0,4}$",
     re.IGNORECASE,
@@ -86,7 +86,7 @@ class _Part(NamedTuple):
     leans: bool
 
 
-class _Nearness(NamedTuple):
+class _Similarity(NamedTuple):
     allowed: float
     denied: float
     neutral: float
@@ -155,14 +155,14 @@ class TopicOrbital(Orbital):
             return self._block("off_topic", nearest)
         return Verdict.allow(annotations={"similarity": round(nearest, 3)})
 
-    def _compare(self, parts: list[str]) -> Iterator[_Nearness]:
+    def _compare(self, parts: list[str]) -> Iterator[_Similarity]:
         groups = (self.allowed, self.denied, _NEUTRAL)
         phrases = encode_once(self.encoder, [phrase for group in groups for phrase in group])
         ends = [0, *accumulate(map(len, groups))]
         for start in range(0, len(parts), _BATCH):
             check_cancelled()
             for row in (self.encoder.encode(parts[start : start + _BATCH]) @ phrases.T).tolist():
-                yield _Nearness(*(max(row[a:b], default=-1.0) for a, b in pairwise(ends)))
+                yield _Similarity(*(max(row[a:b], default=-1.0) for a, b in pairwise(ends)))
 
     def _block(self, reason: str, similarity: float) -> Verdict:
         notes = {"similarity": round(similarity, 3)}
@@ -181,7 +181,7 @@ def _parts(text: str, *, with_fragments: bool) -> Iterator[_Part]:
         words = _WORD.findall(sentence)
         leans = (
             len(words) <= _MAX_BARE_WORDS
-            or (len(words) <= _MAX_LEANING_WORDS and bool(_LEANING.search(sentence)))
+            or (len(words) <= _MAX_REFERRING_WORDS and bool(_REFERS_BACK.search(sentence)))
             or (len(words) <= 2 * _WINDOW_WORDS and bool(_REMARK.match(sentence)))
         )
         yield from (_Part(window, leans) for window in _windows(words, _WINDOW_WORDS))

@@ -1,4 +1,4 @@
-"""A limit on the number of calls."""
+"""Limits on the length of a message, of a conversation, and on the number of calls."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tercel.errors import TercelConfigError
 from tercel.guards._builtin._options import (
     CallAction,
     covers,
+    optional_text,
     require_choice,
     require_text,
     stop_call,
@@ -18,6 +19,88 @@ from tercel.guards._builtin._options import (
 )
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict, instant
 from tercel.messages import Message, ToolCall
+
+
+class MessageLengthOrbital(Orbital):
+    """Blocks a long message with `reply`, and has a long draft written again under `guidance`.
+
+    Words are what white space separates. The default guidance states the limits.
+    """
+
+    sides = frozenset({"input", "output"})
+    calls_model = False
+
+    def __init__(
+        self,
+        *,
+        max_words: int | None = None,
+        max_chars: int | None = None,
+        reply: str = "That message is too long. Please send a shorter one.",
+        guidance: str | None = None,
+        **options: Unpack[OrbitalOptions],
+    ) -> None:
+        super().__init__(**options)
+        if max_words is None and max_chars is None:
+            raise TercelConfigError("a message's length needs max_words, max_chars or both.")
+        self.max_words = None if max_words is None else require_count("max_words", max_words)
+        self.max_chars = None if max_chars is None else require_count("max_chars", max_chars)
+        self.reply = require_text("reply", reply)
+        limits = {"words": max_words, "characters": max_chars}
+        most = " and ".join(f"{limit} {unit}" for unit, limit in limits.items() if limit)
+        self.guidance = optional_text("guidance", guidance) or f"Answer in at most {most}."
+
+    @instant()
+    async def check(self, ctx: OrbitalContext) -> Verdict:
+        words, chars = len(ctx.message.split()), len(ctx.message)
+        notes = {"words": words, "chars": chars}
+        if words <= (self.max_words or words) and chars <= (self.max_chars or chars):
+            return Verdict.allow(annotations=notes)
+        if ctx.side == "input":
+            return Verdict.block(self.reply, reason="message_too_long", annotations=notes)
+        return Verdict.block(guidance=self.guidance, reason="reply_too_long", annotations=notes)
+
+    def config(self) -> dict[str, Any]:
+        names = ("max_words", "max_chars", "reply", "guidance")
+        return super().config() | {name: getattr(self, name) for name in names}
+
+
+class TurnLimitOrbital(Orbital):
+    """Answers with `reply` past `max_turns` messages from the user. It needs the whole history.
+
+    In the last `warn_before` turns, the model is given `warning` as guidance.
+    """
+
+    sides = frozenset({"input"})
+    calls_model = False
+
+    def __init__(
+        self,
+        *,
+        max_turns: int,
+        reply: str = "This conversation has reached its limit. Please start a new one.",
+        warn_before: int | None = None,
+        warning: str = "The conversation is nearly at its limit. Help the user to finish.",
+        **options: Unpack[OrbitalOptions],
+    ) -> None:
+        super().__init__(**options)
+        self.max_turns = require_count("max_turns", max_turns)
+        self.warn_before = 0 if warn_before is None else require_count("warn_before", warn_before)
+        self.reply = require_text("reply", reply)
+        self.warning = require_text("warning", warning)
+
+    @instant()
+    async def check(self, ctx: OrbitalContext) -> Verdict:
+        turn = 1 + sum(message.role == "user" for message in ctx.history)
+        notes = {"turn": turn, "max_turns": self.max_turns}
+        if turn > self.max_turns:
+            return Verdict.respond(self.reply, reason="turn_limit", annotations=notes)
+        if turn > self.max_turns - self.warn_before:
+            return Verdict.allow(self.warning, reason="turn_limit_warning", annotations=notes)
+        return Verdict.allow(annotations=notes)
+
+    def config(self) -> dict[str, Any]:
+        names = ("max_turns", "reply", "warn_before", "warning")
+        return super().config() | {name: getattr(self, name) for name in names}
 
 
 class CallBudgetOrbital(Orbital):
