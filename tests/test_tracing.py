@@ -56,13 +56,16 @@ def test_spans_nest_under_the_callers(traced, drive):
     }
 
 
-def test_spans_hold_no_content_unless_asked(traced, monkeypatch):
+@pytest.mark.parametrize(
+    ("off", "on"), [("", "true"), ("NO_CONTENT", "SPAN_ONLY"), ("EVENT_ONLY", "span_and_event")]
+)
+def test_spans_hold_no_content_unless_asked(traced, monkeypatch, off, on):
     variable = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
-    monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv(variable, off)
     plain = "".join(span.to_json() for span in traced())
     assert "E_TOOL_EXCEPTION" in plain
     assert not any(word in plain for word in WORDS)
-    monkeypatch.setenv(variable, "true")
+    monkeypatch.setenv(variable, on)
     full = "".join(span.to_json() for span in traced())
     assert all(word in full for word in WORDS)
 

@@ -21,6 +21,7 @@ __all__: list[str] = []
 Attributes = Mapping[str, Any]
 
 _CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+_CONTENT_ON_SPANS = ("1", "true", "span_only", "span_and_event")
 
 _provider: ContextVar[trace.TracerProvider | None] = ContextVar("tercel.tracing", default=None)
 
@@ -42,16 +43,18 @@ class Span:
         """Whether the user has asked for arguments, results and messages on spans."""
         if self._span is None:
             return False
-        return os.environ.get(_CONTENT_VARIABLE, "").strip().lower() in ("1", "true")
+        return os.environ.get(_CONTENT_VARIABLE, "").strip().lower() in _CONTENT_ON_SPANS
 
     def child(self, name: str, attributes: Attributes, *, start_ns: int | None = None) -> Span:
+        """Start a span under this one. With a `server.address`, it is a client's."""
         if self._span is None or self._provider is None:
             return self
-        from opentelemetry.trace import set_span_in_context
+        from opentelemetry.trace import SpanKind, set_span_in_context
 
         span = self._provider.get_tracer("tercel").start_span(
             name,
             set_span_in_context(self._span),
+            kind=SpanKind.CLIENT if "server.address" in attributes else SpanKind.INTERNAL,
             attributes=_known(attributes),
             start_time=start_ns,
         )

@@ -19,6 +19,7 @@ SETTINGS = (
     "OPENAI_BASE_URL",
     "TERCEL_BACKEND_API_KEY",
     "TERCEL_BACKEND_TIMEOUT",
+    "TERCEL_MAX_OUTPUT_TOKENS",
     "TERCEL_OPENAI_MODE",
 )
 
@@ -123,6 +124,10 @@ class Stub(ThreadingHTTPServer):
     def on(self, path, *replies):
         """Answer with each reply in turn, and the last from then on. One may be a function."""
         self.replies[path] = list(replies)
+
+    @property
+    def posted(self):
+        return [seen for seen in self.seen if seen.data]
 
     def bodies(self, path):
         return [seen.body for seen in self.seen if seen.path == path]

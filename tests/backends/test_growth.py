@@ -4,10 +4,11 @@ import sys
 
 import pytest
 
-from tercel.backends import _openai_reply
+from tercel.backends import Request, _openai_reply
 from tercel.backends._framing import ndjson, parse, sse
 from tercel.backends._openai_reply import read_reply
 
+REQUEST = Request(max_tokens=512)
 END = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
 
 
@@ -18,12 +19,12 @@ def piece(index, arguments):
 
 def one_long_call(size):
     texts = ['{"a": [', *['{"b": 1},'] * size, "1]}"]
-    (last,) = read_reply([*(piece(0, text) for text in texts), END], 512)
+    (last,) = read_reply([*(piece(0, text) for text in texts), END], REQUEST, print)
     assert len(last.calls[0].arguments["a"]) == size + 1
 
 
 def many_calls(size):
-    (last,) = read_reply([*(piece(index, "{}") for index in range(size)), END], 512)
+    (last,) = read_reply([*(piece(index, "{}") for index in range(size)), END], REQUEST, print)
     assert len(last.calls) == size
 
 

@@ -130,3 +130,16 @@ def test_malformed_description_is_a_protocol_error(stub, backend, route, reply):
 
     with pytest.raises(BackendError, match="E_BACKEND_PROTOCOL"):
         backend.render([Message("user", "Hi")])
+
+
+def test_server_that_changed_its_model_is_asked_for_the_new_template(stub, backend):
+    request = Request(messages=(Message("user", "Hi"),), max_tokens=9)
+    stub.on("/completion", llama_says("a", model="old"), llama_says("a", model="new"))
+    list(backend.stream(request))
+    stub.on("/props", whole({"chat_template": "new {{ messages[0].content }}"}))
+
+    with pytest.raises(BackendError, match="changed its model"):
+        list(backend.stream(request))
+    list(backend.stream(request))
+
+    assert stub.bodies("/completion")[-1]["prompt"] == "new Hi"

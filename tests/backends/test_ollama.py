@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tercel import BackendError, Message
+from tercel import Agent, BackendError, Message
 from tercel.backends import Capabilities, OllamaBackend, Request
 from tests.backends.stub import PATIENCE_SECONDS, Reply, lines, ollama_says, whole
 
@@ -44,7 +44,7 @@ def test_completion_is_raw_greedy_seeded_and_never_cut(stub):
 
     backend.complete("x", max_tokens=9, stop=["\n"])
 
-    assert [seen.body for seen in stub.seen] == [
+    assert [seen.body for seen in stub.posted] == [
         {
             "model": "m",
             "prompt": "x",
@@ -75,7 +75,7 @@ def test_context_window_is_left_to_the_server_unless_it_is_set(stub, monkeypatch
     monkeypatch.setenv("TERCEL_CONTEXT", "999")
     OllamaBackend("m", stub.url).complete("x", max_tokens=1)
 
-    assert [seen.body["options"].get("num_ctx") for seen in stub.seen] == [None, 999]
+    assert [seen.body["options"].get("num_ctx") for seen in stub.posted] == [None, 999]
 
 
 def test_captured_reply_is_read(stub):
@@ -101,6 +101,109 @@ def test_prompt_that_an_old_server_cut_to_the_window_is_an_overflow(stub):
 
     with pytest.raises(BackendError, match="E_CONTEXT_OVERFLOW"):
         OllamaBackend("m", stub.url, num_ctx=64).complete("x", max_tokens=1)
+
+
+def test_old_server_is_asked_for_the_window_that_it_cuts_to(stub):
+    stub.on("/api/version", whole({"version": "0.11.0"}))
+    stub.on("/api/ps", whole({"models": [{"name": "m:latest", "context_length": 7}]}))
+
+    with pytest.raises(BackendError, match="E_CONTEXT_OVERFLOW"):
+        OllamaBackend("m", stub.url).complete("x", max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("version", "shift"), [("0.24.0", False), ("0.0.0", False), ("0.30.0", None), ("1.2.3", None)]
+)
+def test_shift_is_left_alone_where_it_would_reload_the_model(stub, version, shift):
+    stub.on("/api/version", whole({"version": version}))
+
+    OllamaBackend("m", stub.url).complete("x", max_tokens=1)
+
+    (body,) = stub.bodies("/api/generate")
+    assert (body.get("shift"), body["truncate"]) == (shift, False)
+
+
+def test_reply_that_shifted_the_prompt_out_of_the_window_is_an_overflow(stub):
+    loaded = [{"name": "other", "context_length": 9}, {"name": "m:latest", "context_length": 64}]
+    stub.on("/api/version", whole({"version": "0.33.0"}))
+    stub.on("/api/ps", whole({"models": loaded}))
+    stub.on("/api/generate", *(ollama_says("a", prompt_eval_count=n) for n in (61, 62)))
+    backend = OllamaBackend("m", stub.url)
+
+    assert backend.complete("x", max_tokens=3).text == "a"
+    with pytest.raises(BackendError, match=r"E_CONTEXT_OVERFLOW.*64 tokens"):
+        backend.complete("x", max_tokens=3)
+    stub.on("/api/generate", ollama_says("{}", prompt_eval_count=62))
+    with pytest.raises(BackendError, match="E_CONTEXT_OVERFLOW"):
+        list(backend.stream(Request(prompt="x", max_tokens=3, schema={})))
+
+
+@pytest.mark.parametrize(
+    ("tag", "size", "adds_bos", "bos", "thought"),
+    [
+        ("gemma4", "8.0B", False, "<bos>", ""),
+        ("gemma4:e2b", "5.1B", None, "<bos>", ""),
+        ("gemma4:26b", "", False, "<bos>", "<|channel>thought\n<channel|>"),
+        ("mine", "11.9B", False, "<bos>", "<|channel>thought\n<channel|>"),
+        ("hf.co/a/gemma-4-E4B-it-GGUF:Q8_0", "7.5B", True, "", ""),
+    ],
+)
+def test_gemma4_gets_its_publishers_prompt(stub, tag, size, adds_bos, bos, thought):
+    info = {"general.architecture": "gemma4", "tokenizer.ggml.add_bos_token": adds_bos}
+    stub.on("/api/show", whole({"details": {"parameter_size": size}, "model_info": info}))
+
+    prompt = OllamaBackend(tag, stub.url).render([Message("user", "Hi\n")])
+
+    assert prompt == f"{bos}<|turn>user\nHi<turn|>\n<|turn>model\n{thought}"
+
+
+def test_size_is_not_taken_for_a_version(stub):
+    stub.on("/api/show", whole({**SHOWN, "details": {"parameter_size": "3.2B"}}))
+
+    assert OllamaBackend("mine", stub.url).profile.name == "generic"
+
+
+THINKS = {**SHOWN, "capabilities": ["completion", "thinking"]}
+
+
+@pytest.mark.parametrize(
+    "signs",
+    [
+        {"model_info": {"general.basename": "Qwen3", "general.finetune": "Thinking"}},
+        {"template": "{{ .Thinking }}<|im_start|>assistant\n<think>\n"},
+        {"thinking": {"values": [True], "default": True}},
+    ],
+)
+def test_reasoning_of_a_model_that_always_thinks_is_never_the_answer(stub, signs):
+    def reply(seen):
+        field = "thinking" if seen.body["think"] else "response"
+        thought = {"response": "", field: "Okay, the user greets me.", "done": False}
+        return lines(thought, {"response": "Hello.", "done": True})
+
+    stub.on("/api/show", whole(THINKS | signs))
+    stub.on("/api/generate", reply)
+    backend = OllamaBackend("qwen3:4b", stub.url)
+
+    assert Agent(model=backend).run("Hi").text == "Hello."
+    list(backend.stream(Request(messages=(Message("user", "Hi"),), max_tokens=9, schema={})))
+    assert stub.posted[-1].body["think"] is False
+
+
+@pytest.mark.parametrize(
+    "signs",
+    [
+        {"template": "{{ if and $.IsThinkSet (not $.Think) }}<think></think>{{ end }}"},
+        {"template": "<think>", "thinking": {"values": [False, True]}},
+        {"template": "<think>", "capabilities": ["completion"]},
+    ],
+)
+def test_thinking_stays_off_where_it_can_be(stub, signs):
+    stub.on("/api/show", whole(THINKS | signs))
+    backend = OllamaBackend("qwen3:8b", stub.url)
+
+    list(backend.stream(Request(messages=(Message("user", "Hi"),), max_tokens=9)))
+
+    assert (backend.capabilities.raw, stub.posted[-1].body["think"]) == (True, False)
 
 
 def test_family_is_found_from_the_tag_or_from_the_metadata(stub):
@@ -196,7 +299,7 @@ def test_reading_stops_when_the_json_value_closes(stub):
 
     assert "".join(chunk.text for chunk in chunks) == ' [{"a": "}]\\""}]'
     assert (chunks[-1].finish, chunks[-1].usage.completion_tokens) == ("stop", 3)
-    assert stub.seen[0].body["format"] == {"type": "array"}
+    assert stub.posted[0].body["format"] == {"type": "array"}
     assert stub.left.wait(PATIENCE_SECONDS)
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tercel import BackendError, Message, Router, TercelConfigError
+from tercel import Agent, BackendError, Message, Router, TercelConfigError
 from tercel.backends import Capabilities, OpenAIBackend, Request
 from tests.backends.stub import openai_says, whole
 
@@ -119,7 +119,7 @@ def test_chosen_mode_needs_no_trial(silent_url, monkeypatch):
 
 def test_array_is_wrapped_for_a_server_that_needs_an_object(stub):
     stub.on(CHAT, server(schemas="object", tools=False))
-    schema = {"type": "array", "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"enum": ["zq"]}}}
+    schema = {"type": "array", "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"type": "string"}}}
 
     chunks = ask(stub, schema=schema)
 
@@ -143,6 +143,118 @@ def test_fields_that_a_server_refuses_are_left_out_from_then_on(stub):
     assert [backend.complete("x", max_tokens=9).text for _ in range(2)] == ["a", "a"]
     assert len(stub.seen) == 4
     assert stub.seen[-1].body.items() >= {"max_completion_tokens": 9, "temperature": 0}.items()
+
+
+def thinker(seen):
+    """LM Studio with a model that thinks, unless `reasoning_effort` tells it not to."""
+    if form := seen.body.get("response_format"):
+        is_trial = "zq" in json.dumps(form)
+        value = '["zq"]' if is_trial else '[{"name": "get_tide", "arguments": {"port": "Brest"}}]'
+        return openai_says({"reasoning_content": value[:3]}, {"reasoning_content": value[3:]})
+    if seen.body.get("reasoning_effort") == "none":
+        return openai_says("Hello.")
+    return openai_says({"reasoning_content": "Okay, so"}, finish="length")
+
+
+def test_thinking_model_behind_lm_studio_calls_and_answers(stub):
+    stub.on(CHAT, thinker)
+    router = Router(OpenAIBackend("m", stub.url), encoder=FlatEncoder())
+
+    (call,) = router.decide("Tide at Brest?", [get_tide], choice="required").calls
+
+    assert (call.name, call.arguments) == ("get_tide", {"port": "Brest"})
+    assert router.decide("Hi", []).text == "Hello."
+
+
+@pytest.mark.parametrize(
+    ("deltas", "schema", "text"),
+    [
+        ([{"reasoning": "[1]"}, "\n"], {}, "[1]"),
+        ([{"reasoning_content": "[1]"}, "[2]"], {}, "[2]"),
+        ([{"reasoning_content": "[1] is tempting"}], {}, ""),
+        ([{"reasoning_content": "[1]"}, {"reasoning": {"summary": "x"}}], None, ""),
+    ],
+)
+def test_reasoning_is_the_reply_only_if_it_is_the_value_asked_for(stub, deltas, schema, text):
+    stub.on(CHAT, openai_says(*deltas))
+
+    assert "".join(chunk.text for chunk in ask(stub, schema=schema)).strip() == text
+
+
+def test_server_that_cannot_stop_thinking_is_not_told_to_again(stub):
+    def reply(seen):
+        if "reasoning_effort" in seen.body:
+            return whole({"error": "This model only works in thinking mode."}, 400)
+        return openai_says({"reasoning_content": "hm"}, "Hello.")
+
+    stub.on(CHAT, reply)
+    agent = Agent(model=OpenAIBackend("m", stub.url, mode="text"))
+
+    assert [agent.run("Hi").text for _ in range(3)] == ["Hello."] * 3
+    assert len(stub.seen) == 4
+
+
+def test_reply_spent_on_thinking_names_the_setting_that_mends_it(stub, monkeypatch):
+    def reply(seen):
+        if seen.body["max_tokens"] < 2000:
+            return openai_says({"reasoning": "Okay, so"}, finish="length")
+        return openai_says({"reasoning": "Okay, so"}, "Hello.")
+
+    stub.on(CHAT, reply)
+
+    error = Agent(model=OpenAIBackend("m", stub.url, mode="text")).run("Hi").error
+
+    assert (error.code, len(stub.seen)) == ("E_TRUNCATED", 1)
+    assert "TERCEL_MAX_OUTPUT_TOKENS" in error.hint
+    monkeypatch.setenv("TERCEL_MAX_OUTPUT_TOKENS", "2000")
+    assert Agent(model=OpenAIBackend("m", stub.url, mode="text")).run("Hi").text == "Hello."
+
+
+def closed(**members):
+    required = [name for name in members if name != "optional"]
+    rules = {"required": required, "additionalProperties": False}
+    return {"type": "object", "properties": members, **rules}
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_strict"),
+    [
+        (closed(), True),
+        (closed(a={"$ref": "#/$defs/a"}) | {"$defs": {"a": {"type": ["string", "null"]}}}, True),
+        (closed(a={"anyOf": [closed(optional={"type": "string"})]}), False),
+        (closed(a={"type": "object", "additionalProperties": True}), False),
+        (closed(a={"type": "array"}), False),
+        (closed(a={"enum": [[1]]}), False),
+        (closed(a={}), False),
+    ],
+)
+def test_schema_is_strict_where_it_can_be(stub, schema, is_strict):
+    stub.on(CHAT, openai_says("{}"))
+
+    ask(stub, schema=schema)
+
+    sent = stub.seen[0].body["response_format"]["json_schema"]
+    assert (sent.get("strict", False), sent["schema"]) == (is_strict, schema)
+
+
+def test_calls_are_strict_on_a_server_that_needs_an_object(stub):
+    call = {"name": "get_tide", "arguments": {"port": "Brest"}}
+    stub.on(CHAT, REFUSED, openai_says(json.dumps({"value": [call]})))
+    router = Router(OpenAIBackend("m", stub.url, mode="schema"), encoder=FlatEncoder())
+
+    assert router.decide("Tide at Brest?", [get_tide], choice="required").calls
+
+    sent = stub.seen[1].body["response_format"]["json_schema"]
+    (option,) = sent["schema"]["properties"]["value"]["items"]["anyOf"]
+    assert sent["strict"] is True
+    assert option["properties"]["name"] == {"type": "string", "enum": ["get_tide"]}
+
+
+def test_server_that_refuses_strict_gets_the_plain_schema(stub):
+    stub.on(CHAT, REFUSED, openai_says("{}"))
+
+    assert ask(stub, schema=closed())[0].text == "{}"
+    assert "strict" not in stub.seen[-1].body["response_format"]["json_schema"]
 
 
 def test_complete_falls_back_to_chat_where_there_is_nothing_else(stub):

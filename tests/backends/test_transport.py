@@ -59,7 +59,7 @@ def test_completion_reports_text_counts_and_latency(stub, kind):
     assert completion.text == "Łódź"
     assert (completion.prompt_tokens, completion.completion_tokens) == (7, 3)
     assert completion.latency_ms > 0
-    (seen,) = stub.seen
+    (seen,) = stub.posted
     assert seen.headers["Content-Type"] == "application/json"
     assert "曇り 🦅".encode() in seen.data
     assert "Authorization" not in seen.headers
@@ -71,7 +71,7 @@ def test_lone_surrogates_are_replaced_both_ways(stub, kind):
     stub.on(kind.route, reply)
 
     assert kind.make(stub.url).complete("a\udc80", max_tokens=8).text == "\ufffd"
-    assert stub.seen[0].body["prompt"] == "a\ufffd"
+    assert stub.posted[0].body["prompt"] == "a\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_busy_server_is_asked_again(stub, kind):
 def test_wait_that_would_outlast_the_timeout_is_not_begun(fail, stub):
     error = fail(whole(b"", 429, headers={"Retry-After": "25"}), timeout=20)
 
-    assert (error.code, len(stub.seen)) == ("E_BACKEND_HTTP", 1)
+    assert (error.code, len(stub.posted)) == ("E_BACKEND_HTTP", 1)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ NAMES = {
     "qwen3.5": ["Qwen3.5-2B", "qwen35"],
     "gemma3": ["gemma3:1b", "google/gemma-3-4b-it", "gemma3n"],
     "functiongemma": ["functiongemma-270m-it"],
-    "gemma4": ["gemma-4-31B-it"],
-    "gemma4-edge": ["gemma4:e2b", "gemma-4-E4B-it"],
+    "gemma4": ["gemma-4-31B-it", "gemma4:12b", "gemma-4-26B-A4B-it"],
+    "gemma4-edge": ["gemma4:e2b", "gemma4", "gemma4:e4b-it-bf16", "gemma-4-E4B-it"],
     "phi4-mini": ["phi4-mini", "microsoft/Phi-4-mini-instruct"],
     "granite": ["granite3.3:2b", "granite-4.0-h-micro", "granite4:3b"],
     "mistral3": ["Ministral-3-3B-Instruct-2512", "mistral-small3.2"],
@@ -82,7 +82,7 @@ def test_a_fine_tune_never_gets_its_bases_template(name, base):
 def test_only_families_trained_on_python_calls_get_the_python_form():
     python = {family for family, profile in PROFILES.items() if profile.form == "python"}
 
-    assert python == {"smollm2", "llama3", "lfm2"}
+    assert python == {"smollm2", "smollm3", "llama3", "lfm2"}
 
 
 def test_every_profile_switches_thinking_off_and_can_be_a_key():

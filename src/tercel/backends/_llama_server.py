@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 
 from tercel._runtime import holding
-from tercel.backends._base import DEFAULT_MAX_OUTPUT_TOKENS, Capabilities, Chunk, Request
+from tercel.backends._base import Capabilities, Chunk, Request
 from tercel.backends._control import pieces
 from tercel.backends._framing import Json, malformed, objects, optional, required, sse
 from tercel.backends._llama import (
@@ -52,9 +52,11 @@ class LlamaCppBackend(ServerBackend):
         timeout: seconds for one whole call; `TERCEL_BACKEND_TIMEOUT`, or else 300.
         api_key: the server's `--api-key`; `TERCEL_BACKEND_API_KEY`, or else none.
         profile: the model's profile, where its file's name does not give it away.
-        max_output_tokens: the longest reply.
+        max_output_tokens: the longest reply; `TERCEL_MAX_OUTPUT_TOKENS`, or else 512.
         max_reply_bytes: the most that is read from the server for one request.
     """
+
+    _PROVIDER = "llama.cpp"
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class LlamaCppBackend(ServerBackend):
         seed: int = 0,
         api_key: str | None = None,
         profile: Profile | None = None,
-        max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS,
+        max_output_tokens: int | None = None,
         max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
     ) -> None:
         super().__init__(
@@ -78,6 +80,7 @@ class LlamaCppBackend(ServerBackend):
             max_reply_bytes=max_reply_bytes,
         )
         self._loaded: Learned[_Loaded] = Learned()
+        self._last_model = ""
         self._slot = threading.RLock()
 
     @property
@@ -121,6 +124,7 @@ class LlamaCppBackend(ServerBackend):
         events = self._transport.events(call, sse, lambda event: event.get("stop") is True)
         with closing(events):
             for event in events:
+                self._check_model(optional(event, "model", str))
                 yield from _read_event(event, request)
 
     def check(self, timeout: float | None = None) -> ServerReport:
@@ -138,7 +142,19 @@ class LlamaCppBackend(ServerBackend):
 
     def close(self) -> None:
         self._loaded.set(None)
+        self._last_model = ""
         super().close()
+
+    def _check_model(self, name: str) -> None:
+        """A server that was restarted with another model has been sent the last one's template."""
+        last, self._last_model = self._last_model, name or self._last_model
+        if last and last != self._last_model:
+            self._loaded.set(None)
+            raise BackendError(
+                "E_BACKEND_PROTOCOL",
+                "the server has changed its model.",
+                hint="try again: this backend now uses the new model's template.",
+            )
 
     def _model(self, deadline: Deadline | None = None) -> _Loaded:
         return self._loaded.get(lambda: self._ask(deadline or self._transport.deadline()))

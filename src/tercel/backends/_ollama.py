@@ -5,15 +5,22 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Generator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from tercel._settings import env_count, require_count
-from tercel.backends._base import DEFAULT_MAX_OUTPUT_TOKENS, Capabilities, Chunk, Request
-from tercel.backends._framing import Json, ndjson, objects, optional, required
-from tercel.backends._json_value import until_value_ends
-from tercel.backends._ollama_odds import split_tokens
+from tercel.backends._base import Candidate, Capabilities, Chunk, Request
+from tercel.backends._framing import (
+    Json,
+    logprob,
+    ndjson,
+    objects,
+    optional,
+    required,
+    until_value_ends,
+)
 from tercel.backends._refusals import Hints, Refusal
 from tercel.backends._server import (
     Learned,
@@ -24,7 +31,7 @@ from tercel.backends._server import (
 )
 from tercel.backends._transport import Call, Deadline
 from tercel.errors import BackendError
-from tercel.messages import Usage
+from tercel.messages import Message, Usage
 from tercel.models import GENERIC, Profile, find_profile
 from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address
 
@@ -33,18 +40,25 @@ logger = logging.getLogger("tercel")
 _DEFAULT_PORT = 11434
 _MAX_RIVALS = 20
 _FIRST_WITH_ODDS = (0, 12, 11)
+# From here on, a request whose `shift` differs from the last one's reloads the model.
+_FIRST_WITH_FIXED_SHIFT = (0, 30, 0)
 _UPGRADE = "upgrade Ollama: this release reports no odds, and may cut a long prompt silently."
 _OVERFLOW = "shorten the history or the tools, or raise TERCEL_CONTEXT (num_ctx= in Python)."
+_BROKEN = "\ufffd"
+_LETTER = re.compile(r"[^\x00-\x7f]")
+_CONTROL = re.compile(r"<[|｜][^<>]+>|<\w+\|>|</?s>|<(bos|eos|pad|unk|(start|end)_of_\w+)>")
 
 
 @dataclass(frozen=True)
 class _Shown:
-    """What `/api/show` says of the model."""
+    """What `/api/show` says of the model. `bos` is the token that a raw prompt must spell out."""
 
     profile: Profile
     stop: tuple[str, ...]
     is_gguf: bool
     is_remote: bool
+    always_thinks: bool
+    bos: str
 
 
 class OllamaBackend(ServerBackend):
@@ -61,9 +75,11 @@ class OllamaBackend(ServerBackend):
         keep_alive: how long the model stays loaded, such as `"30m"`; by default five minutes.
         api_key: for a proxy in front of the server; `TERCEL_BACKEND_API_KEY`, or else none.
         profile: the model's profile, where neither its name nor its metadata gives it away.
-        max_output_tokens: the longest reply.
+        max_output_tokens: the longest reply; `TERCEL_MAX_OUTPUT_TOKENS`, or else 512.
         max_reply_bytes: the most that is read from the server for one request.
     """
+
+    _PROVIDER = "ollama"
 
     def __init__(
         self,
@@ -76,7 +92,7 @@ class OllamaBackend(ServerBackend):
         keep_alive: str | float | None = None,
         api_key: str | None = None,
         profile: Profile | None = None,
-        max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS,
+        max_output_tokens: int | None = None,
         max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
     ) -> None:
         self.model = require_name(model)
@@ -101,6 +117,8 @@ class OllamaBackend(ServerBackend):
         )
         self._shown: Learned[_Shown] = Learned()
         self._has_odds: Learned[bool] = Learned()
+        self._release: Learned[tuple[int, ...]] = Learned()
+        self._window: Learned[int] = Learned()
 
     @property
     def name(self) -> str:
@@ -116,6 +134,9 @@ class OllamaBackend(ServerBackend):
     def profile(self) -> Profile:
         return self._profile or self._show().profile
 
+    def render(self, messages: Sequence[Message]) -> str:
+        return self._show().bos + super().render(messages)
+
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
         chunks = self._generate(request)
         return chunks if request.schema is None else until_value_ends(chunks)
@@ -125,7 +146,7 @@ class OllamaBackend(ServerBackend):
         version = self._version(deadline)
         shown = self._ask_about_model(deadline)
         advice = []
-        if (release := _release(version)) and release < _FIRST_WITH_ODDS:
+        if (release := _read_release(version)) and release < _FIRST_WITH_ODDS:
             advice.append(_UPGRADE)
         if shown.is_remote:
             advice.append("this model runs off the machine: pull a local one to keep prompts here.")
@@ -139,27 +160,27 @@ class OllamaBackend(ServerBackend):
         return [required(model, "name", str) for model in objects(reply, "models")]
 
     def close(self) -> None:
-        self._shown.set(None)
-        self._has_odds.set(None)
+        for fact in (self._shown, self._has_odds, self._release, self._window):
+            fact.set(None)
         super().close()
 
     def _generate(self, request: Request) -> Generator[Chunk, None, None]:
         ends = self.profile.stop if request.odds else ()
-        with closing(self._events(request)) as events:
+        deadline = self._transport.deadline()
+        with closing(self._events(request, deadline)) as events:
             for event in events:
                 done = required(event, "done", bool)
                 text = _text(event)
                 if request.odds and (entries := objects(event, "logprobs")):
-                    yield from split_tokens(text, entries, ends)
+                    yield from _split_tokens(text, entries, ends)
                 elif request.odds and text:
                     raise self._without_odds()
                 elif text:
                     yield Chunk(text)
                 if done:
-                    yield self._last_chunk(event)
+                    yield self._last_chunk(event, deadline)
 
-    def _events(self, request: Request) -> Generator[Json, None, None]:
-        deadline = self._transport.deadline()
+    def _events(self, request: Request, deadline: Deadline) -> Generator[Json, None, None]:
         options: Json = {
             "temperature": 0,
             "top_k": 1,
@@ -171,13 +192,20 @@ class OllamaBackend(ServerBackend):
             "num_predict": request.max_tokens,
             "stop": [] if request.odds else list(request.stop),
         }
-        if request.prompt is None:  # Ours replace the stop words that the template relies on.
-            options["stop"] = list(dict.fromkeys([*request.stop, *self._show(deadline).stop]))
+        think = False
+        if request.prompt is None:
+            shown = self._show(deadline)
+            # Ours replace the stop words that the template relies on.
+            options["stop"] = list(dict.fromkeys([*request.stop, *shown.stop]))
+            # Ollama sets reasoning apart only if it was asked for. A schema leaves no room for any.
+            think = shown.always_thinks and request.schema is None
         if self._num_ctx is not None:
             options["num_ctx"] = self._num_ctx
         route, body = _conversation(request)
-        body |= {"model": self.model, "options": options, "stream": True, "think": False}
-        body |= {"truncate": False, "shift": False}
+        body |= {"model": self.model, "options": options, "stream": True, "think": think}
+        body["truncate"] = False
+        if self._known_release(deadline) < _FIRST_WITH_FIXED_SHIFT:
+            body["shift"] = False
         if request.schema is not None:
             body["format"] = request.schema
         if request.odds:
@@ -187,17 +215,26 @@ class OllamaBackend(ServerBackend):
         call = Call(route, body, deadline)
         return self._transport.events(call, ndjson, lambda event: event.get("done") is True)
 
-    def _last_chunk(self, event: Json) -> Chunk:
+    def _last_chunk(self, event: Json, deadline: Deadline) -> Chunk:
         usage = Usage(
             prompt_tokens=optional(event, "prompt_eval_count", int),
             completion_tokens=optional(event, "eval_count", int),
         )
-        # A release that ignores `truncate` cuts the prompt to exactly the window.
-        if self._num_ctx is not None and usage.prompt_tokens >= self._num_ctx:
-            detail = f"the prompt fills the context window of {self._num_ctx} tokens."
-            raise BackendError("E_CONTEXT_OVERFLOW", detail, hint=_OVERFLOW)
+        self._check_window(usage, deadline)
         cut = optional(event, "done_reason", str) == "length"
         return Chunk(finish="length" if cut else "stop", usage=usage)
+
+    def _check_window(self, usage: Usage, deadline: Deadline) -> None:
+        """Notice that the server dropped part of the prompt, which it does not report."""
+        release, window = self._known_release(deadline), self._num_ctx
+        shifts = release >= _FIRST_WITH_FIXED_SHIFT
+        if shifts or () < release < _FIRST_WITH_ODDS:
+            window = self._window.get(lambda: self._ask_for_window(deadline)) or window
+        # A release that ignores `truncate` cuts the prompt to exactly the window.
+        needed = usage.prompt_tokens + (usage.completion_tokens if shifts else 1)
+        if window and needed > window:
+            detail = f"the prompt and the reply overflow the context window of {window} tokens."
+            raise BackendError("E_CONTEXT_OVERFLOW", detail, hint=_OVERFLOW)
 
     def _without_odds(self) -> BackendError:
         self._has_odds.set(False)
@@ -209,16 +246,28 @@ class OllamaBackend(ServerBackend):
 
     def _ask_for_odds(self) -> bool:
         # A trial would push the tools out of the server's cache, so the version is asked first.
-        release = _release(self._version(self._transport.deadline()))
+        release = self._known_release(deadline := self._transport.deadline())
         if release and (release < _FIRST_WITH_ODDS or self._show().is_gguf):
             return release >= _FIRST_WITH_ODDS
         trial = Request(prompt="1, 2, 3,", max_tokens=2, odds=1)
         try:
-            return any(objects(event, "logprobs") for event in list(self._events(trial)))
+            return any(objects(event, "logprobs") for event in list(self._events(trial, deadline)))
         except Refusal as error:
             if error.fields.isdisjoint({"logprobs", "top_logprobs"}):
                 raise
             return False
+
+    def _ask_for_window(self, deadline: Deadline) -> int:
+        """The context window of the model as it is loaded, or 0 if the server does not say."""
+        names = {self.model.lower(), f"{self.model}:latest".lower()}
+        with suppress(Refusal):  # A gateway may keep this route to itself.
+            for model in objects(self._transport.fetch(Call("/api/ps", None, deadline)), "models"):
+                if optional(model, "name", str).lower() in names:
+                    return optional(model, "context_length", int)
+        return 0
+
+    def _known_release(self, deadline: Deadline) -> tuple[int, ...]:
+        return self._release.get(lambda: _read_release(self._version(deadline)))
 
     def _version(self, deadline: Deadline) -> str:
         return optional(self._describe(Call("/api/version", None, deadline)), "version", str)
@@ -239,11 +288,19 @@ class OllamaBackend(ServerBackend):
         if is_remote:
             logger.warning("prompts leave this machine: Ollama runs %s elsewhere.", self.model)
         hints = (self.model, name, f"{basename}-{finetune}".strip("-"), architecture)
+        sized = f"{architecture}@{optional(details, 'parameter_size', str)}"
+        profile = GENERIC if is_remote else find_profile(*hints, sized)
+        if always_thinks := _always_thinks(reply, hints):
+            profile = replace(profile, template=None)
+        # Gemma 4's files leave this token to the template, where other families' add it.
+        lacks_bos = architecture == "gemma4" and not info.get("tokenizer.ggml.add_bos_token")
         return _Shown(
-            profile=self._profile or (GENERIC if is_remote else find_profile(*hints)),
+            profile=self._profile or profile,
             stop=_stop_words(optional(reply, "parameters", str)),
             is_gguf=optional(details, "format", str) == "gguf",
             is_remote=is_remote,
+            always_thinks=always_thinks,
+            bos="<bos>" if lacks_bos else "",
         )
 
     def _describe(self, call: Call) -> Json:
@@ -274,11 +331,22 @@ def _text(event: Json) -> str:
     return required(event, "response", str)
 
 
-def _release(version: str) -> tuple[int, ...] | None:
+def _always_thinks(shown: Json, names: Sequence[str]) -> bool:
+    """Whether the model reasons whatever `think` says. Only recent releases report that."""
+    if "thinking" not in optional(shown, "capabilities", list):
+        return False
+    if settings := optional(optional(shown, "thinking", dict), "values", list):
+        return False not in settings
+    template = optional(shown, "template", str)
+    has_no_switch = "<think>" in template and not re.search(r"\.Think\b|enable_thinking", template)
+    return has_no_switch or any("thinking" in name.lower() for name in names)
+
+
+def _read_release(version: str) -> tuple[int, ...]:
     """The numbers of a version. A build from source calls itself 0.0.0, which says nothing."""
     match = re.match(r"v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})", version)
     numbers = tuple(map(int, match.groups())) if match else ()
-    return numbers if any(numbers) else None
+    return numbers if any(numbers) else ()
 
 
 def _stop_words(parameters: str) -> tuple[str, ...]:
@@ -287,3 +355,53 @@ def _stop_words(parameters: str) -> tuple[str, ...]:
         with suppress(ValueError):
             words.append(json.loads(quoted))
     return tuple(words)
+
+
+def _split_tokens(text: str, entries: list[Json], ends: Collection[str]) -> Iterator[Chunk]:
+    """Share an event's `text` among its `entries`. `ends` are the model's end-of-turn tokens.
+
+    Ollama's `logprobs` differ from llama.cpp's. One event may hold several tokens. A token that is
+    part of a letter has U+FFFD for its text and even for its bytes, so only the event's own text
+    shows the letter. Control tokens are spelled out, and the last token is not reported at all.
+    """
+    groups: list[list[Json]] = []
+    for broken, run in groupby(entries, lambda entry: _BROKEN in _token(entry)):
+        members = list(run)
+        groups += [members] if broken else [[entry] for entry in members]
+    if (texts := _share(text, [_token(group[0]) for group in groups])) is None:
+        yield Chunk(text)  # The cap fell inside a letter, and the server dropped its bytes.
+        return
+
+    def shown(token: str) -> str:
+        return "" if token in ends or _CONTROL.fullmatch(token) else token
+
+    for group, written in zip(groups, texts, strict=True):
+        chosen = Candidate(shown(written), sum(logprob(entry) for entry in group))
+        # The rivals of a letter's first token are alternatives to the letter.
+        rivals = (
+            Candidate(shown(token), logprob(rival))
+            for rival in objects(group[0], "top_logprobs")
+            if _BROKEN not in (token := _token(rival)) and token != written
+        )
+        yield Chunk(chosen.text, odds=(chosen, *rivals))
+
+
+def _share(text: str, tokens: list[str]) -> list[str] | None:
+    """Cut `text` into `tokens`, of which a broken one stands for at least one whole letter."""
+    texts, start = [], 0
+    for token, following in zip(tokens, [*tokens[1:], None], strict=True):
+        if _BROKEN not in token:
+            end = start + len(token) if text.startswith(token, start) else -1
+        elif letter := _LETTER.search(text, start):
+            end = len(text) if following is None else text.find(following, letter.end())
+        else:
+            end = -1
+        if end < 0:
+            return None
+        texts.append(text[start:end])
+        start = end
+    return texts if start == len(text) else None
+
+
+def _token(entry: Json) -> str:
+    return optional(entry, "token", str)

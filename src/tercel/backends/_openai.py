@@ -13,9 +13,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Literal, get_args
 
-from tercel.backends._base import DEFAULT_MAX_OUTPUT_TOKENS, Capabilities, Chunk, Request
-from tercel.backends._framing import Json, objects, required, sse
-from tercel.backends._json_value import until_value_ends
+from tercel.backends._base import Capabilities, Chunk, Request
+from tercel.backends._framing import Json, objects, required, sse, until_value_ends
 from tercel.backends._openai_reply import read_reply
 from tercel.backends._refusals import Hints, Refusal
 from tercel.backends._server import (
@@ -38,6 +37,7 @@ _OPENAI = "https://api.openai.com"
 _MAX_LISTED_MODELS = 8
 # The statuses with which servers turn down a request's form; 200 is an error inside a reply.
 _REJECTED = (200, 400, 415, 422, 500, 501)
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _WRAPPER = re.compile(r'\s*\{\s*"value"\s*:\s*')
 
 # No model would write this word unless it were made to.
@@ -62,12 +62,18 @@ _TEXT_TRIAL = Request(messages=(Message("user", "Hello."),), max_tokens=1)
 
 @dataclass(frozen=True)
 class _Dialect:
-    """How one server departs from the fullest form of a request."""
+    """How one server departs from the fullest form of a request.
+
+    `thinks` is for one that has sent `reasoning_content` in spite of `chat_template_kwargs`. Only
+    that gets `reasoning_effort`, which makes Ollama pass off a model's reasoning as its answer.
+    """
 
     unknown_fields: frozenset[str] = frozenset()
     cap_field: str = "max_tokens"
     needs_object: bool = False
     chat_only: bool = False
+    takes_strict: bool = True
+    thinks: bool = False
 
     def wraps(self, request: Request) -> bool:
         return self.needs_object and _has_other_root(request)
@@ -85,9 +91,11 @@ class OpenAIBackend(ServerBackend):
         mode: how calls are asked for: under a JSON Schema, as native tools, or as plain text.
             `auto` tries them in that order, once. By default `TERCEL_OPENAI_MODE`, or else `auto`.
         profile: the model's profile, where its name does not give it away.
-        max_output_tokens: the longest reply.
+        max_output_tokens: the longest reply; `TERCEL_MAX_OUTPUT_TOKENS`, or else 512.
         max_reply_bytes: the most that is read from the server for one request.
     """
+
+    _PROVIDER = "openai"
 
     def __init__(
         self,
@@ -99,7 +107,7 @@ class OpenAIBackend(ServerBackend):
         seed: int = 0,
         mode: Mode | None = None,
         profile: Profile | None = None,
-        max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS,
+        max_output_tokens: int | None = None,
         max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
     ) -> None:
         self.model = require_name(model)
@@ -171,33 +179,41 @@ class OpenAIBackend(ServerBackend):
                 try:
                     first = list(islice(events, 1))
                 except Refusal as error:
-                    dialect = self._give_way(dialect, request, error)
+                    dialect = self._give_way(dialect, request, body, error)
                     continue
                 self._dialect = dialect
-                chunks = read_reply(chain(first, events), request.max_tokens)
+                chunks = read_reply(chain(first, events), request, self._note_thinking)
                 if request.schema is not None:
                     chunks = until_value_ends(chunks)
                 yield from _unwrap(chunks) if dialect.wraps(request) else chunks
                 return
 
+    def _note_thinking(self) -> None:
+        if self.profile.template_options.get("enable_thinking") is False:
+            self._dialect = replace(self._dialect, thinks=True)
+
     def _write(self, request: Request, dialect: _Dialect) -> tuple[str, Json]:
         body: Json = {"model": self.model, dialect.cap_field: request.max_tokens, "stream": True}
-        body |= {k: v for k, v in self._extras().items() if k not in dialect.unknown_fields}
+        body |= {k: v for k, v in self._extras(dialect).items() if k not in dialect.unknown_fields}
         if request.stop:
             body["stop"] = list(request.stop)
         if request.schema is not None:
             schema = _wrap(request.schema) if dialect.wraps(request) else request.schema
-            named = {"name": "reply", "schema": schema}
+            named: Json = {"name": "reply", "schema": schema}
+            if dialect.takes_strict and schema.get("type") == "object":
+                with suppress(_NotStrict):
+                    named |= {"schema": _strict(schema), "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
         if request.tools:
             body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
         if request.prompt is not None and not dialect.chat_only:
             body.pop("chat_template_kwargs", None)
+            body.pop("reasoning_effort", None)
             return "/completions", body | {"prompt": request.prompt}
         messages = request.messages if request.prompt is None else [Message("user", request.prompt)]
         return "/chat/completions", body | {"messages": [m.to_dict() for m in messages]}
 
-    def _extras(self) -> Json:
+    def _extras(self, dialect: _Dialect) -> Json:
         """The fields that a request can do without. A model's files may override any default."""
         return {
             "temperature": 0,
@@ -208,21 +224,29 @@ class OpenAIBackend(ServerBackend):
             "seed": self._seed,
             "stream_options": {"include_usage": True},
             "chat_template_kwargs": dict(self.profile.template_options),
+            **({"reasoning_effort": "none"} if dialect.thinks else {}),
         }
 
-    def _give_way(self, dialect: _Dialect, request: Request, error: Refusal) -> _Dialect:
+    def _give_way(
+        self, dialect: _Dialect, request: Request, body: Json, error: Refusal
+    ) -> _Dialect:
         """The dialect to try after `error`, which is raised if there is none."""
         raw = request.prompt is not None and not dialect.chat_only
         if raw and error.no_route:
             return replace(dialect, chat_only=True)
         if not _is_rejection(error):
             raise error
-        if unknown := error.fields.intersection(self._extras()):
+        if unknown := error.fields.intersection(self._extras(dialect)):
             return replace(dialect, unknown_fields=dialect.unknown_fields | unknown)
         if error.fields >= {"max_tokens", "max_completion_tokens"}:
             return replace(dialect, cap_field="max_completion_tokens")
         if _has_other_root(request) and not dialect.needs_object:
             return replace(dialect, needs_object=True)
+        # A refusal of either of these need not name its field.
+        if "reasoning_effort" in body:
+            return replace(dialect, unknown_fields=dialect.unknown_fields | {"reasoning_effort"})
+        if "strict" in body.get("response_format", {}).get("json_schema", ()):
+            return replace(dialect, takes_strict=False)
         raise error
 
     def _find_mode(self) -> str:
@@ -271,6 +295,36 @@ def _openai_key(address: Address) -> str | None:
 
 def _has_other_root(request: Request) -> bool:
     return request.schema is not None and request.schema.get("type") != "object"
+
+
+class _NotStrict(Exception):
+    """OpenAI's strict mode cannot express a schema."""
+
+
+def _strict(schema: Any) -> Json:
+    """`schema` for strict mode, where each value has a type and each object all of its members."""
+    if not isinstance(schema, Mapping):
+        raise _NotStrict
+    node = dict(schema)
+    if "enum" in node and "type" not in node:
+        if not set(map(type, node["enum"])) <= _TYPES.keys():
+            raise _NotStrict
+        names = list(dict.fromkeys(_TYPES[type(value)] for value in node["enum"]))
+        node["type"] = names if len(names) > 1 else names[0]
+    if not node.keys() & {"type", "anyOf", "$ref"}:
+        raise _NotStrict
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    if "object" in types:
+        has_all = node.get("properties", {}).keys() == set(node.get("required", ()))
+        if not has_all or node.get("additionalProperties") is not False:
+            raise _NotStrict
+    if "array" in types:
+        node["items"] = _strict(node.get("items"))
+    if "anyOf" in node:
+        node["anyOf"] = list(map(_strict, node["anyOf"]))
+    for key in node.keys() & {"properties", "$defs"}:
+        node[key] = {name: _strict(member) for name, member in node[key].items()}
+    return node
 
 
 def _wrap(schema: Mapping[str, Any]) -> Json:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 
-from tercel.backends._base import Chunk
-from tercel.backends._framing import Json, malformed, objects, optional, parse
-from tercel.backends._json_value import Scanner
-from tercel.messages import ToolCall, Usage, new_call_id
+from tercel.backends._base import Chunk, Request
+from tercel.backends._framing import Json, Scanner, malformed, objects, optional, parse
+from tercel.messages import ToolCall, Usage, new_call_id, well_formed
+from tercel.wire import read_json
 
 
 @dataclass
@@ -40,11 +40,18 @@ class _PartialCall:
         return name == self.name and not self._is_closed
 
 
-def read_reply(events: Iterable[Json], max_tokens: int) -> Generator[Chunk, None, None]:
-    """Yield the text as it comes, and the calls at the end. Reasoning is left out."""
+def read_reply(
+    events: Iterable[Json], request: Request, on_thinking: Callable[[], None]
+) -> Generator[Chunk, None, None]:
+    """Yield the text as it comes, and the calls at the end. Reasoning is left out.
+
+    LM Studio holds a thinking model to a schema from its first token, and then reports the value
+    as reasoning. So under a schema, reasoning that is one JSON value stands in for a missing text.
+    """
+    thoughts: list[str] = []
     calls: list[_PartialCall] = []
     latest: dict[int, _PartialCall] = {}  # By the index that the server gives.
-    reason, usage, pieces = "", None, 0
+    reason, usage, pieces, is_blank = "", None, 0, True
     for event in events:
         if counts := optional(event, "usage", dict):
             usage = _usage(counts)
@@ -55,9 +62,14 @@ def read_reply(events: Iterable[Json], max_tokens: int) -> Generator[Chunk, None
                 raise malformed('has no valid "message"')
             for piece in objects(delta, "tool_calls"):
                 _add(calls, latest, piece, whole)
+            if thought := optional(delta, "reasoning_content", str):
+                on_thinking()
+            # Gateways put objects under this name too.
+            if isinstance(thought := thought or delta.get("reasoning"), str):
+                thoughts.append(thought)
             text = optional(delta, "content", str) or optional(delta, "refusal", str)
             if text := text or optional(choice, "text", str):
-                pieces += 1
+                pieces, is_blank = pieces + 1, is_blank and text.isspace()
                 yield Chunk(text)
             reason = optional(choice, "finish_reason", str) or reason
     if not reason:
@@ -65,7 +77,18 @@ def read_reply(events: Iterable[Json], max_tokens: int) -> Generator[Chunk, None
     if reason in ("error", "abort"):
         raise malformed("was abandoned by the server")
     usage = usage or Usage(completion_tokens=pieces)
-    yield _last_chunk(calls, reason == "length", usage.completion_tokens >= max_tokens, usage)
+    if request.schema is not None and is_blank and _is_json(value := "".join(thoughts)):
+        yield Chunk(well_formed(value))
+    at_cap = usage.completion_tokens >= request.max_tokens
+    yield _last_chunk(calls, reason == "length", at_cap, usage)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        read_json(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _add(

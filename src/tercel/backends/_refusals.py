@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from tercel._redaction import redact
 from tercel.backends._framing import Json, parse
-from tercel.backends._redaction import redact
 from tercel.errors import BackendError
 
 _MAX_COMPLAINT_CHARS = 4096

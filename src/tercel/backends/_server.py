@@ -6,16 +6,17 @@ import logging
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from tercel._runtime import holding
-from tercel._settings import require_count
-from tercel.backends._base import Backend
+from tercel._settings import env_count, require_count
+from tercel.backends._base import DEFAULT_MAX_OUTPUT_TOKENS, Backend, Chunk, Request
 from tercel.backends._refusals import Hints
 from tercel.backends._transport import Transport
-from tercel.errors import TercelConfigError
+from tercel.errors import BackendError, TercelConfigError
 from tercel.models import Profile
 from tercel.wire import Address, require_header, require_seconds
 
@@ -56,6 +57,8 @@ class Learned(Generic[T]):
 class ServerBackend(Backend):
     """A backend that reaches its model over HTTP. Making one contacts nothing."""
 
+    _PROVIDER: ClassVar[str]
+
     def __init__(
         self,
         address: Address,
@@ -65,7 +68,7 @@ class ServerBackend(Backend):
         timeout: float | None,
         seed: int,
         profile: Profile | None,
-        max_output_tokens: int,
+        max_output_tokens: int | None,
         max_reply_bytes: int,
     ) -> None:
         if not isinstance(profile, Profile | None):
@@ -75,6 +78,8 @@ class ServerBackend(Backend):
             )
         self._profile = profile
         self._seed = require_count("seed", seed, 0)
+        if max_output_tokens is None:
+            max_output_tokens = env_count("TERCEL_MAX_OUTPUT_TOKENS") or DEFAULT_MAX_OUTPUT_TOKENS
         self.max_output_tokens = require_count("max_output_tokens", max_output_tokens)
         self._transport = Transport(
             address,
@@ -96,6 +101,32 @@ class ServerBackend(Backend):
     def timeout(self) -> float:
         """The seconds that one call may take, from connecting to its last byte."""
         return self._transport.timeout_seconds
+
+    @property
+    def span_attributes(self) -> dict[str, Any]:
+        address = self._transport.address
+        return {
+            "gen_ai.provider.name": self._PROVIDER,
+            "gen_ai.request.model": getattr(self, "model", self.name),
+            "server.address": address.host,
+            "server.port": address.port,
+        }
+
+    def stream(self, request: Request) -> Generator[Chunk, None, None]:
+        # A server keeps reasoning out of the text, and may not even report it. Asking again would
+        # only spend the same tokens, so this is no fault for the router to repair.
+        is_blank = request.prompt is None and request.max_tokens == self.max_output_tokens
+        with closing(super().stream(request)) as chunks:
+            for chunk in chunks:
+                is_blank = is_blank and not (chunk.text.strip() or chunk.calls)
+                if is_blank and chunk.finish == "length":
+                    raise BackendError(
+                        "E_TRUNCATED",
+                        f"the model was still thinking at the cap of {request.max_tokens} tokens.",
+                        hint="raise TERCEL_MAX_OUTPUT_TOKENS (max_output_tokens= in Python), "
+                        "or use a model that does not think first.",
+                    )
+                yield chunk
 
     @abstractmethod
     def check(self, timeout: float | None = None) -> ServerReport:

@@ -20,9 +20,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from tercel._redaction import private_texts, redact
 from tercel._runtime import check_cancelled, settle, submit, wait
 from tercel.backends._framing import Framing, Json, malformed, parse
-from tercel.backends._redaction import private_texts, redact
 from tercel.backends._refusals import Hints, Refusal, holds_error, is_loading, refusal
 from tercel.errors import BackendError
 from tercel.messages import well_formed
