@@ -13,6 +13,7 @@ import pytest
 
 from tercel import Agent, TercelConfigError, TercelError
 from tercel.mcp import MCPTools
+from tercel.mcp._replies import read_result
 from tercel.testing import ScriptedBackend
 from tests.mcp.servers import call, config, is_gone, posix, until
 
@@ -126,6 +127,15 @@ def test_an_entry_chooses_and_prefixes_tools(odd):
     assert 'no tool "typo"' in tools.problems[0].message
 
 
+@posix
+@pytest.mark.parametrize("key", ["excludeTools", "disabledTools"])
+def test_excluding_a_tool_that_is_not_there_is_an_error(odd, key):
+    entry = odd(tools=named("read", "delete"), **{key: ["delte"]})
+    with pytest.raises(TercelConfigError, match=r'(?s)no tool "delte".*did you mean "delete"'):
+        MCPTools(config(s=entry)).__enter__()
+    assert is_gone(odd.pids[0])
+
+
 def test_every_page_is_read_even_if_they_go_round(odd):
     pages = {
         "": {"tools": named("a"), "nextCursor": "2"},
@@ -190,8 +200,24 @@ def test_results_of_every_kind_are_read(odd):
         *("[resource link: d, a://d]", "[hologram]"),
     ]
     assert mixed.blocks == blocks
-    assert (twice.result, prose.result) == ({"n": 1}, "One.")
+    assert twice.result == {"n": 1}
+    assert (prose.result, prose.result.structured) == ('One.\n{"n": 1}', {"n": 1})
     assert failed.error.code == "E_TOOL_EXCEPTION" and "No such city." in failed.error.message
+
+
+@pytest.mark.parametrize(
+    ("texts", "structured"),
+    [
+        (["a file"], {"content": "a file"}),
+        (["a file"], {"content": [{"type": "text", "text": "a file"}]}),
+        (["5"], {"result": 5}),
+        (["a", "b"], {"result": ["a", "b"]}),
+        (["Found:", '{"n": 1, "m": 2}'], {"n": 1, "m": 2}),
+    ],
+)
+def test_structure_that_repeats_the_text_is_not_shown_twice(texts, structured):
+    content = [{"type": "text", "text": text} for text in texts]
+    assert read_result({"content": content, "structuredContent": structured}) == "\n".join(texts)
 
 
 def test_a_refusal_is_quoted_without_the_key_and_keeps_the_server(odd):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -119,14 +120,37 @@ def test_variables_are_filled_in_once(monkeypatch):
     assert filled == ("${OTHER}", "<${OTHER}>", "a:b", "", "$WORD", "8", "true")
 
 
+def test_arguments_may_use_the_entrys_own_variables(monkeypatch):
+    monkeypatch.setenv("OURS", "ours")
+    env = {"AUTH_HEADER": "Bearer ${OURS}", "OURS": "its"}
+    args = ["--header", "Authorization:${AUTH_HEADER}", "${OURS}", "${env:OURS}"]
+
+    filled = one(command="x", args=args, env=env).place.args
+
+    assert filled[1:] == ("Authorization:Bearer ours", "its", "ours")
+
+
+def test_a_key_that_mcp_remote_fills_in_stays_off_the_command_line():
+    args = ["mcp-remote@1", "${URL}", "--header", "Authorization:${AUTH_HEADER}"]
+
+    place = one(command="npx", args=args, env={"AUTH_HEADER": SECRET, "URL": "http://h"}).place
+
+    assert place.args[1:] == ("http://h", "--header", "Authorization:${AUTH_HEADER}")
+    assert place.env["AUTH_HEADER"] == SECRET
+
+
 def test_folders_start_at_the_workspace(tmp_path):
     (tmp_path / ".vscode").mkdir()
-    entry = {"command": "x", "cwd": "sub", "args": ["${workspaceFolder}"]}
+    entry = {
+        "command": "x",
+        "cwd": "sub",
+        "args": ["${workspaceFolder}", "${workspaceFolderBasename}${/}"],
+    }
     (file := tmp_path / ".vscode/mcp.json").write_text(json.dumps(config(a=entry)))
 
     place = read_servers(file)[0].place
 
-    assert (place.cwd, place.args) == (tmp_path / "sub", (str(tmp_path),))
+    assert (place.cwd, place.args) == (tmp_path / "sub", (str(tmp_path), tmp_path.name + os.sep))
 
 
 @pytest.mark.parametrize(

@@ -71,10 +71,14 @@ def text(result):
     return block.text
 
 
-def person(action, questions):
+YES = {"approve": True}
+
+
+def person(action, questions, content=YES):
     async def answer(context, params):
         questions.append(params.message)
-        return types.ElicitResult(action=action)
+        assert params.requested_schema["required"] == ["approve"]
+        return types.ElicitResult(action=action, content=content if action == "accept" else None)
 
     return {"elicitation_callback": answer}
 
@@ -192,13 +196,21 @@ def test_a_client_that_fails_to_ask_has_not_approved(guarded, paid):
     assert "not approved" in asyncio.run(main()) and paid == []
 
 
+@pytest.mark.parametrize("content", [None, {}, {"approve": False}, {"approve": "false"}])
+def test_a_form_that_is_accepted_without_a_yes_approves_nothing(guarded, paid, talk, content):
+    (said,) = talk(guarded(call_orbitals=[guards.ask()]), PAY, **person("accept", [], content))
+
+    assert "not approved" in said and paid == []
+
+
 def test_an_approval_is_good_once_and_for_its_own_call(guarded, paid):
     async def main():
         async with Client(guarded(call_orbitals=[guards.ask()]), **person("accept", [])) as client:
 
             async def ticket():
                 asked = await client.session.call_tool(*PAY, allow_input_required=True)
-                yes = dict.fromkeys(asked.input_requests, types.ElicitResult(action="accept"))
+                answer = types.ElicitResult(action="accept", content=YES)
+                yes = dict.fromkeys(asked.input_requests, answer)
                 return {"request_state": asked.request_state, "input_responses": yes}
 
             first, second = await ticket(), await ticket()

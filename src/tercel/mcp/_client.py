@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import difflib
 import logging
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent import futures
-from typing import Self, overload
+from dataclasses import replace
+from typing import Any, Self, overload
 
 from tercel._runtime import submit, wait
 from tercel._settings import is_seconds, require_names
-from tercel.errors import ErrorInfo, TercelConfigError, TercelError
-from tercel.mcp._catalogue import make_tools
+from tercel.errors import ErrorInfo, TercelConfigError, TercelError, ToolDefinitionError
 from tercel.mcp._config import Source, read_servers
 from tercel.mcp._connection import Connection, Listing
-from tercel.tools import Tool
+from tercel.mcp._replies import Json, as_object, name_of
+from tercel.tools import Registry, Tool
+from tercel.tools._json import show
 
 _log = logging.getLogger("tercel.mcp")
 
@@ -24,8 +29,8 @@ class MCPTools(Sequence[Tool]):
 
     Use `with` or `async with`; either way the tools work in any thread and on any loop. Their
     results are untrusted, and they have side effects unless the server says otherwise. A mistake
-    in `config` raises `TercelConfigError` at once. Entry raises `TercelError` if every server
-    fails.
+    in `config` raises `TercelConfigError` at once. Entry raises it too if an entry excludes a
+    tool that its server lacks, and `TercelError` if every server fails.
 
     Args:
         config: the path of an `mcpServers` file, its contents as a dict, or a list of these.
@@ -117,7 +122,7 @@ class MCPTools(Sequence[Tool]):
             raise TercelError(message, code=problems[0].code, hint=problems[0].hint)
         if not connections:
             _log.warning("the MCP configuration has no server that is enabled.")
-        self._tools = make_tools(listings, self._reserved, problems)
+        self._tools = _make_tools(listings, self._reserved, problems)
         self.problems = tuple(problems)
         for problem in problems:
             _log.warning("%s", problem.message)
@@ -139,3 +144,89 @@ async def _start(connections: list[Connection]) -> list[Listing | ErrorInfo]:
 
 async def _close(connections: list[Connection]) -> None:
     await asyncio.gather(*(connection.close() for connection in connections))
+
+
+def _make_tools(
+    listings: Mapping[Connection, Listing], reserved: Collection[str], problems: list[ErrorInfo]
+) -> list[Tool]:
+    """The tools that can be offered. Each that cannot adds to `problems`.
+
+    Where names clash, every server's tool is renamed: none may pass for another's.
+    """
+    found = [
+        (connection, tool)
+        for connection, listing in listings.items()
+        for tool in _read_listing(connection, listing, problems)
+    ]
+    counts = Counter([*reserved, *(tool.name for _, tool in found)])
+    taken, tools = set(counts), []
+    for connection, tool in found:
+        name = tool.name
+        if counts[name] > 1:
+            name = re.sub(r"\W", "_", connection.spec.name) + f"_{name}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            message = 'tool "%s" of %s is named "%s", as another has its name.'
+            _log.warning(message, tool.name, connection.label, name)
+        tools.append(tool if name == tool.name else replace(tool, name=name))
+    return tools
+
+
+def _read_listing(
+    connection: Connection, listing: Listing, problems: list[ErrorInfo]
+) -> Iterator[Tool]:
+    spec, seen = connection.spec, dict[str, Any]()
+
+    def report(message: str) -> None:
+        problems.append(ErrorInfo("E_TOOL_DEFINITION", f"{connection.label} {message}"))
+
+    listed = set(map(name_of, listing.entries))
+    for name in spec.excluded:
+        if name not in listed:  # The tool that was meant would stay on offer.
+            near = difflib.get_close_matches(name.removeprefix(spec.prefix), listed, 1)
+            raise TercelConfigError(
+                f"{connection.label} has no tool {show(name)}, which its entry excludes.",
+                hint=f"did you mean {show(near[0])}?" if near else "take it off the list.",
+            )
+    for entry in listing.entries:
+        name = name_of(entry)
+        if name in spec.excluded or (spec.included is not None and name not in spec.included):
+            continue
+        if not name:
+            report("lists a tool with no name, which is left out.")
+        elif name in listing.forbidden:
+            report(f'has an invalid "x-mcp-header" in tool {show(name)}, which is left out.')
+        elif name not in seen:
+            try:
+                yield _make_tool(connection, entry)
+            except ToolDefinitionError as error:
+                report(f"has a tool that is left out: {error.message}")
+        elif seen[name] != entry:
+            report(f"lists two tools named {show(name)}; the second is left out.")
+        seen.setdefault(name, entry)
+    for name in spec.included or ():
+        if name not in listed:
+            report(f"has no tool {show(name)}, which its entry names.")
+    if not listing.entries:
+        report("has no tools.")
+
+
+def _make_tool(connection: Connection, entry: Json) -> Tool:
+    name, annotations = entry["name"], as_object(entry.get("annotations"))
+
+    async def call(**arguments: Any) -> Any:
+        # The connection lives on a loop of its own, so any thread or loop may use it.
+        return await asyncio.wrap_future(submit(connection.call(name, arguments), io=True))
+
+    texts = (entry.get("description"), entry.get("title"), annotations.get("title"))
+    tool = Tool(
+        re.sub(r"[^\w.:/-]", "_", connection.spec.prefix + name),
+        next((text for text in texts if text and isinstance(text, str)), ""),
+        entry.get("inputSchema") or {},
+        call,
+        timeout=connection.timeout_seconds,
+        side_effects=annotations.get("readOnlyHint") is not True,
+        untrusted=True,
+    )
+    return Registry([tool])[0]  # An agent would refuse all its tools for one that is too deep.

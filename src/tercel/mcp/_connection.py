@@ -19,10 +19,10 @@ from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from tercel import __version__
+from tercel._redaction import redact
 from tercel._settings import DEFAULT_LIMITS
-from tercel.backends._redaction import redact
 from tercel.errors import TercelError
-from tercel.mcp._entry import Endpoint, Program, ServerSpec
+from tercel.mcp._config import Endpoint, Program, ServerSpec
 from tercel.mcp._replies import as_list, name_of, original, read_result, set_aside
 from tercel.mcp._transports import open_transport
 from tercel.tools import jsonable

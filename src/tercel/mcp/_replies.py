@@ -19,9 +19,15 @@ _ORIGINAL = "tercel/original"
 
 
 class Content(str):
-    """A result that is not all text, in words. `blocks` is its content as the server sent it."""
+    """A result that is more than text, in words.
+
+    Attributes:
+        blocks: its `content`, as the server sent it.
+        structured: its `structuredContent`, or `None`.
+    """
 
     blocks: list[Any]
+    structured: Any
 
 
 async def set_aside(message: Any, send: Callable[[Any], Awaitable[Json]]) -> Json:
@@ -58,19 +64,33 @@ def as_object(value: object) -> Json:
 
 
 def read_result(reply: Json) -> Any:
-    """The text of a result; or its structured value, where the text adds nothing to that."""
+    """A result's text or its structured value, or `Content` where neither is the whole of it."""
     blocks, structured = as_list(reply.get("content")), reply.get("structuredContent")
     text = "\n".join(map(_in_words, blocks))
-    kinds = {str(as_object(block).get("type", "text")) for block in blocks}
-    if kinds - {"text"}:
-        if structured is not None and "text" not in kinds:
-            text += f"\n{json.dumps(structured, ensure_ascii=False)}"
-        content = Content(text)
-        content.blocks = blocks
-        return content
+    is_text = all(as_object(block).get("type", "text") == "text" for block in blocks)
+    if is_text and structured is not None and (not text.strip() or _loaded(text) == structured):
+        return structured
+    if structured is not None and not _repeats(structured, blocks):
+        text += f"\n{json.dumps(structured, ensure_ascii=False)}"
+    elif is_text:
+        return text
+    content = Content(text)
+    content.blocks, content.structured = blocks, structured
+    return content
+
+
+def _repeats(structured: object, blocks: list[Any]) -> bool:
+    """Whether the blocks say it all. Servers put a plain result under one key."""
+    texts = list(map(_in_words, blocks))
+    values = list(map(_loaded, texts))
+    wrapped = list(as_object(structured).values())
+    forms = [blocks, texts, values, *texts, *values]
+    return structured in values or (len(wrapped) == 1 and wrapped[0] in forms)
+
+
+def _loaded(text: str) -> Any:
     with suppress(ValueError, RecursionError):
-        if structured is not None and (not text.strip() or json.loads(text) == structured):
-            return structured
+        return json.loads(text)
     return text
 
 

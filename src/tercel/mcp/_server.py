@@ -30,7 +30,12 @@ from tercel.tools._injected import read_context
 Request = ServerRequestContext[Conversation, Any]
 
 _ANSWER_KEY = "approval"
-_YES_OR_NO: dict[str, Any] = {"type": "object", "properties": {}}
+# Some clients accept a form with no required field without showing it to anyone.
+_YES_OR_NO: dict[str, Any] = {
+    "type": "object",
+    "properties": {"approve": {"type": "boolean", "title": "Allow this call"}},
+    "required": ["approve"],
+}
 _NOBODY_TO_ASK = "The call needs approval, which this client cannot ask for, so it was not made."
 _STALE = "That approval is not for this call, or has been used, so the call was not made."
 
@@ -178,7 +183,9 @@ async def _elicit(request: Request, pause: Pause) -> bool:
 
 
 def _is_yes(answer: object) -> bool:
-    return isinstance(answer, types.ElicitResult) and answer.action == "accept"
+    if not isinstance(answer, types.ElicitResult) or answer.action != "accept":
+        return False
+    return (answer.content or {}).get("approve") is True
 
 
 def _result(decision: ResultDecision) -> types.CallToolResult:

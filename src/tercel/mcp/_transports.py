@@ -17,7 +17,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from tercel.errors import TercelConfigError
-from tercel.mcp._entry import Endpoint, Program
+from tercel.mcp._config import Endpoint, Program
 from tercel.tools._json import show
 
 Streams = tuple[Any, Any]
