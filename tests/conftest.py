@@ -11,7 +11,13 @@ import pytest
 from tercel.models import DEFAULT_MODEL
 
 # TERCEL_THREADS and TERCEL_GPU_LAYERS stay: they suit the engine to the machine.
-DROPPED = {"TERCEL_MODEL", "TERCEL_CONTEXT", "TERCEL_ENCODER", "TERCEL_PREFIX_CACHE_MB"}
+DROPPED = {
+    "TERCEL_MAX_OUTPUT_TOKENS",
+    "TERCEL_MODEL",
+    "TERCEL_CONTEXT",
+    "TERCEL_ENCODER",
+    "TERCEL_PREFIX_CACHE_MB",
+}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,13 +1,17 @@
 import asyncio
+from contextlib import closing
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind
 
 from tercel import Atom, Verdict, orbital
+from tercel.backends import OpenAIBackend
 from tercel.connectors import NativeConnector
 from tercel.testing import ScriptedBackend
+from tests.backends.stub import Stub, openai_says
 
 WORDS = ("halibut", "Brest", "mackerel")
 
@@ -22,9 +26,9 @@ def traced():
             pass
         raise KeyError(port)
 
-    def run(drive=lambda agent: agent.run("halibut")):
+    def run(drive=lambda agent: agent.run("halibut"), model=None):
         guard = [orbital(lambda ctx: Verdict.allow(), name="g")]
-        connector = NativeConnector(ScriptedBackend(['[tide(port="Brest")]', "mackerel"]))
+        connector = NativeConnector(model or ScriptedBackend(['[tide(port="Brest")]', "mackerel"]))
         agent = Atom(
             name="a",
             instructions="",
@@ -68,6 +72,20 @@ def test_spans_hold_no_content_unless_asked(traced, monkeypatch, off, on):
     monkeypatch.setenv(variable, on)
     full = "".join(span.to_json() for span in traced())
     assert all(word in full for word in WORDS)
+
+
+def test_a_pass_names_its_provider_and_is_a_clients_if_it_goes_to_a_server(traced):
+    traced()
+    with closing(Stub()) as stub:
+        stub.on("/v1/chat/completions", openai_says("Hello."))
+        spans = traced(model=OpenAIBackend("m", stub.url, api_key="", mode="text"))
+
+    keys = ("gen_ai.provider.name", "server.address", "server.port")
+    passes = (span for span in spans if span.name.startswith("chat "))
+    assert {(span.name, span.kind, *map(span.attributes.get, keys)) for span in passes} == {
+        ("chat scripted", SpanKind.INTERNAL, "tercel", None, None),
+        ("chat m", SpanKind.CLIENT, "openai", "127.0.0.1", stub.server_port),
+    }
 
 
 def test_a_program_that_does_not_trace_does_not_load_the_api(python):

@@ -126,6 +126,11 @@ class Backend(ABC):
     def profile(self) -> Profile:
         return GENERIC
 
+    @property
+    def span_attributes(self) -> Mapping[str, Any]:
+        """What the span of each request says of the model, by OpenTelemetry's conventions."""
+        return {"gen_ai.provider.name": "tercel", "gen_ai.request.model": self.name}
+
     @abstractmethod
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
         """Yield the reply as it is written, or raise `BackendError`. Closing stops the model."""

@@ -64,9 +64,9 @@ def read_reply(
                 _add(calls, latest, piece, whole)
             if thought := optional(delta, "reasoning_content", str):
                 on_thinking()
-            # Gateways put objects under this name too.
-            if isinstance(thought := thought or delta.get("reasoning"), str):
                 thoughts.append(thought)
+            elif isinstance(delta.get("reasoning"), str):  # Gateways put objects there too.
+                thoughts.append(delta["reasoning"])
             text = optional(delta, "content", str) or optional(delta, "refusal", str)
             if text := text or optional(choice, "text", str):
                 pieces, is_blank = pieces + 1, is_blank and text.isspace()

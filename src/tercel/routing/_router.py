@@ -161,7 +161,7 @@ class Router:
             max_tokens=max_tokens,
         )
         with parent.child(_DECIDE, {}) if parent else start_span(_DECIDE, {}) as span:
-            decision = yield from with_model_spans(self._do(job), span, self.backend.name)
+            decision = yield from with_model_spans(self._do(job), span, self.backend)
             span.set(
                 {"tercel.decision.kind": decision.kind, "tercel.confidence": decision.confidence}
             )
@@ -208,7 +208,7 @@ class Router:
             return shape.read(source), source
         work = extract(self._settings, conversation, shape, max_tokens)
         with start_span("tercel.extract", {}) as span:
-            value, source = yield from with_model_spans(work, span, backend.name)
+            value, source = yield from with_model_spans(work, span, backend)
         if self._recorder:
             self._recorder.write(moment, Recorded("answer", source))
         return value, source

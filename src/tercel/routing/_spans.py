@@ -7,6 +7,7 @@ from collections.abc import Generator
 from typing import TypeVar
 
 from tercel._runtime import relay
+from tercel.backends import Backend
 from tercel.routing._decision import ModelReplied
 from tercel.routing._passes import Event
 from tercel.tracing import Span
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 
 def with_model_spans(
-    work: Generator[Event, None, T], parent: Span, model: str
+    work: Generator[Event, None, T], parent: Span, backend: Backend
 ) -> Generator[Event, None, T]:
     earliest_ns = time.time_ns()
 
@@ -25,13 +26,14 @@ def with_model_spans(
             usage, now_ns = event.usage, time.time_ns()
             labels = {
                 "gen_ai.operation.name": "chat",
-                "gen_ai.request.model": model,
+                **backend.span_attributes,
                 "gen_ai.usage.input_tokens": usage.prompt_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
                 "gen_ai.usage.output_tokens": usage.completion_tokens,
             }
             start_ns = max(earliest_ns, now_ns - int(usage.latency_ms * 1e6))
-            parent.child(f"chat {model}", labels, start_ns=start_ns).end()
+            name = f"chat {labels['gen_ai.request.model']}"
+            parent.child(name, labels, start_ns=start_ns).end()
             earliest_ns = now_ns
         return event
 
