@@ -1,13 +1,18 @@
+import re
+from pathlib import Path
+
+from tercel import Agent, guards, orbital
+from tercel.testing import ScriptedBackend
+
 """The engine as a connector drives it."""
 
 import json
 
 import pytest
 
-from tercel import Atom, CallResult, Message, TercelConfigError, Tool, ToolCall, Verdict, orbital
+from tercel import Atom, CallResult, Message, TercelConfigError, Tool, ToolCall, Verdict
 from tercel.connectors import NativeConnector
 from tercel.guards import BlockingTurn
-from tercel.testing import ScriptedBackend
 
 ASK = orbital(lambda ctx: Verdict.ask("money"), name="ask")
 PAY = ToolCall("pay", {"euros": 1}, "same")
@@ -165,3 +170,28 @@ def test_names_are_checked_unless_the_connector_finds_more_tools():
     assert engine(finds_more=True, untrusted=["mail"]).atom.untrusted == ("mail",)
     with pytest.raises(TercelConfigError, match='both have a tool named "a"'):
         engine(["a"], finds_more=True, tools=[Tool("a")])
+
+
+@pytest.mark.parametrize(
+    ("orbitals", "expected"),
+    [
+        ({}, False),
+        ({"call_orbitals": [guards.ask(), guards.CallBudgetOrbital(per_turn=1)]}, False),
+        ({"call_orbitals": [guards.CallBudgetOrbital(per_conversation=1)]}, True),
+        ({"input_orbitals": [guards.TurnLimitOrbital(max_turns=1)]}, True),
+        ({"output_orbitals": [orbital(lambda ctx: Verdict.allow())]}, True),
+    ],
+)
+def test_only_orbitals_that_may_count_need_the_whole_history(orbitals, expected):
+    assert Agent(model=ScriptedBackend([]), **orbitals).engine.needs_whole_history is expected
+
+
+def test_no_other_file_changes_a_turns_state():
+    private = {name for name in vars(guards.TurnState("a", "b")) if name.startswith("_")}
+    found = []
+    for path in Path(guards.__file__).parent.parent.rglob("*.py"):
+        text = "" if path.name == "_state.py" else path.read_text(encoding="utf-8")
+        for name, writes in re.findall(r"\b(?:turn|state)\.(\w+)( [|+]?= )?", text):
+            if name in private or (writes and name in ("guidance", "report", "span")):
+                found.append((path.name, name))
+    assert found == []

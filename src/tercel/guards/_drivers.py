@@ -140,6 +140,13 @@ class Engine(BaseEngine):
         """Check a draft. `history` holds the user's message. A blank draft raises `E_EMPTY`."""
         return await drive(self.check_output(turn, reply, history))
 
+    async def screen(self, turn: TurnState, *, text: str, history: History = ()) -> str:
+        """What a person may be given of `text`, which no model wrote or can write again.
+
+        The output orbitals check it, and the turn stays as open or as paused as it was.
+        """
+        return await drive(self.check_text(turn, text, history))
+
     async def finish_turn(self, turn: TurnState, *, ending: Ending | None = None) -> TurnReport:
         """End a turn that has its reply, that ended on calls, or that waits for approval.
 
@@ -180,10 +187,6 @@ class BlockingTurn:
         return _block(self.engine.check_output(self.state, reply, history))
 
     def screen(self, text: str, history: History) -> str:
-        """What a person may be given of `text`, which no model wrote or can write again.
-
-        The output orbitals check it, and the turn stays as open or as paused as it was.
-        """
         return _block(self.engine.check_text(self.state, text, history))
 
     def step(

@@ -55,6 +55,11 @@ class BaseEngine:
         """Whether an orbital may stop or change what crosses `side`, and does not only observe."""
         return self._chains[side].enforces
 
+    @property
+    def needs_whole_history(self) -> bool:
+        """Whether an orbital may judge differently if it is shown only the latest messages."""
+        return any(one._counts_history() for side in SIDES for one in self.atom.orbitals(side))
+
     def start_turn(self, *, conversation_id: str | None = None, tainted: bool = False) -> TurnState:
         """`tainted` is the last turn's `is_tainted`, for a history that may have lost the cause."""
         turn = TurnState(new_id(), conversation_id or new_id())
@@ -129,17 +134,18 @@ class BaseEngine:
         return OutputDecision(kind, text, guidance=turn.guidance)
 
     def check_text(self, turn: TurnState, text: str, history: History) -> Flow[str]:
-        turn.expect("screen", "open")
-        if not (self._chains["output"] and text.strip()):
+        if not (self._chains["output"] and text.strip()) or text == turn.reply:
             return text
+        turn.expect("screen", "open", "settled")
         ctx = turn.context("output", text, history)
         turn.begin_draft(text)
         with self._span(turn, ctx) as span:
             outcome = yield from self._chains["output"].run(ctx, span, turn.record)
         verdict = outcome.stop
         is_vetoed = verdict is not None and verdict.action == "block"
-        turn.pass_draft("replace" if verdict or outcome.rewritten else "accept", vetoed=is_vetoed)
-        return self._words(verdict) if verdict else outcome.ctx.message
+        passed = self._words(verdict) if verdict else outcome.ctx.message
+        turn.pass_text(passed, "accept" if passed == text else "replace", vetoed=is_vetoed)
+        return passed
 
     def check_call(
         self,

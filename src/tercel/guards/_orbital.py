@@ -254,6 +254,10 @@ class Orbital(ABC):
         kind = type(self).__name__
         return _WORD_START.sub("_", kind.removesuffix("Orbital") or kind).lower()
 
+    def _counts_history(self) -> bool:
+        """Whether it may need all of the history. There is no telling what a user's own needs."""
+        return not type(self).__module__.startswith("tercel.guards._builtin.")
+
     def _argument_names(self) -> Collection[str]:
         """The arguments that it is meant to judge, if it judges only some."""
         return ()

@@ -157,6 +157,10 @@ class TurnState:
         return self._phase == "settled"
 
     @property
+    def reply(self) -> str | None:
+        return self._reply
+
+    @property
     def action(self) -> FinalAction | None:
         """How the settled reply came about, as the report's `final_action` will say."""
         return self._action
@@ -232,10 +236,12 @@ class TurnState:
         self._drafts[-1].decision = "regenerate"
         self._phase, self.guidance = "open", (*self.guidance, guidance)
 
-    def pass_draft(self, kind: OutputKind, *, vetoed: bool) -> None:
-        """The draft was no reply, so the turn stays open."""
+    def pass_text(self, text: str, kind: OutputKind, *, vetoed: bool) -> None:
+        """The draft was not the model's. It replaces a settled reply, and settles no open turn."""
         self._drafts[-1].decision, self._phase = kind, "open"
         self._has_veto |= vetoed
+        if self._action:
+            self.settle(text, "blocked" if vetoed else self._action, kind)
 
     def settle(self, reply: str, action: FinalAction | None, kind: OutputKind = "accept") -> None:
         """With no `action`, `reply` is the model's."""
@@ -369,8 +375,11 @@ class TurnState:
 
     # A pause.
 
-    def save(self) -> dict[str, Any]:
-        """What `Engine.resume_turn` needs after a pause, as plain JSON."""
+    def save(self, *, failures: bool = False) -> dict[str, Any]:
+        """What `Engine.resume_turn` needs after a pause, as plain JSON.
+
+        With `failures`, the calls that follow a failed one stay held back when the turn resumes.
+        """
         questions = self._questions.values()
         return {
             "version": _FORMAT_VERSION,
@@ -385,7 +394,7 @@ class TurnState:
             "proposed": [write_call(one.proposed) for one in questions],
             "asked": [write_call(one.shown) for one in questions],
             "answers": [one.answer for one in questions],
-        } | ({"after_failure": dict(self._after_failure)} if self._after_failure else {})
+        } | ({"after_failure": dict(self._after_failure)} if failures else {})
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> TurnState:

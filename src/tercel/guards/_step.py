@@ -48,7 +48,7 @@ class Step:
 
     def reserve(self) -> None:
         """Queue all that may run, for a framework that will start each, but in any order."""
-        self._queue = {key: Future() for key, one in self.decisions.items() if one.kind == "run"}
+        self._queue = {key: _place() for key, one in self.decisions.items() if one.kind == "run"}
 
     @contextmanager
     def queued(self, call_id: str) -> Iterator[list[Future[None]]]:
@@ -57,7 +57,7 @@ class Step:
         Unless places are reserved, a call is behind those that came before it, so one that the
         framework never starts holds up no other.
         """
-        done = self._queue.setdefault(call_id, Future())
+        done = self._queue.setdefault(call_id, _place())
         keys = list(self._queue)
         ahead = [key for key in keys[: keys.index(call_id)] if not self._overlap(key, call_id)]
         try:
@@ -69,6 +69,12 @@ class Step:
     def _overlap(self, *call_ids: str) -> bool:
         tools = (self.decisions[call_id].tool for call_id in call_ids)
         return all(tool and not tool.side_effects for tool in tools)
+
+
+def _place() -> Future[None]:
+    done: Future[None] = Future()
+    done.set_running_or_notify_cancel()  # So that no one who waits for it cancels it.
+    return done
 
 
 def check_step(

@@ -98,6 +98,9 @@ class TurnLimitOrbital(Orbital):
             return Verdict.allow(self.warning, reason="turn_limit_warning", annotations=notes)
         return Verdict.allow(annotations=notes)
 
+    def _counts_history(self) -> bool:
+        return True
+
     def config(self) -> dict[str, Any]:
         names = ("max_turns", "reply", "warn_before", "warning")
         return super().config() | {name: getattr(self, name) for name in names}
@@ -173,6 +176,9 @@ class CallBudgetOrbital(Orbital):
         if conversation > (self.per_conversation or conversation):
             return stop_call(self.action, self.reply, "conversation_budget", notes)
         return Verdict.allow(annotations=notes)
+
+    def _counts_history(self) -> bool:
+        return self.per_conversation is not None or super()._counts_history()
 
     def _tool_patterns(self) -> Iterable[str]:
         return self.tools or ()
