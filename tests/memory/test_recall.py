@@ -3,7 +3,6 @@ import pytest
 from benchmarks import memory as benchmark
 from tercel import ModelLoadError, TercelConfigError
 from tercel.memory import Memory
-from tercel.memory._terms import terms
 from tests.memory.doubles import WordEncoder, contents, export_of
 
 
@@ -91,12 +90,6 @@ def test_words_match_across_forms_and_scripts(local, encoder, content, query):
     local.import_(export_of(content, "東 부산 where is something else"))
 
     assert contents(local.recall(query)) == [content]
-
-
-def test_the_terms_are_those_that_stored_indexes_hold():
-    text = "Stations running studies tried boxes Zoë's nicely A-12 glass 北京"
-
-    assert " ".join(terms(text)) == "stat runn stud tri box zoe s nice a 12 a12 glass 北 京 北京"
 
 
 def test_without_an_encoder_nothing_is_lost(memory, other, encoder, caplog):

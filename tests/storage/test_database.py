@@ -1,6 +1,9 @@
+import errno
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -13,6 +16,7 @@ from tercel.storage import Database, Sessions
 from tercel.storage._database import VERSION_TABLE
 from tercel.storage._tables import metadata
 from tests.backends.servers import free_port
+from tests.daemon.support import until
 
 OPEN_ON_CUE = """
 import sys, alembic.command
@@ -107,3 +111,37 @@ def test_a_server_that_is_down_is_named_without_its_password():
         Database(f"postgres://me:open-sesame@127.0.0.1:{free_port()}/x?password=open-sesame")
 
     assert "sesame" not in str(caught.value)
+
+
+def test_a_write_returns_only_after_a_sync_that_began_after_it(tmp_path, monkeypatch):
+    database, synced = Database(tmp_path / "t.db"), []
+    all_committed = threading.Event()
+
+    def fsync(log):
+        assert log.name.endswith("t.db-wal")
+        covered = {one.id for one in Sessions(database).page(0, 99)[0]}
+        assert all_committed.wait(60)
+        synced.append(covered)
+
+    def write(name):
+        Sessions(database).create(name, {})
+        return any(name in covered for covered in synced)
+
+    monkeypatch.setattr("os.fsync", fsync)
+    with database, ThreadPoolExecutor(12) as pool:
+        were_synced = pool.map(write, "abcdefghijkl")
+        until(lambda: Sessions(database).page(0, 1)[1] == 12)
+        all_committed.set()
+
+        assert all(were_synced)
+    assert len(synced) <= 3
+
+
+def test_a_sync_that_fails_is_a_write_that_fails(tmp_path, monkeypatch):
+    def fsync(_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with Database(tmp_path / "t.db") as database:
+        monkeypatch.setattr("os.fsync", fsync)
+        with pytest.raises(StorageError, match="Input/output error"):
+            Sessions(database).create("a", {})

@@ -4,11 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-import sqlalchemy as sa
 
 from tercel.errors import StorageError
 from tercel.storage import (
-    Database,
     HoldLostError,
     Key,
     KeyTakenError,
@@ -262,21 +260,3 @@ def test_a_turn_that_can_never_be_stored_holds_up_no_other(turns, sessions, capl
 
     assert turns.begin("a", ignore)
     assert "of b is given up" in caplog.text and "of c is given up" in caplog.text
-
-
-def test_sqlite_waits_for_the_disk_where_forgetting_would_run_a_tool_twice(tmp_path):
-    with Database(tmp_path / "tercel.db") as database:
-        turns, levels = Turns(database, hold_seconds=3600), []
-        turns._swept = time.monotonic()
-
-        @sa.event.listens_for(database._engine, "commit")
-        def note(connection):
-            levels.append(connection.connection.execute("PRAGMA synchronous").fetchone()[0])
-
-        turns.commit(turns.begin("a", ignore, new=True), said("1", pause=pause()))
-        hold = turns.begin("a", ignore, key=KEY)
-        turns.consume(hold, pause())
-        turns.commit(hold, said("2"))
-
-    normal, full = 1, 2
-    assert levels == [normal, normal, full, full, normal]

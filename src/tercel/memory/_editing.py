@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from tercel.errors import NotFoundError, TercelConfigError
 from tercel.memory._checks import ACYCLIC_TYPES, new_id
 from tercel.memory._graph import Edge
-from tercel.memory._terms import labels, terms, text_of
-from tercel.storage import EdgeRow, NewNode, NodeRow, Scope, batches
+from tercel.storage import EdgeRow, NewNode, NodeRow, Scope, batches, text_of
 from tercel.wire.hawk import is_valid_id
 
 
@@ -37,8 +36,8 @@ def add_nodes(scope: Scope, new: Sequence[NewNode]) -> dict[int, str]:
         keys, indexed = scope.nodes.add(batch), {}
         for node in batch:
             if node.data:
-                text = texts[keys[node.id]] = text_of(node.data)
-                indexed[keys[node.id]] = [*terms(text), *labels(node.type, node.project)]
+                texts[keys[node.id]] = text_of(node.data)
+                indexed[keys[node.id]] = node.type, node.project, node.data
         if indexed:
             scope.text.add(indexed)
     return texts

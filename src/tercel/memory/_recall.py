@@ -11,9 +11,8 @@ from graphlib import TopologicalSorter
 from itertools import accumulate
 
 from tercel.memory._graph import Graph, as_graph
-from tercel.memory._terms import labels, query_terms
 from tercel.memory._vectors import Nearness
-from tercel.storage import SUPERSEDES, NodeRow, Scope
+from tercel.storage import SUPERSEDES, NodeRow, Scope, key_terms, labels, terms
 
 Scores = dict[int, float]
 
@@ -134,7 +133,7 @@ def search_text(scope: Scope, query: str, labels: Sequence[str], wanted: int) ->
     score of a node that either brought in.
     """
     index = scope.text
-    asked = [index.token(term) for term in query_terms(query)]
+    asked = [index.token(term) for term in key_terms(query) or terms(query)]
     counts = index.counts(asked)
     known = sorted(counts, key=lambda token: (counts[token], asked.index(token)))[:_MAX_WORDS]
     budget = max(wanted, _RARE_NODES)

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tercel.memory._checks import EDGE_TYPES, scope_name
 from tercel.memory._graph import Graph, Node
-from tercel.memory._terms import query_terms, terms
-from tercel.routing._words import stems
+from tercel.storage import key_terms, terms
 from tercel.tools import Injected, Tool
 
 if TYPE_CHECKING:
@@ -189,10 +188,9 @@ class _Tools:
 def _described(description: str, nodes: list[Node]) -> list[Node]:
     """The nodes that say just what `description` does, or else those that have all of its words."""
     said = terms(description)
-    wanted = set(query_terms(description)) - _ABOUT_FORGETTING
+    wanted = set(key_terms(description)) - _ABOUT_FORGETTING
     exact = [node for node in nodes if said and terms(node.content) == said]
-    is_vague = not wanted or stems(description) <= _ABOUT_FORGETTING
-    near = [n for n in nodes if not is_vague and wanted.issubset(terms(n.content))]
+    near = [n for n in nodes if wanted and wanted.issubset(terms(n.content))]
     return exact or [node for node in near if _is_about_the_same(description, node.content)]
 
 

@@ -23,10 +23,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercel.errors import ModelLoadError, StorageError, TercelError
-from tercel.memory._terms import text_of
 from tercel.messages import well_formed
 from tercel.models import Encoder
-from tercel.storage import Change, MemoryStore, Scope, batches
+from tercel.storage import Change, MemoryStore, Scope, batches, text_of
 from tercel.tools._render import describe_exception
 
 # Half precision moves a cosine by less than 0.001.
@@ -220,7 +219,7 @@ class VectorSearch:
     def _save(self, name: str, texts: Mapping[int, str]) -> None:
         vectors = self._encode(list(texts.values())).astype(STORED)
         by_key = {key: vector.tobytes() for key, vector in zip(texts, vectors, strict=True)}
-        with self._store.write(name) as scope:
+        with self._store.write(name, durable=False) as scope:  # A lost one is made again.
             scope.nodes.set_vectors(self._encoder.name, by_key)
 
     def _encode(self, texts: Sequence[str]) -> NDArray[np.float32]:

@@ -22,6 +22,7 @@ from tercel.storage._memory import (
     batches,
 )
 from tercel.storage._sessions import AMOUNTS, Pause, Session, Sessions
+from tercel.storage._terms import fold, key_terms, labels, names, terms, text_of
 from tercel.storage._turns import Hold, HoldLostError, Key, KeyTakenError, TurnRecord, Turns
 
 __all__ = [
@@ -47,9 +48,15 @@ __all__ = [
     "Turns",
     "batches",
     "data_dir",
+    "fold",
     "is_in_memory",
+    "key_terms",
+    "labels",
+    "names",
     "open_engine",
     "prepare_sqlite",
     "private_file",
     "read_url",
+    "terms",
+    "text_of",
 ]

@@ -10,10 +10,12 @@ import logging
 import math
 import os
 import sqlite3
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,6 +70,8 @@ class Database:
         # SQLite's own way to wait for its one writer is to sleep and try again.
         self._writing = threading.Lock()
         self._reading = self._writing if is_in_memory(address) else nullcontext()
+        self._syncing = threading.Lock()
+        self._syncs_begun = self._syncs_done = 0
         self._engine = open_engine(address)
         self._scrubber = Scrubber(self)
         try:
@@ -84,33 +88,45 @@ class Database:
 
     @contextmanager
     def write(
-        self, *, wait_seconds: float | None = None, durable: bool = False
+        self, *, wait_seconds: float | None = None, durable: bool = True
     ) -> Iterator[sa.Connection]:
         """A transaction, committed when the block ends. Blocks must not be nested.
 
         Args:
             wait_seconds: how long to wait for SQLite's other writers; 30 by default.
-            durable: have SQLite wait for the disk, as PostgreSQL always does. Any commit outlives
-                the process, but only such a one is sure to outlive a power cut.
+            durable: wait for the disk, as PostgreSQL always does. Any commit outlives the
+                process, but only such a one, and those before it, are sure to outlive a power cut.
         """
         if self.dialect == "postgresql":
             with self._explaining(), self._engine.begin() as connection:
                 yield connection
             return
-        with self._as_writer(wait_seconds, durable=durable) as connection, connection.begin():
+        with self._as_writer(wait_seconds) as connection, connection.begin():
             # One that starts as a reader fails at once if another process writes first.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
+        if durable:
+            self.sync()
 
-    def insert(self, table: sa.Table) -> Any:
-        """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
-        if self.dialect == "sqlite":
-            from sqlalchemy.dialects import sqlite
+    def sync(self) -> None:
+        """Return once all that has been committed is on the disk.
 
-            return sqlite.insert(table)
-        from sqlalchemy.dialects import postgresql
-
-        return postgresql.insert(table)
+        With `synchronous = FULL`, SQLite would sync while it holds its one write lock, so every
+        writer would wait for the syncs of all before it. Here, all who wait share the next one.
+        """
+        if not self._is_file:
+            return
+        needed = self._syncs_begun + 1  # One that is under way may have missed our commit.
+        with self._syncing:
+            if self._syncs_done < needed:
+                self._syncs_begun += 1
+                try:
+                    _sync_log(self._engine.url)
+                except OSError as error:
+                    self.has_failed = True
+                    message = f"the database {self.name} failed: {error.strerror}."
+                    raise StorageError(message, hint=_SQLITE_HINTS[sqlite3.SQLITE_IOERR]) from error
+                self._syncs_done = self._syncs_begun
 
     def rebuild(self, max_bytes: float = math.inf) -> None:
         """Write a SQLite file of up to `max_bytes` anew, by way of its log. Writers wait.
@@ -149,9 +165,7 @@ class Database:
         self.close()
 
     @contextmanager
-    def _as_writer(
-        self, wait_seconds: float | None = None, *, durable: bool = False
-    ) -> Iterator[sa.Connection]:
+    def _as_writer(self, wait_seconds: float | None = None) -> Iterator[sa.Connection]:
         """SQLite's one writer. The wait is one in all, or each in a queue would add its own."""
         patience = _BUSY_SECONDS if wait_seconds is None else wait_seconds
         deadline = time.monotonic() + patience
@@ -161,7 +175,7 @@ class Database:
         try:
             with self._explaining(), self._engine.connect() as connection:
                 driver = connection.connection
-                driver.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                driver.execute("PRAGMA synchronous = NORMAL")  # See `sync`.
                 _set_patience(driver, deadline - time.monotonic())
                 try:
                     yield connection
@@ -180,6 +194,25 @@ class Database:
             if self._is_file and sqlite_code(cause) == sqlite3.SQLITE_READONLY:
                 self._engine.dispose()  # A connection stays read-only after its file no longer is.
             raise explain(self.name, cause) from error
+
+
+def upsert(dialect: str, table: sa.Table) -> Any:
+    """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
+    return import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+
+
+def _sync_log(address: sa.URL) -> None:
+    # SQLite has no lock on the log, which closing it would drop. It removes the log only after it
+    # has moved all of it into the file, and synced that.
+    path = Path(f"{Path(address.database or '').resolve()}-wal")
+    with suppress(FileNotFoundError), path.open("r+b", buffering=0) as log:
+        if sys.platform == "darwin":  # There, a plain sync stops at the disk's cache.
+            import fcntl
+
+            with suppress(OSError):  # Not every file system has it.
+                fcntl.fcntl(log, fcntl.F_FULLFSYNC)
+                return
+        os.fsync(log)
 
 
 def _set_patience(driver: sa.PoolProxiedConnection, seconds: float) -> None:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from tercel.errors import StorageError
-from tercel.storage._database import Database
+from tercel.storage._database import Database, upsert
 from tercel.storage._tables import edges, nodes, scopes, tokens, vectors
+from tercel.storage._terms import labels, terms, text_of
 
 SUPERSEDES = "supersedes"
 
@@ -87,6 +88,16 @@ class Edges:
         """The source and target of each edge on a path of this kind that ends at one of `keys`."""
         found = self._connection.execute(_LEADING_TO, {"keys": list(keys), "type": kind})
         return [(source, target) for source, target in found]
+
+    def earlier_versions(self, keys: Collection[int]) -> set[int]:
+        """The nodes that these supersede, directly or not."""
+        found, newer = set(keys), set(keys)
+        while newer:
+            older = sa.select(edges.c.target).where(edges.c.type == SUPERSEDES)
+            queries = (older.where(edges.c.source.in_(batch)) for batch in batches(newer))
+            newer = {key for query in queries for key in self._connection.scalars(query)} - found
+            found |= newer
+        return found - set(keys)
 
     def neighbours(
         self, keys: Collection[int], limit: int, *, history: bool
@@ -166,10 +177,7 @@ def batches(items: Collection[T], size: int = _BATCH) -> Iterator[list[T]]:
 class Nodes:
     """The nodes of one scope, and their vectors."""
 
-    def __init__(
-        self, database: Database, connection: sa.Connection, scope: int, revision: int
-    ) -> None:
-        self._database = database
+    def __init__(self, connection: sa.Connection, scope: int, revision: int) -> None:
         self._connection = connection
         self._scope = scope
         self._revision = revision
@@ -201,6 +209,16 @@ class Nodes:
         values = ({"keys": batch, "scope": self._scope} for batch in batches(keys))
         return {row.key: row for one in values for row in self._read(_BY_KEY, one)}
 
+    def keyed(self, keys: Collection[int]) -> list[NodeRow]:
+        """Forgotten ones included."""
+        queries = (_ROWS.where(nodes.c.key.in_(batch)) for batch in batches(sorted(keys)))
+        return [row for query in queries for row in self._read(query)]
+
+    def forgotten(self, limit: int) -> list[NodeRow]:
+        """The latest of those that are forgotten and not erased."""
+        query = _ROWS.where(self._own, nodes.c.is_live == sa.false(), nodes.c.data.is_not(None))
+        return self._read(query.order_by(nodes.c.created_at.desc()).limit(limit))
+
     def named(self, ids: Collection[str]) -> dict[str, NodeRow]:
         """By id, forgotten ones included."""
         queries = (_ROWS.where(self._own, nodes.c.id.in_(batch)) for batch in batches(ids))
@@ -229,7 +247,7 @@ class Nodes:
         query = nodes.update().where(nodes.c.key.in_(by_key), nodes.c.is_live)
         touched = query.values(revision=self._revision).returning(nodes.c.key)
         if keys := self._connection.scalars(touched).all():
-            insert = self._database.insert(vectors)
+            insert = upsert(self._connection.dialect.name, vectors)
             newer = {"vector": insert.excluded.vector}
             self._connection.execute(
                 insert.on_conflict_do_update(index_elements=["node", "encoder"], set_=newer),
@@ -296,22 +314,25 @@ class TextIndex:
     their locale, and one scope's nodes neither slow another's search nor sway its ranking.
     """
 
-    def __init__(self, database: Database, connection: sa.Connection, scope: int) -> None:
-        self._database = database
+    def __init__(self, connection: sa.Connection, scope: int) -> None:
         self._connection = connection
-        self._dialect = _DIALECTS[database.dialect]
+        self._dialect = _DIALECTS[connection.dialect.name]
         self._salt = scope.to_bytes(8)
 
     def token(self, term: str) -> str:
         data = term.encode(errors="surrogatepass")
         return hashlib.blake2b(data, digest_size=_TOKEN_BYTES, salt=self._salt).hexdigest()
 
-    def add(self, terms_by_node: Mapping[int, Iterable[str]]) -> None:
-        held = {key: set(map(self.token, terms)) for key, terms in terms_by_node.items()}
+    def add(self, by_key: Mapping[int, tuple[str | None, str | None, Mapping[str, Any]]]) -> None:
+        """Index nodes, each given as its type, its project and its data."""
+        held = {
+            key: set(map(self.token, [*terms(text_of(data)), *labels(kind, project)]))
+            for key, (kind, project, data) in by_key.items()
+        }
         rows = [{"key": key, "tokens": " ".join(sorted(own))} for key, own in held.items()]
         self._connection.execute(sa.text(self._dialect.insert), rows)
         gained = Counter(token for own in held.values() for token in own)
-        insert = self._database.insert(tokens)
+        insert = upsert(self._connection.dialect.name, tokens)
         total = {"nodes": tokens.c.nodes + insert.excluded.nodes}
         self._connection.execute(
             insert.on_conflict_do_update(index_elements=["token"], set_=total),
@@ -374,14 +395,12 @@ class Scope:
         size: how many live nodes it had when the transaction began.
     """
 
-    def __init__(
-        self, database: Database, connection: sa.Connection, name: str, *state: int
-    ) -> None:
+    def __init__(self, connection: sa.Connection, name: str, *state: int) -> None:
         self.name = name
         self.key, self.revision, self.size = state or (0, 0, 0)
-        self.nodes = Nodes(database, connection, self.key, self.revision)
+        self.nodes = Nodes(connection, self.key, self.revision)
         self.edges = Edges(connection, self.key)
-        self.text = TextIndex(database, connection, self.key)
+        self.text = TextIndex(connection, self.key)
 
     def forget(self, keys: Collection[int], *, erase: bool) -> None:
         for batch in batches(keys):
@@ -402,18 +421,18 @@ class MemoryStore:
         with self._database.read() as connection:
             connection.exec_driver_sql(_SNAPSHOT[self._database.dialect])
             state = connection.execute(_FIND, {"scope": name}).first()
-            yield Scope(self._database, connection, name, *state or ())
+            yield Scope(connection, name, *state or ())
 
     @contextmanager
-    def write(self, name: str) -> Iterator[Scope]:
+    def write(self, name: str, *, durable: bool = True) -> Iterator[Scope]:
         """The scope, which nobody else can write to until the block ends."""
-        with self._database.write() as connection:
+        with self._database.write(durable=durable) as connection:
             state = connection.execute(_LOCK, {"scope": name}).first()
             if state is None:
-                first = self._database.insert(scopes).values(name=name, revision=1, size=0)
+                first = upsert(self._database.dialect, scopes).values(name=name, revision=1, size=0)
                 either = first.on_conflict_do_update(index_elements=["name"], set_=_NEXT)
                 state = connection.execute(either.returning(*_STATE)).one()
-            yield Scope(self._database, connection, name, *state)
+            yield Scope(connection, name, *state)
 
     def sizes(self) -> dict[str, int]:
         query = sa.select(scopes.c.name, scopes.c.size).where(scopes.c.size > 0)

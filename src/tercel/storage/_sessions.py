@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from tercel.storage._database import Database
+from tercel.storage._database import Database, upsert
 from tercel.storage._tables import keys, messages, pauses, sessions, usage
 from tercel.wire.hawk import is_valid_id
 
@@ -78,7 +79,7 @@ _IS_LISTED = sessions.c.updated_at > 0
 # Those that each turn needs are built once: building one costs more than running it.
 SESSION = _SESSIONS.where(sessions.c.id == sa.bindparam("session"))
 _MESSAGES = (
-    sa.select(messages.c.data)
+    sa.select(messages.c.data, messages.c.outcome)
     .where(messages.c.session_id == sa.bindparam("session"))
     .where(messages.c.position >= sa.bindparam("start"), messages.c.position < sa.bindparam("end"))
     .order_by(messages.c.position)
@@ -119,7 +120,15 @@ class Sessions:
             return []
         span = {"session": session.id, "start": offset, "end": end}
         with self._database.read() as connection:
-            return list(connection.scalars(_MESSAGES, span).all())
+            rows = connection.execute(_MESSAGES, span).all()
+        return [data | {"outcome": outcome} if outcome else data for data, outcome in rows]
+
+    def spend(
+        self, model: str, tokens_in: int, tokens_out: int, tool_calls: int, requests: int = 1
+    ) -> None:
+        """Count a request that belongs to no session."""
+        with self._database.write(durable=False) as connection:
+            add_usage(connection, model, requests, tokens_in, tokens_out, tool_calls)
 
     def delete(self, session_id: str) -> bool:
         """Remove a session and all of its text, and say whether there was one."""
@@ -162,3 +171,17 @@ class Sessions:
             count, said, called = connection.execute(totals).one()
             rows = connection.execute(spent.order_by(usage.c.day, usage.c.model)).all()
         return Stats(count, said or 0, called or 0, [Spent(*row) for row in rows])
+
+
+def add_usage(connection: sa.Connection, model: str, *amounts: int) -> None:
+    """Add to what `model` has spent today, in the order of `AMOUNTS`."""
+    row = dict(zip(AMOUNTS, map(int, amounts), strict=True))
+    today = datetime.now(UTC).date().isoformat()
+    connection.execute(_add_usage(connection.dialect.name), {"day": today, "model": model, **row})
+
+
+@cache
+def _add_usage(dialect: str) -> Any:
+    add = upsert(dialect, usage)
+    totals = {name: usage.c[name] + add.excluded[name] for name in AMOUNTS}
+    return add.on_conflict_do_update(index_elements=["day", "model"], set_=totals)

@@ -37,7 +37,8 @@ def _of_session() -> sa.ForeignKey:
 metadata = sa.MetaData()
 
 # Times are seconds since 1970. A session whose first turn is yet to be stored has no `updated_at`,
-# and is neither listed nor counted. The last three columns are its hold: see `_turns.py`.
+# and is neither listed nor counted. `holder`, `held_until` and `must_stop` are its hold: see
+# `_turns.py`. `scope` is that of the memory that its turns worked in.
 sessions = sa.Table(
     "tercel_sessions",
     metadata,
@@ -51,16 +52,31 @@ sessions = sa.Table(
     sa.Column("holder", sa.Text),
     sa.Column("held_until", sa.Double),
     sa.Column("must_stop", sa.Boolean, nullable=False, default=False),
+    sa.Column("scope", Json, index=True),
     # It holds the counts too, so that statistics never read the table.
     sa.Index("tercel_sessions_by_use", "updated_at", "id", "message_count", "tool_calls"),
 )
 
+# The `outcome` of a turn has its calls' whole results, so it is apart from what the model reads.
 messages = sa.Table(
     "tercel_messages",
     metadata,
     sa.Column("session_id", sa.Text, _of_session(), primary_key=True),
     sa.Column("position", sa.Integer, primary_key=True),
     sa.Column("data", Json, nullable=False),
+    sa.Column("outcome", Json),
+)
+
+# The turns that told a fact which is now forgotten: each by its first message, with the node's id.
+traces = sa.Table(
+    "tercel_traces",
+    metadata,
+    sa.Column("session_id", sa.Text, primary_key=True),
+    sa.Column("position", sa.Integer, primary_key=True),
+    sa.Column("fact", sa.Text, primary_key=True, index=True),
+    sa.ForeignKeyConstraint(
+        ["session_id", "position"], [messages.c.session_id, messages.c.position], ondelete="CASCADE"
+    ),
 )
 
 pauses = sa.Table(
@@ -74,7 +90,8 @@ pauses = sa.Table(
     sa.Column("state", Json, nullable=False),
 )
 
-# A key outlives its session, or deleting that would let a repeat run its tools again.
+# A key `is_spent` once its request has a reply, or may have had an effect. It then outlives its
+# session, or deleting that would let a repeat run its tools again.
 keys = sa.Table(
     "tercel_keys",
     metadata,
@@ -84,6 +101,18 @@ keys = sa.Table(
     sa.Column("holder", sa.Text, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False, index=True),
     sa.Column("reply", Json),
+    sa.Column("is_spent", sa.Boolean, nullable=False, server_default=sa.true()),
+)
+
+responses = sa.Table(
+    "tercel_responses",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("previous_id", sa.Text),
+    sa.Column("root_id", sa.Text, nullable=False, index=True),
+    sa.Column("created_at", sa.Double, nullable=False, index=True),
+    sa.Column("input", Json, nullable=False),
+    sa.Column("response", Json, nullable=False),
 )
 
 usage = sa.Table(

@@ -30,7 +30,7 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from tercel.errors import StorageError
-from tercel.storage._database import Database
+from tercel.storage._database import Database, upsert
 from tercel.storage._sessions import AMOUNTS, SESSION, Data, Pause, Session
 from tercel.storage._tables import keys, messages, pauses, sessions, usage
 from tercel.wire.hawk import is_valid_id
@@ -111,7 +111,7 @@ class Turns:
         taken = {"holder": bindparam("token"), "held_until": self._deadline, "must_stop": False}
         self._open = sessions.insert().values(taken)
         self._take = sessions.update().where(_IS_SESSION, is_free).values(taken)
-        spend = database.insert(usage)
+        spend = upsert(database.dialect, usage)
         self._spend = spend.on_conflict_do_update(
             index_elements=["day", "model"],
             set_={name: usage.c[name] + spend.excluded[name] for name in AMOUNTS},
@@ -293,7 +293,7 @@ class Turns:
     def _release(self, hold: Hold, wait_seconds: float | None) -> None:
         with self._database.write(wait_seconds=wait_seconds) as connection:
             if connection.execute(_LET_GO, _of(hold)).rowcount and hold.unspent:
-                restore = self._database.insert(pauses).on_conflict_do_nothing()
+                restore = upsert(self._database.dialect, pauses).on_conflict_do_nothing()
                 connection.execute(restore, hold.unspent._asdict())
             if hold.key:
                 is_ours = keys.c.digest == hold.key.digest, keys.c.holder == hold.token
