@@ -1,18 +1,26 @@
-import re
-from pathlib import Path
-
-from tercel import Agent, guards, orbital
-from tercel.testing import ScriptedBackend
-
 """The engine as a connector drives it."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
-from tercel import Atom, CallResult, Message, TercelConfigError, Tool, ToolCall, Verdict
+from tercel import (
+    Agent,
+    Atom,
+    CallResult,
+    Message,
+    TercelConfigError,
+    Tool,
+    ToolCall,
+    Verdict,
+    guards,
+    orbital,
+)
 from tercel.connectors import NativeConnector
 from tercel.guards import BlockingTurn
+from tercel.testing import ScriptedBackend
 
 ASK = orbital(lambda ctx: Verdict.ask("money"), name="ask")
 PAY = ToolCall("pay", {"euros": 1}, "same")
