@@ -8,8 +8,9 @@ on with their results.
 
 from __future__ import annotations
 
+import json
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -68,8 +69,9 @@ class Run:
     _gate: OutputGate | None = None
     _failure: BaseException | None = None
 
-    def begin(self, request: str) -> Steps:
-        return self._events(self._from_request(request))
+    def begin(self, request: str, replay: Callable[[], object] | None = None) -> Steps:
+        """Once `request` has passed, `replay` may add the steps that a client has taken for it."""
+        return self._events(self._from_request(request, replay))
 
     def resume(self, answers: Mapping[str, bool]) -> Steps:
         return self._events(self._from_pause(answers))
@@ -113,7 +115,7 @@ class Run:
         yield RunFinished(result)
         return result
 
-    def _from_request(self, request: str) -> Steps:
+    def _from_request(self, request: str, replay: Callable[[], object] | None) -> Steps:
         if self.window is None:  # The router would refuse it, but only after the orbitals.
             check_size([*self.progress.messages, Message("user", request)], self.router.limits)
         decision = self.turn.input(request, self.progress.messages)
@@ -124,6 +126,8 @@ class Run:
         if decision.kind == "guided_refusal":
             self.memory = None  # A refused request must draw nothing out of it.
             return (yield from self._say((yield from self._decide("none"))))
+        if replay:
+            replay()
         return (yield from self._steps(AgentResult("tool")))
 
     def _from_pause(self, answers: Mapping[str, bool]) -> Steps:
@@ -193,10 +197,11 @@ class Run:
         engine, state, progress = self.turn.engine, self.turn.state, self.progress
         gate = self._gate = self._gate or engine.open_gate(state, history=progress.messages)
         gate.restart()
+        shape, cap = None if state.is_refusing else self.steering.shape, self.steering.max_tokens
 
         def note(event: TextDelta | ModelReplied) -> TextDelta | None:
             if isinstance(event, TextDelta):
-                text = self.turn.feed(gate, event.text) if self.is_watched else ""
+                text = self.turn.feed(gate, event.text) if self.is_watched and not shape else ""
                 return TextDelta(text) if text else None
             self._passes.append(event)
             return None
@@ -206,15 +211,23 @@ class Run:
             self._reminder = self._reminder or self.memory._reminder(self.context)
             shown = self._reminder.add_to(shown)
         directions = self.steering.instructions, render_guidance(state.guidance)
-        work = self.router._decide(
-            [*shown, *(Message("system", text) for text in directions if text)],
-            (choice == "required" and self.steering.required) or engine.tools,
-            answer=answer,
-            choice=choice,
-            chain=chain,
-            parent=state.span,
-        )
-        return (yield from relay(work, note))
+        messages = [*shown, *(Message("system", text) for text in directions if text)]
+        if shape is None or (choice != "none" and engine.tools):
+            work = self.router._decide(
+                messages,
+                (choice == "required" and self.steering.required) or engine.tools,
+                answer=answer and shape is None,
+                choice=choice,
+                chain=chain,
+                max_tokens=cap,
+                parent=state.span,
+            )
+            decision = yield from relay(work, note)
+            if shape is None or decision.calls:
+                return decision
+        assert shape is not None
+        value, _ = yield from relay(self.router._extract(messages, shape, cap), note)
+        return Decision("answer", text=json.dumps(value, ensure_ascii=False))
 
     def _break_loop(self, call: ToolCall) -> Generator[AgentEvent, None, Decision]:
         try:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from tercel.routing._job import Choice
+from tercel.routing._shapes import Shape
 from tercel.tools import Registry
 
 
@@ -20,6 +22,8 @@ class Steering:
         chain: results will reach the model, however few steps are left.
         dry: end at the first calls, unchecked and unrun; they are left in `Progress.handed`.
         answer: false ends with no words where no tool fits. Questions and refusals keep theirs.
+        shape: the answer is JSON of this shape, unless it is a refusal. Tools still come first.
+        max_tokens: for each reply of the model, if below the backend's own cap.
     """
 
     instructions: str | None = None
@@ -29,3 +33,5 @@ class Steering:
     chain: bool = False
     dry: bool = False
     answer: bool = True
+    shape: Shape[Any] | None = None
+    max_tokens: int | None = None
