@@ -179,7 +179,11 @@ def test_a_cancelled_resumption_leaves_the_agent_usable(place):
 
     asyncio.run(cancel_on_arrival(desk, desk.agent.aresume(paused, approved=True)))
 
-    assert desk.agent.resume(paused, approved=True).text == "It is paid."
+    result = desk.agent.resume(paused, approved=True)
+    if place in ("tool", "result"):
+        assert "may have had its effect" in result.text
+        result = desk.agent.resume(result.paused, approved=True)
+    assert result.text == "It is paid."
 
 
 @pytest.mark.parametrize("drive", [lambda agent: agent.arun("Pay"), engine_turn])

@@ -158,11 +158,11 @@ class TestErrors:
 
         assert (result.error.code, result.text, result.calls) == ("E_TRUNCATED", text, [])
 
-    def test_a_failed_tool_holds_back_the_later_effects_of_its_step(self):
-        result = run("[fail(), add(a=1, b=2)]")
+    def test_a_failed_tool_does_not_stop_the_reads_of_its_step(self):
+        result = run("[fail(), add(a=1, b=2)]", tools=[fail, tool(add, side_effects=False)])
 
-        assert (result.status, result.error.code, result.text) == ("error", "E_TOOL_EXCEPTION", "")
-        assert [call.error.code for call in result.calls] == ["E_TOOL_EXCEPTION", "E_NOT_RUN"]
+        assert (result.status, result.error.code, result.text) == ("error", "E_TOOL_EXCEPTION", "3")
+        assert made(result) == ["fail", "add"]
 
     def test_with_more_steps_the_model_hears_of_a_failed_tool(self):
         model = ScriptedBackend(["[fail()]", "There is no room."])
@@ -261,7 +261,7 @@ class TestRepeats:
 
         result = Agent([add, echo], model=model, max_steps=50).run("Go")
 
-        assert (result.error.code, made(result)) == ("E_LOOP", ["add", "echo"])
+        assert (result.error.code, made(result)) == ("E_LOOP", ["add", "echo"] * 3)
 
     def test_only_the_new_calls_of_a_step_run(self):
         assert made(run(ADD, '[add(a=1, b=2), echo(text="a")]', max_steps=2)) == ["add", "echo"]

@@ -96,7 +96,7 @@ def write_samples(folder):
     agent(_ADD, "It is 42.", record=folder / "recording-1.jsonl").run(SUM)
     first = agent(_ADD, "It is 42.").run(SUM)
     paused = agent(_REFUND).run(REFUND, history=first.messages).paused
-    _write_json(folder / "paused-run-1.json", paused)
+    _write_json(folder / "paused-run-2.json", paused)
     try:
         workflow().run("250")
     except WorkflowPaused as pause:

@@ -99,7 +99,7 @@ def test_only_true_from_the_callback_approves(answer):
     ("change", "approved", "cause"),
     [
         (lambda paused: None, True, "must be a dict"),
-        (lambda paused: paused | {"version": 2}, True, "format 2"),
+        (lambda paused: paused | {"version": 3}, True, "format 3"),
         (lambda paused: paused | {"messages": 3}, True, "damaged"),
         (lambda paused: {"version": 1}, True, "damaged"),
         (

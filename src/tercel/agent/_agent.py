@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +23,8 @@ from tercel.agent._native import NativeConnector
 from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.agent._results import AgentEvent, AgentResult
 from tercel.backends import ModelLike
-from tercel.errors import TercelConfigError, ToolDefinitionError
-from tercel.guards import Approver, Atom, BlockingTurn, Listener, Orbital, TurnState
+from tercel.errors import StorageError, TercelConfigError, ToolDefinitionError
+from tercel.guards import Approver, Atom, BlockingTurn, Listener, Orbital
 from tercel.messages import MessageLike, as_messages
 from tercel.models import Encoder
 from tercel.routing import Router
@@ -41,6 +50,8 @@ class Agent:
             go back to the model until it answers, or has made calls in that many steps.
         memory: where to look, before each request, for facts that bear on it. To let the model
             store and forget facts, add `memory.tools()` to `tools`.
+        journal: the SQLite file or PostgreSQL URL in which `resume` records its calls. `None` is
+            `journal.db` in `TERCEL_DATA`, or else in the user's data folder.
 
     The other arguments are those of `Router` and, from `input_orbitals` on, of `Atom`.
     """
@@ -60,6 +71,7 @@ class Agent:
         encoder: Encoder | None = None,
         limits: Limits = DEFAULT_LIMITS,
         record: str | os.PathLike[str] | None = None,
+        journal: str | os.PathLike[str] | None = None,
         input_orbitals: Sequence[Orbital] = (),
         output_orbitals: Sequence[Orbital] = (),
         call_orbitals: Sequence[Orbital] = (),
@@ -93,6 +105,8 @@ class Agent:
 
             require_type("memory", memory, Memory, "a Memory")
         self.memory = memory
+        require_type("journal", journal, str | os.PathLike | None, "a URL or a path")
+        self._journal = journal
         self.engine = Atom(
             name="agent",
             instructions=instructions or "",
@@ -162,16 +176,19 @@ class Agent:
     ) -> AgentResult:
         """Go on with a run that paused for approval, in this process or another.
 
+        No call runs twice. If the run has been resumed before, this goes on from where that got to,
+        and `approved` is not used. A call that may have run then pauses it again.
+
         Args:
-            paused: that result's `paused`. Each resumption runs the calls, so use it once.
+            paused: that result's `paused`.
             approved: the answer for all pending calls, or the ids of those that may run.
         """
-        return drain(self._resume(paused, approved, context))
+        return self._resuming(paused, approved, context)()
 
     async def aresume(
         self, paused: Mapping[str, Any], *, approved: Approved, context: Context = None
     ) -> AgentResult:
-        return await acall(partial(drain, self._resume(paused, approved, context)))
+        return await acall(self._resuming(paused, approved, context))
 
     def _start(
         self,
@@ -190,26 +207,67 @@ class Agent:
         if not request.strip():
             raise TercelConfigError("the request is empty.")
         require_type("conversation_id", conversation_id, str | None, "text")
-        values, progress = read_context(self.tools, context), Progress(as_messages(history or ()))
+        values = read_context(self.tools, context)
+        progress = Progress(as_messages(history or ()), conversation_id)
 
         def steps() -> Steps:  # A stream that nobody reads must start no turn.
-            state = self.engine.start_turn(conversation_id=conversation_id)
-            run = self._run(state, progress, values)
+            run = open_run(self, progress, values)
             run.is_watched = is_watched
             return (yield from run.begin(request))
 
         return steps()
 
-    def _resume(self, paused: Mapping[str, Any], approved: Approved, context: Context) -> Steps:
+    def _resuming(
+        self, paused: Mapping[str, Any], approved: Approved, context: Context
+    ) -> Callable[[], AgentResult]:
         progress, saved = read_paused(paused, self.tools)
         answers, values = answers_for(paused, approved), read_context(self.tools, context)
+        return partial(self._resume, progress, saved, answers, values)
 
-        def steps() -> Steps:
-            state = self.engine.resume_turn(saved)
-            return (yield from self._run(state, progress, values).resume(answers))
+    def _resume(
+        self,
+        progress: Progress,
+        saved: Mapping[str, Any],
+        answers: Mapping[str, bool],
+        context: Mapping[str, Any],
+    ) -> AgentResult:
+        from tercel.storage import Journal
 
-        return steps()
+        key = str(saved["turn_id"])
+        with Journal(self._journal) as journal:
+            if later := journal.read(key, "", progress.revision):
+                checkpoint, answers = later[1], {}
+                progress, saved = read_paused(checkpoint, self.tools, progress.history)
+                if ending := checkpoint.get("ending"):
+                    return AgentResult(
+                        *ending,
+                        calls=progress.calls,
+                        confidence=progress.confidence,
+                        messages=progress.messages,
+                    )
+            run = open_run(self, progress, context, saved)
+            run.record = lambda state: journal.write(key, "", state["revision"], state)
+            result = drain(run.resume(answers))
+            if progress.revision and not (result.paused or result.error):
+                with suppress(StorageError):  # It only spares a later caller the model's last pass.
+                    ending = [result.status, result.text]
+                    journal.write(
+                        key, "", progress.revision + 1, run.checkpoint() | {"ending": ending}
+                    )
+            return result
 
-    def _run(self, state: TurnState, progress: Progress, context: Mapping[str, Any]) -> Run:
-        turn = BlockingTurn(self.engine, state)
-        return Run(self.router, turn, self.max_steps, progress, context, memory=self.memory)
+
+def open_run(
+    agent: Agent,
+    progress: Progress,
+    context: Mapping[str, Any],
+    saved: Mapping[str, Any] | None = None,
+) -> Run:
+    """A run of `agent` in a new turn, or in the one that `read_paused` gave as `saved`."""
+    engine = agent.engine
+    if saved is None:
+        state = engine.start_turn(conversation_id=progress.conversation)
+    else:
+        state = engine.resume_turn(saved)
+    turn = BlockingTurn(engine, state)
+    return Run(agent.router, turn, agent.max_steps, progress, context, memory=agent.memory)

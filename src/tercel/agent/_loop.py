@@ -4,6 +4,10 @@ The engine is asked at each border: the request, each call, each result and the 
 
 A tool with no function is a client's. The run pauses to hand such calls over, and `receive` goes
 on with their results.
+
+Whoever stores a run gives it a `record` function. That gets a checkpoint before each side effect
+starts, and another when it has ended. Resumed from its last one, a run repeats no finished call,
+and asks a person about one that may have run.
 """
 
 from __future__ import annotations
@@ -14,8 +18,9 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from tercel._effects import effects_of
 from tercel._runtime import check_cancelled, relay
-from tercel.agent._paused import Progress, question_for, write_paused
+from tercel.agent._paused import INTERRUPTED, Progress, Question, question_for, write_paused
 from tercel.agent._results import (
     AgentEvent,
     AgentResult,
@@ -23,7 +28,6 @@ from tercel.agent._results import (
     CallStarted,
     RunFinished,
     after_calls,
-    is_vetoed,
 )
 from tercel.agent._steering import Steering
 from tercel.agent._window import Window, is_too_long
@@ -34,16 +38,20 @@ from tercel.routing import Decision, Router
 from tercel.routing._checking import check_size
 from tercel.routing._decision import CUT_ANSWER, ModelReplied
 from tercel.routing._job import Choice
-from tercel.tools._render import cut
-from tercel.tools._repeats import is_repeat
+from tercel.tools._execute import UNKNOWN_EFFECT
+from tercel.tools._render import cut, render_result
+from tercel.tools._repeats import without_repeats
 
 if TYPE_CHECKING:
     from tercel.memory import Memory
     from tercel.memory._reminder import Reminder
 
 Steps = Generator[AgentEvent, None, AgentResult]
+Record = Callable[[dict[str, Any]], None]
 
 _REFUSALS = ("blocked", "guided_refusal", "fallback_refusal")
+_DECLINED = ErrorInfo("E_BLOCKED", "The call was not approved, so it was not made.")
+_NOT_REACHED = ErrorInfo("E_NOT_RUN", "the turn was stopped before this call was made.")
 
 
 @dataclass
@@ -52,6 +60,7 @@ class Run:
 
     With a `window`, earlier turns that do not fit the model are kept from it, but not from the
     orbitals. Unless it `is_watched`, text is not checked piece by piece for an early release.
+    `record` stores a checkpoint durably, or raises, which ends the run.
     """
 
     router: Router
@@ -64,6 +73,10 @@ class Run:
     memory: Memory | None = None
     _reminder: Reminder | None = None
     is_watched: bool = True
+    record: Record | None = None
+    _announced: list[CallDecision] = field(default_factory=list)  # In `messages`, with no result.
+    _is_calling: bool = False  # The first of those has started.
+    _texts: dict[str, str] = field(default_factory=dict)  # Each result as it was when returned.
     _passes: list[ModelReplied] = field(default_factory=list)
     _decisions: list[Decision] = field(default_factory=list)
     _gate: OutputGate | None = None
@@ -80,6 +93,20 @@ class Run:
         """Go on with what came of the calls in `progress.handed`, in their order."""
         return self._events(self._from_results(results))
 
+    def checkpoint(self, *, retry: bool = False) -> dict[str, Any]:
+        """Where to go on from. With `retry`, the failed calls of the last step are taken again."""
+        progress = self.progress.copy()
+        if retry:
+            progress.propose_failures(self.turn.engine.tools)
+        if self._is_calling:
+            self._doubt_call(progress)
+        if unstarted := len(self._announced) - self._is_calling:
+            index = max(n for n, message in enumerate(progress.messages) if message.calls)
+            started = progress.messages.pop(index).calls[:-unstarted]
+            if started:
+                progress.messages.insert(index, Message("assistant", calls=started))
+        return write_paused(progress, self.turn.state, progress.questions.values(), history=False)
+
     @property
     def usage(self) -> Usage:
         return sum((one.usage for one in self._passes), Usage())
@@ -93,6 +120,7 @@ class Run:
         try:
             result = yield from steps
         except BaseException as error:
+            self._leave_step()
             if isinstance(error, TercelConfigError) or not isinstance(error, TercelError):
                 self.turn.abort(error)
                 raise
@@ -100,8 +128,13 @@ class Run:
             result = AgentResult("error", error=self._unquoted(error).info)
         if result.error:
             report = self.turn.abort(self._failure or _as_exception(result.error))
+        elif result.status == "approval":
+            report = self.turn.finish(ending="paused")
         else:  # A dry run, or one that spares the answer, has neither a reply nor calls.
             report = self.turn.finish(ending=None if self.turn.state.can_finish else "answered")
+        checks = report.output[-1].results if report.output else ()
+        if any(check.action == "block" and not check.observed for check in checks):
+            result = _withheld(result)
         result = replace(
             result,
             calls=self.progress.calls,
@@ -128,25 +161,39 @@ class Run:
             return (yield from self._say((yield from self._decide("none"))))
         if replay:
             replay()
-        return (yield from self._steps(AgentResult("tool")))
+        return (yield from self._steps({}))
 
     def _from_pause(self, answers: Mapping[str, bool]) -> Steps:
-        return (yield from self._steps((yield from self._step(self.progress.proposed, answers))))
+        progress = self.progress
+        for key in progress.doubts.keys() & answers.keys():
+            progress.doubts[key] = replace(progress.doubts[key], approved=answers[key])
+        # A call that is not to run again keeps the result that it has, that it may have run.
+        declined = {key for key, one in progress.doubts.items() if one.approved is False}
+        declined &= {key for key, code in progress.errors.items() if code in UNKNOWN_EFFECT}
+        progress.proposed = [call for call in progress.proposed if call.id not in declined]
+        return (yield from self._steps(answers))
 
     def _from_results(self, results: Sequence[CallResult]) -> Steps:
         progress, state = self.progress, self.turn.state
         state.annotate(progress.handed_annotations)
         progress.handed, progress.handed_annotations = [], {}
         for result in results:
-            self._record(self.turn.result(result, progress.messages))
+            self._keep(self.turn.result(result, progress.messages))
         yield from map(CallFinished, progress.calls[-len(results) :])
-        if progress.proposed:
-            return (yield from self._from_pause({}))
-        return (yield from self._steps(AgentResult("tool")))
+        if not progress.proposed:  # The client counts its own rounds, so this was no step.
+            progress.step_start = len(progress.calls)
+        return (yield from self._steps({}))
 
-    def _steps(self, result: AgentResult) -> Steps:
+    def _steps(self, answers: Mapping[str, bool]) -> Steps:
+        """Finish the step that is under way, if one is, and take the next ones."""
         progress, tools, steering = self.progress, self.turn.engine.tools, self.steering
-        while progress.step <= self.max_steps and result.paused is None:
+        while True:
+            if progress.proposed or progress.step_results:
+                result = yield from self._step(answers)
+                if result.paused or progress.step >= self.max_steps:
+                    return self._screened(result)
+                progress.step += 1
+                progress.step_start, progress.doubts, answers = len(progress.calls), {}, {}
             choice = "auto" if steering.choice == "required" and progress.made else steering.choice
             chain = steering.chain or progress.step < self.max_steps
             decision = yield from self._decide(choice, chain=chain, answer=steering.answer)
@@ -154,15 +201,15 @@ class Run:
                 return AgentResult("final")
             if decision.kind != "calls":
                 return (yield from self._say(decision))
-            calls = [call for call in decision.calls if not is_repeat(call, progress.made, tools)]
+            calls = without_repeats(decision.calls, progress.made, tools, progress.errors)
             if not calls:
                 return (yield from self._say((yield from self._break_loop(decision.calls[0]))))
             calls = calls if steering.parallel else calls[:1]
             if steering.dry:
                 progress.handed = calls
                 return AgentResult("tool")
-            result = yield from self._step(calls, {})
-        return result
+            progress.proposed = calls
+            progress.doubt_again(tools)
 
     def _decide(
         self, choice: Choice, *, chain: bool = False, answer: bool = True
@@ -241,59 +288,142 @@ class Run:
                 hint="the results so far are in `calls`; max_steps=1 returns them directly.",
             ) from error
 
-    def _step(self, calls: Sequence[ToolCall], answers: Mapping[str, bool]) -> Steps:
-        """Take one step's calls, and return how the run ends if this step is its last.
+    def _step(self, answers: Mapping[str, bool]) -> Steps:
+        """Take the proposed calls, and return how the run ends if this step is its last.
 
         All are checked before any runs, so that a pause comes before every effect of the step.
         Only calls that follow a client's are left, to keep their order, until its results are in.
         """
         progress, state = self.progress, self.turn.state
-        now, later = self._split(calls)
-        decisions = [self.turn.call(c, progress.messages, approved=answers.get(c.id)) for c in now]
-        if asked := [decision for decision in decisions if decision.kind == "ask"]:
-            progress.proposed = list(calls)
-            paused = write_paused(progress, asked, state)
-            return AgentResult("approval", question_for(asked), paused=paused)
-        progress.messages.append(Message("assistant", calls=tuple(d.call for d in decisions)))
-        texts = []
-        for proposed, decision in zip(now, decisions, strict=True):
-            if decision.kind == "run" and self._is_clients(proposed):
-                progress.handed.append(decision.call)
-                progress.handed_annotations[proposed.id] = state.call_annotations[proposed.id]
-            else:
-                texts.append((yield from self._call(decision)))
-            progress.made += [proposed] if proposed == decision.call else [proposed, decision.call]
-        progress.proposed = list(later)
-        if progress.handed:  # The client counts its own rounds, so this is no step.
-            return AgentResult("tool", paused=write_paused(progress, [], state))
-        if later:
-            return (yield from self._step(later, {}))
-        progress.step += 1
-        return after_calls(progress.calls[-len(now) :], texts)
+        while progress.proposed:
+            step = self.turn.step(self._next_calls(), progress.messages, answers=answers)
+            decisions = list(step.decisions.values())
+            for call in [one.call for one in decisions if one.call.id in progress.questions]:
+                progress.doubts[call.id] = replace(progress.doubts[call.id], call=call)
+            asked = {one.call.id: Question(one.call, one.reason) for one in step.asked}
+            if questions := (asked | progress.questions).values():
+                text = question_for(questions, self.turn.engine.tools)
+                paused = write_paused(progress, state, questions)
+                return AgentResult("approval", text, paused=paused)
+            progress.messages.append(Message("assistant", calls=tuple(d.call for d in decisions)))
+            self._announced = decisions
+            while self._announced:
+                yield from self._take_call()
+            if progress.handed:
+                return AgentResult("tool", paused=write_paused(progress, state, ()))
+        results = progress.step_results
+        texts = [self._texts.get(one.id) or render_result(one, None) for one in results]
+        return after_calls(results, texts)
 
-    def _split(self, calls: Sequence[ToolCall]) -> tuple[Sequence[ToolCall], Sequence[ToolCall]]:
+    def _screened(self, result: AgentResult) -> AgentResult:
+        """A run that ends on calls has no reply, but what it says of them is read all the same."""
+        progress = self.progress
+        if result.error:
+            error = replace(result.error, message=self._screen(result.error.message))
+            progress.calls[:] = [
+                replace(call, error=error) if call.error is result.error else call
+                for call in progress.calls
+            ]
+            result = replace(result, error=error)
+        return replace(result, text=self._screen(result.text))
+
+    def _screen(self, text: str) -> str:
+        return self.turn.screen(text, self.progress.messages)
+
+    def _next_calls(self) -> Sequence[ToolCall]:
+        calls = self.progress.proposed
         for index in range(1, len(calls)):
             if self._is_clients(calls[index - 1]) and not self._is_clients(calls[index]):
-                return calls[:index], calls[index:]
-        return calls, ()
+                return calls[:index]
+        return calls
 
     def _is_clients(self, call: ToolCall) -> bool:
         return self.turn.engine.tools.get(call.name).function is None
 
-    def _call(self, decision: CallDecision) -> Generator[AgentEvent, None, str]:
-        yield CallStarted(decision.call, vetoed=is_vetoed(decision.result))
-        check_cancelled()
-        outcome = self.turn.perform(decision, self.progress.messages, self.context)
-        self._record(outcome)
-        yield CallFinished(outcome.result)
-        return outcome.text
+    def _writes(self, call: ToolCall) -> bool:
+        return self.turn.engine.tools.get(call.name).side_effects
 
-    def _record(self, outcome: ResultDecision) -> None:
+    def _take_call(self) -> Generator[AgentEvent, None, None]:
+        """Run, skip or hand over the first of the announced calls."""
+        progress, state, decision = self.progress, self.turn.state, self._announced[0]
+        call = decision.call
+        if decision.kind == "run" and (error := self._reason_to_skip(call)):
+            result = CallResult(call.name, call.arguments, call.id, error=error)
+            decision = replace(decision, kind="skip", result=result)
+            state.drop(call.id)
+        if decision.kind == "run" and self._is_clients(call):
+            progress.handed.append(call)
+            progress.handed_annotations[call.id] = state.call_annotations[call.id]
+            self._pass_call()
+            return
+        yield CallStarted(call, vetoed=bool(decision.result and decision.result.error))
+        check_cancelled()
+        self._is_calling = decision.kind == "run"
+        is_effect = self._is_calling and self._writes(call)
+        if is_effect:
+            try:
+                self._save()
+            except BaseException:
+                self._is_calling = False
+                raise
+        with effects_of((self.router, progress.conversation)):
+            outcome = self.turn.perform(decision, progress.messages, self.context)
+        self._keep(outcome, is_skipped=not self._is_calling)
+        self._pass_call()
+        if is_effect:
+            self._save()
+        yield CallFinished(outcome.result)
+
+    def _reason_to_skip(self, call: ToolCall) -> ErrorInfo | None:
+        doubts = self.progress.doubts
+        declined = {key for key, one in doubts.items() if one.approved is False}
+        if call.id in declined:
+            return _DECLINED
+        # Whoever declined to run one again was asked about those after it too.
+        failures = [one for one in self.progress.step_failures if one.id not in declined]
+        if not (failures and self._writes(call)):
+            return None
+        message = f'tool "{call.name}" was not run, because "{failures[0].name}" did not succeed.'
+        return ErrorInfo("E_NOT_RUN", message)
+
+    def _pass_call(self) -> None:
+        progress, call = self.progress, self._announced[0].call
+        proposed = progress.proposed.pop(0)
+        progress.made += [proposed] if proposed == call else [proposed, call]
+        progress.doubts.pop(call.id, None)
+        self._announced, self._is_calling = self._announced[1:], False
+
+    def _keep(self, outcome: ResultDecision, *, is_skipped: bool = False) -> None:
         call, progress = outcome.result, self.progress
-        progress.calls.append(call)
+        progress.errors.pop(call.id, None)
+        if code := outcome.tool_error or (is_skipped and call.error and call.error.code):
+            progress.errors[call.id] = code
+        self._texts[call.id] = outcome.text
         seen = cut(outcome.text, self.router.limits.max_result_chars)
-        untrusted = self.turn.engine.tools.get(call.name).untrusted
-        progress.messages.append(Message("tool", seen, call_id=call.id, untrusted=untrusted))
+        progress.add(call, seen, untrusted=self.turn.engine.tools.get(call.name).untrusted)
+
+    def _save(self) -> None:
+        if self.record:
+            revision = self.progress.revision + 1
+            self.record(self.checkpoint() | {"revision": revision})
+            self.progress.revision = revision
+
+    def _doubt_call(self, progress: Progress) -> None:
+        """Say in `progress` that the call under way may have run."""
+        decisions = self._announced
+        call, later = decisions[0].call, self.progress.proposed[len(decisions) :]
+        progress.add_error(call, INTERRUPTED)
+        progress.made += [progress.proposed[0], call]
+        left = [*(one.call for one in decisions if one.kind == "run"), *later]
+        progress.doubt([one for one in left if self._writes(one)], {call.id})
+
+    def _leave_step(self) -> None:
+        """After an interruption, leave no call in `messages` without a result."""
+        if self._is_calling:
+            self._doubt_call(self.progress)
+        for decision in self._announced[self._is_calling :]:
+            self.progress.add_error(decision.call, _NOT_REACHED)
+        self._announced, self._is_calling = [], False
 
     def _say(self, decision: Decision) -> Steps:
         while (checked := self.turn.output(decision.text, self.progress.messages)).text is None:
@@ -326,6 +456,21 @@ class Run:
         if isinstance(error.__cause__, TercelError):
             plain.__cause__ = self._unquoted(error.__cause__)
         return plain
+
+
+def _withheld(result: AgentResult) -> AgentResult:
+    """`result`, given that an output orbital has put a refusal in the place of its text."""
+    if result.status == "approval" and result.paused:
+        asked = [
+            f"Approve {call['name']}(…)? Its arguments are withheld."
+            for call in result.paused["pending"]
+        ]
+        return replace(result, text="\n".join(asked))
+    return (
+        replace(result, status="blocked")
+        if result.status == "tool" and not result.paused
+        else result
+    )
 
 
 def _as_exception(error: ErrorInfo) -> TercelError:

@@ -6,8 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any
 
-from tercel.agent import Agent, AgentEvent, AgentResult
-from tercel.agent._results import is_vetoed
+from tercel.agent import (
+    Agent,
+    AgentEvent,
+    AgentResult,
+    answers_for,
+    is_vetoed,
+    open_run,
+    read_paused,
+)
 from tercel.cli._terminal import Terminal
 from tercel.cli._trace import showing_trace
 from tercel.cli._turn import show_turn
@@ -95,7 +102,9 @@ class LocalConversation(Conversation):
         return self._agent.stream(request, history=self._history)
 
     def _resume(self, paused: dict[str, Any], approved: bool) -> Events:
-        return self._agent._resume(paused, approved, None)
+        # It needs no journal: `paused` never leaves this object, which answers it once.
+        progress, saved = read_paused(paused, self._agent.tools)
+        return open_run(self._agent, progress, {}, saved).resume(answers_for(paused, approved))
 
     def _show(self, events: Events) -> AgentResult:
         result = super()._show(events)

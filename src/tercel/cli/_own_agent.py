@@ -9,11 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tercel._runtime import drain
-from tercel.agent import Agent
-from tercel.agent._native import as_agent
-from tercel.agent._paused import Progress
-from tercel.agent._results import Refusal
-from tercel.agent._steering import Steering
+from tercel.agent import Agent, Progress, Refusal, Steering, as_agent, open_run
 from tercel.errors import TercelConfigError, TercelError
 from tercel.routing import Decision
 from tercel.routing._decision import CUT_ANSWER
@@ -62,7 +58,7 @@ def refuse_settings(*given: object) -> None:
 def decide_guarded(agent: Agent, request: str) -> Decision:
     """The first step's decision. As in a daemon's dry run, input and output orbitals apply."""
     progress = Progress([])
-    run = agent._run(agent.engine.start_turn(), progress, {})
+    run = open_run(agent, progress, {})
     run.steering = Steering(dry=True)
     result = drain(run.begin(request))
     if (error := result.error) and error != CUT_ANSWER:

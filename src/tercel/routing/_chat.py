@@ -18,7 +18,7 @@ from tercel.routing._router import Router
 from tercel.routing._shapes import schema_shape
 from tercel.tools import Registry, ToolLike
 from tercel.tools._render import cut
-from tercel.tools._repeats import is_repeat
+from tercel.tools._repeats import without_repeats
 
 Schema = Mapping[str, Any]
 
@@ -80,7 +80,9 @@ def chat(router: Router, request: ChatRequest) -> Generator[TextDelta | Decision
         return (yield from relay(work, note))
 
     decision, made = (yield from decide(choice)), _made_this_turn(messages, given)
-    if calls := tuple(call for call in decision.calls if not is_repeat(call, made, given)):
+    failed = (m.call_id or "" for m in messages if m.content.lstrip()[:5].lower() == "error")
+    errors = dict.fromkeys(failed, "E_TOOL_EXCEPTION")
+    if calls := tuple(without_repeats(decision.calls, made, given, errors)):
         decision = replace(decision, calls=calls)
     elif decision.calls and choice == "auto":
         answer = yield from decide("none")

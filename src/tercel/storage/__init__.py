@@ -11,6 +11,7 @@ from tercel.storage._database import (
     private_file,
     read_url,
 )
+from tercel.storage._journal import Journal
 from tercel.storage._memory import (
     SUPERSEDES,
     Change,
@@ -35,6 +36,7 @@ __all__ = [
     "EdgeRow",
     "Hold",
     "HoldLostError",
+    "Journal",
     "Key",
     "KeyTakenError",
     "MemoryStore",

@@ -30,6 +30,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         examples: Sample requests, which steer routing.
         timeout: Seconds to wait for a result: 10 by default, `None` for no limit.
         side_effects: `False` promises that a call changes nothing.
+        destructive: `True` says that a call deletes or overwrites something.
         untrusted: `True` says that results may hold text written by others.
     """
     checked = check_options(options)

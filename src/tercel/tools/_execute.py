@@ -9,19 +9,24 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent import futures
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from tercel import _runtime
+from tercel import _effects, _runtime
 from tercel.errors import CallError, ErrorInfo
 from tercel.messages import CallResult, ToolCall
 from tercel.tools._json import show_all
 from tercel.tools._render import describe_exception
 from tercel.tools._tool import Tool, no_function
 
+UNKNOWN_EFFECT = ("E_TOOL_TIMEOUT", "E_INTERRUPTED")
+"""The codes of a call that may or may not have had its effect."""
+
 # The caller's own limit on depth was applied when the call was decided; it may exceed the default.
 _MAX_DEPTH = 200
 _MAX_YIELDED_ITEMS = 1_000_000
+_WAIT_SECONDS = 10.0
 
 _log = logging.getLogger("tercel.tools")
 
@@ -38,7 +43,8 @@ def execute(tool: Tool, call: ToolCall, *, context: Mapping[str, Any] | None = N
     """Run `call` and block until it ends. Every failure is the result's `error`.
 
     Only the caller's cancellation and `KeyboardInterrupt` propagate. At the timeout an async tool
-    is cancelled; a sync one cannot be, and runs on in a daemon thread.
+    is cancelled; a sync one cannot be, and runs on. If it has side effects, the process's exit
+    waits for it.
     """
     started = time.perf_counter()
     arguments, value = call.arguments, None
@@ -64,14 +70,17 @@ def _run(
         message = f'tool "{tool.name}" needs {show_all(missing)} from the context.'
         return None, ErrorInfo("E_CONFIG", message, f'pass context={{"{missing[0]}": ...}}.')
     args, kwargs = binding.arrange(values, context)
+    if tool.side_effects and (other := _effects.wait_for_abandoned(tool.timeout or _WAIT_SECONDS)):
+        message = f'tool "{tool.name}" was not run, because {other} is still running.'
+        return None, ErrorInfo("E_NOT_RUN", message, "try again when that has finished.")
     _runtime.check_cancelled()
-    outcome = _Attempt(tool.timeout).run(lambda: function(*args, **kwargs))
+    outcome = _Attempt(tool).run(lambda: function(*args, **kwargs))
     if outcome is None:
-        return None, ErrorInfo(
-            "E_TOOL_TIMEOUT",
-            f'tool "{tool.name}" did not finish within {tool.timeout:g} s.',
-            "it may still have had its effect. To allow longer, raise the tool's timeout.",
-        )
+        message = f'tool "{tool.name}" did not finish within {tool.timeout:g} s.'
+        if tool.side_effects:
+            message += " Its effect is unknown: it may have happened, or may still happen."
+        hint = "to allow longer, raise the tool's timeout."
+        return None, ErrorInfo("E_TOOL_TIMEOUT", message, hint)
     if outcome.raised is None:
         return outcome.value, None
     if isinstance(outcome.raised, KeyboardInterrupt):
@@ -89,8 +98,9 @@ class _Attempt:
     behind a plain one. So every call starts in a thread, and moves to a loop if it needs one.
     """
 
-    def __init__(self, timeout_seconds: float | None) -> None:
-        self._deadline = None if timeout_seconds is None else time.monotonic() + timeout_seconds
+    def __init__(self, tool: Tool) -> None:
+        self._tool = tool
+        self._deadline = None if tool.timeout is None else time.monotonic() + tool.timeout
         self._abandoned = threading.Event()
 
     def run(self, function: Callable[[], Any]) -> _Outcome | None:
@@ -121,40 +131,52 @@ class _Attempt:
 
     def _call(self, function: Callable[[], Any]) -> _Outcome:
         try:
-            value = function()
-            if not _is_lazy(value):
-                return _Outcome(value)
-            items: list[Any] = []
-            for item in value:
-                if not self._keep(items, item):
-                    break
-            return _Outcome(items)
+            with self._under_way():
+                value = function()
+                if not _is_lazy(value):
+                    return _Outcome(value)
+                items: list[Any] = []
+                for item in value:
+                    _keep(items, item)
+                    if self._abandoned.is_set() and not self._tool.side_effects:
+                        break
+                return _Outcome(items)
         except BaseException as error:
             return _Outcome(raised=error)
 
     async def _await(self, value: Any) -> _Outcome:
+        import asyncio
+
         # On a loop that was blocked until after the timeout, the tool must not start late.
         if self._abandoned.is_set():
             if inspect.iscoroutine(value):
                 value.close()
             return _Outcome()
         try:
-            if inspect.isawaitable(value):
-                return _Outcome(await value)
-            items: list[Any] = []
-            async for item in value:
-                if not self._keep(items, item):
-                    break
-            return _Outcome(items)
+            with self._under_way(asyncio.get_running_loop().is_running):
+                if inspect.isawaitable(value):
+                    return _Outcome(await value)
+                items: list[Any] = []
+                async for item in value:
+                    _keep(items, item)
+                    if self._abandoned.is_set():
+                        break
+                return _Outcome(items)
         except BaseException as error:
             return _Outcome(raised=error)
 
-    def _keep(self, items: list[Any], item: Any) -> bool:
-        """Collect one item of a generator, and say whether anyone still waits for the next."""
-        if len(items) >= _MAX_YIELDED_ITEMS:
-            raise OverflowError(f"it yielded more than {_MAX_YIELDED_ITEMS:,} items")
-        items.append(item)
-        return not self._abandoned.is_set()
+    def _under_way(
+        self, can_end: Callable[[], bool] = lambda: True
+    ) -> AbstractContextManager[None]:
+        if not self._tool.side_effects:
+            return nullcontext()
+        return _effects.side_effect(f'tool "{self._tool.name}"', self._abandoned, can_end)
+
+
+def _keep(items: list[Any], item: Any) -> None:
+    if len(items) >= _MAX_YIELDED_ITEMS:
+        raise OverflowError(f"it yielded more than {_MAX_YIELDED_ITEMS:,} items")
+    items.append(item)
 
 
 def _is_lazy(value: object) -> bool:

@@ -17,12 +17,18 @@ class ToolOptions(TypedDict, total=False):
     examples: Iterable[str]
     timeout: float | None
     side_effects: bool
+    destructive: bool
     untrusted: bool
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options, with `examples` as a tuple, or raise `ToolDefinitionError`."""
     checked = dict(options)
+    owner = f'tool "{options["name"]}"' if "name" in options else "a tool"
+    if options.get("destructive") is True and options.get("side_effects") is False:
+        raise ToolDefinitionError(
+            f"{owner} cannot be destructive and have no side effects.", hint="drop one of the two."
+        )
     for key, value in options.items():
         expected = None
         if key == "name":
@@ -37,13 +43,12 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         elif key == "timeout":
             if value is not None and not is_seconds(value):
                 expected = "a positive number of seconds or None"
-        elif key in ("side_effects", "untrusted"):
+        elif key in ("side_effects", "destructive", "untrusted"):
             expected = None if isinstance(value, bool) else "True or False"
         else:
             hint = f"use {', '.join(ToolOptions.__annotations__)}."
             raise ToolDefinitionError(f'a tool has no option "{key}".', hint=hint)
         if expected:
-            owner = f'tool "{options["name"]}"' if "name" in options else "a tool"
             raise ToolDefinitionError(f"{key} of {owner} must be {expected}, not {value!r}.")
     return checked
 

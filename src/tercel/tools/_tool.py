@@ -45,6 +45,7 @@ class Tool:
     examples: tuple[str, ...] = field(default=(), repr=False)
     timeout: float | None = 10.0
     side_effects: bool = True
+    destructive: bool = False
     untrusted: bool = False
     _binding: Binding | None = field(default=None, repr=False)
 

@@ -28,7 +28,7 @@ from tercel.routing._decision import ModelReplied
 from tercel.routing._passes import Event
 from tercel.routing._shapes import schema_shape
 from tercel.tools import render_result
-from tercel.tools._repeats import is_repeat
+from tercel.tools._repeats import without_repeats
 from tercel.tracing import Span
 
 Status = Literal["tool", "final", "clarify", "blocked"]
@@ -137,7 +137,7 @@ class Turn:
             if checked.kind != "run":
                 notes.append(note)
                 is_vetoed |= bool(checked.result and checked.result.error)
-            elif not is_repeat(checked.call, made, tools):
+            elif without_repeats([checked.call], made, tools, {}):
                 passed.append(self._order.tools.complete(checked.call))
         if not (passed or notes):
             return None

@@ -1,0 +1,103 @@
+"""The side effects that are under way in this process.
+
+A thread cannot be stopped, so a tool runs on after its timeout or a Ctrl-C. Two things wait for it
+then: its owner's next side effect, which might undo it or count on it, and the process's exit,
+which would cut it short.
+"""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  (It must register its own exit hook before ours.)
+import contextvars
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from tercel._runtime import SIGNAL_POLL_SECONDS, settle
+
+
+@dataclass(frozen=True, eq=False)
+class _Effect:
+    what: str
+    owner: object
+    abandoned: threading.Event
+    can_end: Callable[[], bool]
+    ended: futures.Future[None] = field(default_factory=futures.Future)
+
+
+_owner: contextvars.ContextVar[object] = contextvars.ContextVar("tercel_owner", default=None)
+_running: set[_Effect] = set()
+
+
+@contextmanager
+def effects_of(owner: object) -> Iterator[None]:
+    """Side effects that start in this block are `owner`'s. Without one, none waits for another."""
+    token = _owner.set(owner)
+    try:
+        yield
+    finally:
+        _owner.reset(token)
+
+
+@contextmanager
+def side_effect(
+    what: str, abandoned: threading.Event, can_end: Callable[[], bool] = lambda: True
+) -> Iterator[None]:
+    """Mark the block as a side effect.
+
+    Args:
+        abandoned: set once its caller no longer waits for it.
+        can_end: false when it is stranded, as a coroutine is whose loop has stopped.
+    """
+    effect = _Effect(what, _owner.get(), abandoned, can_end)
+    effect.ended.set_running_or_notify_cancel()  # So that no one who waits for it cancels it.
+    _running.add(effect)
+    try:
+        yield
+    finally:
+        _running.discard(effect)
+        effect.ended.set_result(None)
+
+
+def wait_for_abandoned(seconds: float) -> str | None:
+    """Wait for the current owner's abandoned side effects, and name one that still runs."""
+    deadline, owner = time.monotonic() + seconds, _owner.get()
+    for effect in _under_way() if owner is not None else ():
+        is_in_the_way = effect.owner == owner and effect.abandoned.is_set()
+        if is_in_the_way and not settle(effect.ended, max(deadline - time.monotonic(), 0)):
+            return effect.what
+    return None
+
+
+def wait_for_effects() -> None:
+    """Block until no side effect is under way, and say so. Ctrl-C gives them up."""
+    announced: set[_Effect] = set()
+    try:
+        while effects := _under_way():
+            futures.wait([effect.ended for effect in effects], SIGNAL_POLL_SECONDS)
+            for effect in {*effects} & _running - announced:
+                announced.add(effect)
+                with suppress(OSError, ValueError):  # The terminal may be gone.
+                    notice = f"Waiting for {effect.what} to finish. Ctrl-C leaves it half done."
+                    print(notice, file=sys.stderr, flush=True)
+    except KeyboardInterrupt:
+        _running.clear()
+
+
+def _under_way() -> list[_Effect]:
+    return [effect for effect in _running.copy() if effect.can_end()]
+
+
+# By the time of `atexit`, thread pools refuse work, which would break a tool that uses one. That
+# later hook is for what the program's other threads start after its main thread has ended.
+with suppress(RuntimeError):  # The main thread has ended already.
+    threading._register_atexit(wait_for_effects)  # type: ignore[attr-defined]
+atexit.register(wait_for_effects)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)

@@ -1,0 +1,115 @@
+"""How far resumed and durable runs have come, so that none of them does a thing twice.
+
+An entry has a revision, and a write must raise it. So of two processes that go on from the same
+point, only one can record that it starts a call. There is no lock, which a dead one would keep.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from tercel.errors import StorageError, TercelConfigError
+from tercel.storage._database import DatabaseLike, data_dir, explain, open_engine, read_url
+
+_KEPT_DAYS = 30
+
+_entries = sa.Table(
+    "tercel_journal",
+    sa.MetaData(),
+    sa.Column("run", sa.Text, primary_key=True),
+    sa.Column("place", sa.Text, primary_key=True),
+    sa.Column("revision", sa.Integer, nullable=False),
+    sa.Column("data", sa.Text),  # JSON. Once it has expired, only the revision is left.
+    sa.Column("expires_at", sa.Double, index=True),
+)
+
+
+class Journal:
+    """Every write is on the disk when it returns. Failures are `StorageError`.
+
+    Args:
+        database: a SQLite file or a PostgreSQL URL. `None` is `journal.db` in the data folder.
+        expires: whether entries lose their data after 30 days, since no one will `delete` them.
+    """
+
+    def __init__(self, database: DatabaseLike = None, *, expires: bool = True) -> None:
+        address = read_url(data_dir() / "journal.db" if database is None else database)
+        self._name = address.set(query={}).render_as_string()
+        self._engine = open_engine(address)
+        self._expires = expires
+        with suppress(StorageError):  # PostgreSQL refuses the second of two that make it at once.
+            self._prepare()
+            return
+        self._prepare()
+
+    def read(self, run: str, place: str, known: int) -> tuple[int, Any] | None:
+        """The entry's revision and data, if it is later than the revision that is `known`."""
+        query = sa.select(_entries.c.revision, _entries.c.data).filter_by(run=run, place=place)
+        with self._connect() as connection:
+            row = connection.execute(query.where(_entries.c.revision > known)).first()
+        if row and row.data is None:
+            raise TercelConfigError(
+                f"this was resumed more than {_KEPT_DAYS} days ago, and its results are not kept."
+            )
+        return None if row is None else (row.revision, json.loads(row.data))
+
+    def write(self, run: str, place: str, revision: int, data: Any) -> None:
+        """Raises `E_RESUMED` if another has written this revision, or a later one."""
+        if not self._put(run, place, revision, json.dumps(data)):
+            raise StorageError(
+                "the run has been resumed by another caller, which goes on with it.",
+                code="E_RESUMED",
+                hint="resume it again to get what came of it.",
+            )
+
+    def claim(self, key: str) -> bool:
+        """Whether this is the first claim of `key`, in any process."""
+        return self._put(key, "claim", 1, None)
+
+    def delete(self, run: str) -> None:
+        with self._connect() as connection:
+            connection.execute(_entries.delete().filter_by(run=run))
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _put(self, run: str, place: str, revision: int, data: str | None) -> bool:
+        expires_at = time.time() + _KEPT_DAYS * 86400 if self._expires and data else None
+        values = {"revision": revision, "data": data, "expires_at": expires_at}
+        dialect: Any = sqlite if self._engine.name == "sqlite" else postgresql
+        statement = dialect.insert(_entries).values(run=run, place=place, **values)
+        statement = statement.on_conflict_do_update(
+            index_elements=["run", "place"], set_=values, where=_entries.c.revision < revision
+        )
+        with self._connect() as connection:
+            if dialect is sqlite:
+                connection.exec_driver_sql("PRAGMA synchronous = FULL")
+            result = connection.execute(statement, execution_options={"preserve_rowcount": True})
+            return bool(result.rowcount)
+
+    def _prepare(self) -> None:
+        expired = _entries.update().where(_entries.c.expires_at < time.time())
+        with self._connect() as connection:
+            _entries.create(connection, checkfirst=True)
+            connection.execute(expired.values(data=None, expires_at=None))
+
+    @contextmanager
+    def _connect(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+            raise explain(self._name, getattr(error, "orig", error)) from error
