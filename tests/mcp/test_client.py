@@ -136,6 +136,13 @@ def test_excluding_a_tool_that_is_not_there_is_an_error(odd, key):
     assert is_gone(odd.pids[0])
 
 
+def test_a_tool_is_destructive_only_if_its_server_says_so(odd):
+    hints = [{"destructiveHint": True}, {}, {"destructiveHint": True, "readOnlyHint": True}]
+    listed = [{"name": name, "annotations": one} for name, one in zip("abc", hints, strict=True)]
+    with MCPTools(config(s=odd(tools=listed))) as tools:
+        assert [tool.destructive for tool in tools] == [True, False, False]
+
+
 def test_every_page_is_read_even_if_they_go_round(odd):
     pages = {
         "": {"tools": named("a"), "nextCursor": "2"},

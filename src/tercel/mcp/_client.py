@@ -220,13 +220,16 @@ def _make_tool(connection: Connection, entry: Json) -> Tool:
         return await asyncio.wrap_future(submit(connection.call(name, arguments), io=True))
 
     texts = (entry.get("description"), entry.get("title"), annotations.get("title"))
+    side_effects = annotations.get("readOnlyHint") is not True
     tool = Tool(
         re.sub(r"[^\w.:/-]", "_", connection.spec.prefix + name),
         next((text for text in texts if text and isinstance(text, str)), ""),
         entry.get("inputSchema") or {},
         call,
         timeout=connection.timeout_seconds,
-        side_effects=annotations.get("readOnlyHint") is not True,
+        side_effects=side_effects,
+        # The protocol takes a missing hint for true, which would mark nearly every tool.
+        destructive=side_effects and annotations.get("destructiveHint") is True,
         untrusted=True,
     )
     return Registry([tool])[0]  # An agent would refuse all its tools for one that is too deep.
