@@ -40,13 +40,17 @@ _STATUSES = {
 
 _log = logging.getLogger("tercel.daemon")
 
-_PATHS = ("/v1/chat/completions/", "/v1/models/")
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_CODES = {"E_CONTEXT_OVERFLOW": "context_length_exceeded"}  # Frameworks trim on this very code.
+_OPENAI_PATHS = ("/v1/chat/completions/", "/v1/models/")
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Frameworks trim on this very code.
+_CODES = {"E_CONTEXT_OVERFLOW": "context_length_exceeded"}
 
 
 class ApiError(Exception):
-    """A request that ends in an error reply. `hint` goes out as `details`."""
+    """A request that ends in an error reply.
+
+    `hint` goes out as `details`. `param` is the field at fault, for OpenAI's shape of an error.
+    """
 
     def __init__(
         self,
@@ -56,11 +60,13 @@ class ApiError(Exception):
         hint: str | None = None,
         *,
         headers: Mapping[str, str] | None = None,
+        param: str | None = None,
     ) -> None:
         super().__init__(code)
         self.status = status
         self.info = ErrorInfo(code, _brief(message), hint and _brief(hint))
         self.headers = dict(headers or {})
+        self.param = param and _brief(param)
 
     @classmethod
     def of(cls, info: ErrorInfo, otherwise: int = 502) -> ApiError:
@@ -79,8 +85,8 @@ class JsonReply(Response):
         return to_json(content).encode()
 
 
-def invalid_chat(message: str, hint: str | None = None) -> ApiError:
-    return ApiError(400, "invalid_chat_request", message, hint)
+def invalid_chat(message: str, hint: str | None = None, *, param: str | None = None) -> ApiError:
+    return ApiError(400, "invalid_chat_request", message, hint, param=param)
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -94,7 +100,8 @@ def as_api_error(error: BaseException) -> ApiError:
         case RequestValidationError():
             fault = error.errors()[0]
             field = ".".join(map(str, fault["loc"][1:] or fault["loc"]))
-            return ApiError(400, "invalid_request", f'"{field}" is not valid: {fault["msg"]}.')
+            message = f'"{field}" is not valid: {fault["msg"]}.'
+            return ApiError(400, "invalid_request", message, param=field)
         case HTTPException(status_code=status):
             code = {404: "not_found", 405: "method_not_allowed"}.get(status, "invalid_request")
             return ApiError(status, code, str(error.detail), headers=error.headers)
@@ -132,21 +139,21 @@ def _brief(text: str) -> str:
 def error_response(error: ApiError, scope: Scope) -> Response:
     """`error` as a client of the request's path expects it, even if no route was reached."""
     path = scope["path"].removeprefix(scope.get("root_path", ""))
-    if not f"{path}/".startswith(_PATHS):
+    if not f"{path}/".startswith(_OPENAI_PATHS):
         return error.response()
     # Clients repeat any 5xx, and a greedy model would only make the same mistake again.
     is_final = error.status == 502 and not error.info.code.startswith("E_BACKEND")
     headers = error.headers | ({"X-Should-Retry": "false"} if is_final else {})
-    return JsonReply(error_body(error), error.status, headers)
+    return JsonReply(openai_error(error), error.status, headers)
 
 
-def error_body(error: ApiError) -> Data:
+def openai_error(error: ApiError) -> Data:
     info, usual = error.info, "server_error" if error.status >= 500 else "invalid_request_error"
     return {
         "error": {
             "message": f"{info.message} Hint: {info.hint}" if info.hint else info.message,
-            "type": _TYPES.get(error.status, usual),
-            "param": None,
+            "type": _OPENAI_TYPES.get(error.status, usual),
+            "param": error.param,
             "code": _CODES.get(info.code, info.code),
         }
     }

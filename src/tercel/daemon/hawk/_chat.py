@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tercel.agent._loop import Run, Steps
-from tercel.agent._paused import Approved, Progress, answers_for, read_paused
+from tercel.agent._paused import Approved, answers_for, read_paused
 from tercel.daemon._http import ApiError, Data, invalid_chat
 from tercel.daemon.turns import (
+    NewTurn,
+    ResumedTurn,
     SessionTurn,
     as_history,
-    check_preface,
     check_results,
     check_tools,
     continued,
     from_wire,
-    marks_to_keep,
     options_for,
-    play,
+    run_turn,
     unanswered,
 )
 from tercel.errors import ErrorInfo
@@ -73,16 +73,12 @@ def check_cwd(cwd: str | None) -> None:
 
 
 def _dry_run(turn: SessionTurn, request: ChatRequest) -> Data:
-    daemon, job = turn.daemon, turn.job
-    options, given = (
-        options_for(daemon.agent, request),
-        from_wire(request.messages or (), daemon.limits),
-    )
-    job.accept()
-    with job.at_model():
-        options, preface = check_preface(options, request, given, daemon.recent_replies)
-        state, progress = options.engine.start_turn(), Progress(preface)
-        result = play(daemon, job, options, state, progress, lambda run: run.begin(request.prompt))
+    daemon = turn.daemon
+    options = options_for(daemon.agent, request)
+    given = from_wire(request.messages or (), daemon.limits)
+    turn.job.accept()
+    start = NewTurn(prompt=request.prompt, instructions=request.system_prompt, given=given)
+    result = run_turn(daemon, turn.job, options, start)
     if result.failure:
         raise result.failure
     return {"session_id": "", **result.reply}
@@ -91,7 +87,7 @@ def _dry_run(turn: SessionTurn, request: ChatRequest) -> Data:
 def _take_prompt(turn: SessionTurn, request: ChatRequest) -> Data:
     check_cwd(request.cwd)
     daemon, job = turn.daemon, turn.job
-    asked = options_for(daemon.agent, request)
+    options = options_for(daemon.agent, request)
     # These serve this one turn, and are not stored with it.
     given = [] if request.session_id else from_wire(request.messages or (), daemon.limits)
 
@@ -101,28 +97,17 @@ def _take_prompt(turn: SessionTurn, request: ChatRequest) -> Data:
         closing = [Message("tool", _NO_RESULT, call_id=call.id) for call in unanswered(history)]
         is_same_model = session.about.get("model") == daemon.model
         trimmed = session.about.get("trimmed", 0) if is_same_model else 0
-        with job.at_model():
-            options, preface = check_preface(
-                asked, request, given, daemon.recent_replies, session.id
-            )
-            progress = Progress([*preface, *history, *closing])
-            state = options.engine.start_turn(conversation_id=session.id)
-            options.restore_marks(state, session.about)
-            result = play(
-                daemon,
-                job,
-                options,
-                state,
-                progress,
-                lambda run: run.begin(request.prompt),
-                trimmed,
-                session,
-            )
+        start = NewTurn(
+            prompt=request.prompt,
+            instructions=request.system_prompt,
+            given=given,
+            stored=[*history, *closing],
+        )
+        result = run_turn(daemon, job, options, start, session=session, trimmed=trimmed)
         about = session.about | request.model_dump(include={"cwd", "agent"})
-        about |= marks_to_keep(daemon.agent, state, progress.messages, about)
         # A turn that failed may have given up the history for nothing.
-        about["trimmed"] = trimmed if result.failure or preface else result.reply["trimmed"]
-        return turn.finish(hold, result, options, about, closing=closing)
+        about["trimmed"] = trimmed if result.failure or given else result.reply["trimmed"]
+        return turn.finish(hold, result, about, closing=closing)
 
     return turn.in_session(request.session_id, take_turn)
 
@@ -157,29 +142,25 @@ def _go_on(
     gone: ApiError,
 ) -> Data:
     daemon, job = turn.daemon, turn.job
-    asked = options_for(daemon.agent, continued(pause.state["request"], request))
-    progress, saved = read_paused(pause.state["run"], asked.engine.tools)
+    options = options_for(daemon.agent, continued(pause.state["request"], request))
+    progress, saved = read_paused(pause.state["run"], options.engine.tools)
 
     def take_turn(hold: Hold) -> Data:
-        with job.at_model():
-            # Clients send their `messages` again, but the pause has its own, which were checked.
-            options, _ = check_preface(asked, request, (), daemon.recent_replies, pause.session_id)
+        def claim() -> None:
             if not turn.consume(hold, pause):
                 raise gone
-            state = options.engine.resume_turn(saved)
-            options.restore_marks(state, hold.session.about)
-            result = play(
-                daemon,
-                job,
-                options,
-                state,
-                progress,
-                steps_of,
-                pause.state["trimmed"],
-                hold.session,
-            )
-        marks = marks_to_keep(daemon.agent, state, progress.messages, hold.session.about)
-        return turn.finish(hold, result, options, hold.session.about | marks)
+
+        # Clients send their `messages` again, but the pause has its own, which were checked.
+        start = ResumedTurn(
+            progress=progress,
+            saved=saved,
+            claim=claim,
+            steps_of=steps_of,
+            instructions=request.system_prompt,
+        )
+        session, trimmed = hold.session, pause.state["trimmed"]
+        result = run_turn(daemon, job, options, start, session=session, trimmed=trimmed)
+        return turn.finish(hold, result, session.about)
 
     return turn.in_session(pause.session_id, take_turn)
 

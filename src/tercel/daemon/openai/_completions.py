@@ -1,28 +1,25 @@
-"""The routes of OpenAI's API. They store nothing, and run no tool."""
+"""OpenAI's chat completions and its list of models. They store nothing, and run no tool."""
 
 from __future__ import annotations
 
 import json
-import logging
 import secrets
 import time
-from dataclasses import replace
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from tercel._runtime import wait
+from tercel._settings import Limits
 from tercel.daemon._daemon import Daemon, daemon_of
-from tercel.daemon._http import ERRORS, ApiError, Data, JsonReply, error_body
+from tercel.daemon._http import ERRORS, ApiError, Data, JsonReply, invalid_chat, openai_error
 from tercel.daemon._job_response import JobResponse
 from tercel.daemon._jobs import Job
 from tercel.daemon.openai import _wire as wire
-from tercel.daemon.openai._request import read_order
-from tercel.daemon.openai._turn import Outcome, Turn
-from tercel.daemon.turns import guard_records
-from tercel.errors import TercelError
-from tercel.messages import Message, TextDelta
-from tercel.routing._chat import total_tokens
+from tercel.daemon.openai._request import ClientTools, check_order, read_format
+from tercel.daemon.openai._turn import Outcome, Step, take_step
+from tercel.daemon.turns import check_history
+from tercel.errors import TercelConfigError
+from tercel.messages import Message, TextDelta, as_messages
 
 router = APIRouter(
     prefix="/v1",
@@ -30,7 +27,8 @@ router = APIRouter(
     responses={key: about | {"model": wire.CompletionError} for key, about in ERRORS.items()},
 )
 
-_log = logging.getLogger("tercel.daemon")
+_MAX_STOPS = 16
+_MAX_STOP_CHARS = 256
 
 
 @router.post(
@@ -46,7 +44,8 @@ _log = logging.getLogger("tercel.daemon")
 async def create_completion(request: Request, body: wire.CompletionRequest) -> Response:
     """The next message of a conversation: an answer, or calls for the client to run."""
     daemon = daemon_of(request)
-    head = new_head(daemon.model)
+    name = f"chatcmpl-{secrets.token_hex(12)}"
+    head = {"id": name, "created": int(time.time()), "model": daemon.model}  # Each chunk has these.
     frames = ChunkFrames(head, include_usage=body.stream_options.include_usage)
     work = partial(_complete, daemon, body, head)
     return JobResponse(daemon.jobs, work, frames=frames if body.stream else None)
@@ -73,60 +72,90 @@ def _served(daemon: Daemon) -> Data:
 
 
 def _complete(daemon: Daemon, body: wire.CompletionRequest, head: Data, job: Job) -> Data:
-    order, status, shown = read_order(body, daemon.limits), "error", []
-
-    def show(text: str) -> None:
-        # No 200 goes out before the first words, so a prompt that is too long still gets its 400.
-        if text:
-            job.accept()
-            job.emit(TextDelta(text))
-            shown.append(text)
-
-    with job.at_model():
-        turn = Turn(daemon.agent, order, daemon.recent_replies, show)
-        try:
-            outcome = wait(turn.take())
-            status = outcome.status
-        except TercelError as error:
-            _log.warning("a completion failed with %s", error.code)
-            raise
-        finally:
-            daemon.metrics.turn(status, turn.router.usage, [])
-    if job.streams and (said := "".join(shown)):  # What has been sent cannot be taken back.
-        is_said = said.rstrip().endswith(outcome.text.strip())
-        outcome = replace(outcome, text=said if is_said else f"{said}\n\n{outcome.text}")
-    daemon.recent_replies.add(outcome.text)
+    outcome = take_step(daemon, job, _read_step(body, daemon.limits))
     job.accept()
-    return completion(head, turn, outcome)
+    return _completion(head, outcome)
 
 
-def new_head(model: str) -> Data:
-    """What a completion and all of its chunks have in common."""
-    return {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+def _read_step(body: wire.CompletionRequest, limits: Limits) -> Step:
+    _refuse_unsupported(body)
+    tools = ClientTools([one.function for one in body.tools], limits)
+    given = [_read_message(index, one) for index, one in enumerate(body.messages)]
+    check_history(given, limits)
+    check_order(messages := as_messages(given), "messages")
+    shape, stops = (
+        read_format(body.response_format, limits, "response_format"),
+        _read_stops(body.stop),
+    )
+    caps = (cap for cap in (body.max_completion_tokens, body.max_tokens) if cap and cap > 0)
+    return Step(
+        messages=messages,
+        tools=tools,
+        choice=body.tool_choice,
+        parallel=body.parallel_tool_calls,
+        shape=shape,
+        max_tokens=next(caps, None),
+        stops=() if shape else stops,
+    )
 
 
-def completion(head: Data, turn: Turn, outcome: Outcome) -> Data:
+def _refuse_unsupported(body: wire.CompletionRequest) -> None:
+    if body.n != 1:
+        raise invalid_chat(
+            '"n" must be 1: decoding is greedy, so all choices would be the same.', param="n"
+        )
+    if body.logprobs:
+        raise invalid_chat(
+            '"logprobs" are not given.', 'the reply has "tercel.confidence".', param="logprobs"
+        )
+    if body.functions:
+        raise invalid_chat('"functions" is not read.', 'send them as "tools".', param="functions")
+    if body.web_search_options is not None:
+        raise invalid_chat(
+            '"web_search_options" cannot be met.',
+            "offer a tool that searches.",
+            param="web_search_options",
+        )
+
+
+def _read_message(index: int, message: wire.CompletionMessage) -> Message:
+    content = message.content or message.refusal or ""
+    if isinstance(content, list):
+        content = [{"text": part.get("refusal"), **part} for part in content]
+    try:
+        return Message.from_dict(message.model_dump() | {"content": content})
+    except TercelConfigError as error:
+        raise invalid_chat(
+            f"in messages[{index}], {error.message}", param=f"messages[{index}]"
+        ) from error
+
+
+def _read_stops(given: str | list[str]) -> tuple[str, ...]:
+    stops = tuple(filter(None, [given] if isinstance(given, str) else given))
+    if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARS for stop in stops):
+        raise invalid_chat(
+            f'"stop" takes {_MAX_STOPS} texts of up to {_MAX_STOP_CHARS} characters.', param="stop"
+        )
+    return stops
+
+
+def _completion(head: Data, outcome: Outcome) -> Data:
     message = Message("assistant", outcome.text, calls=outcome.calls).to_dict() | {"refusal": None}
     if outcome.is_refusal:
         message |= {"content": None, "refusal": outcome.text}
     elif outcome.calls and not outcome.text:
         message["content"] = None
-    usage, ending = turn.router.usage, outcome.finish_reason
+    usage, ending = outcome.turn.usage, outcome.finish_reason
     return head | {
         "object": "chat.completion",
         "choices": [{"index": 0, "message": message, "finish_reason": ending, "logprobs": None}],
         "usage": {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
-            "total_tokens": total_tokens(usage),
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         },
-        "tercel": {
-            "status": outcome.status,
-            "confidence": outcome.confidence,
-            "guards": guard_records(turn.state.report),
-            "altered": sorted(turn.history.altered),
-        },
+        "tercel": outcome.notes(),
     }
 
 
@@ -161,7 +190,7 @@ class ChunkFrames:
         return frames + "data: [DONE]\n\n"
 
     def error(self, error: ApiError) -> str:
-        return _frame(error_body(error))
+        return _frame(openai_error(error))
 
     def _chunk(self, delta: Data, ending: str | None = None, **more: Data) -> str:
         # Clients join the strings of all deltas, so the role is said once.

@@ -1,4 +1,4 @@
-"""One completion: the router's next step in a client's conversation, under the agent's guards.
+"""A request of either OpenAI API as one step of a turn, and what came of it.
 
 The client runs the loop, so a call that the guards stop has no result for the model to read. The
 reply says what became of it instead.
@@ -7,206 +7,190 @@ reply says what became of it instead.
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from contextlib import aclosing
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
-from tercel._runtime import relay
-from tercel.agent import Agent
-from tercel.connectors import Draft, aborting, guarded_response
-from tercel.daemon._daemon import RecentReplies
-from tercel.daemon.openai._request import Order
-from tercel.daemon.turns import History
+from tercel.agent import AgentEvent
+from tercel.agent._steering import Steering
+from tercel.daemon._daemon import Daemon
+from tercel.daemon._http import Data
+from tercel.daemon._jobs import Job
+from tercel.daemon.openai._request import ClientTools
+from tercel.daemon.turns import NewTurn, TurnOptions, TurnResult, run_turn
 from tercel.errors import CallError
-from tercel.guards import CallDecision, ClientEngine
-from tercel.messages import Message, TextDelta, ToolCall, Usage
-from tercel.routing import Decision, Router
-from tercel.routing._chat import ChatRequest, _made_this_turn, achat, finish_reason
-from tercel.routing._decision import ModelReplied
-from tercel.routing._passes import Event
-from tercel.routing._shapes import schema_shape
-from tercel.tools import render_result
+from tercel.guards import ClientEngine, TurnState, read_call
+from tercel.messages import Message, TextDelta, ToolCall
+from tercel.routing._job import Choice
+from tercel.routing._shapes import Shape
+from tercel.tools import Registry
 from tercel.tools._repeats import without_repeats
-from tercel.tracing import Span
 
-Status = Literal["tool", "final", "clarify", "blocked"]
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """What a client asks for.
+
+    Attributes:
+        checked: the indexes of the `messages` that the daemon itself stored.
+        stops: texts that end the reply's words.
+        trims: leave out the earlier turns that do not fit the model.
+    """
+
+    messages: Sequence[Message]
+    tools: ClientTools
+    choice: Choice | Data
+    parallel: bool
+    shape: Shape[Any] | None
+    max_tokens: int | None
+    checked: Container[int] = ()
+    stops: Sequence[str] = ()
+    trims: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
     """`is_refusal`: JSON was asked for, and `text` is a guard's words in its place."""
 
-    status: Status
-    finish_reason: str
+    status: Literal["tool", "final", "clarify", "blocked"]
+    finish_reason: Literal["stop", "length", "tool_calls", "content_filter"]
     text: str
+    turn: TurnResult
     calls: tuple[ToolCall, ...] = ()
     is_refusal: bool = False
-    confidence: float | None = None
+
+    def notes(self) -> Data:
+        """The reply's extra field, `tercel`."""
+        reply = self.turn.reply
+        return {
+            "status": self.status,
+            "confidence": None if self.status == "blocked" else reply["confidence"],
+            "guards": reply["guards"],
+            "altered": sorted(self.turn.history.altered),
+        }
 
 
-class Turn:
-    """`show` gets prose as the orbitals pass it. JSON comes only whole, in the outcome."""
+def take_step(daemon: Daemon, job: Job, step: Step) -> Outcome:
+    """Prose goes to the job's stream as the orbitals pass it. JSON comes only in the outcome."""
+    choice, tools = step.tools.choose(step.choice)
+    stops, shown, asked = Stops(step.stops), [], dict[str, str]()
 
-    def __init__(
-        self, agent: Agent, order: Order, recent_replies: RecentReplies, show: Callable[[str], None]
-    ) -> None:
-        self._order, self._show = order, show
-        self._engine = ClientEngine(agent.engine, order.tools.registry)
-        self.state = self._engine.start_turn()
-        self.history = History(self._engine, self.state, recent_replies)
-        self.router = TurnRouter(agent.router, self.state.span)
+    def show(text: str) -> None:
+        if text:
+            job.accept()  # Only now, so that a prompt that is too long still gets its 400.
+            job.emit(TextDelta(text))
+            shown.append(text)
 
-    async def take(self) -> Outcome:
-        async with aborting(self._engine, self.state):
-            outcome = await self._outcome()
-            state = self.state
-            await self._engine.finish_turn(state, ending=None if state.can_finish else "answered")
-        return outcome
-
-    async def _outcome(self) -> Outcome:
-        verdict = await self.history.admit(self._order.messages)
-        if verdict.reply is not None:
-            return self._said(Decision("answer"), verdict.reply)
-        request = self._order.request
-        if self.state.is_refusing:
-            request = replace(request, choice="none", schema=None)
-        draft = await self._respond(request)
-        if draft.response.calls:
-            if outcome := await self._hand_over(draft.response):
-                return outcome
-            draft = await self._respond(replace(request, choice="none"))
-        return self._said(draft.response, draft.text)
-
-    async def _respond(self, request: ChatRequest) -> Draft[Decision]:
-        def attempt(guidance: str) -> AsyncGenerator[str | Draft[Decision], None]:
-            nonlocal request
-            # As in the agent's loop, a draft that is written again is words, and never a call.
-            asked, request = request, replace(request, choice="none")
-            return self._write(asked, guidance)
-
+    def watch(event: AgentEvent, state: TurnState) -> None:
         # Stops apply after the orbitals, or one could end a secret just short of its pattern.
-        stops = Stops(self._order.stops)
-        work = guarded_response(self._engine, self.state, self.history.messages, attempt)
-        async with aclosing(work) as items:
-            async for item in items:
-                if isinstance(item, Draft):
-                    draft = item
-                elif self._order.request.schema is None:
-                    self._show(item if self._is_overruled else stops.feed(item))
-        if self._is_overruled:
-            return draft
-        self._show(stops.finish())
-        if (text := stops.cut(draft.text)) == draft.text:
-            return draft
-        return Draft(replace(draft.response, truncated=False), text)
+        if isinstance(event, TextDelta) and step.shape is None:
+            show(event.text if _is_overruled(state) else stops.feed(event.text))
 
-    @property
-    def _is_overruled(self) -> bool:
-        """Whether the reply is a refusal, or an orbital's own."""
-        return self.state.action not in (None, "answered")
-
-    async def _write(
-        self, request: ChatRequest, guidance: str
-    ) -> AsyncGenerator[str | Draft[Decision], None]:
-        messages = [*self.history.messages, *([Message("system", guidance)] if guidance else [])]
-        try:
-            async with aclosing(self.router.chat(replace(request, messages=messages))) as events:
-                async for event in events:
-                    if isinstance(event, TextDelta):
-                        yield event.text
-                    else:
-                        decision = event
-        except CallError as error:
-            if "E_TRUNCATED" not in (error.code, error.info.cause and error.info.cause.code):
-                raise
-            decision = Decision("answer", truncated=True)  # Half a call or a value is of no use.
-        # Like calls, a draft with no words is nothing that output orbitals could judge.
-        yield Draft(
-            decision, decision.text, has_calls=bool(decision.calls) or not decision.text.strip()
+    def run(choice: Choice) -> TurnResult:
+        start = NewTurn(given=step.messages, checked=step.checked)
+        turn = run_turn(
+            daemon, job, _options(daemon, step, choice, tools, asked), start, watch=watch
         )
+        if turn.failure:
+            raise turn.failure
+        show("" if _is_overruled(turn.state) else stops.finish())
+        return turn
 
-    async def _hand_over(self, decision: Decision) -> Outcome | None:
-        """The calls that the guards allow, or `None` if their rewrites have all been made."""
-        tools, passed, notes, is_vetoed = self._order.tools.registry, [], [], False
-        is_optional = self._order.request.choice == "auto"
-        made = _made_this_turn(self.history.messages, tools) if is_optional else []
-        for call in decision.calls:
-            checked, note = await self._check(call)
-            if checked.kind != "run":
-                notes.append(note)
-                is_vetoed |= bool(checked.result and checked.result.error)
-            elif without_repeats([checked.call], made, tools, {}):
-                passed.append(self._order.tools.complete(checked.call))
-        if not (passed or notes):
-            return None
-        text = "\n".join(notes)
-        if passed:
-            is_refusal = bool(notes) and self._order.request.schema is not None
-            return Outcome("tool", "tool_calls", text, (*passed,), is_refusal, decision.confidence)
-        return self._guarded("blocked" if is_vetoed else "final", text)
-
-    async def _check(self, call: ToolCall) -> tuple[CallDecision, str]:
-        """The decision to run or to skip `call`, and for a skip what the client is told."""
-        check = partial(self._engine.run_call, self.state, call=call, history=self.history.messages)
-        decision = await check()
-        if decision.kind == "ask":
-            return await check(approved=False), (
-                f'The call to "{call.name}" was not made. It needs a person\'s approval '
-                f"({decision.reason}), which this endpoint cannot ask for."
-            )
-        if decision.result and (error := decision.result.error):
-            return decision, f'The call to "{call.name}" was not made. {error.message}'
-        return decision, render_result(decision.result, None) if decision.result else ""
-
-    def _said(self, decision: Decision, text: str) -> Outcome:
-        if self._is_overruled:
-            is_answer = self.state.action == "orbital_response"
-            return self._guarded("final" if is_answer else "blocked", text)
-        if text != decision.text and self._breaks_schema(text):
-            return self._guarded("blocked", "A guard's change to the reply broke its schema.")
-        status: Status = "clarify" if decision.kind == "clarify" else "final"
-        return Outcome(status, finish_reason(decision), text, confidence=decision.confidence)
-
-    def _guarded(self, status: Status, text: str) -> Outcome:
-        if self._order.request.schema is not None:
-            return Outcome(status, "stop", text, is_refusal=self._breaks_schema(text))
-        return Outcome(status, "content_filter" if status == "blocked" else "stop", text)
-
-    def _breaks_schema(self, text: str) -> bool:
-        if (schema := self._order.request.schema) is None:
-            return False
-        try:
-            return bool(schema_shape(schema).read(text) != json.loads(text))
-        except (CallError, ValueError):
-            return True
+    turn = run(choice)
+    handed = calls = [read_call(call) for call in turn.reply["tool_calls"]]
+    if choice == "auto":  # The history has a call as the orbitals rewrote it, not as proposed.
+        made = _made_this_turn(step.messages, tools)
+        calls = without_repeats(handed, made, tools, {})
+    if handed and not (calls or turn.reply["calls"]):
+        usage, turn = turn.usage, run("none")
+        turn = replace(turn, usage=usage + turn.usage)
+    if calls or turn.reply["calls"]:
+        outcome = _of_calls(step, turn, calls, asked)
+    else:
+        outcome = _of_words(step, turn, stops)
+    if job.streams and (said := "".join(shown)):  # What has been sent cannot be taken back.
+        is_said = said.rstrip().endswith(outcome.text.strip())
+        outcome = replace(outcome, text=said if is_said else f"{said}\n\n{outcome.text}")
+    daemon.recent_replies.add(outcome.text)
+    return outcome
 
 
-class TurnRouter:
-    """Stands between `achat` and `router`, to trace under `span` and to count each pass.
+def _options(
+    daemon: Daemon, step: Step, choice: Choice, tools: Registry, asked: dict[str, str]
+) -> TurnOptions:
+    """This wire cannot pause for a person, so a call that asks is denied, and noted in `asked`."""
 
-    Attributes:
-        usage: also counts the passes of a decision that fails.
-    """
+    async def deny(call: ToolCall, reason: str) -> bool:
+        asked[call.id] = reason
+        return False
 
-    def __init__(self, router: Router, span: Span) -> None:
-        self.limits, self.usage = router.limits, Usage()
-        self._router, self._span = router, span
+    engine = ClientEngine(daemon.agent.engine, tools)
+    if engine.atom.approve is None:
+        engine.atom = replace(engine.atom, approve=deny)
+    steering = Steering(
+        choice=choice,
+        parallel=step.parallel,
+        chain=True,
+        shape=step.shape,
+        max_tokens=step.max_tokens,
+    )
+    return TurnOptions(engine, steering, max_steps=1, trims=step.trims, one_step=True)
 
-    def chat(self, request: ChatRequest) -> AsyncGenerator[TextDelta | Decision, None]:
-        return achat(cast(Router, self), request)
 
-    def _decide(self, *given: Any, **options: Any) -> Generator[Event, None, Decision]:
-        return relay(self._router._decide(*given, **options, parent=self._span), self._count)
+def _made_this_turn(messages: Sequence[Message], tools: Registry) -> list[ToolCall]:
+    start = max(index for index, one in enumerate(messages) if one.role == "user")
+    return [call for one in messages[start:] for call in one.calls if tools.find(call.name)]
 
-    def _extract(self, *given: Any) -> Generator[Event, None, tuple[Any, str]]:
-        return relay(self._router._extract(*given), self._count)
 
-    def _count(self, event: Event) -> Event:
-        if isinstance(event, ModelReplied):
-            self.usage += event.usage
-        return event
+def _of_calls(
+    step: Step, turn: TurnResult, calls: Sequence[ToolCall], asked: Mapping[str, str]
+) -> Outcome:
+    """The calls that the guards allow, and words on those that they stopped or answered."""
+    results = {one.call_id: one.content for one in turn.messages if one.role == "tool"}
+    notes = []
+    for call in turn.reply["calls"]:
+        not_made = f'The call to "{call["name"]}" was not made.'
+        if reason := asked.get(call["id"]):
+            needs = f"It needs a person's approval ({reason}), which this endpoint cannot ask for."
+            notes.append(f"{not_made} {needs}")
+        elif error := call["error"]:
+            notes.append(f"{not_made} {error['message']}")
+        else:
+            notes.append(results[call["id"]])
+    text = "\n".join(notes)
+    if calls:
+        whole, is_refusal = tuple(map(step.tools.complete, calls)), bool(notes and step.shape)
+        return Outcome("tool", "tool_calls", text, turn, whole, is_refusal)
+    return _of_guard(step, turn, text, any(call["error"] for call in turn.reply["calls"]))
+
+
+def _of_words(step: Step, turn: TurnResult, stops: Stops) -> Outcome:
+    text, status = turn.reply["response"], turn.reply["status"]
+    if _is_overruled(turn.state) and (text or not turn.is_cut):
+        return _of_guard(step, turn, text, status == "blocked")
+    if not turn.is_cut and _breaks_schema(step, text):
+        return _of_guard(step, turn, "A guard's change to the reply broke its schema.", True)
+    kept = stops.cut(text)
+    return Outcome(status, "length" if turn.is_cut and kept == text else "stop", kept, turn)
+
+
+def _of_guard(step: Step, turn: TurnResult, text: str, is_blocked: bool) -> Outcome:
+    status: Literal["blocked", "final"] = "blocked" if is_blocked else "final"
+    if step.shape is not None:
+        return Outcome(status, "stop", text, turn, is_refusal=_breaks_schema(step, text))
+    return Outcome(status, "content_filter" if is_blocked else "stop", text, turn)
+
+
+def _is_overruled(state: TurnState) -> bool:
+    """Whether the reply is a refusal, or an orbital's own."""
+    return state.action not in (None, "answered")
+
+
+def _breaks_schema(step: Step, text: str) -> bool:
+    try:
+        return step.shape is not None and bool(step.shape.read(text) != json.loads(text))
+    except (CallError, ValueError):
+        return True
 
 
 class Stops:
@@ -225,7 +209,8 @@ class Stops:
         return shown
 
     def finish(self) -> str:
-        return self.cut(self._held)
+        rest, self._held = self.cut(self._held), ""
+        return rest
 
     def cut(self, text: str) -> str:
         starts = (text.find(sequence) for sequence in self._sequences)

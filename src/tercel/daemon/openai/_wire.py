@@ -130,7 +130,7 @@ class ServedModels(BaseModel):
 class CompletionFault(BaseModel):
     message: str
     type: str
-    param: None
+    param: str | None
     code: str
 
 

@@ -11,115 +11,140 @@ model reads and stops nothing, or one blocked message would end its conversation
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
-from tercel._runtime import wait
 from tercel.connectors._shared import Arrival
 from tercel.daemon._daemon import RecentReplies
-from tercel.daemon.turns._options import TurnOptions
-from tercel.guards import ClientEngine, InputDecision, OrbitalResult, Transcript, TurnState, new_id
+from tercel.guards import ClientEngine, OrbitalResult, Transcript, TurnState, new_id
 from tercel.messages import CallResult, Message, ToolCall
-from tercel.wire.hawk import ChatRequest
+from tercel.tools._render import cut
 
 _Entry = tuple[list[int], Message]
 
 
 @dataclass
 class History:
-    """The conversation as the model may read it.
+    """A client's messages as the model may read them.
 
     Attributes:
-        altered: the indexes of the client's messages that were rewritten or withheld.
+        checked: the indexes of those that the daemon itself stored, as the orbitals left them.
+        altered: the indexes of the messages that were rewritten or withheld.
+        texts: what became of each message that has been taken in, by its index.
         verdicts: those of the checks that are not the turn's own.
     """
 
     engine: ClientEngine
-    turn: TurnState
+    conversation_id: str
     recent_replies: RecentReplies
+    given: Sequence[Message] = ()
+    checked: Container[int] = ()
     messages: list[Message] = field(default_factory=list)
-    altered: list[int] = field(default_factory=list)
+    altered: set[int] = field(default_factory=set)
+    texts: dict[int, str] = field(default_factory=dict)
     verdicts: list[OrbitalResult] = field(default_factory=list)
     _seen: Transcript = field(default_factory=Transcript)
     _waiting: dict[str | None, deque[ToolCall]] = field(default_factory=dict)
+    _last_turn: Sequence[_Entry] = ()
 
-    async def admit(self, given: Sequence[Message]) -> InputDecision:
-        """Take in `given`, and decide on its last request."""
-        entries = _entries(given)
+    async def admit_earlier(self) -> str:
+        """Take in all that precedes the last request, and return that for the turn to check."""
+        entries = _entries(self.given)
         last = max(place for place, (_, one) in enumerate(entries) if one.role == "user")
-        await self._add_earlier(given, entries[:last])
-        indexes, request = entries[last]
-        decision = await self.engine.run_input(
-            self.turn, message=request.content, history=self.messages
-        )
-        self.altered += indexes if decision.message != request.content else []
-        self._add(Message("user", decision.message))
-        if decision.kind == "proceed":
-            for indexes, message in entries[last + 1 :]:
-                await self._add_step(self.turn, indexes, message)
-        return decision
+        await self._add_earlier(entries[:last])
+        self._last_turn = entries[last:]
+        return entries[last][1].content
 
-    async def admit_before(self, given: Sequence[Message], request: str) -> None:
-        """Take in `given`, all of which precedes a `request` that the caller checks itself."""
-        entries = _entries(given)
+    def note_request(self, request: Message) -> None:
+        """Take in the last request, as the turn's input orbitals left it."""
+        (indexes, given), *_ = self._last_turn
+        self._add(given if self._is_checked(indexes) else request, indexes)
+
+    async def admit_steps(self, turn: TurnState, request: Message) -> list[Message]:
+        """Take in the last `request` and what follows it, as part of `turn`, and return these."""
+        start = len(self.messages)
+        self.note_request(request)
+        for indexes, message in self._last_turn[1:]:
+            await self._add_step(turn, indexes, message, is_current=True)
+        return self.messages[start:]
+
+    async def admit_before(self, request: str) -> None:
+        """Take in all the messages, which precede a `request` that the turn checks."""
+        entries = _entries(self.given)
         is_open = bool(entries) and entries[-1][1].role == "user"
-        await self._add_earlier(given, entries[:-1] if is_open else entries)
+        await self._add_earlier(entries[:-1] if is_open else entries)
         if is_open:  # The model reads it as the start of the request, so the two must pass as one.
             indexes, message = entries[-1]
-            text = await self.passed(message.content, indexes)
+            text = await self.passed(message.content)
             if text and await self.passed(Arrival.join([text, request])) is None:
                 text = None
-            self._add(Message("user", self._or_placeholder(text)))
+            self._add(Message("user", self._or_placeholder(text)), indexes)
 
-    async def passed(
-        self, text: str, indexes: Sequence[int] = (), turn: TurnState | None = None
-    ) -> str | None:
+    async def passed(self, text: str, turn: TurnState | None = None) -> str | None:
         """`text` as the input orbitals leave it, or `None` if one of them stops it."""
         if not (self.engine.atom.input_orbitals and text.strip()):
             return text
-        passed = await self.engine.check_earlier(turn or self._aside(), text, self._seen)
-        self.altered += indexes if passed != text else []
-        return passed
+        return await self.engine.check_earlier(turn or self._aside(), text, self._seen)
 
-    async def _add_earlier(self, given: Sequence[Message], entries: Sequence[_Entry]) -> None:
-        """Take in the instructions among `given`, and then `entries`."""
-        for index, message in enumerate(given):
-            if message.role == "system" and (text := await self.passed(message.content, [index])):
-                self._add(replace(message, content=text))
+    async def _add_earlier(self, entries: Sequence[_Entry]) -> None:
+        """Take in the instructions, wherever they stand, and then `entries`."""
+        for index, message in enumerate(self.given):
+            if message.role == "system":
+                is_checked = self._is_checked([index])
+                text = message.content if is_checked else await self.passed(message.content)
+                self._add(replace(message, content=text or ""), [index])
         turn = self._aside()
         for indexes, message in entries:
             if message.role == "user":
                 turn = self._aside()
-                text = await self.passed(message.content, indexes, turn)
-                self._add(Message("user", self._or_placeholder(text)))
+            if self._is_checked(indexes) and message.role != "assistant":
+                self._add(replace(message, untrusted=message.role == "tool"), indexes)
+            elif message.role == "user":
+                text = await self.passed(message.content, turn)
+                self._add(Message("user", self._or_placeholder(text)), indexes)
             else:
                 await self._add_step(turn, indexes, message)
 
-    def _add(self, message: Message) -> None:
-        self.messages.append(message)
-        self._seen.extend([message])
+    def _add(self, message: Message, indexes: list[int]) -> None:
+        texts = [self.given[index].content for index in indexes]
+        if message.content != Arrival.join(texts):
+            self.altered.update(indexes)
+            texts = [message.content, *[""] * len(indexes[1:])]
+        self.texts.update(zip(indexes, texts, strict=True))
+        if message.role == "tool":  # Only now, since the orbitals must see all of it.
+            size = self.engine.atom.connector.limits.max_result_chars
+            message = replace(message, content=cut(message.content, size))
+        if message.content or message.role != "system":
+            self.messages.append(message)
+            self._seen.extend([message])
+
+    def _is_checked(self, indexes: list[int]) -> bool:
+        return all(index in self.checked for index in indexes)
 
     def _aside(self) -> TurnState:
-        return self.turn.aside(self.verdicts)
+        return TurnState(new_id(), self.conversation_id).aside(self.verdicts)
 
     def _or_placeholder(self, text: str | None) -> str:
         return self.engine.atom.blocked_placeholder if text is None else text
 
-    async def _add_step(self, turn: TurnState, indexes: list[int], message: Message) -> None:
+    async def _add_step(
+        self, turn: TurnState, indexes: list[int], message: Message, *, is_current: bool = False
+    ) -> None:
+        text: str | None = message.content
         if message.role == "tool":
-            text = await self._result(turn, message)
-            self.altered += indexes if text != message.content else []
-            message = replace(message, content=text, untrusted=True)
+            # One that was checked is still shown to the turn, which counts its calls.
+            passed = await self._result(turn, message, is_current)
+            text = text if self._is_checked(indexes) else passed
         else:
             self._waiting = defaultdict(deque)
             for call in message.calls:
                 self._waiting[call.id].append(call)
-            if message.content not in self.recent_replies:
-                passed = await self.passed(message.content, indexes)
-                message = replace(message, content=self._or_placeholder(passed))
-        self._add(message)
+            if not (self._is_checked(indexes) or message.content in self.recent_replies):
+                text = await self.passed(message.content)
+        text, is_result = self._or_placeholder(text), message.role == "tool"
+        self._add(replace(message, content=text, untrusted=is_result), indexes)
 
-    async def _result(self, turn: TurnState, message: Message) -> str:
+    async def _result(self, turn: TurnState, message: Message, is_current: bool) -> str:
         engine = self.engine
         if not (calls := self._waiting.get(message.call_id)):
             # With no call, an orbital that guards one tool's results could not know it for one.
@@ -127,7 +152,7 @@ class History:
         call = calls.popleft()
         if engine.atom.result_orbitals:
             await engine.annotate(turn, call, self._seen)
-        elif turn is not self.turn:  # This turn's results also count towards its budget of calls.
+        elif not is_current:  # This turn's results also count towards its budget of calls.
             return message.content
         result = CallResult(call.name, call.arguments, call.id, result=message.content)
         return (await engine.run_result(turn, result=result, history=self._seen)).text
@@ -145,26 +170,3 @@ def _entries(given: Sequence[Message]) -> list[_Entry]:
         (run, replace(given[run[0]], content=Arrival.join(given[index].content for index in run)))
         for run in runs
     ]
-
-
-def check_preface(
-    options: TurnOptions,
-    request: ChatRequest,
-    given: Sequence[Message],
-    recent_replies: RecentReplies,
-    session_id: str | None = None,
-) -> tuple[TurnOptions, list[Message]]:
-    """`options` and the history `given`, as the model may read them and a pause may keep them.
-
-    Only the `system_prompt` that `request` itself has is checked: one from a pause has been.
-    """
-    atom, instructions = options.engine.atom, request.system_prompt
-    if not (given or instructions) or not (atom.input_orbitals or atom.result_orbitals):
-        return options, list(given)
-    history = History(options.engine, TurnState(new_id(), session_id or new_id()), recent_replies)
-    if instructions:
-        options = options.with_instructions(wait(history.passed(instructions)))
-    if given:
-        wait(history.admit_before(given, request.prompt))
-    objections = tuple(one for one in history.verdicts if one.action != "allow")
-    return replace(options, objections=objections), history.messages

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from tercel._settings import Limits
@@ -11,7 +11,7 @@ from tercel.agent import Agent
 from tercel.agent._steering import Steering
 from tercel.daemon._http import Data, invalid_chat
 from tercel.errors import TercelError
-from tercel.guards import ClientEngine, Marks, OrbitalResult, TurnState
+from tercel.guards import ClientEngine, Marks, TurnState
 from tercel.messages import Message
 from tercel.routing._checking import check_size
 from tercel.routing._job import Choice
@@ -39,15 +39,18 @@ class TurnOptions:
     Attributes:
         kept: what a pause must keep of the request, as plain JSON.
         untrusted: the names of the tools that the client itself marks so.
-        objections: the verdicts against its `messages` and its `system_prompt`.
+        trims: earlier turns that do not fit the model are left out, and are no error.
+        one_step: the client runs the loop, as in OpenAI's APIs. The agent's memory is not shown,
+            and a reply that the token cap cut is no failure.
     """
 
     engine: ClientEngine
     steering: Steering
     max_steps: int
-    kept: Data
-    untrusted: frozenset[str]
-    objections: tuple[OrbitalResult, ...] = ()
+    kept: Data = field(default_factory=dict)
+    untrusted: frozenset[str] = frozenset()
+    trims: bool = True
+    one_step: bool = False
 
     def with_instructions(self, text: str | None) -> TurnOptions:
         steering = replace(self.steering, instructions=text)
@@ -58,6 +61,14 @@ class TurnOptions:
         kept = _marks_in(about)
         marks = kept._replace(untrusted=[*self.untrusted, *kept.untrusted])
         self.engine.restore_marks(state, marks)
+
+    def marks_to_keep(self, state: TurnState, messages: Sequence[Message], about: Data) -> Data:
+        """What a session must remember of untrusted results, as part of its `about`.
+
+        A later request may lack the tool or its mark. A result that came in `messages` is not even
+        stored, though the reply that it shaped is.
+        """
+        return self.engine.marks_after(state, messages, _marks_in(about))._asdict()
 
 
 def options_for(agent: Agent, request: ChatRequest) -> TurnOptions:
@@ -86,15 +97,6 @@ def options_for(agent: Agent, request: ChatRequest) -> TurnOptions:
     steps = asked or 1 if is_dry else min(asked or agent.max_steps, agent.max_steps)
     untrusted = frozenset(schema.name for schema in request.tools or () if schema.untrusted)
     return TurnOptions(engine, steering, steps, request.model_dump(include=_KEPT), untrusted)
-
-
-def marks_to_keep(agent: Agent, state: TurnState, messages: Sequence[Message], about: Data) -> Data:
-    """What a session must remember of untrusted results, as part of its `about`.
-
-    A later request may lack the tool or its mark. A result that came in `messages` is not even
-    stored, though the reply that it shaped is.
-    """
-    return ClientEngine(agent.engine).marks_after(state, messages, _marks_in(about))._asdict()
 
 
 def client_tool(schema: Data) -> Tool:
@@ -137,11 +139,11 @@ def _read_choice(text: str, tools: Registry) -> tuple[Choice, Registry | None]:
     )
 
 
-def check_history(messages: Sequence[Message], limits: Limits) -> None:
+def check_history(messages: Sequence[Message], limits: Limits, name: str = "messages") -> None:
     """Raise `E_LIMIT` for a client's history. Left to the router, it would only be trimmed."""
     calls, hint = sum(len(message.calls) for message in messages), "leave out the oldest turns."
-    _check_count("messages", len(messages), "messages and results", MAX_MESSAGES, hint)
-    _check_count("messages", calls, "calls", MAX_MESSAGES, hint)
+    _check_count(name, len(messages), "messages and results", MAX_MESSAGES, hint)
+    _check_count(name, calls, "calls", MAX_MESSAGES, hint)
     check_size(messages, limits)
 
 
@@ -155,7 +157,7 @@ def check_results(count: int, limits: Limits) -> None:
     _check_count("tool_results", count, "results", limits.max_calls, hint)
 
 
-def _check_count(field: str, count: int, kind: str, most: int, hint: str) -> None:
+def _check_count(name: str, count: int, kind: str, most: int, hint: str) -> None:
     if count > most:
-        message = f'"{field}" has {count} {kind}, and the limit is {most}.'
+        message = f'"{name}" has {count} {kind}, and the limit is {most}.'
         raise TercelError(message, code="E_LIMIT", hint=hint)

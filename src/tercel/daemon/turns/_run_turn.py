@@ -1,14 +1,20 @@
-"""Running one turn of the agent for a job, and accounting for it however it ends."""
+"""The one way in which the daemon runs a turn, whichever API asked for it.
+
+It waits for the model, puts what the client supplied to the orbitals, follows the agent's own loop,
+and accounts for the turn however it ends. A route only translates, before and after.
+"""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from tercel.agent import AgentResult, CallFinished, CallStarted, RunFinished
+from tercel._runtime import wait
+from tercel.agent import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.agent._loop import Run, Steps
 from tercel.agent._paused import Progress
 from tercel.agent._results import write_result
@@ -16,11 +22,12 @@ from tercel.agent._window import Window
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import ApiError, Data, duration
 from tercel.daemon._jobs import Job, as_failure
+from tercel.daemon.turns._history_checks import History
 from tercel.daemon.turns._options import TurnOptions
 from tercel.daemon.turns._transcript import unanswered
 from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.guards import BlockingTurn, OrbitalResult, TurnReport, TurnState, write_call
-from tercel.messages import CallResult, Message
+from tercel.guards import BlockingTurn, OrbitalResult, TurnReport, TurnState, new_id, write_call
+from tercel.messages import CallResult, Message, Usage
 from tercel.storage import Session
 from tercel.tools import render_result
 from tercel.wire.hawk import SCOPE_KEY
@@ -31,72 +38,198 @@ _NOT_MADE = "the turn was stopped before this call was made."
 _log = logging.getLogger("tercel.daemon")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class NewTurn:
+    """A turn that starts with a request.
+
+    Attributes:
+        prompt: with `None`, the request is the user's last message in `given`, and the client may
+            have taken steps for it already.
+        instructions: the client's own, which the orbitals have yet to see.
+        given: the history that the client sent. The orbitals see all but the indexes `checked`.
+        stored: the session's history, which follows it.
+    """
+
+    prompt: str | None = None
+    instructions: str | None = None
+    given: Sequence[Message] = ()
+    checked: Container[int] = ()
+    stored: Sequence[Message] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumedTurn:
+    """A turn that goes on from a pause.
+
+    Attributes:
+        saved: the guards' state of it.
+        claim: ends the pause for good, or raises. Nothing runs before it.
+        steps_of: gives the run its approvals, or a client's results.
+    """
+
+    progress: Progress
+    saved: Mapping[str, Any]
+    claim: Callable[[], None]
+    steps_of: Callable[[Run], Steps]
+    instructions: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TurnResult:
     """A run that has ended.
 
     Attributes:
-        reply: the chat's reply, less its session. Its `calls` are those of this run alone.
+        reply: as `/v1/chat` gives it, less its session. Its `calls` are those of this run alone.
         messages: what the run added to the conversation. No call in them lacks a result, but for
             those that a client is to run.
-        failure: why there is no reply to give. A tool's failure is none.
-        paused: the state to go on from.
+        failure: why there is no reply to give. A tool that raises does not fail the turn.
+        is_cut: the token cap ended the reply.
+        paused: the state to go on from, with the options that are `kept`.
+        marks: what the session must remember of untrusted results.
     """
 
     reply: Data
     messages: list[Message]
     failure: ApiError | None
+    is_cut: bool
     paused: Data | None
+    kept: Data
+    marks: Data
+    usage: Usage
+    state: TurnState
+    history: History
 
 
-def play(
+def run_turn(
     daemon: Daemon,
     job: Job,
     options: TurnOptions,
-    state: TurnState,
-    progress: Progress,
-    steps_of: Callable[[Run], Steps],
-    trimmed: int = 0,
+    start: NewTurn | ResumedTurn,
+    *,
     session: Session | None = None,
+    trimmed: int = 0,
+    watch: Callable[[AgentEvent, TurnState], None] | None = None,
 ) -> TurnResult:
-    """Never raises. The caller must have its place at the model."""
-    started, old_messages, old_calls = time.monotonic(), len(progress.messages), len(progress.calls)
-    turn, window = BlockingTurn(options.engine, state), Window(trimmed)
-    steps = max(options.max_steps, progress.step)
-    agent, context = daemon.agent, daemon.context
-    if session and SCOPE_KEY in (metadata := session.about.get("metadata", {})):
-        context = {SCOPE_KEY: metadata[SCOPE_KEY], **context}  # The daemon's own choice stands.
-    run = Run(agent.router, turn, steps, progress, context, options.steering, window, agent.memory)
-    result, failure = _follow(job, steps_of(run), progress)
-    calls, usage = progress.calls[old_calls:], run.usage
+    """Once the run has begun this never raises: see the result's `failure`.
+
+    Args:
+        trimmed: how many of the first messages are known not to fit the model.
+        watch: gets the run's events, in place of the job's stream.
+    """
+    engine, about = options.engine, session.about if session else {}
+    name = session.id if session else new_id()
+    history = History(engine, name, daemon.recent_replies)
+    with job.at_model():
+        if start.instructions and engine.atom.input_orbitals:
+            options = options.with_instructions(wait(history.passed(start.instructions)))
+        if isinstance(start, NewTurn):
+            progress, steps_of = _begin(start, history)
+            state = engine.start_turn(conversation_id=name)
+        else:
+            start.claim()
+            progress, steps_of = start.progress, start.steps_of
+            state = engine.resume_turn(start.saved)
+        options.restore_marks(state, about)
+        context = daemon.context
+        if SCOPE_KEY in (metadata := about.get("metadata", {})):
+            context = {SCOPE_KEY: metadata[SCOPE_KEY], **context}  # The daemon's own choice stands.
+        run = Run(
+            daemon.agent.router,
+            BlockingTurn(engine, state),
+            max(options.max_steps, progress.step),
+            progress,
+            context,
+            options.steering,
+            Window(trimmed) if options.trims else None,
+            None if options.one_step else daemon.agent.memory,
+        )
+        emit = (lambda event: watch(event, state)) if watch else job.emit
+        started, earlier, old_calls = time.monotonic(), len(progress.messages), len(progress.calls)
+        result, failure = _follow(job, steps_of(run), progress, emit)
+    calls, added = progress.calls[old_calls:], progress.messages[earlier:]
+    if is_cut := options.one_step and _is_cut(result.error):
+        result = replace(result, status="final", error=None)
     if result.error and not any(call.error is result.error for call in calls):
         failure = ApiError.of(result.error)
         _log.warning("a turn failed with %s", result.error.code)
-    handed = [] if failure else [write_call(call) for call in progress.handed]
+    reply = _reply(run, result, calls, history, has_failed=bool(failure))
+    reply["duration"] = duration(time.monotonic() - started)
+    daemon.metrics.turn(result.status, run.usage, reply["calls"])
+    if added and added[-1].role == "assistant":
+        daemon.recent_replies.add(added[-1].content)
+    return TurnResult(
+        reply=reply,
+        messages=added,
+        failure=failure,
+        is_cut=is_cut,
+        paused=result.paused,
+        kept=options.kept,
+        marks=options.marks_to_keep(state, progress.messages, about) if session else {},
+        usage=run.usage,
+        state=state,
+        history=history,
+    )
+
+
+def _begin(start: NewTurn, history: History) -> tuple[Progress, Callable[[Run], Steps]]:
+    """The conversation before the request, as the model may read it, and how the run starts."""
+    history.given, history.checked, atom = start.given, start.checked, history.engine.atom
+    if (prompt := start.prompt) is None:
+        request = wait(history.admit_earlier())
+        return Progress([*history.messages]), lambda run: _with_clients_steps(run, request, history)
+    given = start.given
+    if given and (atom.input_orbitals or atom.result_orbitals):
+        wait(history.admit_before(prompt))
+        given = history.messages
+    return Progress([*given, *start.stored]), lambda run: run.begin(prompt)
+
+
+def _with_clients_steps(run: Run, request: str, history: History) -> Steps:
+    progress, place = run.progress, len(run.progress.messages)
+
+    def replay() -> None:
+        taken = wait(history.admit_steps(run.turn.state, progress.messages[place]))
+        progress.messages[place:] = taken
+        if run.steering.choice == "auto":  # A call that is required may be a repeat.
+            tools = history.engine.tools
+            progress.made += [call for one in taken for call in one.calls if tools.find(call.name)]
+
+    try:
+        return (yield from run.begin(request, replay))
+    finally:
+        if len(history.messages) == place < len(progress.messages):  # An orbital stopped it.
+            history.note_request(progress.messages[place])
+
+
+def _is_cut(error: ErrorInfo | None) -> bool:
+    return error is not None and (error.code == "E_TRUNCATED" or _is_cut(error.cause))
+
+
+def _reply(
+    run: Run, result: AgentResult, calls: list[CallResult], history: History, *, has_failed: bool
+) -> Data:
+    handed = [] if has_failed else [write_call(call) for call in run.progress.handed]
     texts = result.text, result.error.message if result.error else ""
-    reply = {
+    objections = [verdict for verdict in history.verdicts if verdict.action != "allow"]
+    return {
         "response": "\n".join(filter(None, texts)),
-        "tokens_in": usage.prompt_tokens,
-        "tokens_out": usage.completion_tokens,
+        "tokens_in": run.usage.prompt_tokens,
+        "tokens_out": run.usage.completion_tokens,
         "turns_taken": run.decisions_made,
-        "duration": duration(time.monotonic() - started),
         "tool_calls": handed,
         "finish_reason": "tool_calls" if handed else "stop",
         "status": result.status,
         "error": error_record(result.error),
-        "calls": (records := [call_record(call) for call in calls]),
-        "confidence": progress.confidence,
-        "guards": [*map(guard_record, options.objections), *guard_records(state.report)],
-        "trimmed": window.start,
+        "calls": [call_record(call) for call in calls],
+        "confidence": run.progress.confidence,
+        "guards": [*map(guard_record, objections), *guard_records(run.turn.state.report)],
+        "trimmed": run.window.start if run.window else 0,
     }
-    daemon.metrics.turn(result.status, usage, records)
-    added = progress.messages[old_messages:]
-    if added and added[-1].role == "assistant":
-        daemon.recent_replies.add(added[-1].content)
-    return TurnResult(reply, added, failure, result.paused)
 
 
-def _follow(job: Job, steps: Steps, progress: Progress) -> tuple[AgentResult, ApiError | None]:
+def _follow(
+    job: Job, steps: Steps, progress: Progress, emit: Callable[[AgentEvent], None]
+) -> tuple[AgentResult, ApiError | None]:
     under_way = {call.id for call in progress.handed}  # The client has made these already.
     earlier = 0 if under_way else len(progress.messages)
     try:
@@ -107,7 +240,7 @@ def _follow(job: Job, steps: Steps, progress: Progress) -> tuple[AgentResult, Ap
                     under_way.add(event.call.id)
                 elif isinstance(event, CallFinished):
                     job.unshield()
-                job.emit(event)
+                emit(event)
         return event.result, None
     except BaseException as error:
         for call in unanswered(progress.messages[earlier:]):

@@ -14,7 +14,6 @@ from tercel._runtime import settle
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import RETRY_SOON, ApiError, Data, as_api_error
 from tercel.daemon._jobs import Job
-from tercel.daemon.turns._options import TurnOptions
 from tercel.daemon.turns._run_turn import TurnResult, outcome_of
 from tercel.daemon.turns._transcript import to_stored
 from tercel.errors import StorageError
@@ -111,7 +110,6 @@ class SessionTurn:
         self,
         hold: Hold,
         result: TurnResult,
-        options: TurnOptions,
         about: Data,
         *,
         closing: Sequence[Message] = (),
@@ -125,12 +123,14 @@ class SessionTurn:
         if failure and is_new and len(result.messages) < 2:
             raise failure  # It came to nothing, and must not spoil the next turn.
         reply = {"session_id": hold.session.id, **result.reply}
-        pause = _pause(hold, result, options)
+        pause = _pause(hold, result)
         if pause and pause.kind == "approval":
             reply["approval_id"] = pause.id
         record = TurnRecord(
             messages=_stored(closing, result, reply),
-            about=about | {"model": self.daemon.model, "name": self._name(about, result)},
+            about=about
+            | result.marks
+            | {"model": self.daemon.model, "name": self._name(about, result)},
             model=self.daemon.model,
             is_new=is_new,
             tokens_in=reply["tokens_in"],
@@ -187,11 +187,11 @@ class SessionTurn:
         return about.get("name") or " ".join("".join(prompts).split())[:_MAX_NAME_CHARS]
 
 
-def _pause(hold: Hold, result: TurnResult, options: TurnOptions) -> Pause | None:
+def _pause(hold: Hold, result: TurnResult) -> Pause | None:
     if result.paused is None:
         return None
     session, now = hold.session.id, time.time()
-    state = {"run": result.paused, "request": options.kept, "trimmed": result.reply["trimmed"]}
+    state = {"run": result.paused, "request": result.kept, "trimmed": result.reply["trimmed"]}
     if calls := result.reply["tool_calls"]:
         # Clients send the results without the session, so a call's id is what finds it.
         return Pause(calls[0]["id"], session, "client", now, calls, state)
