@@ -24,7 +24,6 @@ from fastapi import FastAPI
 from benchmarks.harness import note, positive, print_table, run
 from tercel import Agent, TercelError
 from tercel.daemon import _server, create_app
-from tercel.daemon._jobs import Jobs
 from tercel.storage import Database, _tables
 from tercel.testing import ScriptedBackend
 
@@ -59,7 +58,7 @@ def _agent(streams: int) -> Agent:
 
 def _echo_app() -> FastAPI:
     app = FastAPI()
-    app.state.api_key, app.state.jobs = None, Jobs(1, 0)
+    app.state.api_key = None
 
     @app.post("/v1/chat")
     async def echo(body: dict[str, Any]) -> dict[str, Any]:

@@ -6,11 +6,10 @@ import time
 from contextlib import contextmanager
 
 import httpx2
-import uvicorn
 
 from tercel import BackendError, Usage, tool
 from tercel.backends import Chunk
-from tercel.daemon._server import listen
+from tercel.daemon import Server
 from tercel.testing import ScriptedBackend
 
 KEY = "test-" + "key"
@@ -135,16 +134,6 @@ def connect(url, headers=AUTH):
 
 @contextmanager
 def on_a_socket(app):
-    with listen("127.0.0.1", 0) as listener:
-        config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1)
-        server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread.start()
-        try:
-            with connect(url) as client:
-                client.app = app
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join(PATIENCE)
+    with Server(app, drain_seconds=0) as server, connect(server.url) as client:
+        client.app = app
+        yield client

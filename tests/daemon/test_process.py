@@ -14,9 +14,9 @@ import httpx2
 import pytest
 from starlette.testclient import TestClient
 
-from tercel import Agent
+from tercel import Agent, TercelError
 from tercel.cli import main
-from tercel.daemon import _server, create_app
+from tercel.daemon import Server, _server, create_app
 from tercel.daemon._server import listen
 from tercel.testing import ScriptedBackend
 from tercel.wire import read_run_file
@@ -178,12 +178,13 @@ def test_a_low_limit_on_open_files_is_raised():
 def test_threads_get_no_heaps_of_their_own(python, monkeypatch):
     monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
     source = """
-        import ctypes, runpy, sys, threading
-        runpy.run_path(sys.argv[1])["share_one_heap"]()
+        import ctypes, threading
+        from tercel.daemon._server import share_one_heap
+        share_one_heap()
         threading.Thread(target=ctypes.CDLL(None).malloc_stats).start()
     """
 
-    assert python(source, _server.__file__).stderr.count("Arena") == 1
+    assert python(source).stderr.count("Arena") == 1
 
 
 def test_a_turn_that_will_not_stop_still_gets_its_answer(serve, pool, monkeypatch, caplog):
@@ -227,6 +228,33 @@ def test_a_turn_that_outlasts_the_drain_still_stores_its_call(serve, mailbox, po
         until(lambda: model.talking)
 
     assert (model.talking, serve().get("/v1/stats").json()["total_tool_calls"]) == (0, 1)
+
+
+def test_a_server_answers_at_once_and_its_stop_lets_a_turn_end(mailbox, pool, tmp_path):
+    app = create_app(Agent([mailbox.send], model=ScriptedBackend(['[send(text="a")]'])))
+    mailbox.may_finish.clear()
+
+    with Server(app) as server, connect(server.url, {"X-API-Key": server.api_key}) as client:
+        running = pool.submit(chat, client)
+        until(lambda: mailbox.sent)
+        stopping = pool.submit(server.stop)
+        until(lambda: is_refused(server.url))
+        assert not stopping.done()
+        mailbox.may_finish.set()
+
+        assert running.result()["response"] == "sent"
+    assert not (tmp_path / "state").exists()
+
+
+def test_a_server_names_what_keeps_it_from_starting():
+    agent = Agent(model=ScriptedBackend([]))
+
+    with Server(create_app(agent)) as first, pytest.raises(TercelError, match="cannot listen"):
+        Server(create_app(agent), port=int(first.url.rpartition(":")[2]))
+    with pytest.raises(TercelError, match="create_app"):
+        Server(agent)
+    with pytest.raises(TercelError, match="not loopback"):
+        Server(create_app(agent, keyless=True), host="0.0.0.0")
 
 
 def is_refused(url):

@@ -1,5 +1,6 @@
-"""The daemon: an agent behind the Hawk protocol, as an ASGI app."""
+"""The daemon: an agent behind the Hawk protocol and OpenAI's APIs, as an ASGI app."""
 
 from tercel.daemon._app import create_app
+from tercel.daemon._server import Server
 
-__all__ = ["create_app"]
+__all__ = ["Server", "create_app"]

@@ -1,4 +1,4 @@
-"""Running the app on a socket: announced in the run file while it lasts, and drained at the end."""
+"""Running the app on a socket, beside a program or as the whole process, and draining it."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import Self
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
 
+from tercel._settings import require_count, require_type
 from tercel.daemon._jobs import LAST_WRITES_SECONDS, Jobs
 from tercel.daemon._middleware import is_loopback
 from tercel.errors import TercelConfigError, TercelError
@@ -27,6 +29,7 @@ _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 120  # Past clients' own, so that it is they who close an idle connection.
 _ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _POLL_SECONDS = 0.1
+_START_POLL_SECONDS = 0.005
 _FAREWELL_SECONDS = 1.0
 # Windows has Ctrl-Break, and the others a terminal that closes.
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP")
@@ -48,37 +51,69 @@ def listen(host: str, port: int, *, keyless: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except (OSError, TypeError) as error:
+    except (OSError, OverflowError, TypeError) as error:
         raise TercelError(
             f"cannot listen on {host}, port {port}: {error}.",
             code="E_IO",
-            hint="stop whatever uses it, or choose another --port or --host.",
+            hint="stop whatever uses it, or choose another port or host.",
         ) from error
     # Connections inherit this. Without it, a reply's body waits 40 ms for its headers' ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
+class Server:
+    """Serves an app from `create_app` on a thread of its own, until `stop` or the end of a `with`.
+
+    It answers once it is made. Signals and the run file are left to the program.
+
+    Args:
+        port: 0 takes any free one.
+        drain_seconds: how long `stop` lets turns go on, before it cancels them.
+
+    Attributes:
+        url: such as `http://127.0.0.1:4590`.
+        api_key: what clients must send; `None` if the app is keyless.
+    """
+
+    def __init__(
+        self, app: Starlette, *, host: str = "127.0.0.1", port: int = 0, drain_seconds: int = 30
+    ) -> None:
+        require_type("app", app, Starlette, "the result of create_app")
+        self._server = _Uvicorn(app, require_count("drain_seconds", drain_seconds, 0))
+        self.api_key: str | None = getattr(app.state, "api_key", None)
+        listener = listen(host, port, keyless=self.api_key is None)
+        self.url = f"http://{_address(listener)}"
+        self._thread = threading.Thread(
+            target=self._serve, args=(listener,), name="tercel-server", daemon=True
+        )
+        self._thread.start()
+        while not self._server.started:
+            self._thread.join(_START_POLL_SECONDS)
+            if not self._thread.is_alive():
+                raise TercelError("the app failed to start.", code="E_IO", hint="see the log.")
+
+    def stop(self) -> None:
+        """Close the port, and return once every turn has ended and is stored."""
+        self._server.should_exit = True
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _serve(self, listener: socket.socket) -> None:
+        with listener, suppress(SystemExit):  # That is how uvicorn gives up.
+            self._server.run([listener])
+
+
 def run(
-    app: FastAPI, listener: socket.socket, drain_seconds: int, announce: Callable[[str], object]
+    app: Starlette, listener: socket.socket, drain_seconds: int, announce: Callable[[str], object]
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. `announce` is given the URL once clients can find it."""
-    host, port = listener.getsockname()[:2]
-    host = _ANY.get(host, host)
-    daemon = RunFile(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", app.state.api_key)
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws="none",
-        http="h11",  # It bounds a request's headers, whatever else is installed.
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        # Only for what is no job, since uvicorn ends a request with a bare 500 and a traceback.
-        timeout_graceful_shutdown=drain_seconds + round(2 * LAST_WRITES_SECONDS),
-    )
-    server = _Server(config, app.state.jobs, drain_seconds)
+    daemon, server = RunFile(_address(listener), app.state.api_key), _Uvicorn(app, drain_seconds)
     allow_open_files()
     share_one_heap()
     with stopping_on_signals(server):
@@ -94,12 +129,31 @@ def run(
                 remove_run_file(daemon)
 
 
-class _Server(uvicorn.Server):
+def _address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = _ANY.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class _Uvicorn(uvicorn.Server):
     """Lets turns drain, and then ends the rest so that each is stored and its client is told."""
 
-    def __init__(self, config: uvicorn.Config, jobs: Jobs, drain_seconds: int) -> None:
+    def __init__(self, app: Starlette, drain_seconds: int) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+            http="h11",  # It bounds a request's headers, whatever else is installed.
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            # Only for what is no job, since uvicorn ends a request with a bare 500 and a traceback.
+            timeout_graceful_shutdown=drain_seconds + round(2 * LAST_WRITES_SECONDS),
+        )
         super().__init__(config)
-        self._jobs, self._drain_seconds = jobs, drain_seconds
+        self._jobs: Jobs = getattr(app.state, "jobs", None) or Jobs(1, 0)  # Another app has none.
+        self._drain_seconds = drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the drain, and a third the process."""
