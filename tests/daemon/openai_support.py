@@ -7,6 +7,9 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tercel import Usage
+from tercel.backends import Chunk
+from tercel.testing import ScriptedBackend
 from tests.daemon import support
 
 LOOK = {"type": "function", "function": support.LOOK}
@@ -16,10 +19,21 @@ TIDE = {
 }
 
 
+class Capped(ScriptedBackend):
+    """Keeps to the token cap, and says that 3 tokens of each prompt were cached."""
+
+    def generate(self, request):
+        self.request = request
+        *words, _ = super().generate(request)
+        yield from (kept := words[: request.max_tokens])
+        usage = Usage(prompt_tokens=10, cached_tokens=3, completion_tokens=len(kept))
+        yield Chunk(finish="stop" if kept == words else "length", usage=usage)
+
+
 @pytest.fixture
 def connect(serve):
-    def connect(model, **settings):
-        http = serve(model, live=True, database="sqlite://", **settings)
+    def connect(model, database="sqlite://", **settings):
+        http = serve(model, live=True, database=database, **settings)
         del http.headers["Authorization"]
         url = http.base_url.join("/v1")
         client = openai.OpenAI(base_url=url, api_key=support.KEY, max_retries=0, http_client=http)

@@ -10,12 +10,13 @@ import pytest
 import schemathesis
 from pydantic import BaseModel
 
-from tercel import BackendError, Usage
-from tercel.backends import Capabilities, Chunk
+from tercel import BackendError
+from tercel.backends import Capabilities
 from tercel.testing import ScriptedBackend
 from tests.daemon.openai_support import (  # noqa: F401
     LOOK,
     TIDE,
+    Capped,
     called,
     complete,
     connect,
@@ -35,17 +36,6 @@ class Port(BaseModel):
 class Trip(BaseModel):
     mode: Literal["sail", "motor"]
     ports: list[Port]
-
-
-class Capped(ScriptedBackend):
-    """Keeps to the token cap, and says that 3 tokens of each prompt were cached."""
-
-    def generate(self, request):
-        self.request = request
-        *words, _ = super().generate(request)
-        yield from (kept := words[: request.max_tokens])
-        usage = Usage(prompt_tokens=10, cached_tokens=3, completion_tokens=len(kept))
-        yield Chunk(finish="stop" if kept == words else "length", usage=usage)
 
 
 def in_schema(schema):

@@ -15,11 +15,12 @@ from tercel.testing import ScriptedBackend
 from tests.daemon.support import AUTH, KEY, LOOK, add, chat, messages, refusal
 
 PRIVATE = "private-words"
+OPENAI_TURNS = ("/v1/chat/completions", "/v1/responses")
 
 
 def no_fault_of_the_daemons(context, response, case):
     # A script cannot write whatever call or JSON a generated completion insists on.
-    if response.status_code != 502 or case.path != "/v1/chat/completions":
+    if response.status_code != 502 or case.path not in OPENAI_TURNS:
         return not_a_server_error(context, response, case)
     assert response.json()["error"]["code"] == "E_RETRY_EXHAUSTED"
     return None
@@ -139,8 +140,9 @@ def test_generated_requests_get_only_what_the_document_promises():
     unhurried = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
     for operation, mode in itertools.product(operations, schemathesis.GenerationMode):
+        is_turn = operation.path in ("/v1/chat", *OPENAI_TURNS)
 
-        @settings(unhurried, max_examples=30 if operation.path.startswith("/v1/chat") else 5)
+        @settings(unhurried, max_examples=30 if is_turn else 5)
         @given(operation.as_strategy(generation_mode=mode))
         def send(case):
             case.call_and_validate(headers=AUTH, checks=TRUTHS)
@@ -148,7 +150,7 @@ def test_generated_requests_get_only_what_the_document_promises():
         if mode == schemathesis.GenerationMode.POSITIVE or operation.method == "post":
             send()
     assert len(operations) >= 13
-    assert {"/v1/chat/completions", "/v1/models"} <= {operation.path for operation in operations}
+    assert {*OPENAI_TURNS, "/v1/models"} <= {operation.path for operation in operations}
 
 
 def test_full_replies_are_as_the_document_says(serve):

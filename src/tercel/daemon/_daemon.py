@@ -27,7 +27,7 @@ from tercel.messages import Message
 from tercel.routing._job import Job
 from tercel.routing._prompt import Prompt
 from tercel.routing._routing import route
-from tercel.storage import Database, Sessions, Turns
+from tercel.storage import Database, Responses, Sessions, Turns
 
 _REMEMBERED_REPLIES = 50_000
 
@@ -48,6 +48,7 @@ class Daemon:
         self.context = context
         self.model = agent.router.backend.name
         self.limits = agent.router.limits
+        self.responses = Responses(database)
         self.sessions = Sessions(database)
         self.memory = agent.memory or Memory(database, encoder=agent.router._settings.encoder)
         self.turns = Turns(database)

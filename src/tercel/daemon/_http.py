@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import takewhile
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -40,7 +41,7 @@ _STATUSES = {
 
 _log = logging.getLogger("tercel.daemon")
 
-_OPENAI_PATHS = ("/v1/chat/completions/", "/v1/models/")
+_OPENAI_PATHS = ("/v1/chat/completions/", "/v1/models/", "/v1/responses/")
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # Frameworks trim on this very code.
 _CODES = {"E_CONTEXT_OVERFLOW": "context_length_exceeded"}
@@ -66,11 +67,12 @@ class ApiError(Exception):
         self.status = status
         self.info = ErrorInfo(code, _brief(message), hint and _brief(hint))
         self.headers = dict(headers or {})
-        self.param = param and _brief(param)
+        self.param = _brief(param) if param else None
 
     @classmethod
-    def of(cls, info: ErrorInfo, otherwise: int = 502) -> ApiError:
-        return cls(_STATUSES.get(info.code, otherwise), info.code, info.message, info.hint)
+    def of(cls, info: ErrorInfo, otherwise: int = 502, *, param: str | None = None) -> ApiError:
+        status = _STATUSES.get(info.code, otherwise)
+        return cls(status, info.code, info.message, info.hint, param=param)
 
     def response(self) -> Response:
         details = {"details": self.info.hint} if self.info.hint else {}
@@ -101,7 +103,7 @@ def as_api_error(error: BaseException) -> ApiError:
             fault = error.errors()[0]
             field = ".".join(map(str, fault["loc"][1:] or fault["loc"]))
             message = f'"{field}" is not valid: {fault["msg"]}.'
-            return ApiError(400, "invalid_request", message, param=field)
+            return ApiError(400, "invalid_request", message, param=_as_param(fault["loc"][1:]))
         case HTTPException(status_code=status):
             code = {404: "not_found", 405: "method_not_allowed"}.get(status, "invalid_request")
             return ApiError(status, code, str(error.detail), headers=error.headers)
@@ -109,6 +111,12 @@ def as_api_error(error: BaseException) -> ApiError:
     kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     _log.error("a request failed with %s:\n%s", kind, frames.rstrip())
     return ApiError(500, "internal_error", f"the daemon failed with {kind}.", "see its log.")
+
+
+def _as_param(location: Sequence[str | int]) -> str:
+    """As OpenAI names a field: `tools[0].name`. pydantic also names a union's member."""
+    own = takewhile(lambda part: part != "str" and "[" not in str(part), location)
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in own)[1:]
 
 
 def to_json(value: object) -> str:

@@ -22,6 +22,7 @@ from tercel.storage._memory import (
     Scope,
     batches,
 )
+from tercel.storage._responses import Responses, StoredResponse
 from tercel.storage._sessions import AMOUNTS, Pause, Session, Sessions
 from tercel.storage._terms import fold, key_terms, labels, names, terms, text_of
 from tercel.storage._turns import Hold, HoldLostError, Key, KeyTakenError, TurnRecord, Turns
@@ -43,9 +44,11 @@ __all__ = [
     "NewNode",
     "NodeRow",
     "Pause",
+    "Responses",
     "Scope",
     "Session",
     "Sessions",
+    "StoredResponse",
     "TurnRecord",
     "Turns",
     "batches",

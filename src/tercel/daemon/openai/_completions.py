@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import secrets
 import time
 from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from tercel._settings import Limits
 from tercel.daemon._daemon import Daemon, daemon_of
-from tercel.daemon._http import ERRORS, ApiError, Data, JsonReply, invalid_chat, openai_error
+from tercel.daemon._http import ApiError, Data, JsonReply, invalid_chat, openai_error
 from tercel.daemon._job_response import JobResponse
 from tercel.daemon._jobs import Job
 from tercel.daemon.openai import _wire as wire
@@ -21,26 +20,13 @@ from tercel.daemon.turns import check_history
 from tercel.errors import TercelConfigError
 from tercel.messages import Message, TextDelta, as_messages
 
-router = APIRouter(
-    prefix="/v1",
-    tags=["openai"],
-    responses={key: about | {"model": wire.CompletionError} for key, about in ERRORS.items()},
-)
+router = wire.new_router()
 
 _MAX_STOPS = 16
 _MAX_STOP_CHARS = 256
 
 
-@router.post(
-    "/chat/completions",
-    response_model=wire.Completion,
-    responses={
-        200: {
-            "description": "The completion; with `stream`, its chunks.",
-            "content": {"text/event-stream": {}},
-        }
-    },
-)
+@router.post("/chat/completions", response_model=wire.Completion, responses=wire.MAY_STREAM)
 async def create_completion(request: Request, body: wire.CompletionRequest) -> Response:
     """The next message of a conversation: an answer, or calls for the client to run."""
     daemon = daemon_of(request)
@@ -186,20 +172,15 @@ class ChunkFrames:
         frames = "".join(map(self._chunk, deltas))
         frames += self._chunk({}, choice["finish_reason"], tercel=reply["tercel"])
         if self._include_usage:
-            frames += _frame(self._head | {"choices": [], "usage": reply["usage"]})
+            frames += wire.frame(self._head | {"choices": [], "usage": reply["usage"]})
         return frames + "data: [DONE]\n\n"
 
     def error(self, error: ApiError) -> str:
-        return _frame(openai_error(error))
+        return wire.frame(openai_error(error))
 
     def _chunk(self, delta: Data, ending: str | None = None, **more: Data) -> str:
         # Clients join the strings of all deltas, so the role is said once.
         delta, self._role = self._role | delta, {}
         choice = {"index": 0, "delta": delta, "finish_reason": ending, "logprobs": None}
         usage = {"usage": None} if self._include_usage else {}
-        return _frame({**self._head, "choices": [choice], **usage, **more})
-
-
-def _frame(data: Data) -> str:
-    # In ASCII, since some clients also end a line at U+0085, U+2028 and U+2029.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+        return wire.frame({**self._head, "choices": [choice], **usage, **more})

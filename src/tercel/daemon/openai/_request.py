@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tercel._settings import Limits
 from tercel.connectors._shared import read_response_format
-from tercel.daemon._http import Data, invalid_chat
+from tercel.daemon._http import ApiError, Data, invalid_chat
 from tercel.daemon.openai._wire import FunctionSchema
 from tercel.daemon.turns import check_tools, client_tool
+from tercel.errors import TercelConfigError
 from tercel.messages import Message, ToolCall
 from tercel.routing._job import Choice
 from tercel.routing._shapes import Shape, schema_shape, wrap
@@ -48,8 +49,14 @@ def read_format(wanted: Data | None, limits: Limits, param: str) -> Shape[Any] |
     if wanted is not None and wanted.get("type") not in ("text", "json_object", "json_schema"):
         message = f'the "type" of "{param}" must be text, json_object or json_schema.'
         raise invalid_chat(message, param=param)
-    if (schema := read_response_format(wanted)) is None:
-        return None
+    try:
+        schema = read_response_format(wanted)
+        return None if schema is None else _as_shape(schema, limits)
+    except TercelConfigError as error:
+        raise ApiError.of(error.info, 400, param=param) from error
+
+
+def _as_shape(schema: Mapping[str, Any], limits: Limits) -> Shape[Any]:
     is_record = bool(schema.get("properties") or schema.get("$ref"))
     described = {"name": "response_format", "parameters": schema if is_record else wrap(schema)}
     root = Registry([described], limits=limits)[0].to_dict()["parameters"]
@@ -67,7 +74,9 @@ class ClientTools:
     def __init__(self, functions: Sequence[FunctionSchema], limits: Limits) -> None:
         check_tools(functions, limits)
         found = [
-            read_signature(function.model_dump(exclude={"strict"}), strict=bool(function.strict))
+            read_signature(
+                function.model_dump(exclude={"strict", "type"}), strict=bool(function.strict)
+            )
             for function in functions
         ]
         self._limits = limits

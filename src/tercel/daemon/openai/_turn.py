@@ -7,6 +7,7 @@ reply says what became of it instead.
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -18,13 +19,15 @@ from tercel.daemon._http import Data
 from tercel.daemon._jobs import Job
 from tercel.daemon.openai._request import ClientTools
 from tercel.daemon.turns import NewTurn, TurnOptions, TurnResult, run_turn
-from tercel.errors import CallError
+from tercel.errors import CallError, StorageError
 from tercel.guards import ClientEngine, TurnState, read_call
 from tercel.messages import Message, TextDelta, ToolCall
 from tercel.routing._job import Choice
 from tercel.routing._shapes import Shape
 from tercel.tools import Registry
 from tercel.tools._repeats import without_repeats
+
+_log = logging.getLogger("tercel.daemon")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +115,18 @@ def take_step(daemon: Daemon, job: Job, step: Step) -> Outcome:
         is_said = said.rstrip().endswith(outcome.text.strip())
         outcome = replace(outcome, text=said if is_said else f"{said}\n\n{outcome.text}")
     daemon.recent_replies.add(outcome.text)
+    _count(daemon, step, outcome)
     return outcome
+
+
+def _count(daemon: Daemon, step: Step, outcome: Outcome) -> None:
+    """As in a session, results that come back belong to the request that asked for them."""
+    roles, usage = [one.role for one in step.messages if one.role != "system"], outcome.turn.usage
+    amounts = usage.prompt_tokens, usage.completion_tokens, len(outcome.calls)
+    try:
+        daemon.sessions.spend(daemon.model, *amounts, requests=int(roles[-1] == "user"))
+    except StorageError as error:  # The reply is worth more than its count.
+        _log.warning("a request is not counted in the statistics: %s", error.message)
 
 
 def _options(

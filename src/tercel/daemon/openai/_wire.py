@@ -1,12 +1,32 @@
-"""The bodies of OpenAI's chat API, as far as the daemon reads and writes them."""
+"""The bodies of OpenAI's APIs, as far as the daemon reads and writes them."""
 
 from __future__ import annotations
 
+import json
 from typing import Any, Literal
 
+from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
+from tercel.daemon._http import ERRORS, Data
 from tercel.wire.hawk import GuardRecord, WireModel
+
+MAY_STREAM: dict[int | str, Data] = {
+    200: {
+        "description": "The reply; with `stream`, its events.",
+        "content": {"text/event-stream": {}},
+    }
+}
+
+
+def new_router() -> APIRouter:
+    errors = {key: about | {"model": OpenAIError} for key, about in ERRORS.items()}
+    return APIRouter(prefix="/v1", tags=["openai"], responses=errors)
+
+
+def frame(data: Data) -> str:
+    # In ASCII, since some clients also end a line at U+0085, U+2028 and U+2029.
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
 class _Body(WireModel):
@@ -96,12 +116,15 @@ class CompletionUsage(BaseModel):
     prompt_tokens_details: PromptDetails
 
 
-class CompletionNotes(BaseModel):
-    """`altered` are the indexes of the messages that orbitals rewrote or kept from the model."""
-
+class Notes(BaseModel):
     status: Literal["tool", "final", "clarify", "blocked"]
     confidence: float | None
     guards: list[GuardRecord]
+
+
+class CompletionNotes(Notes):
+    """`altered` are the indexes of the messages that orbitals rewrote or kept from the model."""
+
     altered: list[int]
 
 
@@ -113,6 +136,99 @@ class Completion(BaseModel):
     choices: list[CompletionChoice]
     usage: CompletionUsage
     tercel: CompletionNotes
+
+
+class ResponseTool(FunctionSchema):
+    """Only a function. As at OpenAI, it is strict unless it says otherwise."""
+
+    type: str = "function"
+    name: str = ""
+    strict: bool = True
+
+
+class TextOptions(_Body):
+    format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
+
+
+class ResponseSettings(_Body):
+    """The part of a request that its response repeats."""
+
+    instructions: str | None = None
+    tools: list[ResponseTool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = Field(default_factory=TextOptions)
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    previous_response_id: str | None = None
+    store: bool = True
+    metadata: dict[str, str] = Field(default_factory=dict)
+
+
+class ResponseRequest(ResponseSettings):
+    """Null means absent. Other fields, such as `temperature` and `reasoning`, are ignored."""
+
+    input: str | list[dict[str, Any]] = Field(default_factory=list)
+    model: str = Field(default="", description="Any name: the daemon serves one model.")
+    stream: bool = False
+    include: list[str] = Field(default_factory=list, description="Logprobs are refused.")
+    top_logprobs: int = Field(default=0, description="Refused.")
+    background: bool = Field(default=False, description="Refused.")
+    conversation: Any = Field(default=None, description="Refused.")
+    prompt: Any = Field(default=None, description="Refused.")
+    context_management: Any = Field(default=None, description="Refused.")
+    moderation: Any = Field(default=None, description="Refused.")
+    image: Any = Field(default=None, description="Refused.")
+
+
+class Item(BaseModel):
+    """A message has `role` and `content`. A call and its `output` share a `call_id`."""
+
+    id: str
+    type: Literal["message", "function_call", "function_call_output"]
+    status: Literal["completed", "incomplete"]
+    role: str | None = None
+    content: list[dict[str, Any]] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | None = None
+
+
+class ResponseUsage(BaseModel):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class ResponseObject(ResponseSettings):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    completed_at: int | None
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[str, str] | None
+    error: None
+    output: list[Item]
+    usage: ResponseUsage
+    tercel: Notes
+
+
+class ItemList(BaseModel):
+    object: Literal["list"]
+    data: list[Item]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class DeletedResponse(BaseModel):
+    id: str
+    object: Literal["response"]
+    deleted: Literal[True]
 
 
 class ServedModel(BaseModel):
@@ -127,12 +243,12 @@ class ServedModels(BaseModel):
     data: list[ServedModel]
 
 
-class CompletionFault(BaseModel):
+class OpenAIFault(BaseModel):
     message: str
     type: str
     param: str | None
     code: str
 
 
-class CompletionError(BaseModel):
-    error: CompletionFault
+class OpenAIError(BaseModel):
+    error: OpenAIFault

@@ -3,6 +3,7 @@
 from tercel.daemon.turns._options import (
     TurnOptions,
     check_history,
+    check_items,
     check_results,
     check_tools,
     client_tool,
@@ -22,6 +23,7 @@ __all__ = [
     "as_history",
     "call_record",
     "check_history",
+    "check_items",
     "check_results",
     "check_tools",
     "client_tool",

@@ -15,7 +15,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
 from tercel.connectors._shared import Arrival
-from tercel.daemon._daemon import RecentReplies
+from tercel.daemon._daemon import Daemon
 from tercel.guards import ClientEngine, OrbitalResult, Transcript, TurnState, new_id
 from tercel.messages import CallResult, Message, ToolCall
 from tercel.tools._render import cut
@@ -34,9 +34,9 @@ class History:
         verdicts: those of the checks that are not the turn's own.
     """
 
+    daemon: Daemon
     engine: ClientEngine
     conversation_id: str
-    recent_replies: RecentReplies
     given: Sequence[Message] = ()
     checked: Container[int] = ()
     messages: list[Message] = field(default_factory=list)
@@ -112,8 +112,9 @@ class History:
             texts = [message.content, *[""] * len(indexes[1:])]
         self.texts.update(zip(indexes, texts, strict=True))
         if message.role == "tool":  # Only now, since the orbitals must see all of it.
-            size = self.engine.atom.connector.limits.max_result_chars
-            message = replace(message, content=cut(message.content, size))
+            message = replace(
+                message, content=cut(message.content, self.daemon.limits.max_result_chars)
+            )
         if message.content or message.role != "system":
             self.messages.append(message)
             self._seen.extend([message])
@@ -139,7 +140,7 @@ class History:
             self._waiting = defaultdict(deque)
             for call in message.calls:
                 self._waiting[call.id].append(call)
-            if not (self._is_checked(indexes) or message.content in self.recent_replies):
+            if not (self._is_checked(indexes) or message.content in self.daemon.recent_replies):
                 text = await self.passed(message.content)
         text, is_result = self._or_placeholder(text), message.role == "tool"
         self._add(replace(message, content=text, untrusted=is_result), indexes)

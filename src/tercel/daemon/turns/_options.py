@@ -147,6 +147,10 @@ def check_history(messages: Sequence[Message], limits: Limits, name: str = "mess
     check_size(messages, limits)
 
 
+def check_items(items: Sequence[object]) -> None:
+    _check_count("input", len(items), "items", MAX_MESSAGES, "leave out the oldest turns.")
+
+
 def check_tools(tools: Sequence[object], limits: Limits) -> None:
     """A registry counts them too, but only once each schema has been read."""
     _check_count("tools", len(tools), "tools", limits.max_tools, "offer fewer.")

@@ -118,7 +118,7 @@ def run_turn(
     """
     engine, about = options.engine, session.about if session else {}
     name = session.id if session else new_id()
-    history = History(engine, name, daemon.recent_replies)
+    history = History(daemon, engine, name)
     with job.at_model():
         if start.instructions and engine.atom.input_orbitals:
             options = options.with_instructions(wait(history.passed(start.instructions)))
