@@ -20,6 +20,7 @@ from tercel.guards import (
 from tests.daemon.openai_support import (  # noqa: F401
     LOOK,
     TIDE,
+    Capped,
     called,
     complete,
     connect,
@@ -142,6 +143,18 @@ def test_blocked_output_is_never_sent(connect, complete, guard, stop):
     assert "private" not in reply.message.content
     assert reply.message.content.endswith(DEFAULT_REFUSAL)
     assert reply.finish_reason == "content_filter"
+
+
+def test_a_low_token_cap_cannot_cut_a_secret_short_of_its_pattern(connect, complete):
+    card = PatternOrbital(r"\d{4} \d{4} \d{4}", reply=DEFAULT_REFUSAL)
+    client = connect(
+        Capped(["Use 1234 5678 9012 there.", "One two three."]), output_orbitals=[card]
+    )
+
+    secret, plain = complete(client, max_tokens=3), complete(client, max_tokens=2)
+
+    assert "1234" not in secret.message.content and secret.finish_reason == "content_filter"
+    assert (plain.message.content, plain.finish_reason) == ("One two ", "length")
 
 
 def test_output_is_rewritten_or_written_again(connect, complete):

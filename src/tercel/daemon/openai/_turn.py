@@ -27,6 +27,8 @@ from tercel.routing._shapes import Shape
 from tercel.tools import Registry
 from tercel.tools._repeats import without_repeats
 
+_CHARS_PER_TOKEN = 4
+
 _log = logging.getLogger("tercel.daemon")
 
 
@@ -76,7 +78,11 @@ class Outcome:
 def take_step(daemon: Daemon, job: Job, step: Step) -> Outcome:
     """Prose goes to the job's stream as the orbitals pass it. JSON comes only in the outcome."""
     choice, tools = step.tools.choose(step.choice)
-    stops, shown, asked = Stops(step.stops), [], dict[str, str]()
+    max_chars = None
+    if step.max_tokens and step.shape is None and daemon.agent.engine.enforces("output"):
+        # Like a stop, the cap could end a secret just short of its pattern. So it comes after too.
+        max_chars, step = step.max_tokens * _CHARS_PER_TOKEN, replace(step, max_tokens=None)
+    stops, shown, asked = Stops(step.stops, max_chars), [], dict[str, str]()
 
     def show(text: str) -> None:
         if text:
@@ -112,7 +118,7 @@ def take_step(daemon: Daemon, job: Job, step: Step) -> Outcome:
     else:
         outcome = _of_words(step, turn, stops)
     if job.streams and (said := "".join(shown)):  # What has been sent cannot be taken back.
-        is_said = said.rstrip().endswith(outcome.text.strip())
+        is_said = outcome.finish_reason == "length" or said.rstrip().endswith(outcome.text.strip())
         outcome = replace(outcome, text=said if is_said else f"{said}\n\n{outcome.text}")
     daemon.recent_replies.add(outcome.text)
     _count(daemon, step, outcome)
@@ -185,7 +191,8 @@ def _of_words(step: Step, turn: TurnResult, stops: Stops) -> Outcome:
     if not turn.is_cut and _breaks_schema(step, text):
         return _of_guard(step, turn, "A guard's change to the reply broke its schema.", True)
     kept = stops.cut(text)
-    return Outcome(status, "length" if turn.is_cut and kept == text else "stop", kept, turn)
+    is_cut = turn.is_cut if kept == text else len(kept) == stops.max_chars
+    return Outcome(status, "length" if is_cut else "stop", kept, turn)
 
 
 def _of_guard(step: Step, turn: TurnResult, text: str, is_blocked: bool) -> Outcome:
@@ -208,24 +215,28 @@ def _breaks_schema(step: Step, text: str) -> bool:
 
 
 class Stops:
-    """One text's filter. It holds back as much as could still turn out to be a stop sequence."""
+    """Ends one text, which comes in pieces, at a stop sequence or after `max_chars`."""
 
-    def __init__(self, sequences: Sequence[str]) -> None:
+    def __init__(self, sequences: Sequence[str], max_chars: int | None) -> None:
+        self.max_chars = max_chars
         self._sequences = sequences
         self._reach = max(map(len, sequences), default=1) - 1
-        self._held = ""
+        self._text, self._shown_chars = "", 0
 
     def feed(self, text: str) -> str:
-        """Take the next piece, and return what may now be shown."""
-        self._held += text
-        end = min(len(self.cut(self._held)), max(len(self._held) - self._reach, 0))
-        shown, self._held = self._held[:end], self._held[end:]
-        return shown
+        """Take the next piece, and return what can no longer turn out to be a stop sequence."""
+        self._text += text
+        return self._show(max(len(self._text) - self._reach, 0))
 
     def finish(self) -> str:
-        rest, self._held = self.cut(self._held), ""
-        return rest
+        return self._show(len(self._text))
 
     def cut(self, text: str) -> str:
         starts = (text.find(sequence) for sequence in self._sequences)
-        return text[: min((start for start in starts if start >= 0), default=len(text))]
+        end = min((start for start in starts if start >= 0), default=len(text))
+        return text[:end][: self.max_chars]
+
+    def _show(self, end: int) -> str:
+        piece = self.cut(self._text)[self._shown_chars : end]
+        self._shown_chars += len(piece)
+        return piece
