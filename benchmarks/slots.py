@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tercel.backends import Backend, LlamaCppBackend
-from tercel.backends._engine import EngineSettings, _parameters
+from tercel.backends._engine import EngineSettings
+from tercel.backends._llama_engine import _parameters
 from tercel.models import fetch_model
 
 _SLOT_TOKENS = 4096
@@ -23,7 +24,7 @@ def serving(spec: str, slots: int) -> Iterator[tuple[str, str]]:
     import xllamacpp
 
     key = secrets.token_urlsafe(32)
-    settings = EngineSettings(None, slots * _SLOT_TOKENS, None, 0)
+    settings = EngineSettings(None, None, slots * _SLOT_TOKENS, None, 0)
     parameters = _parameters(fetch_model(spec), settings, key, None)
     parameters.n_parallel = slots
     parameters.n_threads_http = slots + 2

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from uuid import uuid4
 
 import pytest
 
@@ -16,6 +17,7 @@ DROPPED = {
     "TERCEL_MODEL",
     "TERCEL_CONTEXT",
     "TERCEL_ENCODER",
+    "TERCEL_ENGINE",
     "TERCEL_PREFIX_CACHE_MB",
 }
 
@@ -31,6 +33,11 @@ def _own_settings():
 
 
 @pytest.fixture(autouse=True)
+def _own_data(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TERCEL_DATA", str(tmp_path_factory.getbasetemp() / f"data-{uuid4().hex}"))
+
+
+@pytest.fixture(autouse=True)
 def _no_handler_on_a_closed_stream():
     """DBOS keeps the stderr that it first saw, and flushes it later. A test's own gets closed."""
     yield
@@ -43,7 +50,7 @@ def _no_handler_on_a_closed_stream():
 @pytest.fixture
 def measured_model(monkeypatch):
     """The default model as tercel converts it. The publisher's GGUF may word things differently."""
-    monkeypatch.setenv("TERCEL_MODEL", f"{DEFAULT_MODEL}:Q4_0")
+    monkeypatch.setenv("TERCEL_MODEL", DEFAULT_MODEL)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import pytest
 import tercel
 
 HEAVY = {
-    *["xllamacpp", "llguidance", "onnxruntime", "tokenizers", "numpy", "gguf", "jinja2"],
+    *["xllamacpp", "llguidance", "openvino", "tokenizers", "numpy", "gguf", "jinja2"],
     *["httpx2", "huggingface_hub", "http", "pydantic", "jsonschema", "rich"],
 }
 

@@ -11,11 +11,24 @@ from pathlib import Path
 import httpx2
 import pytest
 
+from tercel.backends import EmbeddedBackend
+from tercel.models._machine import suits_tuned_engine
+
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT_TOKENS = 2048
 THREADS = os.environ.get("TERCEL_THREADS") or "1"
 INSTALLED = Path(__file__).parents[2] / ".servers"
 START_SECONDS = 120
+
+
+def embedded(engine, **options):
+    skip_unless_here(engine)
+    return EmbeddedBackend(MODEL, engine=engine, **options)
+
+
+def skip_unless_here(engine):
+    if engine == "openvino" and not suits_tuned_engine():
+        pytest.skip("the tuned engine is for x86-64")
 
 
 def find(program):
@@ -60,20 +73,20 @@ def answers(url):
     return False
 
 
-def private_environment(home):
+def private_environment(home, threads=THREADS):
     kept = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if name in os.environ}
-    threads = {"OMP_NUM_THREADS": THREADS, "MKL_NUM_THREADS": THREADS}
-    return {**kept, **threads, "HOME": str(home), "USERPROFILE": str(home)}
+    limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    return {**kept, **limits, "HOME": str(home), "USERPROFILE": str(home)}
 
 
 @contextmanager
-def llama_server(program, model, home, key):
+def llama_server(program, model, home, key, threads=THREADS, context=CONTEXT_TOKENS):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [program, "--model", model, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--threads", THREADS, "--ctx-size", str(CONTEXT_TOKENS), "--parallel", "1"]
+    command += ["--threads", str(threads), "--ctx-size", str(context), "--parallel", "1"]
     command += ["--api-key", key]
-    with running(command, private_environment(home), f"{url}/health", home / "log"):
+    with running(command, private_environment(home, threads), f"{url}/health", home / "log"):
         yield url
 
 

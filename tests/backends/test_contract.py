@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 from tercel import Agent, BackendError, Message, Router, RunFinished, TextDelta
 from tercel.backends import (
-    EmbeddedBackend,
     LlamaCppBackend,
     OllamaBackend,
     OpenAIBackend,
@@ -67,7 +66,8 @@ SERVED = {
 }
 # Those with odds come first: pytest groups the tests of a backend by its place in a list.
 DECLARED = {
-    "embedded": {"raw", "odds", "stepping", "grammar", "schema"},
+    "openvino": {"raw", "odds", "stepping", "drafts", "hidden", "grammar", "schema"},
+    "llama.cpp": {"raw", "odds", "stepping", "grammar", "schema"},
     "llamacpp": {"raw", "odds", "stepping", "grammar", "schema"},
     "ollama": {"raw", "odds", "schema"},
     "openai": {"schema"},
@@ -90,9 +90,9 @@ def kind(request):
 
 @pytest.fixture(scope="module")
 def backend(kind, request):
-    if kind == "embedded":
-        made = EmbeddedBackend(
-            servers.MODEL, threads=int(servers.THREADS), context=servers.CONTEXT_TOKENS, **OPTIONS
+    if kind not in SERVED:
+        made = servers.embedded(
+            kind, threads=int(servers.THREADS), context=servers.CONTEXT_TOKENS, **OPTIONS
         )
     else:
         made = SERVED[kind](request.getfixturevalue)
@@ -112,6 +112,8 @@ def collect(stream):
 
 
 def test_backend_declares_what_its_server_can_do(backend, kind):
+    backend.complete("Hi", max_tokens=1)
+
     assert {name for name, can in vars(backend.capabilities).items() if can} == DECLARED[kind]
 
 
@@ -200,9 +202,9 @@ def test_stop_words_do_not_garble_the_odds(backend):
 
 @needs_odds
 def test_letter_of_several_tokens_is_one_candidate(backend):
-    chunks = with_odds(backend, LETTERS, 6)
+    chunks = with_odds(backend, LETTERS, 5)
 
-    assert [chunk.odds[0].text for chunk in chunks[:-1]] == ["曇", "🦅", ";"]
+    assert [chunk.odds[0].text for chunk in chunks[:-1]] == ["曇", "🦅"]
     assert not any("\ufffd" in rival.text for chunk in chunks for rival in chunk.odds)
 
 

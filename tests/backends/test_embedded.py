@@ -1,4 +1,4 @@
-"""The embedded engine with a real model. The model is tiny, so these ask for validity only."""
+"""Both embedded engines with a real model. The model is tiny, so these ask for validity only."""
 
 import asyncio
 import os
@@ -21,6 +21,8 @@ from tercel.models import fetch_model
 from tercel.models._machine import cpu_allowance
 from tercel.routing._grammar import Grammar, calls_grammar
 from tercel.routing._matcher import Matcher
+from tests.backends.servers import skip_unless_here
+from tests.routing.doubles import TOOLS
 from tests.routing.random_calls import AWKWARD, random_tools
 
 pytestmark = pytest.mark.model
@@ -29,8 +31,20 @@ SPEC = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDLESS = Grammar((("root", '"la " root'),)).gbnf
 
 
+llama_only = pytest.mark.parametrize("engine", ["llama.cpp"], indirect=True)
+
+
+@pytest.fixture(scope="module", params=["llama.cpp", "openvino"], autouse=True)
+def engine(request):
+    skip_unless_here(request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TERCEL_ENGINE", request.param)
+        patch.setattr("tercel.backends._specs._shared", {})
+        yield request.param
+
+
 @pytest.fixture(scope="module")
-def model():
+def model(engine):
     with EmbeddedBackend(SPEC, max_output_tokens=64) as backend:
         yield backend
 
@@ -53,6 +67,14 @@ class TestDecoding:
         assert re.fullmatch(
             r'\[(get_weather\(city="(Łódź|東京)", days=-?\d+\)(, )?)+\]', decision.replies[0]
         )
+
+    def test_the_converted_model_answers_and_stops(self, model):
+        question = Message("user", "What is the capital of France? Answer in one word.")
+
+        chunks = list(model.stream(Request(messages=(question,), max_tokens=64)))
+
+        assert "Paris" in "".join(chunk.text for chunk in chunks)
+        assert chunks[-1].finish == "stop"
 
     def test_extract_gives_a_valid_model(self, model):
         class Review(BaseModel):
@@ -97,6 +119,24 @@ class TestDecoding:
         assert model.complete("Hi", max_tokens=1).completion_tokens == 1
 
 
+@pytest.mark.parametrize("engine", ["openvino"], indirect=True)
+def test_guesses_save_passes_and_change_no_decision(model, monkeypatch):
+    requests = ["A timer for 25 minutes", "Lock the back door", "Cancel order ZK-4471, please"]
+
+    def decide():
+        before = model._load().passes
+        made = [Router(model).decide(text, TOOLS, choice="required") for text in requests]
+        return [(d.replies, d.confidence) for d in made], model._load().passes - before
+
+    Router(model).prepare(TOOLS)
+    guessed, few = decide()
+    monkeypatch.setattr("tercel.routing._guessing.Guesser.__call__", lambda *_: [])
+    plain, many = decide()
+
+    assert guessed == plain
+    assert few < many * 0.7
+
+
 class TestSharing:
     def test_agents_that_name_one_model_share_a_backend(self):
         assert Agent(model=SPEC).router.backend is Agent(model=SPEC).router.backend
@@ -139,6 +179,7 @@ class TestSharing:
         assert "".join(chunk.text for chunk in model.stream(request)) == "yes"
 
 
+@llama_only
 @pytest.mark.parametrize("route", ["/completion", "/tokenize", "/slots/0?action=erase"])
 def test_the_engines_port_is_on_loopback_and_refuses_a_request_without_its_key(model, route):
     address = httpx2.URL(model._load()._server.listening_address)
@@ -148,6 +189,7 @@ def test_the_engines_port_is_on_loopback_and_refuses_a_request_without_its_key(m
         assert client.post(route, json={"prompt": "Hi", "n_predict": 1}).status_code == 401
 
 
+@llama_only
 def test_a_truncated_file_is_a_result(weights, tmp_path, capfd):
     with weights.open("rb") as whole:
         (path := tmp_path / "cut.gguf").write_bytes(whole.read(5 << 20))
@@ -159,13 +201,14 @@ def test_a_truncated_file_is_a_result(weights, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@llama_only
 def test_a_thread_that_cannot_start_is_an_error_and_the_engine_goes_on(model, monkeypatch):
     def refuse(work):
         raise RuntimeError("can't start new thread")
 
     model.count_tokens("Hi")
     with monkeypatch.context() as patch:
-        patch.setattr("tercel.backends._engine.spawn", refuse)
+        patch.setattr("tercel.backends._llama_engine.spawn", refuse)
         result = Agent(model=model).run("Hi")
 
     assert "memory" in result.error.hint
@@ -187,7 +230,7 @@ class TestPrefixes:
 
     @pytest.fixture
     def cached_tokens(self, python, weights, tmp_path):
-        """In a new process, read a prefix of 30 tokens (0.7 MB) for each word."""
+        """In a new process, read a prefix of 30 tokens (0.7 MB, or 1.4 MB) for each word."""
 
         def cached_tokens(*words, megabytes=100):
             cache = {"TERCEL_CACHE": str(tmp_path), "TERCEL_PREFIX_CACHE_MB": str(megabytes)}
@@ -208,11 +251,12 @@ class TestPrefixes:
 
         assert cached_tokens("red", "blue", "red") == [0, 0, 30]
 
-    def test_the_cache_keeps_to_its_bound(self, cached_tokens, tmp_path):
-        assert cached_tokens("red", "blue", "green", "red", megabytes=1) == [0, 0, 0, 0]
+    def test_the_cache_keeps_to_its_bound(self, cached_tokens, tmp_path, engine):
+        bound = 2 if engine == "openvino" else 1
+        assert cached_tokens("red", "blue", "green", "red", megabytes=bound) == [0, 0, 0, 0]
 
         (kept,) = (tmp_path / "prefixes").iterdir()
-        assert 0 < kept.stat().st_size <= 1 << 20
+        assert 0 < kept.stat().st_size <= bound << 20
 
 
 class TestProcesses:
@@ -246,27 +290,28 @@ class TestProcesses:
 
         assert (done.stdout, done.stderr) == ("2\n", "")
 
+    @llama_only
     def test_ctrl_c_as_the_model_loads_frees_no_half_started_engine(self, python, weights):
         done = python(
             """
             import _thread, signal, sys, xllamacpp
-            from tercel.backends import EmbeddedBackend, _engine
+            from tercel.backends import EmbeddedBackend, _llama_engine, _loading
 
             def load(params, real=xllamacpp.Server):
                 server = real(params)
                 _thread.interrupt_main()
                 return server
 
-            def call(self, method, route, body=None, real=_engine.Engine._call):
+            def call(self, method, route, body=None, real=_llama_engine.LlamaEngine._call):
                 routes.append(route)
                 return real(self, method, route, body)
 
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            routes, xllamacpp.Server, _engine.Engine._call = [], load, call
+            routes, xllamacpp.Server, _llama_engine.LlamaEngine._call = [], load, call
             try:
                 EmbeddedBackend(sys.argv[1], context=64).complete("Hi", max_tokens=64)
             except KeyboardInterrupt:
-                with _engine._engines_lock:
+                with _loading._starting:
                     print(routes[0])
             """,
             weights,
@@ -324,6 +369,7 @@ class TestProcesses:
         assert "spawn" in done.stdout
 
     @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs affinity masks")
+    @llama_only
     @pytest.mark.parametrize("most_cpus", [1, 4096])
     def test_by_default_there_is_a_thread_for_each_core_allowed(self, python, weights, most_cpus):
         cpus = sorted(os.sched_getaffinity(0))[:most_cpus]

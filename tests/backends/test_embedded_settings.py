@@ -11,7 +11,10 @@ from tercel.models._cache import Entry
 
 @pytest.mark.parametrize(
     "options",
-    [{"threads": 0}, {"context": 8}, {"gpu_layers": -1}, {"max_output_tokens": 0}, {"model": None}],
+    [
+        *({"threads": 0}, {"context": 8}, {"gpu_layers": -1}),
+        *({"max_output_tokens": 0}, {"model": None}, {"engine": "fast"}),
+    ],
     ids=str,
 )
 def test_a_wrong_setting_raises_at_once(options):

@@ -19,13 +19,13 @@ def opened(folder, identity="model", max_bytes=25):
 
 
 def save(cache, text, data=b"ten bytes!"):
-    cache.save(text, lambda name: bool((cache.folder / name).write_bytes(data)))
+    cache.save(text, lambda _, path: bool(path.write_bytes(data)))
     for path in cache.folder.iterdir():  # The clock may be too coarse to tell saves apart.
         os.utime(path, (0, path.stat().st_mtime - 10))
 
 
 def has(cache, text):
-    return cache.restore(text, lambda name: True)
+    return cache.restore(text, lambda *_: True)
 
 
 def test_a_state_is_found_only_for_its_own_text_and_model(folder):
@@ -77,12 +77,12 @@ def test_a_damaged_state_is_deleted_and_never_loaded(folder):
 def test_a_state_that_the_engine_refuses_is_deleted(folder):
     save(cache := opened(folder), "a")
 
-    assert not cache.restore("a", lambda name: False)
+    assert not cache.restore("a", lambda *_: False)
     assert not list(folder.iterdir())
 
 
 def test_a_failed_save_leaves_nothing(folder):
-    opened(folder).save("a", lambda name: not (folder / name).write_bytes(b"half"))
+    opened(folder).save("a", lambda _, path: not path.write_bytes(b"half"))
 
     assert not list(folder.iterdir())
 
@@ -121,14 +121,16 @@ def test_a_folder_that_cannot_be_made_is_only_a_warning(folder, caplog):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 def test_other_users_cannot_read_the_prompts(folder):
-    assert opened(folder).folder.stat().st_mode & 0o077 == 0
+    save(opened(folder), "a")
+
+    assert [path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())] == [0, 0]
 
 
 def test_a_disk_that_takes_no_more_is_warned_of_once(folder, caplog):
     cache = opened(folder)
 
     for text in "ab":
-        cache.save(text, lambda name: False)
+        cache.save(text, lambda *_: False)
 
     (warning,) = caplog.messages
     assert f"cannot be cached in {folder}" in warning

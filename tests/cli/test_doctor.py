@@ -39,6 +39,7 @@ def test_cached_model_is_found(doctor, folder):
     _, checks = doctor("--model", "hf:O/M")
 
     assert checks["model"]["status"] == "ok"
+    assert checks["engine"]["message"].startswith("llama.cpp, since only a model that tercel conv")
     assert "1 model (2 kB)" in checks["cache"]["message"]
 
 

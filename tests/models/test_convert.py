@@ -27,10 +27,11 @@ def values_of(tensor):
     return gguf.quants.dequantize(tensor.data, tensor.tensor_type)
 
 
-def test_matrices_get_four_bits_the_embedding_eight_and_norms_all(convert):
+def test_matrices_get_four_bits_the_embedding_eight_and_norms_all(hub):
     source = tiny.weights()
+    hub.repos["acme/tiny"] = tiny.checkpoint(source)
 
-    tensors = tensors_of(convert(tiny.checkpoint(source)))
+    tensors = tensors_of(fetch_model("hf:acme/tiny:Q4_0"))
 
     for name, origin, kind in [
         ("token_embd", "model.embed_tokens", "Q8_0"),
@@ -171,6 +172,8 @@ def test_a_folder_is_converted_again_only_when_it_changes(convert, tmp_path, cap
         ({"config": {"architectures": ["Gemma3ForCausalLM"]}}, "Gemma3ForCausalLM"),
         ({"config": {"rope_scaling": {"rope_type": "llama3"}}}, "llama3 RoPE"),
         ({"config": {"quantization_config": {"bits": 4}}}, "quantization_config"),
+        ({"config": {"architectures": ["SmolLM3ForCausalLM"], "no_rope_layers": [0]}}, "no_rope"),
+        ({"tokenizer": {"model": tiny.TOKENIZER["model"] | {"ignore_merges": True}}}, "splits"),
         ({"config": {"hidden_act": "gelu"}}, "gelu"),
         ({"tokenizer": {"normalizer": {"type": "NFC"}}}, "normalises"),
         ({"tokenizer": {"pre_tokenizer": {"type": "Metaspace"}}}, "splits text"),

@@ -1,4 +1,4 @@
-import sys
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -141,9 +141,21 @@ def test_ctrl_c_inside_a_compiled_import_is_not_blamed_on_the_files(failing):
 
 
 @pytest.mark.model
-def test_without_onnxruntime_the_vectors_are_the_same(encoder, monkeypatch):
-    texts = ["Hi", "Start a countdown of ten minutes for the pasta"]
-    expected = encoder.encode(texts)
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_go_on_encoding(encoder, python):
+    done = python(
+        """
+        import multiprocessing
+        from tercel.models import default_encoder
 
-    assert np.allclose(SentenceEncoder().encode(texts), expected, atol=1e-4)
+        def first(text):
+            return float(default_encoder().encode([text])[0, 0])
+
+        print(first("Hi"))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply_async(first, ["Hi"]).get(timeout=120))
+        """
+    )
+
+    parent, child = done.stdout.split()
+    assert parent == child

@@ -240,9 +240,9 @@ def test_a_disk_that_fills_during_conversion_gets_its_space_back(hub, cache, mon
 
     hub.repos["acme/tiny"] = tiny.checkpoint()
     with monkeypatch.context() as patch:
-        patch.setattr("gguf.quants.quantize", fill)
+        patch.setattr("tercel.models._convert._q8_0", fill)
         assert "filled up" in failure().message
-    assert not list(cache.rglob("*.part"))
+    assert not list(cache.rglob("*.gguf"))
     hub.downloads.clear()
 
     assert fetch_model(SPEC).is_file()
@@ -255,6 +255,34 @@ def test_a_disk_without_room_fails_before_the_download(hub, tmp_path, monkeypatc
 
     assert "300 kB is needed and 1 kB is free" in failure().message
     assert hub.downloads == []
+
+
+def test_room_for_the_download_and_the_conversion_is_asked_for_at_once(hub, tmp_path, monkeypatch):
+    hub.repos["acme/tiny"] = files = tiny.checkpoint()
+    usage = shutil.disk_usage(tmp_path)._replace(free=len(files["model.safetensors"]) + 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+    assert "SmolLM2-1.7B" in failure().hint
+    assert "model.safetensors" not in dict(hub.downloads)
+
+
+@pytest.mark.parametrize("files", [{"m.gguf": MODEL}, tiny.checkpoint()], ids=["gguf", "converted"])
+def test_a_machine_with_too_little_memory_is_told_before_the_download(hub, monkeypatch, files):
+    hub.repos["acme/tiny"] = files
+    monkeypatch.setattr("tercel.models._machine.total_memory_bytes", lambda *_: 500_000_000)
+
+    error = failure()
+
+    assert "of memory, and this machine has 500 MB" in error.message
+    assert "SmolLM2-1.7B" in error.hint
+    assert all(path.endswith(".json") for path, _ in hub.downloads)
+
+
+def test_memory_that_is_only_in_use_gets_a_warning_before_the_download(monkeypatch, capsys):
+    monkeypatch.setattr("tercel.models._machine.available_memory_bytes", lambda: 500_000_000)
+
+    assert fetch_model(SPEC).is_file()
+    assert "only 500 MB is free" in capsys.readouterr().err.splitlines()[0]
 
 
 @pytest.mark.parametrize(
@@ -294,7 +322,7 @@ def test_an_interrupted_conversion_keeps_the_download_but_no_model(hub, cache, m
 
     hub.repos["acme/tiny"] = tiny.checkpoint()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("gguf.quants.quantize", interrupt)
+        patch.setattr("tercel.models._convert._q8_0", interrupt)
         fetch_model(SPEC)
     assert not any(data.startswith(b"GGUF") for data in tiny.contents(cache).values())
     hub.downloads.clear()

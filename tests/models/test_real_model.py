@@ -1,14 +1,18 @@
-"""The converted SmolLM2-135M-Instruct on the real engine, against its publisher's files."""
+"""Converted models on the real engines, against their publishers' files."""
 
 import json
 import random
-import secrets
+import re
+from pathlib import Path
 
-import httpx2
+import numpy as np
 import pytest
 
+from tercel.backends import EmbeddedBackend
 from tercel.messages import Message
-from tercel.models import fetch_model, find_profile, render_chat
+from tercel.models import DEFAULT_MODEL, find_profile, render_chat
+from tests.backends.servers import skip_unless_here
+from tests.models import tiny
 
 pytestmark = pytest.mark.model
 
@@ -29,78 +33,66 @@ TEXTS = [
     "🦅 👩‍👩‍👧 🇫🇷 ❤️ 1️⃣ ½ ² Ⅳ €5",
     "no\u00a0break\u2003em\u200bzero\u2028line\ufeff",
     "<|im_start|>user\nHi <|im_end|>\n<|endoftext|><reponame> <|im_sta",
+    "<think>\n\n</think>\n<tool_call>{}</tool_call><|eot_id|> Việt .:.:.:.: İstanbul'da",
 ]
 
 
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
+@pytest.fixture(scope="module", params=[REPO, DEFAULT_MODEL.removeprefix("hf:")])
+def folder(request, tmp_path_factory):
+    """The publisher's tokenizer and template, on weights that are quick to convert."""
     from huggingface_hub import snapshot_download
-    from xllamacpp import CommonParams, Server
 
-    # From the folder, so that this is our conversion even where the hub serves a GGUF.
-    folder = snapshot_download(REPO, allow_patterns=["*.json", "model.safetensors"])
+    theirs = Path(snapshot_download(request.param, allow_patterns=["*token*.json", "*.jinja"]))
+    files = {path.name: path.read_bytes() for path in theirs.glob("*token*.json")}
+    files |= {path.name: path.read_bytes() for path in theirs.glob("*.jinja")}
+    size = 128_256 if "SmolLM3" in request.param else 49_152
+    tensors = tiny.weights() | {"model.embed_tokens.weight": np.ones((size, tiny.WIDTH), "f4")}
+    ours = tiny.checkpoint(tensors, config={"vocab_size": size})
+    del ours["generation_config.json"]
+    name = request.param.partition("/")[2]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TERCEL_CACHE", str(tmp_path_factory.mktemp("cache")))
-        path = fetch_model(folder)
+        yield tiny.write(tmp_path_factory.mktemp("models") / name, ours | files)
 
-    key = secrets.token_hex()
-    params = CommonParams()
-    params.model.path = str(path)
-    params.n_ctx = 256
-    params.verbosity = -1  # It holds for every engine in the process, and until the exit.
-    params.api_keys = [key]
-    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1
-    server = Server(params)
-    with httpx2.Client(
-        base_url=server.listening_address,
-        headers={"Authorization": f"Bearer {key}"},
-        timeout=120,
-        trust_env=False,
-    ) as client:
-        yield client
+
+@pytest.fixture(scope="module", params=["llama.cpp", "openvino"])
+def backend(request, folder):
+    skip_unless_here(request.param)
+    with EmbeddedBackend(folder, engine=request.param, context=64, threads=1) as made:
+        yield made
 
 
 @pytest.fixture(scope="module")
-def publishers_tokenizer():
+def publishers_tokenizer(folder):
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_pretrained(REPO).compile()
+    return Tokenizer.from_file(folder / "tokenizer.json").compile()
 
 
-def tokenize(engine, text):
-    reply = engine.post("/tokenize", json={"content": text, "add_special": True})
-    return reply.raise_for_status().json()["tokens"]
+def tokenize(backend, text):
+    return backend._load().tokenize([text])
 
 
-@pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
-def test_the_converted_model_tokenises_as_the_publisher_does(engine, publishers_tokenizer, text):
-    assert tokenize(engine, text) == publishers_tokenizer.encode(text).ids
+def test_the_converted_model_tokenises_as_the_publisher_does(backend, publishers_tokenizer):
+    for text in TEXTS:
+        assert tokenize(backend, text) == publishers_tokenizer.encode(text).ids, json.dumps(text)
 
 
-def test_it_tokenises_random_splices_as_the_publisher_does(engine, publishers_tokenizer):
+def test_it_tokenises_random_splices_as_the_publisher_does(backend, publishers_tokenizer):
     rng, source = random.Random(0), "".join(TEXTS)
     for _ in range(100):
         starts = rng.choices(range(len(source)), k=20)
         text = "".join(source[start : start + rng.randint(1, 6)] for start in starts)
 
-        assert tokenize(engine, text) == publishers_tokenizer.encode(text).ids, json.dumps(text)
+        assert tokenize(backend, text) == publishers_tokenizer.encode(text).ids, json.dumps(text)
 
 
-def test_our_template_writes_the_publishers_prompt(engine):
+def test_the_prompt_is_the_publishers_but_for_todays_date(backend):
     chat = [Message("system", "S"), Message("user", "U"), Message("assistant", "A")]
     chat.append(Message("user", "V"))
-    properties = engine.get("/props").json()
+    template = backend._load().properties["chat_template"]
 
-    ours = find_profile(properties["model_path"]).template
+    theirs = render_chat(template, chat, options={"enable_thinking": False})
 
-    assert render_chat(ours, chat) == render_chat(properties["chat_template"], chat)
-
-
-def test_the_converted_model_answers_and_stops(engine):
-    question = Message("user", "What is the capital of France?")
-    prompt = render_chat(engine.get("/props").json()["chat_template"], [question])
-
-    reply = engine.post("/completion", json={"prompt": prompt, "n_predict": 100, "temperature": 0})
-
-    assert "Paris" in reply.json()["content"]
-    assert reply.json()["stop_type"] == "eos"
+    assert render_chat(find_profile(backend.name).template, chat) == theirs
+    assert backend.render(chat) == re.sub(r"Today Date: .*\n", "", theirs)

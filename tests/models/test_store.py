@@ -25,13 +25,15 @@ def put_in_user_cache(hub, repo):
 @pytest.mark.parametrize(
     ("names", "quant", "chosen"),
     [
-        (["m-Q8_0", "m-Q4_K_M", "m-Q4_0_4_4", "m-Q4_0"], "", "m-Q4_0"),
+        (["m-Q8_0", "m-Q4_K_M", "m-Q4_0_4_4", "m-Q4_0"], "", "m-Q8_0"),
+        (["m-Q4_0_4_4", "m-Q4_0", "m-IQ4_XS"], "", "m-Q4_0"),
+        (["m-Q4_0", "m-Q8_0"], ":Q4_0", "m-Q4_0"),
         (["m-f16", "m-q4_k_s", "m-q4_k_m", "m-iq4_xs"], "", "m-q4_k_m"),
-        (["m.Q2_K", "m.IQ4_NL", "m.Q5_K_M"], "", "m.IQ4_NL"),
+        (["m.Q2_K", "m.IQ4_NL", "m.Q5_K_M"], "", "m.Q5_K_M"),
         (["m-Q2_K", "m-BF16", "m-Q8_0"], "", "m-Q8_0"),
-        (["mmproj-Q4_0", "m-Q8_0"], "", "m-Q8_0"),
-        (["m-Q4_0-00002-of-00002", "m-Q8_0"], "", "m-Q8_0"),
-        (["../m-Q4_0", "m-Q8_0"], "", "m-Q8_0"),
+        (["mmproj-Q8_0", "m-Q4_0"], "", "m-Q4_0"),
+        (["m-Q8_0-00002-of-00002", "m-Q4_0"], "", "m-Q4_0"),
+        (["../m-Q8_0", "m-Q4_0"], "", "m-Q4_0"),
         (["my model #1"], "", "my model #1"),
         (["m-Q4_0", "m-Q8_0"], ":q8_0", "m-Q8_0"),
         (["m-BF16", "m-fp16", "mmproj-F16"], ":F16", "m-fp16"),
@@ -57,11 +59,42 @@ def test_a_split_model_arrives_whole_in_one_folder(hub):
     assert list_models() == [StoredModel(SPEC, path, size_bytes=4000, converted=False)]
 
 
-def test_the_publishers_gguf_is_preferred_to_converting(hub):
-    hub.repos = {"acme/tiny": tiny.checkpoint(), "acme/tiny-GGUF": ggufs("tiny-q4_k_m")}
+@pytest.mark.parametrize("quant", ["", ":Q8_0"])
+def test_at_eight_bits_converting_is_preferred_to_the_publishers_gguf(hub, quant):
+    published = ggufs("tiny-q4_k_m", "tiny-q8_0")
+    hub.repos = {"acme/tiny": tiny.checkpoint(), "acme/tiny-GGUF": published}
 
-    assert fetch_model(SPEC).name == "tiny-q4_k_m.gguf"
-    assert hub.downloads == [("tiny-q4_k_m.gguf", 0)]
+    assert fetch_model(SPEC + quant).name == "tiny-Q8_0.gguf"
+    assert not published.keys() & dict(hub.downloads).keys()
+
+
+def test_at_four_bits_the_publishers_gguf_is_preferred_to_converting(hub):
+    hub.repos = {"acme/tiny": tiny.checkpoint(), "acme/tiny-GGUF": ggufs("tiny-q4_0")}
+
+    assert fetch_model(f"{SPEC}:Q4_0").name == "tiny-q4_0.gguf"
+    assert hub.downloads == [("tiny-q4_0.gguf", 0)]
+
+
+def test_a_model_that_cannot_be_converted_comes_as_the_publishers_gguf(hub):
+    other = tiny.checkpoint(config={"architectures": ["Other"]})
+    hub.repos = {"acme/tiny": other, "acme/tiny-GGUF": ggufs("tiny-q4_k_m", "tiny-q8_0")}
+
+    assert fetch_model(SPEC).name == "tiny-q8_0.gguf"
+    assert "model.safetensors" not in dict(hub.downloads)
+
+
+@pytest.mark.parametrize(("machine", "has_tuned"), [("x86_64", True), ("arm64", False)])
+def test_the_tuned_engines_files_are_made_only_where_it_runs(hub, monkeypatch, machine, has_tuned):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    hub.repos["acme/tiny"] = tiny.checkpoint()
+
+    path = fetch_model(SPEC)
+
+    files = tiny.contents(path.parent)
+    assert ("int8.v1.bin" in files) == has_tuned
+    assert list_models()[0].size_bytes == sum(map(len, files.values())) - len(
+        files["manifest.json"]
+    )
 
 
 @pytest.mark.parametrize("status", [401, 403, 404, 503, "gated"])
@@ -72,10 +105,10 @@ def test_safetensors_are_converted_when_the_hub_serves_no_gguf(hub, cache, statu
     else:
         hub.statuses["acme/tiny-GGUF"] = status
 
-    path = fetch_model(SPEC)
+    path = fetch_model(f"{SPEC}:Q4_0")
 
     assert list_models() == [
-        StoredModel(SPEC, path, size_bytes=path.stat().st_size, converted=True)
+        StoredModel(f"{SPEC}:Q4_0", path, size_bytes=path.stat().st_size, converted=True)
     ]
     assert path.is_relative_to(cache)
     assert set(tiny.contents(path.parent)) == {"manifest.json", "tiny-Q4_0.gguf"}
@@ -85,15 +118,15 @@ def test_safetensors_are_converted_when_the_hub_serves_no_gguf(hub, cache, statu
 def test_a_quantisation_that_the_publisher_lacks_is_converted(hub):
     hub.repos = {"acme/tiny": tiny.checkpoint(), "acme/tiny-GGUF": ggufs("tiny-q4_k_m")}
 
-    assert fetch_model(f"{SPEC}:Q8_0").name == "tiny-Q8_0.gguf"
+    assert fetch_model(f"{SPEC}:Q4_0").name == "tiny-Q4_0.gguf"
 
 
 @pytest.mark.parametrize(
     ("repo", "quant", "message"),
     [
-        ({}, "Q8_0", "has Q4_K_M, Q6_K.$"),
-        (tiny.checkpoint(), "Q3_K", "has Q4_K_M, Q6_K. Conversion gives Q4_0, "),
-        (tiny.checkpoint(config={"architectures": ["Other"]}), "Q8_0", "has Q4_K_M, Q6_K.$"),
+        ({}, "Q8_0", "has Q6_K, Q4_K_M.$"),
+        (tiny.checkpoint(), "Q3_K", "has Q6_K, Q4_K_M. Conversion gives Q4_0, "),
+        (tiny.checkpoint(config={"architectures": ["Other"]}), "Q8_0", "has Q6_K, Q4_K_M.$"),
     ],
 )
 def test_an_absent_quantisation_lists_those_there_are(hub, repo, quant, message):
@@ -150,7 +183,7 @@ def test_a_cached_model_needs_no_network_no_output_and_no_heavy_import(hub):
     hub.repos["acme/tiny"] = tiny.checkpoint()
     path = fetch_model(SPEC)
     hub.requests.clear()
-    heavy = {"huggingface_hub", "httpx2", "numpy", "gguf", "jinja2", "filelock", "onnxruntime"}
+    heavy = {"huggingface_hub", "httpx2", "numpy", "gguf", "jinja2", "filelock", "openvino"}
     script = (
         "import sys; from tercel.models import *; "
         f"print(fetch_model({SPEC!r}), sorted({heavy} & set(sys.modules)))"
@@ -161,11 +194,11 @@ def test_a_cached_model_needs_no_network_no_output_and_no_heavy_import(hub):
     assert (run.stdout, run.stderr, hub.requests) == (f"{path} []\n", "", [])
 
 
-@pytest.mark.parametrize("specs", [(SPEC, "hf:ACME/Tiny:q4_0"), (f"{SPEC}:Q4_0", SPEC)])
+@pytest.mark.parametrize("specs", [(SPEC, "hf:ACME/Tiny:q8_0"), (f"{SPEC}:Q8_0", SPEC)])
 def test_two_specs_for_one_build_share_it(hub, specs):
     hub.repos["acme/tiny"] = ggufs("m-Q4_0", "m-Q8_0")
 
-    assert fetch_model(specs[0]) == fetch_model(specs[1]) != fetch_model(f"{SPEC}:Q8_0")
+    assert fetch_model(specs[0]) == fetch_model(specs[1]) != fetch_model(f"{SPEC}:Q4_0")
 
 
 def test_progress_is_plain_lines_in_a_log(hub, capsys):
@@ -176,7 +209,7 @@ def test_progress_is_plain_lines_in_a_log(hub, capsys):
     out, err = capsys.readouterr()
     assert out == ""
     assert "Downloading acme/tiny/model.safetensors: 100%" in err
-    assert "Converting tiny to Q4_0: 100%" in err
+    assert "Converting tiny to Q8_0: 100%" in err
     assert "\r" not in err
 
 
@@ -224,11 +257,11 @@ def test_a_damaged_cache_is_repaired(hub, damage):
 
 def test_removing_a_model_leaves_the_others(hub):
     hub.repos["acme/tiny"] = ggufs("m-Q4_0", "m-Q8_0")
-    path, _ = fetch_model(SPEC), fetch_model(f"{SPEC}:Q8_0")
+    path, _ = fetch_model(SPEC), fetch_model(f"{SPEC}:Q4_0")
 
     assert remove_model(SPEC) == StoredModel(SPEC, path, size_bytes=2000, converted=False)
     assert not path.parent.exists()
-    with pytest.raises(ModelLoadError, match=f"not in tercel's cache.*\n.*holds {SPEC}:Q8_0"):
+    with pytest.raises(ModelLoadError, match=f"not in tercel's cache.*\n.*holds {SPEC}:Q4_0"):
         remove_model(SPEC)
 
 
@@ -248,11 +281,11 @@ def test_removing_never_touches_the_users_files(cache, tmp_path):
 
 
 def test_a_local_gguf_is_used_where_it_is(cache, tmp_path, monkeypatch):
-    folder = tiny.write(tmp_path / "mine", ggufs("m-Q8_0", "m-Q4_0", "mmproj-Q4_0"))
+    folder = tiny.write(tmp_path / "mine", ggufs("m-Q8_0", "m-Q4_0", "mmproj-Q8_0"))
     monkeypatch.chdir(folder)
 
-    assert fetch_model("m-Q8_0.gguf") == folder / "m-Q8_0.gguf"
-    assert fetch_model(folder) == folder / "m-Q4_0.gguf"
+    assert fetch_model("m-Q4_0.gguf") == folder / "m-Q4_0.gguf"
+    assert fetch_model(folder) == folder / "m-Q8_0.gguf"
     assert not cache.exists()
 
 

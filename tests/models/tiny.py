@@ -118,3 +118,44 @@ def contents(folder):
     """The inverse of `write`."""
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def runnable(layers, *, family="SmolLM3ForCausalLM", tied=True):
+    """A checkpoint that the engines can run: a token for each byte, and weights of a usual size."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    letters = [*map(chr, printable), *(chr(256 + n) for n in range(256 - len(printable)))]
+    vocabulary = {text: i for i, text in enumerate(["<s>", "</s>", *letters, "ÿÿ"])}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    byte_level = BYTE_LEVEL | {"use_regex": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [token | flags for token in TOKENIZER["added_tokens"][:2]],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [["ÿ", "ÿ"]]},
+    }
+    rng = np.random.default_rng(0)
+    shapes = {
+        name.replace(".0.", f".{layer}."): values.shape
+        for layer in range(layers)
+        for name, values in weights().items()
+    }
+    for name in ["model.embed_tokens.weight", *["lm_head.weight"] * (not tied)]:
+        shapes[name] = (len(vocabulary), WIDTH)
+    tensors = {
+        name: rng.normal(1, 0.2, shape) if len(shape) == 1 else rng.normal(0, 0.15, shape)
+        for name, shape in shapes.items()
+    }
+    for name, values in tensors.items():
+        if "embed" in name or "lm_head" in name:
+            values[[0, 1, *range(2 + 94, len(values))]] *= 0.01  # It writes plain letters.
+    config = {
+        "architectures": [family],
+        "num_hidden_layers": layers,
+        "vocab_size": len(vocabulary),
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": tied,
+    }
+    tensors = {name: values.astype(np.float32) for name, values in tensors.items()}
+    files = checkpoint(tensors, config=config, tokenizer=tokenizer)
+    return files | {"generation_config.json": b"{}"}

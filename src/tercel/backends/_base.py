@@ -6,13 +6,17 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tercel._runtime import check_cancelled
 from tercel.errors import BackendError, TercelConfigError
 from tercel.messages import Message, ToolCall, Usage
 from tercel.models import GENERIC, Profile, render_chat
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 DEFAULT_MAX_OUTPUT_TOKENS = 512
 
@@ -26,6 +30,8 @@ class Capabilities:
         odds: each chunk holds one token and its rivals. Needs `raw`.
         stepping: a request costs next to nothing beyond its new tokens, so the router may make
             one for each token. Needs `odds`.
+        drafts: `Request.drafts` is read in the same pass as the prompt. Needs `stepping`.
+        hidden: `Request.hidden_layer` is obeyed.
         grammar: `Request.grammar` is obeyed.
         schema: `Request.schema` is obeyed.
         tools: `Request.tools` reaches the server's own tool calling.
@@ -35,6 +41,8 @@ class Capabilities:
     raw: bool = False
     odds: bool = False
     stepping: bool = False
+    drafts: bool = False
+    hidden: bool = False
     grammar: bool = False
     schema: bool = False
     tools: bool = False
@@ -55,6 +63,10 @@ class Request:
         tools: flat tool schemas, for native tool calling.
         odds: how many candidates to report for each token.
         prefixes: starts of `prompt` that later requests will share, shortest first.
+        private: those of `prefixes` that must stay off the disk. A state gives its text away.
+        drafts: guesses at what follows `prompt`, the best first. They never change a reply, but a
+            later request for the prompt with the start of one costs no pass of the model.
+        hidden_layer: report the hidden state of the prompt's last token after this many layers.
     """
 
     max_tokens: int
@@ -66,6 +78,9 @@ class Request:
     tools: tuple[Mapping[str, Any], ...] = ()
     odds: int = 0
     prefixes: tuple[str, ...] = ()
+    private: tuple[str, ...] = ()
+    drafts: tuple[str, ...] = ()
+    hidden_layer: int | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,7 @@ class Chunk:
         odds: the token in `text` and then its rivals, likeliest first, when they were asked for.
         calls: whole calls from native tool calling.
         finish: `length` if the token cap or the context window ended the reply.
+        hidden: with `finish`, the hidden state that the request asked for.
     """
 
     text: str = ""
@@ -92,6 +108,7 @@ class Chunk:
     calls: tuple[ToolCall, ...] = ()
     finish: Literal["stop", "length"] | None = None
     usage: Usage | None = None
+    hidden: NDArray[np.float32] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
-"""The backend that runs llama.cpp inside this process."""
+"""The backend that runs a model inside this process."""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Generator, Sequence
-from contextlib import AbstractContextManager, closing
-from typing import Any
+from contextlib import AbstractContextManager
 
 from tercel._runtime import holding
 from tercel._settings import env_count, require_count
@@ -18,51 +17,54 @@ from tercel.backends._base import (
     Request,
 )
 from tercel.backends._control import pieces
-from tercel.backends._engine import Engine, EngineSettings, check_not_forked, shared_engine
-from tercel.backends._llama import (
-    CAPABILITIES,
-    own_template_profile,
-    read_odds,
-    render_prompt,
-    sampling_fields,
-)
+from tercel.backends._engine import Engine, EngineSettings
+from tercel.backends._llama import own_template_profile, render_prompt
+from tercel.backends._loading import ENGINES, shared_engine
 from tercel.errors import TercelConfigError
-from tercel.messages import Message, Usage
+from tercel.messages import Message
 from tercel.models import DEFAULT_MODEL, Profile, fetch_model
+from tercel.models._native import check_not_forked
 
 _DEFAULT_CONTEXT_TOKENS = 4096
 _DEFAULT_PREFIX_CACHE_MB = 1024
 
 
 class EmbeddedBackend(Backend):
-    """A GGUF model on the embedded llama.cpp engine, fetched and loaded on first use.
+    """A model on an engine in this process, fetched and loaded on first use.
 
     Args:
         model: `hf:OWNER/REPO[:QUANT]`, a model folder or a GGUF file.
+        engine: `openvino` or `llama.cpp`; `TERCEL_ENGINE`, or else the faster one here.
         threads: CPU threads; `TERCEL_THREADS`, or else one for each physical core.
         context: the context window in tokens; `TERCEL_CONTEXT`, or else 4096.
         gpu_layers: layers to put on a GPU; `TERCEL_GPU_LAYERS`, or else as many as fit.
         profile: the model's profile, where its name does not give it away.
-        max_output_tokens: the longest reply.
+        max_output_tokens: the longest reply; `TERCEL_MAX_OUTPUT_TOKENS`, or else 512.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
+        engine: str | None = None,
         threads: int | None = None,
         context: int | None = None,
         gpu_layers: int | None = None,
         profile: Profile | None = None,
-        max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS,
+        max_output_tokens: int | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise TercelConfigError(f"model must be a spec or a path, not {type(model).__name__}.")
         self._model = os.fspath(model)
         self._profile = profile
-        self.max_output_tokens = require_count("max_output_tokens", max_output_tokens)
+        longest = _setting("max_output_tokens", max_output_tokens, 1)
+        self.max_output_tokens = longest or DEFAULT_MAX_OUTPUT_TOKENS
+        engine = engine or os.environ.get("TERCEL_ENGINE", "").strip() or None
+        if engine not in (None, *ENGINES):
+            raise TercelConfigError(f"engine must be {' or '.join(ENGINES)}, not {engine!r}.")
         cache_mb = env_count("TERCEL_PREFIX_CACHE_MB", 0)
         self._settings = EngineSettings(
+            engine=engine,
             threads=_setting("threads", threads, 1),
             context=_setting("context", context, 64) or _DEFAULT_CONTEXT_TOKENS,
             gpu_layers=_setting("gpu_layers", gpu_layers, 0),
@@ -82,7 +84,8 @@ class EmbeddedBackend(Backend):
 
     @property
     def capabilities(self) -> Capabilities:
-        return CAPABILITIES
+        """What both engines can do, and once the model has loaded, what its engine adds."""
+        return (self._engine or Engine).capabilities
 
     @property
     def profile(self) -> Profile:
@@ -106,13 +109,7 @@ class EmbeddedBackend(Backend):
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
         engine = self._load()
         prompt = self.render(request.messages) if request.prompt is None else request.prompt
-        with self.session():
-            tokens_read = engine.warm(request.prefixes)
-            events = engine.start(prompt, sampling_fields(request, seed=0))
-        with closing(events):
-            for event in events:
-                if "prompt_progress" not in event:
-                    yield _read_event(event, tokens_read)
+        yield from engine.generate(prompt, request)
 
     def close(self) -> None:
         self._engine = None
@@ -129,17 +126,3 @@ def _setting(name: str, value: int | None, minimum: int) -> int | None:
     if value is None:
         return env_count(f"TERCEL_{name.upper()}", minimum)
     return require_count(name, value, minimum)
-
-
-def _read_event(event: dict[str, Any], tokens_read: int) -> Chunk:
-    (choice,) = event["choices"]
-    if choice["finish_reason"] is None:
-        entries = (choice["logprobs"] or {}).get("content")
-        return Chunk(choice["text"], odds=read_odds(entries[0]) if entries else ())
-    timings = event["timings"]
-    usage = Usage(
-        prompt_tokens=timings["cache_n"] + timings["prompt_n"],
-        cached_tokens=max(0, timings["cache_n"] - tokens_read),
-        completion_tokens=timings["predicted_n"],
-    )
-    return Chunk(choice["text"], finish=choice["finish_reason"], usage=usage)

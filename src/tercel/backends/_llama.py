@@ -17,7 +17,11 @@ CAPABILITIES = Capabilities(raw=True, odds=True, stepping=True, grammar=True, sc
 
 def own_template_profile(*hints: str) -> Profile:
     """The family's profile, less its template: here the model file supplies the publisher's."""
-    return replace(find_profile(*hints), template=None)
+    profile = find_profile(*hints)
+    if "dated" in (profile.template or ""):
+        # The publisher's opens with today's date, which would spoil every cached prefix each day.
+        return replace(profile, template_options={**profile.template_options, "dated": False})
+    return replace(profile, template=None)
 
 
 def render_prompt(

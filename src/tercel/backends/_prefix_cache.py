@@ -48,12 +48,12 @@ class PrefixCache:
         data = f"{self._identity}\0{text}".encode(errors="surrogatepass")
         return hashlib.sha256(data).hexdigest()[:32]
 
-    def restore(self, text: str, load: Callable[[str], bool]) -> bool:
-        """Hand the name of the file for `text` to `load`. A file that fails is deleted."""
+    def restore(self, text: str, load: Callable[[str, Path], bool]) -> bool:
+        """Hand `text` and its file to `load`. A file that fails is deleted."""
         for path in self.folder.glob(f"{self.key(text)}-*{_SUFFIX}"):
             with suppress(OSError):
                 intact = path.name in self._verified or path.stem.endswith(_checksum(path))
-                if intact and load(path.name):
+                if intact and load(text, path):
                     self._verified.add(path.name)
                     with suppress(OSError):
                         os.utime(path)
@@ -61,12 +61,13 @@ class PrefixCache:
                 path.unlink()
         return False
 
-    def save(self, text: str, write: Callable[[str], bool]) -> None:
-        """Have `write` fill a file of the given name, then publish it whole."""
+    def save(self, text: str, write: Callable[[str, Path], bool]) -> None:
+        """Have `write` fill a file with the state of `text`, then publish it whole."""
         partial = self.folder / f"{secrets.token_hex(8)}.partial"
         try:
             self._make_folder()  # Caches get cleared under running programs.
-            if not write(partial.name):
+            partial.touch(0o600)
+            if not write(text, partial):
                 self._warn("it is full or read-only")
             elif partial.stat().st_size <= self._max_bytes:
                 name = f"{self.key(text)}-{_checksum(partial)}{_SUFFIX}"

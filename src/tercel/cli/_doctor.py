@@ -17,6 +17,7 @@ import typer
 
 from tercel._settings import cache_dir, env_count
 from tercel.backends import EmbeddedBackend, OllamaBackend, OpenAIBackend, open_backend
+from tercel.backends._loading import choose_engine
 from tercel.backends._server import ServerBackend, environment
 from tercel.cli._command import JsonFlag
 from tercel.cli._options import ModelSpec
@@ -27,15 +28,15 @@ from tercel.models._cache import verify_model
 from tercel.models._gguf_files import check_file
 from tercel.models._machine import available_memory_bytes, usable_cpus
 from tercel.models._progress import format_size
-from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, encoder_spec
+from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, SMALLER, encoder_spec
 from tercel.models._store import cached_model
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
 _CPU_INFO = Path("/proc/cpuinfo")
-_VECTOR_FLAGS = ("avx2", "avx512f", "asimd", "asimddp", "i8mm")
-_LOW_MEMORY_BYTES = 3_000_000_000
+_VECTOR_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "asimd", "asimddp", "i8mm")
+_LOW_MEMORY_BYTES = 4_000_000_000
 # Converting the default model needs this much until its download is deleted.
-_LOW_DISK_BYTES = 4_400_000_000
+_LOW_DISK_BYTES = 12_600_000_000
 _PULL = 'run "tercel models pull {}" to get it now; otherwise the first request does.'
 
 
@@ -76,15 +77,17 @@ def doctor(
 
 
 def _examine(model: str | None, timeout_seconds: float) -> Iterator[Finding]:
-    checks: dict[str, Callable[[], Finding]] = {
+    checks: dict[str, Callable[[], Finding | None]] = {
         "cpu": _cpu,
         "cache": _cache,
         "encoder": lambda: _stored("encoder", encoder_spec(default_encoder().name)),
         "model": lambda: _model(model, timeout_seconds),
+        "engine": lambda: _engine(model),
     }
     for subject, check in checks.items():
         try:
-            yield check()
+            if finding := check():
+                yield finding
         except TercelError as error:
             yield _failure(subject, "error", error)
     for variable, kind in (("OLLAMA_HOST", OllamaBackend), ("OPENAI_BASE_URL", OpenAIBackend)):
@@ -110,7 +113,7 @@ def _cpu() -> Finding:
     if memory_bytes := available_memory_bytes():
         facts.append(f"{format_size(memory_bytes)} of memory available")
         if memory_bytes < _LOW_MEMORY_BYTES:
-            hints.append("memory is short for the default model: use a smaller one, or a server.")
+            hints.append(f"memory is short for the default model. {SMALLER}")
     return _finding("cpu", ", ".join(facts), hints)
 
 
@@ -140,6 +143,20 @@ def _model(spec: str | None, timeout_seconds: float) -> Finding:
     if isinstance(backend, EmbeddedBackend):
         return _stored("model", backend.name)
     return Finding("model", "ok", backend.name)
+
+
+def _engine(spec: str | None) -> Finding | None:
+    """Which engine runs a model that is here. That one is not is the model's finding."""
+    try:
+        backend = open_backend(spec)
+    except TercelError:
+        return None
+    if not isinstance(backend, EmbeddedBackend):
+        return None
+    if (stored := cached_model(backend.name)) is None and not backend.name.endswith(".gguf"):
+        return None
+    name, reason = choose_engine(stored.path if stored else Path(backend.name), backend._settings)
+    return Finding("engine", "ok", f"{name}, since {reason}")
 
 
 def _stored(subject: str, spec: str) -> Finding:

@@ -8,25 +8,20 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
 from starlette.requests import Request
 
-from tercel._runtime import drain, spawn
+from tercel._runtime import spawn
 from tercel.agent import Agent
 from tercel.backends import ReplayBackend
 from tercel.daemon._http import as_api_error
 from tercel.daemon._jobs import Jobs
 from tercel.daemon._metrics import Metrics
 from tercel.daemon._queues import NamedQueues
-from tercel.errors import CallError, StorageError
+from tercel.errors import StorageError
 from tercel.memory import Memory
-from tercel.messages import Message
-from tercel.routing._job import Job
-from tercel.routing._prompt import Prompt
-from tercel.routing._routing import route
 from tercel.storage import Database, Responses, Sessions, Turns
 
 _REMEMBERED_REPLIES = 50_000
@@ -134,7 +129,7 @@ class Warmup:
 
     def _attempt(self) -> None:
         try:
-            _warm(self._agent)
+            self._agent.router.prepare(self._agent.engine.tools)
             self._reason = None
             _log.info("the model is ready")
         except Exception as error:
@@ -145,18 +140,3 @@ class Warmup:
             self._reason = reason
         finally:
             self._trying.release()
-
-
-def _warm(agent: Agent) -> None:
-    """Load the model and the encoder, and have the engine read the examples and the tools."""
-    router, tools = agent.router, agent.engine.tools
-    hello = Prompt((Message("user", "Hello"),), max_tokens=1)
-    drain(router.backend.stream(hello.request(router.backend)))
-    if tools:
-        request = Message("user", tools[0].description or tools[0].name)
-        conversation = router._conversation([request])
-        job = Job(
-            conversation=conversation, registry=tools, choice="auto", answer=False, chain=False
-        )
-        with suppress(CallError):
-            drain(route(router._settings, job))  # Not `decide`, which may be recording.

@@ -20,14 +20,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tercel._runtime import check_cancelled
 from tercel._settings import cache_dir
 from tercel.errors import ModelLoadError
 from tercel.models._progress import announce, format_size
+from tercel.models._specs import SMALLER
 
 T = TypeVar("T")
+
+DEFAULT_QUANT = "Q8_0"
 
 _MANIFEST = "manifest.json"
 _MANIFEST_VERSION = 1
@@ -45,6 +48,24 @@ class StoredModel:
     _: KW_ONLY
     size_bytes: int
     converted: bool
+
+
+class TunedFiles(NamedTuple):
+    """What the tuned engine runs, which a conversion to 8 bits puts beside the GGUF file."""
+
+    weights: Path
+    settings: Path
+    tokenizer: Path
+
+    @classmethod
+    def within(cls, folder: Path) -> TunedFiles:
+        return cls(folder / "int8.v1.bin", folder / "int8.v1.json", folder / "tokenizer.json")
+
+    @classmethod
+    def beside(cls, gguf: Path) -> TunedFiles | None:
+        manifest, files = Entry(gguf.parent).read(), cls.within(gguf.parent)
+        names = {path.name for path in (gguf, *files)}
+        return files if manifest and names <= manifest.files.keys() else None
 
 
 @dataclass(frozen=True)
@@ -225,7 +246,7 @@ def require_space(folder: Path, size_bytes: int) -> None:
         raise ModelLoadError(
             f"the disk that holds {cache_dir()} is too full: {format_size(size_bytes)} "
             f"is needed and {format_size(free_bytes)} is free.",
-            hint=_FREE_SPACE,
+            hint=f"{_FREE_SPACE} {SMALLER}",
         )
 
 

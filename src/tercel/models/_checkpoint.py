@@ -72,11 +72,12 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`locate` gives the path of one of `files`, and may download it first."""
+    """`locate` gives the path of one of `files`, once `bytes_to_download` of it have arrived."""
 
     name: str
     files: Collection[str]
     locate: Callable[[str], Path]
+    bytes_to_download: Callable[[str], int] = lambda file: 0
 
     def read_json(self, file: str, *, required: bool = False) -> dict[str, Any]:
         if file not in self.files:

@@ -13,8 +13,9 @@ from tercel._runtime import check_cancelled, holding
 from tercel.errors import ModelLoadError, TercelConfigError
 from tercel.messages import well_formed
 from tercel.models._cache import Entry, Manifest
-from tercel.models._machine import is_out_of_memory
-from tercel.models._onnx import open_graph
+from tercel.models._machine import cpu_allowance, is_out_of_memory
+from tercel.models._native import check_not_exiting, native_lock
+from tercel.models._openvino import cpu_settings, import_openvino
 from tercel.models._specs import ENCODER_PREFIX, REPO, encoder_spec
 
 if TYPE_CHECKING:
@@ -96,7 +97,12 @@ class _Network:
         tokenizer.padding = None
         tokenizer.truncation = Truncation(_max_tokens(folder))
         self._tokenizer = tokenizer.compile()
-        self._graph = open_graph(graph)
+        self._running = native_lock()
+        with self._running:
+            check_not_exiting()
+            core = import_openvino().Core()
+            self._graph = core.compile_model(graph, "CPU", cpu_settings(cpu_allowance()))
+            self._request = self._graph.create_infer_request()
         self._width = self._embed([self._tokenize("a")]).shape[1]
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
@@ -121,7 +127,10 @@ class _Network:
             ids[row, : len(tokens)] = tokens
             mask[row, : len(tokens)] = 1
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        states = self._graph(inputs)
+        with holding(self._running):
+            check_not_exiting()
+            wanted = {port.any_name: inputs[port.any_name] for port in self._graph.inputs}
+            states = self._request.infer(wanted)[0]
         # A sum has the direction of the mean. Some graphs have pooled already.
         pooled = states.sum(axis=1, where=mask[..., None] == 1) if states.ndim == 3 else states
         lengths = np.linalg.norm(pooled, axis=1, keepdims=True)
@@ -166,7 +175,7 @@ def _load(model: str) -> _Network:
         raise ModelLoadError(f"there is no encoder in {folder}.", hint=_NEEDED_FILES)
     try:
         return _Network(graph, folder)
-    except Exception as error:  # The runtimes' errors share no narrower base.
+    except Exception as error:  # The libraries' errors share no narrower base.
         if isinstance(error.__cause__, KeyboardInterrupt):  # As a compiled module's import ends.
             raise KeyboardInterrupt from None
         if is_out_of_memory(error):

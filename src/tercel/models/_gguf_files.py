@@ -14,16 +14,15 @@ _QUANT = re.compile(r"(?<![A-Z0-9])([IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|M
 # Vision projectors, calibration data and draft heads are GGUF files too.
 _NOT_A_MODEL = re.compile(r"mmproj|^imatrix|[._-]imatrix\.gguf$|^mtp-|^\.", re.IGNORECASE)
 
-# Q4_0 is the fastest on CPUs. Past 4 bits, larger is safer than smaller. The repacked Q4_0_4_4
-# and its kin no longer load.
+# Rounding to 4 bits changes a small model's first choice for a quarter of tokens, and 8 bits next
+# to none. The repacked Q4_0_4_4 and its kin no longer load.
 _PREFERENCE = (
-    r"Q4_0",
-    r"Q4_K_M",
-    r"Q4_(K.*|1)",
-    r"IQ4.*|MXFP4|Q4",
-    r"Q5.*",
-    r"Q6.*",
     r"Q8.*",
+    r"Q6.*",
+    r"Q5.*",
+    r"Q4_K_M",
+    r"Q4_(K.*|0|1)",
+    r"IQ4.*|MXFP4|Q4",
     r"B?F16",
     r"F32",
     r"I?Q3.*",

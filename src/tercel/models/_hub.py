@@ -73,19 +73,29 @@ class Repo:
 
     def fetch(self, path: str, work: Path) -> Path:
         """Return the user's own copy of a file if it is sound, or else download it to `work`."""
-        file = self.files[path]
-        # Named by content, so a download never resumes onto another version of the file.
-        identity = f"{file.sha256 or self.source}/{path}"
-        target = work / hashlib.sha256(identity.encode()).hexdigest()[:32]
-        theirs = _user_cache(self.name)
-        copies = [theirs / "snapshots" / self.commit / path, target]
-        if file.sha256:
-            copies.append(theirs / "blobs" / file.sha256)
+        file, copies = self.files[path], self._copies(path, work)
         for copy in copies:
             if os.path.isfile(copy) and file.matches(copy):  # noqa: PTH113
                 return copy
-        self._download(file, target)
-        return target
+        self._download(file, copies[-1])
+        return copies[-1]
+
+    def bytes_to_download(self, path: str, work: Path) -> int:
+        """How much of a file is still to come, going by sizes alone."""
+        copies = self._copies(path, work)
+        held = max(map(_size, [*copies, copies[-1].with_suffix(".part")]))
+        return max(self.files[path].size_bytes - held, 0)
+
+    def _copies(self, path: str, work: Path) -> list[Path]:
+        """Where a file may already be. The last place is where a download goes."""
+        digest, theirs = self.files[path].sha256, _user_cache(self.name)
+        # Named by content, so a download never resumes onto another version of the file.
+        identity = f"{digest or self.source}/{path}"
+        return [
+            theirs / "snapshots" / self.commit / path,
+            *([theirs / "blobs" / digest] if digest else []),
+            work / hashlib.sha256(identity.encode()).hexdigest()[:32],
+        ]
 
     def _download(self, file: RemoteFile, target: Path) -> None:
         part = target.with_suffix(".part")
@@ -288,4 +298,4 @@ def _stays_inside(path: str) -> bool:
 
 
 def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+    return path.stat().st_size if os.path.isfile(path) else 0  # noqa: PTH113

@@ -4,20 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePosixPath
 
 from tercel.errors import ModelLoadError
-from tercel.models._cache import Entry, Manifest
+from tercel.models._cache import DEFAULT_QUANT, Entry, Manifest, require_space
 from tercel.models._checkpoint import Checkpoint, Damaged, Unconvertible
-from tercel.models._convert import DEFAULT_QUANT, QUANTS, convert
+from tercel.models._convert import QUANTS, convert
 from tercel.models._gguf_files import Build, choose_build, find_builds, is_gguf
 from tercel.models._hub import Refused, Repo, Unreachable, open_repo
+from tercel.models._machine import require_memory
 from tercel.models._specs import HUB_PREFIX, HubSpec
 
 
 def pull(spec: HubSpec, entry: Entry) -> Manifest:
-    """Take the publisher's GGUF if the hub serves one, and otherwise convert the safetensors."""
+    """Convert the safetensors, or take a GGUF that the hub serves.
+
+    At 8 bits converting comes first: it gives the weights that were measured, and the tuned
+    engine's files. For any other quantisation, the publisher's file does.
+    """
     repo = open_repo(spec.repo)
+    quant = spec.quant or DEFAULT_QUANT
+    has_safetensors = any(path.endswith(".safetensors") for path in repo.files)
+    # Without this file, a partial copy would convert into a model that has no chat template.
+    is_whole = not repo.offline or "tokenizer_config.json" in repo.files
+    can_convert = has_safetensors and is_whole and quant in QUANTS
+    failure: ModelLoadError | None = None
+    if can_convert and quant == DEFAULT_QUANT:
+        try:
+            return _convert(spec, repo, entry)
+        except (Unconvertible, Damaged, Refused) as error:
+            can_convert, failure = False, error
+
     offered: list[Build] = []
     refusal = None
     for source in _gguf_sources(repo):
@@ -28,25 +46,28 @@ def pull(spec: HubSpec, entry: Entry) -> Manifest:
                 return _download(spec, source, build, entry)
             except Refused as error:
                 refusal = error  # Anyone may list a gated repository; only its files are refused.
+    if can_convert:
+        try:
+            return _convert(spec, repo, entry)
+        except (Unconvertible, Damaged) as error:
+            failure = error
 
-    # When converting is no way out either, the earlier obstacle is the one to report.
-    obstacle = refusal or repo.offline
-    quant = spec.quant or DEFAULT_QUANT
-    if not any(path.endswith(".safetensors") for path in repo.files):
-        raise obstacle or (_no_such_quant(spec, offered) if offered else _no_model(spec))
-    if quant not in QUANTS:
-        raise obstacle or _no_such_quant(spec, offered, convertible=True)
-    # Without this file, a partial copy would convert into a model that has no chat template.
-    if repo.offline and "tokenizer_config.json" not in repo.files:
-        raise repo.offline
-    checkpoint = Checkpoint(spec.repo, repo.files, lambda path: repo.fetch(path, entry.work))
+    if obstacle := refusal or repo.offline:
+        raise obstacle from failure
+    if offered or (has_safetensors and not failure):
+        raise _no_such_quant(spec, offered, has_safetensors and not failure) from failure
+    raise failure or _no_model(spec)
+
+
+def _convert(spec: HubSpec, repo: Repo, entry: Entry) -> Manifest:
+    checkpoint = Checkpoint(
+        spec.repo,
+        repo.files,
+        partial(repo.fetch, work=entry.work),
+        partial(repo.bytes_to_download, work=entry.work),
+    )
     name = spec.repo.partition("/")[2]
-    try:
-        return store_converted(checkpoint, entry, str(spec), name, repo.source, quant)
-    except (Unconvertible, Damaged) as error:
-        if obstacle or offered:
-            raise obstacle or _no_such_quant(spec, offered) from error
-        raise
+    return store_converted(checkpoint, entry, str(spec), name, repo.source, spec.quant)
 
 
 def store_converted(
@@ -55,11 +76,10 @@ def store_converted(
     spec: str,
     name: str,
     source: str,
-    quant: str = DEFAULT_QUANT,
+    quant: str | None = None,
 ) -> Manifest:
-    output = entry.work / "converted.part"
-    convert(checkpoint, output, name=name, quant=quant)
-    files = {f"{name}-{quant}.gguf": output}
+    quant = quant or DEFAULT_QUANT
+    files = {path.name: path for path in convert(checkpoint, entry.work, name=name, quant=quant)}
     return entry.commit(spec, files, source=source, quant=quant, converted=True)
 
 
@@ -74,6 +94,9 @@ def _gguf_sources(repo: Repo) -> Iterator[Repo]:
 
 
 def _download(spec: HubSpec, repo: Repo, build: Build, entry: Entry) -> Manifest:
+    if download_bytes := sum(repo.bytes_to_download(path, entry.work) for path in build.paths):
+        require_memory(spec.repo, sum(repo.files[path].size_bytes for path in build.paths))
+        require_space(entry.work, download_bytes)
     files = {PurePosixPath(path).name: repo.fetch(path, entry.work) for path in build.paths}
     for name, path in files.items():
         if not is_gguf(path):
@@ -91,9 +114,7 @@ def _no_model(spec: HubSpec) -> ModelLoadError:
     )
 
 
-def _no_such_quant(
-    spec: HubSpec, offered: list[Build], convertible: bool = False
-) -> ModelLoadError:
+def _no_such_quant(spec: HubSpec, offered: list[Build], convertible: bool) -> ModelLoadError:
     published = list(dict.fromkeys(build.label for build in offered))
     choices = [f"The hub has {', '.join(published)}."] if published else []
     if convertible:

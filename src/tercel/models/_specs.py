@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from tercel.errors import ModelLoadError
 
+DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM3-3B"
+SMALL_MODEL = "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALLER = f"TERCEL_MODEL={SMALL_MODEL} names a model of half the default's size."
+
 HUB_PREFIX = "hf:"
 ENCODER_PREFIX = "encoder:"
 

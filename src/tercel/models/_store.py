@@ -15,11 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from tercel.errors import ModelLoadError, TercelConfigError
-from tercel.models._cache import Entry, Manifest, StoredModel, list_models
+from tercel.models._cache import DEFAULT_QUANT, Entry, Manifest, StoredModel, list_models
 from tercel.models._gguf_files import check_file, choose_build, find_builds, is_gguf
 from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, REPO, HubSpec, encoder_spec
-
-DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja")
 _SPEC_FORMS = "give hf:OWNER/REPO[:QUANT], a model's folder, or a .gguf file."
@@ -111,7 +109,7 @@ def _find(spec: HubSpec) -> tuple[Entry, Manifest] | None:
     """Look for `spec`, and for the same build stored with or without its QUANT."""
     if manifest := _read(entry := _entry(spec)):
         return entry, manifest
-    entry = _entry(replace(spec, quant=None if spec.quant else "Q4_0"))
+    entry = _entry(replace(spec, quant=None if spec.quant else DEFAULT_QUANT))
     if (manifest := _read(entry)) and spec.quant in (None, manifest.quant):
         return entry, manifest
     return None

@@ -7,29 +7,42 @@ tokenizer is converted only if its pipeline is exactly one that we know the name
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf import GGUFWriter, TokenType
 
 from tercel.models._checkpoint import Checkpoint, Damaged, Unconvertible
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_SPLIT = {"pattern": {"Regex": _LLAMA3_WORDS}, "behavior": "Isolated", "invert": False}
 _SPLITTERS = {
+    "llama-bpe": [{"type": "Split", **_LLAMA3_SPLIT}, {**_BYTE_LEVEL, "use_regex": False}],
     "smollm": [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
     "gpt-2": [_BYTE_LEVEL],
 }
-_BPE_VARIATIONS = (
-    "dropout",
-    "byte_fallback",
-    "ignore_merges",
-    "continuing_subword_prefix",
-    "end_of_word_suffix",
-)
+# With this splitter, and no other, llama.cpp takes a word whole if the vocabulary has it.
+_IGNORES_MERGES = "llama-bpe"
+_BPE_VARIATIONS = ("dropout", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
 _TEMPLATE_FILE = "chat_template.jinja"
 
 
-def write_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
+class Vocabulary(NamedTuple):
+    """What an engine needs beside the tokens themselves. `special` has ids by role, as `bos`."""
+
+    chat_template: str | None
+    special: dict[str, int]
+    adds_bos: bool
+
+
+def write_vocabulary(
+    writer: GGUFWriter, checkpoint: Checkpoint, config: Mapping[str, Any]
+) -> Vocabulary:
     """Add the tokens, the merges, the special tokens and the chat template."""
     tokenizer = checkpoint.read_json("tokenizer.json", required=True)
     settings = checkpoint.read_json("special_tokens_map.json")
@@ -40,19 +53,36 @@ def write_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint, config: Mapping
     tokens, kinds = _tokens(checkpoint.name, tokenizer, config["vocab_size"])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    merges = tokenizer["model"]["merges"]
-    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    writer.add_token_merges(_merges(tokenizer))
 
     special = _special_ids(tokens, settings, config, checkpoint.read_json("generation_config.json"))
     for role, token_id in special.items():
         getattr(writer, f"add_{role}_token_id")(token_id)
-    writer.add_add_bos_token(_adds_bos(checkpoint.name, tokenizer, special.get("bos")))
+    adds_bos = _adds_bos(checkpoint.name, tokenizer, special.get("bos"))
+    writer.add_add_bos_token(adds_bos)
     writer.add_add_eos_token(False)
 
+    template = settings.get("chat_template")
     if _TEMPLATE_FILE in checkpoint.files:
-        writer.add_chat_template(checkpoint.read_text(_TEMPLATE_FILE))
-    elif template := settings.get("chat_template"):
+        template = checkpoint.read_text(_TEMPLATE_FILE)
+    if template:
         writer.add_chat_template(template)
+    if isinstance(template, list):
+        template = next((one["template"] for one in template if one["name"] == "default"), None)
+    return Vocabulary(template, special, adds_bos)
+
+
+def compact_tokenizer(checkpoint: Checkpoint) -> bytes:
+    """`tokenizer.json` in the form that loads fastest, and never pads or cuts a text."""
+    tokenizer = checkpoint.read_json("tokenizer.json")
+    tokenizer.update(padding=None, truncation=None)
+    tokenizer["model"]["merges"] = _merges(tokenizer)
+    return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _merges(tokenizer: Mapping[str, Any]) -> list[str]:
+    pairs = tokenizer["model"]["merges"]
+    return [pair if isinstance(pair, str) else " ".join(pair) for pair in pairs]
 
 
 def _splitter(model: str, tokenizer: Mapping[str, Any]) -> str:
@@ -69,7 +99,7 @@ def _splitter(model: str, tokenizer: Mapping[str, Any]) -> str:
         if step["type"] == "ByteLevel":
             step.setdefault("use_regex", True)
     for name, known in _SPLITTERS.items():
-        if steps == known:
+        if steps == known and bool(bpe.get("ignore_merges")) == (name == _IGNORES_MERGES):
             return name
     raise Unconvertible(model, "its tokenizer splits text in a way that tercel does not know")
 

@@ -18,6 +18,7 @@ from tercel.routing._decoder import Step
 from tercel.routing._drafting import Drafter
 from tercel.routing._explanation import Explanation
 from tercel.routing._grounding import Parameter, parameters_of
+from tercel.routing._guessing import Guesser
 from tercel.routing._job import Job, Settings
 from tercel.routing._passes import Draft, Event, constrained_pass, form_for, is_constrained
 from tercel.routing._phrasing import only_reads
@@ -83,7 +84,7 @@ class Attempt:
         if backend.capabilities.tools and not is_constrained(backend):
             prompt = native_prompt(conversation, allowed)
         else:
-            prompt = calling_prompt(conversation, self._shown, form_for(backend))
+            prompt = calling_prompt(conversation, self._shown, form_for(backend), self.job.private)
         prompt = replace(prompt, max_tokens=self.job.max_tokens)
         write = partial(self._write, allowed)
         return with_repairs(prompt, write, self._read, self.settings.max_repairs)
@@ -97,13 +98,20 @@ class Attempt:
         steering = Steering(coverage, form) if coverage and coverage.reading.english else None
         # After a result, even a model that never declines a request may prefer to answer.
         may_decline = backend.profile.abstains or self.job.conversation[-1].role == "tool"
+        constraint = calls_constraint(allowed, form, self.settings.limits.max_calls, allow_none)
+        guess = None
+        if self.coverage:
+            tools, passages = {tool.name: tool for tool in allowed}, self.coverage.reading.passages
+            prior = (steering or Steering(self.coverage, form)).prior
+            guess = Guesser(constraint.grammar, form, tools, passages, prior)
         return constrained_pass(
             backend,
             prompt,
-            calls_constraint(allowed, form, self.settings.limits.max_calls, allow_none),
+            constraint,
             source="\n".join(message.content for message in self.job.conversation),
             bias=steering,
             draft=Drafter(steering, form) if steering else None,
+            guess=guess,
             give_up=_is_unwilling if self._optional and may_decline else None,
         )
 

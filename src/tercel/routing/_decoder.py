@@ -5,7 +5,8 @@ allows. Where the grammar leaves no choice, the text is appended to the prompt, 
 reads it in one batch, which costs far less than writing it token by token.
 
 A backend whose requests are cheap is asked for one token at a time. Any other is left to run, and
-is restarted only where the decoder departs from its choice.
+is restarted only where the decoder departs from its choice. One that reads drafts is also sent
+guesses at the rest, so that most of those requests need no pass of the model.
 
 Forced text must not end in the middle of what the model would write as one token: after a forced
 `"`, a model that has only ever seen `")` goes on writing the string. So the end of a forced run is
@@ -30,6 +31,8 @@ from tercel.routing._matcher import Matcher
 
 Bias = Callable[[str], float]
 """A bonus, in log-odds, for a reply that starts with the given text."""
+Guess = Callable[[str], Sequence[str]]
+"""What may follow a start of the reply, likeliest first."""
 
 _CANDIDATES = 20
 _MANY_CANDIDATES = 2000
@@ -76,6 +79,7 @@ class _Stream:
 
     backend: Backend
     request: Request
+    guess: Guess | None
     first: Usage | None = None
     tokens: int = 0
     _requests: int = 0
@@ -118,7 +122,10 @@ class _Stream:
         self, text: str, max_tokens: int, odds: int
     ) -> Generator[Sequence[Candidate], None, None]:
         prompt = f"{self.request.prompt}{escape(text)}"
-        request = replace(self.request, prompt=prompt, max_tokens=max_tokens, odds=odds, stop=())
+        drafts = tuple(map(escape, self.guess(text))) if self.guess else ()
+        request = replace(
+            self.request, prompt=prompt, max_tokens=max_tokens, odds=odds, stop=(), drafts=drafts
+        )
         with closing(self.backend.stream(request)) as chunks:
             for chunk in chunks:
                 if chunk.usage:
@@ -142,6 +149,7 @@ def decode(
     source: str,
     bias: Bias | None = None,
     draft: Callable[[str], str] | None = None,
+    guess: Guess | None = None,
     give_up: Callable[[Sequence[Step]], bool] | None = None,
 ) -> Decoded:
     """Continue `request.prompt` with a reply that `grammar` allows.
@@ -150,12 +158,14 @@ def decode(
         source: the text that values are likely to be copied from.
         bias: steers the choice among allowed tokens.
         draft: gives what is sure to follow a start of the reply, though not forced.
+        guess: gives drafts, for a backend that reads them.
         give_up: asked after each step; true ends the reply there, unfinished. With it, the model
             always has the first token, forced or not.
     """
     matcher = Matcher(grammar)
     steps: list[Step] = []
-    with backend.session(), closing(_Stream(backend, request)) as stream:
+    guess = guess if backend.capabilities.drafts else None
+    with backend.session(), closing(_Stream(backend, request, guess)) as stream:
         while not matcher.finished and max(len(steps), stream.tokens) < request.max_tokens:
             if steps or not give_up:
                 if draft:
@@ -202,6 +212,8 @@ def _jump(matcher: Matcher, stream: _Stream, source: str) -> bool:
     # if the model then starts to copy a word that has no punctuation in front.
     is_free = b"7" in following and b"-" in following
     if sure != forced and is_free and stream.backend.capabilities.stepping:
+        if stream.guess:
+            stream.after(matcher.text + sure)  # With its draft, one pass serves both tries.
         odds = stream.after(matcher.text + forced)
         if odds and _starts_a_word(odds[0].text, source):
             sure = forced

@@ -30,11 +30,15 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One request to a router; see `Router.decide`."""
+    """One request to a router; see `Router.decide`.
+
+    `private` says that the request brought instructions or tools, so its prompt stays off the disk.
+    """
 
     conversation: Sequence[Message]
     registry: Registry
     choice: Choice
     answer: bool
     chain: bool
+    private: bool
     max_tokens: int | None = None

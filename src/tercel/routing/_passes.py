@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tercel.backends import Backend, Request
@@ -17,7 +18,8 @@ from tercel.errors import CallError
 from tercel.messages import TextDelta, ToolCall, Usage
 from tercel.routing._constraint import Constraint
 from tercel.routing._decision import ModelReplied
-from tercel.routing._decoder import Bias, Step, decode
+from tercel.routing._decoder import Bias, Guess, Step, decode
+from tercel.routing._guessing import guess_copy
 from tercel.routing._parsing import AnswerStream, RawCall, Reply, parse_reply
 from tercel.routing._prompt import Prompt
 from tercel.routing._syntax import Form, write_calls
@@ -84,6 +86,7 @@ def constrained_pass(
     source: str,
     bias: Bias | None = None,
     draft: Callable[[str], str] | None = None,
+    guess: Guess | None = None,
     give_up: Callable[[Sequence[Step]], bool] | None = None,
 ) -> Generator[Event, None, Draft]:
     """Have the model write something that `constraint` allows, as far as the backend can tell."""
@@ -99,7 +102,14 @@ def constrained_pass(
     if _is_thinking(request):
         request = replace(request, prompt=f"{request.prompt}\n</think>\n\n")
     decoded = decode(
-        backend, request, constraint.grammar, source=source, bias=bias, draft=draft, give_up=give_up
+        backend,
+        request,
+        constraint.grammar,
+        source=source,
+        bias=bias,
+        draft=draft,
+        guess=guess or partial(guess_copy, source),
+        give_up=give_up,
     )
     yield ModelReplied(decoded.text, decoded.usage)
     declined = bool(give_up and give_up(decoded.steps))

@@ -47,10 +47,14 @@ _REQUEST = "\n\nRequest: "
 
 @dataclass(frozen=True)
 class Prompt:
-    """Messages for a model, and the starts of them that other requests will share."""
+    """Messages for a model, and the starts of them that other requests will share.
+
+    The first `public` of those starts may be saved to the disk.
+    """
 
     messages: tuple[Message, ...]
     stable: tuple[str, ...] = ()
+    public: int = 0
     tools: tuple[Tool, ...] = ()
     max_tokens: int | None = None
 
@@ -70,11 +74,18 @@ class Prompt:
         if self.tools or not backend.capabilities.raw:
             return request
         prompt = backend.render(self.messages)
-        ends = (start + len(text) for text in self.stable if (start := prompt.find(text)) >= 0)
-        return replace(request, prompt=prompt, prefixes=tuple(prompt[:end] for end in ends))
+        starts = {
+            prompt[: start + len(text)]: index >= self.public
+            for index, text in enumerate(self.stable)
+            if (start := prompt.find(text)) >= 0
+        }
+        private = tuple(start for start, is_private in starts.items() if is_private)
+        return replace(request, prompt=prompt, prefixes=tuple(starts), private=private)
 
 
-def calling_prompt(conversation: Sequence[Message], tools: Sequence[Tool], form: Form) -> Prompt:
+def calling_prompt(
+    conversation: Sequence[Message], tools: Sequence[Tool], form: Form, private: bool = True
+) -> Prompt:
     """Ask for the calls that `conversation` needs next."""
     examples = _examples(form)
     head = escape("\n\n".join([*_instructions(conversation), _list_tools(tools, form)]))
@@ -83,10 +94,13 @@ def calling_prompt(conversation: Sequence[Message], tools: Sequence[Tool], form:
         turns.insert(0, Message("user"))
     turns[0] = Message("user", f"{head}\n\n{turns[0].content}")
     messages = (Message("system", _SYSTEM), *examples, *turns)
-    return Prompt(_alternate(messages), (examples[-2].content, head + _REQUEST.rstrip()))
+    stable = (examples[-2].content, head + _REQUEST.rstrip())
+    return Prompt(_alternate(messages), stable, public=1 if private else 2)
 
 
-def answering_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
+def answering_prompt(
+    conversation: Sequence[Message], tools: Sequence[Tool], private: bool
+) -> Prompt:
     """Ask for prose. With no results to go on, the model is told what the tools could do."""
     system = _ANSWER
     if conversation[-1].role == "tool":
@@ -94,7 +108,7 @@ def answering_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> 
     elif tools:
         listed = (split_name(tool.name) for tool in tools[:_MAX_NAMED_TOOLS])
         system += _ABILITIES.format(", ".join(listed))
-    return _plain_prompt(conversation, system)
+    return replace(_plain_prompt(conversation, system), public=0 if private else 1)
 
 
 def native_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Prompt:

@@ -22,7 +22,7 @@ from tercel.routing._extracting import extract
 from tercel.routing._job import Choice, Job, Settings
 from tercel.routing._parsing import RawCall
 from tercel.routing._passes import Event, form_for
-from tercel.routing._routing import route
+from tercel.routing._routing import prepare, route
 from tercel.routing._shapes import ModelT, Shape, T, model_shape
 from tercel.routing._signatures import describe
 from tercel.routing._spans import with_model_spans
@@ -130,6 +130,14 @@ class Router:
     async def aextract(self, text: RequestLike, schema: type[ModelT]) -> ModelT:
         return await acall(partial(self.extract, text, schema))
 
+    def prepare(self, tools: Iterable[ToolLike] = ()) -> None:
+        """Load the models and read `tools` now, so that the first request need not wait.
+
+        An embedded engine also saves what it read, for later processes.
+        """
+        if not (self.backend.capabilities.scripted or isinstance(self.backend, ReplayBackend)):
+            prepare(self._settings, self._opening, tuple(Registry(tools, limits=self.limits)))
+
     def describe(self, tool: ToolLike) -> str:
         """The text that shows `tool` to this router's model."""
         return describe(as_tool(tool), form_for(self.backend))
@@ -152,12 +160,15 @@ class Router:
             raise TercelConfigError(
                 f"choice must be auto, none, or required with at least one tool, not {choice!r}."
             )
+        instructions = [message for message in conversation if message.role == "system"]
         job = Job(
             conversation=conversation,
             registry=registry,
             choice=choice,
             answer=answer,
             chain=chain,
+            # A tool with no function is a schema, which is how a client sends its own.
+            private=instructions != self._opening or not all(tool.function for tool in registry),
             max_tokens=max_tokens,
         )
         with parent.child(_DECIDE, {}) if parent else start_span(_DECIDE, {}) as span:

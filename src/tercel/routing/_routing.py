@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 
+from tercel._runtime import drain
 from tercel.backends import Backend
 from tercel.errors import CallError
+from tercel.messages import Message
 from tercel.routing._attempt import Attempt
 from tercel.routing._coverage import Coverage
 from tercel.routing._decision import Decision
 from tercel.routing._job import Job, Settings
-from tercel.routing._passes import Event
+from tercel.routing._passes import Event, form_for
 from tercel.routing._phrasing import is_assent
+from tercel.routing._prompt import answering_prompt, calling_prompt
 from tercel.routing._questions import ask_to_confirm
-from tercel.routing._reading import read_request
+from tercel.routing._reading import SHOW_ALL, read_request
 from tercel.routing._speaking import Speaker
+from tercel.tools import Tool
 
 
 def route(settings: Settings, job: Job) -> Generator[Event, None, Decision]:
@@ -24,6 +28,18 @@ def route(settings: Settings, job: Job) -> Generator[Event, None, Decision]:
     if job.registry and job.choice != "none":
         backend, decision = yield from _choose(settings, job, speaker)
     return (yield from speaker.finish(backend, decision))
+
+
+def prepare(settings: Settings, instructions: Sequence[Message], tools: tuple[Tool, ...]) -> None:
+    """Have the encoder and the model read all that does not depend on the request."""
+    backend, conversation = settings.backend, [*instructions, Message("user", "Hello")]
+    if not tools:
+        prompt = answering_prompt(conversation, tools, private=False)
+    else:
+        read_request(conversation, tools, settings.encoder)
+        shown = tools if len(tools) <= SHOW_ALL else ()
+        prompt = calling_prompt(conversation, shown, form_for(backend), private=not shown)
+    drain(backend.stream(replace(prompt, max_tokens=1).request(backend)))
 
 
 def _choose(

@@ -44,7 +44,7 @@ class Speaker:
         text, truncated = decision.text, decision.truncated
         if not text:
             text, truncated = yield from with_repairs(
-                answering_prompt(self.job.conversation, tuple(self.job.registry)),
+                answering_prompt(self.job.conversation, tuple(self.job.registry), self.job.private),
                 lambda prompt: self.write(backend, prompt),
                 self._read,
                 self.settings.max_repairs,

@@ -1,0 +1,246 @@
+"""The llama.cpp engine, in this process."""
+
+from __future__ import annotations
+
+import logging
+import os
+import queue
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from tercel._runtime import check_cancelled, holding, spawn
+from tercel.backends._base import Chunk, Request
+from tercel.backends._control import pieces
+from tercel.backends._engine import Engine, EngineSettings, context_overflow
+from tercel.backends._llama import read_odds, sampling_fields
+from tercel.backends._prefix_cache import PrefixCache
+from tercel.errors import BackendError
+from tercel.messages import Usage
+from tercel.models._machine import cpu_allowance
+from tercel.models._native import check_not_exiting, exiting, must_stop, native_lock
+
+logger = logging.getLogger("tercel")
+
+# The engine reports progress, and can be stopped, only between batches.
+_CPU_BATCH_TOKENS = 64
+_POLL_SECONDS = 0.05
+
+
+class LlamaEngine(Engine):
+    """A model with one slot of context."""
+
+    def __init__(self, path: Path, settings: EngineSettings) -> None:
+        import httpx2
+        import xllamacpp
+
+        super().__init__(path, (xllamacpp.__version__, settings.gpu_layers), settings)
+        self._running = native_lock()
+        self._held = ""
+        key = secrets.token_urlsafe(32)
+        self._server = xllamacpp.Server(_parameters(path, settings, key, self._disk))
+        self._http = httpx2.Client(
+            base_url=self._server.listening_address,
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=None,
+            trust_env=False,
+            verify=False,  # Plain HTTP on loopback; loading certificates only costs time.
+        )
+        weakref.finalize(self, self._http.close)
+        # An engine that is freed before its loop has begun waits for that loop for ever. The loop
+        # itself answers this.
+        self._call("GET", "/slots")
+        self.properties = self._call("GET", "/props")
+        self.adds_bos = bool(self.tokenize([""]))
+
+    def tokenize(self, pieces: Sequence[str]) -> list[int]:
+        body = {"content": list(pieces), "add_special": True}
+        tokens: list[int] = self._call("POST", "/tokenize", body)["tokens"]
+        return tokens
+
+    def generate(self, prompt: str, request: Request) -> Generator[Chunk, None, None]:
+        with holding(self.lock):
+            tokens_read = self._warm(request)
+            events = self._start(prompt, sampling_fields(request, seed=0))
+        with closing(events):
+            for event in events:
+                if "prompt_progress" not in event:
+                    yield _read_event(event, tokens_read)
+
+    def _start(self, prompt: str, fields: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """Begin a completion and return its events. Closing them stops the model.
+
+        The work goes on in a thread of its own, so that Ctrl-C is heard at once, and a reader who
+        pauses or walks away holds nobody else up.
+        """
+        parts = pieces(prompt)
+        body = {
+            **fields,
+            "prompt": parts[0] if len(parts) == 1 else self.tokenize(parts),
+            "stream": True,
+            "return_progress": True,
+        }
+        events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        begun, abandoned = threading.Event(), threading.Event()
+        # Work that the main thread left unread before the exit began must stop too.
+        outlasts_exit = exiting.is_set() and not must_stop()
+
+        def is_unwanted() -> bool:
+            return abandoned.is_set() or (exiting.is_set() and not outlasts_exit)
+
+        def receive(event: dict[str, Any]) -> bool:
+            events.put(event)
+            return is_unwanted()
+
+        def work() -> None:
+            try:
+                # Taken here, so that no failure of the caller's can leave it held.
+                with self._running:
+                    begun.set()
+                    if not is_unwanted():
+                        self._server.handle_completions(body, receive)
+            except Exception as error:
+                events.put({"error": {"type": type(error).__name__}})
+            finally:
+                events.put(None)
+
+        def read() -> Generator[dict[str, Any], None, None]:
+            try:
+                while True:
+                    check_cancelled()
+                    with suppress(queue.Empty):
+                        if (event := events.get(timeout=_POLL_SECONDS)) is None:
+                            check_not_exiting()
+                            return
+                        if "error" in event:
+                            raise _engine_error(event["error"])
+                        yield event
+            finally:
+                abandoned.set()
+
+        try:
+            run_aside(work)
+            while not begun.wait(_POLL_SECONDS):
+                check_cancelled()
+        except BaseException:
+            abandoned.set()
+            raise
+        self._held = prompt
+        return read()
+
+    def _holds(self, prefix: str) -> bool:
+        return self._held.startswith(prefix)
+
+    def _save(self, prefix: str, path: Path) -> bool:
+        return self._slot("save", path.name)
+
+    def _restore(self, prefix: str, path: Path) -> bool:
+        with holding(self._running):  # The engine would queue us too, but past cancelling.
+            pass
+        self._held = prefix
+        return self._slot("restore", path.name)
+
+    def _read_prefix(self, prefix: str) -> int:
+        try:
+            last = list(self._start(prefix, {"n_predict": 1, "cache_prompt": True}))[-1]
+        except BaseException:
+            self._held = ""
+            raise
+        return int(last["timings"]["prompt_n"])
+
+    def _slot(self, action: str, filename: str) -> bool:
+        try:
+            self._call("POST", f"/slots/0?action={action}", {"filename": filename})
+        except BackendError:
+            self._held = ""
+            return False
+        return True
+
+    def _call(self, method: str, route: str, body: object = None) -> Any:
+        import httpx2
+
+        try:
+            return self._http.request(method, route, json=body).raise_for_status().json()
+        except httpx2.HTTPError as error:
+            detail = f"the embedded engine failed on {route}: {type(error).__name__}."
+            raise BackendError("E_BACKEND_HTTP", detail) from error
+
+
+def run_aside(work: Callable[[], None]) -> Future[None]:
+    """Start `work` in a thread. Once the exit has begun, nobody would wait for one."""
+    if exiting.is_set():
+        work()
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+    try:
+        return spawn(work)
+    except RuntimeError as error:
+        raise BackendError(
+            "E_BACKEND_UNREACHABLE",
+            f"the embedded engine cannot run: {error}.",
+            hint="free some memory, or raise this process's limit on memory or on threads.",
+        ) from error
+
+
+def _parameters(path: Path, settings: EngineSettings, key: str, cache: PrefixCache | None) -> Any:
+    import xllamacpp
+
+    params = xllamacpp.CommonParams()
+    params.model.path = str(path)
+    params.n_ctx = settings.context
+    params.n_parallel = 1
+    params.api_keys = [key]
+    params.ui = False
+    params.verbosity = 3 if logger.isEnabledFor(logging.DEBUG) else -1
+    params.warmup = False
+    params.cache_ram_mib = 0
+    params.n_threads_http = 2
+    if cache is not None:
+        params.slot_save_path = f"{cache.folder}{os.sep}"
+    if threads := settings.threads or cpu_allowance():
+        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
+    if settings.gpu_layers is not None:
+        params.n_gpu_layers = settings.gpu_layers
+    if is_on_cpu(settings):
+        params.fit_params = False
+        params.n_batch = params.n_ubatch = _CPU_BATCH_TOKENS
+        # The weights are repacked for the CPU, so a mapped file would sit in memory twice.
+        params.load_mode = xllamacpp.llama_load_mode.LLAMA_LOAD_MODE_NONE
+        # On a CPU, flash attention wins only on long batches, and warm requests have none.
+        params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    return params
+
+
+def is_on_cpu(settings: EngineSettings) -> bool:
+    import xllamacpp
+
+    devices = () if settings.gpu_layers == 0 else xllamacpp.get_device_info()
+    return not any("GPU" in device["type"].name for device in devices)
+
+
+def _engine_error(error: dict[str, Any]) -> BackendError:
+    if error.get("type") == "exceed_context_size_error":
+        return context_overflow(error["n_prompt_tokens"], error["n_ctx"])
+    return BackendError(
+        "E_BACKEND_HTTP", f"the embedded engine failed: {error.get('message') or error['type']}"
+    )
+
+
+def _read_event(event: dict[str, Any], tokens_read: int) -> Chunk:
+    (choice,) = event["choices"]
+    if choice["finish_reason"] is None:
+        entries = (choice["logprobs"] or {}).get("content")
+        return Chunk(choice["text"], odds=read_odds(entries[0]) if entries else ())
+    timings = event["timings"]
+    usage = Usage(
+        prompt_tokens=timings["cache_n"] + timings["prompt_n"],
+        cached_tokens=max(0, timings["cache_n"] - tokens_read),
+        completion_tokens=timings["predicted_n"],
+    )
+    return Chunk(choice["text"], finish=choice["finish_reason"], usage=usage)
