@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tercel
 from benchmarks import datasets, harness, verdicts
-from benchmarks.baseline import baseline_for, publishers_prompt
+from benchmarks.baseline import BASELINE_MODEL, baseline_for, publishers_prompt
 from benchmarks.slots import with_slots
 from tercel import Router
 from tercel.backends import open_backend
@@ -126,6 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.parser_for(__doc__)
     harness.add_bfcl(parser)
     harness.add_split(parser)
+    parser.add_argument("--baseline", default=BASELINE_MODEL, help="the baseline's model")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(SIZES)}")
     parser.add_argument(
         "--side",
@@ -149,12 +150,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     harness.note(f"tercel's outcomes are in {folder}")
 
     results = {}
-    spec, slots = options.model, options.slots
+    spec, slots = options.baseline, options.slots
     engine = with_slots(spec, slots) if slots > 1 else open_backend(spec)
     with harness.only_models_cached(), engine as backend:
-        router = Router(backend)
-        file = verdicts.path_for(options.model, publishers_prompt())
-        kept = verdicts.Verdicts(file, baseline_for(options.model, backend))
+        router = Router(open_backend(options.model))
+        file = verdicts.path_for(spec, publishers_prompt())
+        kept = verdicts.Verdicts(file, baseline_for(spec, backend))
         for row, cases in rows.items():
             path = folder / f"{row}.{options.split}.seed-{options.seed}.jsonl"
             # Resuming a small sample would drop the rest of a larger one from the file.

@@ -26,6 +26,7 @@ from tercel.backends import Backend, Request
 from tercel.routing._parsing import parse_reply
 
 CARD = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+BASELINE_MODEL = f"hf:{CARD}:Q4_0"
 MAX_TOKENS = 512
 
 _END = "</tool_call>"
@@ -52,17 +53,11 @@ def prompt_in(card: str) -> str:
 
 
 class Baseline:
-    """Decides on the backend that tercel uses.
+    """Decides on a backend of its own, which keeps the start of the prompt between requests."""
 
-    Args:
-        save_prefix: keep the prompt's start on disk, for a run in which the two sides take turns
-            with the engine. Between its own requests the engine reuses the start anyway.
-    """
-
-    def __init__(self, backend: Backend, prompt: str, *, save_prefix: bool = False) -> None:
+    def __init__(self, backend: Backend, prompt: str) -> None:
         self._backend = backend
         self._template = ImmutableSandboxedEnvironment().from_string(prompt)
-        self._save_prefix = save_prefix
 
     def decide(self, conversation: Sequence[Message], tools: Sequence[Tool]) -> Decision:
         started = time.perf_counter()
@@ -80,16 +75,10 @@ class Baseline:
     def _generate(self, messages: list[Message]) -> tuple[str, Usage]:
         request = Request(messages=tuple(messages), max_tokens=MAX_TOKENS, stop=(_END,))
         if self._backend.capabilities.raw:
-            prefixes = (self._start(messages[0]),) if self._save_prefix else ()
             prompt = self._backend.render(messages)
-            request = replace(request, prompt=prompt, messages=(), prefixes=prefixes)
+            request = replace(request, prompt=prompt, messages=())
         chunks = list(self._backend.stream(request))
         return "".join(chunk.text for chunk in chunks), chunks[-1].usage or Usage()
-
-    def _start(self, system: Message) -> str:
-        """The part of the prompt that comes before the user's words."""
-        marker = "<the request>"
-        return self._backend.render([system, Message("user", marker)]).rpartition(marker)[0]
 
 
 class OllamaBaseline(Baseline):
@@ -116,10 +105,39 @@ class OllamaBaseline(Baseline):
         return reply.message.content or "", usage
 
 
-def baseline_for(spec: str, backend: Backend, *, save_prefix: bool = False) -> Baseline:
+class ServerPeer:
+    """A model on llama-server, with its own template for tools, through the `openai` client."""
+
+    def __init__(self, url: str, key: str) -> None:
+        from openai import OpenAI
+
+        self._client = OpenAI(base_url=f"{url}/v1", api_key=key, timeout=3600)
+
+    def decide(self, conversation: Sequence[Message], tools: Sequence[Tool]) -> Decision:
+        reply = self._client.chat.completions.create(
+            model="any",
+            messages=[message.to_dict() for message in conversation],
+            tools=[wrapped(tool) for tool in tools],
+            temperature=0,
+            max_tokens=MAX_TOKENS,
+            extra_body={"chat_template_kwargs": {"enable_thinking": False}},
+        )
+        message = Message.from_dict(reply.choices[0].message.to_dict(exclude_none=True))
+        found = message.calls or _read(message.content, tools)
+        calls = tuple(coerced(call, tools) for call in found)
+        usage = Usage(
+            model_calls=1,
+            prompt_tokens=reply.usage.prompt_tokens,
+            cached_tokens=reply.timings["cache_n"],
+            completion_tokens=reply.usage.completion_tokens,
+        )
+        return Decision("calls" if calls else "answer", calls, usage=usage)
+
+
+def baseline_for(spec: str, backend: Backend) -> Baseline:
     if spec.startswith("ollama:"):
         return OllamaBaseline(backend, publishers_prompt(), spec.removeprefix("ollama:"))
-    return Baseline(backend, publishers_prompt(), save_prefix=save_prefix)
+    return Baseline(backend, publishers_prompt())
 
 
 def wrapped(tool: Tool) -> dict[str, Any]:

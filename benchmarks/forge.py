@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 import httpx2
 
 from benchmarks import accuracy, harness
-from benchmarks.baseline import MAX_TOKENS, coerced, wrapped
+from benchmarks.baseline import BASELINE_MODEL, MAX_TOKENS, coerced, wrapped
 from benchmarks.slots import serving
 from tercel import Message, TercelConfigError
 from tercel.evals import Case
@@ -67,7 +67,7 @@ def verdict_for(case: Case, client: httpx2.Client) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = harness.parser_for(__doc__)
+    parser = harness.parser_for(__doc__, BASELINE_MODEL)
     harness.add_bfcl(parser)
     harness.add_split(parser)
     parser.add_argument("row", nargs="?", default="everyday", choices=accuracy.SIZES)

@@ -21,10 +21,10 @@ from tercel.models import DEFAULT_MODEL
 ROOT = Path(__file__).parents[1]
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, model: str | None = None) -> argparse.ArgumentParser:
     """The options of every benchmark that runs a model."""
     parser = argparse.ArgumentParser(description=description)
-    model = os.environ.get("TERCEL_MODEL") or DEFAULT_MODEL
+    model = model or os.environ.get("TERCEL_MODEL") or DEFAULT_MODEL
     parser.add_argument("--model", default=model, help="a model's spec")
     parser.add_argument("--size", type=positive, help="run only this many cases of each set")
     return parser

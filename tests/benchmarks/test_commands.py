@@ -1,11 +1,9 @@
 import os
-from itertools import count
 
 import pytest
 
 from benchmarks import accuracy, baseline, datasets, harness, speed, verdicts
 from tercel import Decision
-from tercel.backends import Request
 from tercel.testing import ScriptedBackend
 
 
@@ -16,7 +14,6 @@ def model(monkeypatch, tmp_path):
     monkeypatch.setenv("TERCEL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(accuracy, "RUNS", tmp_path / "runs")
     monkeypatch.setattr(verdicts, "path_for", lambda spec, prompt: tmp_path / "verdicts.csv")
-    monkeypatch.setattr(speed.footprint, "import_seconds", lambda: 0.0)
     for module in (accuracy, speed):
         monkeypatch.setattr(module, "open_backend", lambda spec: backend)
     for module in (accuracy, baseline):
@@ -24,7 +21,7 @@ def model(monkeypatch, tmp_path):
     return backend
 
 
-def test_the_sides_take_turns_and_warm_up_untimed_after_each_switch():
+def test_the_sides_warm_up_untimed_and_then_take_turns():
     warm_up, *cases = datasets.everyday("tune", ("home",))[:5]
     log = []
 
@@ -33,32 +30,12 @@ def test_the_sides_take_turns_and_warm_up_untimed_after_each_switch():
             log.append(name.lower() if case is warm_up else name)
             return Decision("answer")
 
-        return decide
+        return speed.Side(decide)
 
-    timings = speed.race({name: side(name) for name in "AB"}, cases, warm_up, 2, speed.ModelClock())
+    timings = speed.race({name: side(name) for name in "AB"}, cases, warm_up, 2)
 
-    assert "".join(log) == "aAAbBBBBaAA"
+    assert "".join(log) == "abAABBBBAA"
     assert [len(side) for side in timings.values()] == [4, 4]
-
-
-def test_the_clock_counts_time_in_the_model_and_none_between(monkeypatch):
-    class Encoder:
-        def encode(self, texts):
-            return texts
-
-    ticks, backend, encoder, clock = (
-        count(),
-        ScriptedBackend(["a b"]),
-        Encoder(),
-        speed.ModelClock(),
-    )
-    monkeypatch.setattr(speed, "perf_counter", lambda: next(ticks))
-
-    with clock.watching(backend, encoder):
-        encoder.encode(["a"])
-        chunks = [next(ticks) for _ in backend.stream(Request(prompt="Hi", max_tokens=9))]
-
-    assert clock.seconds == 1 + len(chunks)
 
 
 def test_speed_reports_both_sides(model, capsys):
@@ -66,7 +43,7 @@ def test_speed_reports_both_sides(model, capsys):
 
     out = capsys.readouterr().out
     assert out.count("0 of 3") == 2
-    assert "times as fast" in out
+    assert "Times as fast" in out
 
 
 def test_accuracy_asks_the_model_once_for_each_side_and_case(model, capsys):
