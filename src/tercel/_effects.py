@@ -20,6 +20,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from tercel._runtime import SIGNAL_POLL_SECONDS, settle
+from tercel.errors import TercelError
+
+_WAIT_SECONDS = 10.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,14 +68,17 @@ def side_effect(
         effect.ended.set_result(None)
 
 
-def wait_for_abandoned(seconds: float) -> str | None:
-    """Wait for the current owner's abandoned side effects, and name one that still runs."""
-    deadline, owner = time.monotonic() + seconds, _owner.get()
+def wait_for_abandoned(what: str, seconds: float | None = None) -> None:
+    """Wait a while for the current owner's abandoned side effects, or raise `E_NOT_RUN`."""
+    deadline, owner = time.monotonic() + (seconds or _WAIT_SECONDS), _owner.get()
     for effect in _under_way() if owner is not None else ():
         is_in_the_way = effect.owner == owner and effect.abandoned.is_set()
         if is_in_the_way and not settle(effect.ended, max(deadline - time.monotonic(), 0)):
-            return effect.what
-    return None
+            raise TercelError(
+                f"{what} was not run, because {effect.what} is still running.",
+                code="E_NOT_RUN",
+                hint="try again when that has finished.",
+            )
 
 
 def wait_for_effects() -> None:

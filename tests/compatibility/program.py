@@ -100,8 +100,8 @@ def write_samples(folder):
     try:
         workflow().run("250")
     except WorkflowPaused as pause:
-        _write_json(folder / "paused-workflow-1.json", pause.state)
-    _write_durable_runs(folder / "durable-runs-1.db")
+        _write_json(folder / "paused-workflow-2.json", pause.state)
+    _write_durable_runs(folder / "durable-runs-2.db")
     router = Router(ScriptedBackend([_ADD, _ADD]))
     evaluate(as_cases(CASES, [add]), router, out=folder / "evaluation-1.jsonl")
 

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from tercel import Agent, Injected, Verdict, orbital, tool
+from tercel import Agent, BackendError, Injected, Verdict, orbital, tool
 from tercel.testing import ScriptedBackend
 from tercel.workflow import Workflow, WorkflowError, WorkflowPaused
 
@@ -244,6 +244,67 @@ def test_a_nested_workflow_that_failed_goes_on_from_where_it_was(runs):
 
     assert runs.resume(ORDERS, second.value) == [10, 20]
     assert LOG == ["pay 1", "mail 1", "pay 2", "mail 2", "mail 2", "mail 2"]
+
+
+def charge() -> str:
+    LOG.append("charge")
+    return "charged"
+
+
+def send_receipt() -> str:
+    LOG.append("receipt")
+    if LOG.count("receipt") == 1:
+        raise OSError("down")
+    return "sent"
+
+
+async def hang(_=None):
+    LOG.append("hang")
+    if LOG.count("hang") == 1:
+        await asyncio.Event().wait()
+
+
+def flaky_answer(prompt):
+    if "charged" not in prompt:
+        return "[charge()]"
+    LOG.append("answer")
+    if LOG.count("answer") == 1:
+        raise BackendError("E_BACKEND_HTTP", "500")
+    return "Paid."
+
+
+CASHIER = Agent(
+    [charge, send_receipt], model=ScriptedBackend(lambda _: "[charge(), send_receipt()]")
+)
+RECEIPT = known(Workflow("receipt").step(CASHIER).with_retry(backoff_seconds=0))
+TALKER = Agent([charge], model=ScriptedBackend(flaky_answer), max_steps=2)
+RETRIED = known(Workflow("retried").step(TALKER).with_retry(backoff_seconds=0))
+STUCK = known(Workflow("stuck").step(Workflow().step(charge).step(tool(hang))).with_timeout(2))
+
+
+def test_resuming_an_agents_step_retries_only_the_call_that_failed(runs):
+    with pytest.raises(WorkflowError, match="down") as failure:
+        runs.run(RECEIPT, "Pay")
+
+    assert runs.resume(RECEIPT, failure.value) == "charged\nsent"
+    assert LOG == ["charge", "receipt", "receipt"]
+
+
+def test_a_retry_goes_on_after_an_agents_finished_calls(runs):
+    assert runs.run(RETRIED, "Pay") == "Paid."
+    assert LOG == ["charge", "answer", "answer"]
+
+
+def test_after_a_timeout_what_finished_stands_and_what_may_have_run_asks(runs):
+    with pytest.raises(WorkflowError, match="within") as failure:
+        runs.run(STUCK)
+    with pytest.raises(WorkflowPaused) as pause:
+        runs.resume(STUCK, failure.value)
+
+    assert "may have had its effect" in pause.value.pending[0]["reason"]
+    assert LOG == ["charge", "hang"]
+    runs.resume(STUCK, pause.value, approved=True)
+    assert LOG == ["charge", "hang", "hang"]
 
 
 @tool(untrusted=True, side_effects=False)

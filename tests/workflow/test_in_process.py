@@ -218,14 +218,14 @@ def test_a_paused_run_resumes_in_another_process(python):
         print(workflow.resume(json.loads(sys.argv[1]), approved=True))
     """
 
-    assert state["version"] == 1
+    assert state["version"] == 2
     assert python(program, json.dumps(state)).stdout == "2.5\n"
 
 
 @pytest.mark.parametrize(
     ("change", "approved", "message"),
     [
-        ({"version": 2}, True, "format 2"),
+        ({"version": 3}, True, "format 3"),
         ({"outputs": {}}, True, "damaged"),
         ({"pending": []}, True, "damaged"),
         ({"asked": None}, True, "damaged"),
@@ -278,6 +278,26 @@ def test_resuming_does_not_change_the_state():
     state = paused(workflow, "ab").state
 
     assert [workflow.resume(state, approved=True) for _ in range(2)] == ["b", "b"]
+
+
+def test_one_approval_runs_the_steps_after_it_once():
+    paid = []
+    workflow = Workflow().approval().step("pay", lambda n: paid.append(n) or len(paid))
+    first, second = paused(workflow, 40).state, paused(workflow, 40).state
+
+    outputs = [workflow.resume(state, approved=True) for state in (first, first, second)]
+
+    assert (outputs, paid) == ([1, 1, 2], [40, 40])
+
+
+def test_a_step_does_not_start_again_while_it_still_runs(gate, monkeypatch):
+    monkeypatch.setattr("tercel._effects._WAIT_SECONDS", 0.01)
+    started = []
+    workflow = Workflow().step(lambda: started.append(1) or gate.wait()).with_timeout(0.5)
+
+    with pytest.raises(WorkflowError, match="still running"):
+        workflow.resume(failure(workflow).state)
+    assert started == [1]
 
 
 def agent_of(*replies, tools=(), **options):

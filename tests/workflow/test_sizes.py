@@ -32,4 +32,4 @@ def test_with_the_number_of_items_that_pause():
         ids = [one["id"] for one in pause.value.pending]
         assert await workflow.aresume(pause.value.state, approved=ids) == list(range(size))
 
-    assert_linear(lambda size: asyncio.run(pause_and_resume(size)), 20)
+    assert_linear(lambda size: asyncio.run(pause_and_resume(size)), 4)

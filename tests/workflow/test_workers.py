@@ -77,18 +77,18 @@ def test_two_workers_share_a_map_and_one_takes_over_when_the_other_dies(tmp_path
 @pytest.mark.parametrize("kind", ["files", pytest.param("postgresql", marks=pytest.mark.servers)])
 def test_a_worker_is_gone_only_once_it_has_left(kind, tmp_path, request):
     from tercel.storage import read_url
-    from tercel.workflow._roster import FileRoster, PostgresRoster
+    from tercel.workflow._worker_locks import AdvisoryLocks, FileLocks
 
     if kind == "files":
-        one, two = (FileRoster(tmp_path / "runs.db", name) for name in ("one", "two"))
+        one, two = (FileLocks(tmp_path / "runs.db", name) for name in ("one", "two"))
     else:
         address = read_url(request.getfixturevalue("postgres_url"))
-        one, two = (PostgresRoster(address, name) for name in ("one", "two"))
+        one, two = (AdvisoryLocks(address, name) for name in ("one", "two"))
 
-    assert (one.attend(), one.attend(), two.is_gone("one")) == (False, True, False)
+    assert (one.hold(), one.hold(), two.is_gone("one")) == (False, True, False)
     if kind == "postgresql":  # As when the server restarts.
         one._connection.connection.dbapi_connection.close()
-        assert (one.attend(), two.is_gone("one")) == (False, False)
+        assert (one.hold(), two.is_gone("one")) == (False, False)
     one.leave()
     until(lambda: two.is_gone("one"))
     two.leave()

@@ -350,7 +350,8 @@ class Run:
         if decision.kind == "run" and (error := self._reason_to_skip(call)):
             result = CallResult(call.name, call.arguments, call.id, error=error)
             decision = replace(decision, kind="skip", result=result)
-            state.drop(call.id)
+        if decision.kind == "skip":
+            state.drop(call.id)  # Should it be tried again, it is asked about again.
         if decision.kind == "run" and self._is_clients(call):
             progress.handed.append(call)
             progress.handed_annotations[call.id] = state.call_annotations[call.id]

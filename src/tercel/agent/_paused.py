@@ -136,8 +136,10 @@ class Progress:
         self.doubt(writes, {c.id for c in whole if any(is_same_call(c, one) for one in unknown)})
 
     def propose_failures(self, tools: Registry) -> None:
-        """Have the step take its failed calls again, and those that they kept from running."""
-        failures = self.step_failures
+        """Have the step take again each call that failed or was not made."""
+        failures = [call for call in self.step_results if call.id in self.errors]
+        if self.messages[-1].role == "assistant" and not self.messages[-1].calls:
+            del self.messages[-1]  # The question or the refusal that the run ended on.
         as_proposed = {call.id: call for call in reversed(self.made)}
         self.proposed[:0] = [as_proposed.get(call.id, call) for call in failures]
         self.doubts = self.questions

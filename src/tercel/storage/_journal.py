@@ -36,13 +36,18 @@ class Journal:
 
     Args:
         database: a SQLite file or a PostgreSQL URL. `None` is `journal.db` in the data folder.
+        schema: where its table is in PostgreSQL.
         expires: whether entries lose their data after 30 days, since no one will `delete` them.
     """
 
-    def __init__(self, database: DatabaseLike = None, *, expires: bool = True) -> None:
+    def __init__(
+        self, database: DatabaseLike = None, *, schema: str | None = None, expires: bool = True
+    ) -> None:
         address = read_url(data_dir() / "journal.db" if database is None else database)
         self._name = address.set(query={}).render_as_string()
         self._engine = open_engine(address)
+        self._schema = None if self._engine.name == "sqlite" else schema
+        self._engine.update_execution_options(schema_translate_map={None: self._schema})
         self._expires = expires
         with suppress(StorageError):  # PostgreSQL refuses the second of two that make it at once.
             self._prepare()
@@ -103,6 +108,8 @@ class Journal:
     def _prepare(self) -> None:
         expired = _entries.update().where(_entries.c.expires_at < time.time())
         with self._connect() as connection:
+            if self._schema and not sa.inspect(connection).has_schema(self._schema):
+                connection.execute(sa.schema.CreateSchema(self._schema))
             _entries.create(connection, checkfirst=True)
             connection.execute(expired.values(data=None, expires_at=None))
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tercel import _effects, _runtime
-from tercel.errors import CallError, ErrorInfo
+from tercel.errors import CallError, ErrorInfo, TercelError
 from tercel.messages import CallResult, ToolCall
 from tercel.tools._json import show_all
 from tercel.tools._render import describe_exception
@@ -26,7 +26,6 @@ UNKNOWN_EFFECT = ("E_TOOL_TIMEOUT", "E_INTERRUPTED")
 # The caller's own limit on depth was applied when the call was decided; it may exceed the default.
 _MAX_DEPTH = 200
 _MAX_YIELDED_ITEMS = 1_000_000
-_WAIT_SECONDS = 10.0
 
 _log = logging.getLogger("tercel.tools")
 
@@ -70,9 +69,11 @@ def _run(
         message = f'tool "{tool.name}" needs {show_all(missing)} from the context.'
         return None, ErrorInfo("E_CONFIG", message, f'pass context={{"{missing[0]}": ...}}.')
     args, kwargs = binding.arrange(values, context)
-    if tool.side_effects and (other := _effects.wait_for_abandoned(tool.timeout or _WAIT_SECONDS)):
-        message = f'tool "{tool.name}" was not run, because {other} is still running.'
-        return None, ErrorInfo("E_NOT_RUN", message, "try again when that has finished.")
+    try:
+        if tool.side_effects:
+            _effects.wait_for_abandoned(f'tool "{tool.name}"', tool.timeout)
+    except TercelError as error:
+        return None, error.info
     _runtime.check_cancelled()
     outcome = _Attempt(tool).run(lambda: function(*args, **kwargs))
     if outcome is None:

@@ -143,12 +143,12 @@ class Tool:
 ToolLike: TypeAlias = Tool | Callable[..., Any] | Mapping[str, Any]
 
 
-def is_untrusted(function: Callable[..., Any]) -> bool:
-    """Whether a `Tool` or a `@tool` function says so. The function need not be fit for a tool."""
+def declared(function: Callable[..., Any], option: str) -> Any:
+    """An option of a `Tool` or a `@tool` function, or else `None`. It is not reflected."""
     if isinstance(function, Tool):
-        return function.untrusted
+        return getattr(function, option)
     mark = peel(function).mark
-    return bool(mark and mark.options.get("untrusted"))
+    return mark.options.get(option, getattr(Tool, option)) if mark else None
 
 
 def no_function(tool: Tool) -> ToolDefinitionError:

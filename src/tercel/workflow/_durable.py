@@ -17,13 +17,13 @@ from tercel._settings import needs_extra, require_count, require_type
 from tercel.errors import TercelConfigError
 from tercel.workflow._errors import WorkflowError, WorkflowPaused
 from tercel.workflow._plan import Plan
-from tercel.workflow._progress import Approved, Progress, read_state, write_state
 from tercel.workflow._records import read_ending
 from tercel.workflow._retry import require_seconds
+from tercel.workflow._state import Approved, RunState, read_state, write_state
 from tercel.workflow._workflow import Workflow, require_name
 
 if TYPE_CHECKING:
-    from tercel.workflow._worker import Leg, Worker
+    from tercel.workflow._worker import Segment, Worker
 
 _POLL_SECONDS = 0.1
 
@@ -71,7 +71,7 @@ class DurableRunner:
         plan = self._own(workflow)
         run_id = secrets.token_hex(16) if run_id is None else require_name("run_id", run_id)
         try:
-            state = write_state(Progress(plan, input), "new")
+            state = write_state(RunState(plan, input), "new")
         except WorkflowError as error:
             raise TercelConfigError(error.message, code=error.code, hint=error.hint) from None
         if not self._worker.enqueue(plan, 0, {"run_id": run_id, "state": state, "approved": None}):
@@ -100,17 +100,17 @@ class DurableRunner:
             math.inf if timeout is None else require_seconds("the timeout", timeout)
         )
         try:
-            leg = self._latest(run_id, 0, deadline)
-            while leg.status == "running":
+            segment = self._latest(run_id, 0, deadline)
+            while segment.status == "running":
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f'the run "{run_id}" is still going.')
                 settle(futures.Future(), _POLL_SECONDS)  # A sleep that an async caller can cancel.
-                leg = self._latest(run_id, leg.number, deadline)
+                segment = self._latest(run_id, segment.number, deadline)
         except KeyboardInterrupt as interrupt:  # The caller of `run` may not know the id.
             interrupt.add_note(f'The run "{run_id}" is kept, and goes on wherever it has a worker.')
             raise
         try:
-            return _output_of(leg)
+            return _output_of(segment)
         except (WorkflowError, WorkflowPaused) as stop:
             stop.run_id = run_id
             raise
@@ -125,9 +125,11 @@ class DurableRunner:
             approved: as for `Workflow.resume`.
             wait: whether to return `result(run_id)`, or `None` once the answer is stored.
         """
-        leg = self._latest(run_id)
-        if not (state := leg.ending and leg.ending.get("state")):
-            raise TercelConfigError(f'the run "{run_id}" cannot be resumed: it is {leg.status}.')
+        segment = self._latest(run_id)
+        if not (state := segment.ending and segment.ending.get("state")):
+            raise TercelConfigError(
+                f'the run "{run_id}" cannot be resumed: it is {segment.status}.'
+            )
         if (plan := self._plans.get(state["fingerprint"])) is None:
             raise TercelConfigError(
                 f'the run "{run_id}" is of a definition of "{state["workflow"]}" that this runner '
@@ -138,7 +140,7 @@ class DurableRunner:
         if isinstance(approved, Iterable):
             approved = dict(approved) if isinstance(approved, Mapping) else list(approved)
         order = {"run_id": run_id, "state": state, "approved": approved}
-        if not self._worker.enqueue(plan, leg.number + 1, order):
+        if not self._worker.enqueue(plan, segment.number + 1, order):
             raise TercelConfigError(f'the run "{run_id}" has just been resumed by another caller.')
         return self.result(run_id) if wait else None
 
@@ -153,20 +155,20 @@ class DurableRunner:
 
     def runs(self) -> dict[str, str]:
         """The status of every run in the database, by id, oldest first."""
-        return {leg.run_id: leg.status for leg in self._worker.all_latest()}
+        return {segment.run_id: segment.status for segment in self._worker.all_latest()}
 
     def cancel(self, run_id: str) -> bool:
         """Start no more of a run's steps, and say whether it was running."""
-        if (leg := self._latest(run_id)).status != "running":
+        if (segment := self._latest(run_id)).status != "running":
             return False
-        self._worker.cancel(leg)
-        return self._latest(run_id, leg.number).status == "cancelled"
+        self._worker.cancel(segment)
+        return self._latest(run_id, segment.number).status == "cancelled"
 
     def delete(self, run_id: str) -> None:
         """Remove a run that is not running, with its input and outputs."""
-        if (leg := self._latest(run_id)).status == "running":
+        if (segment := self._latest(run_id)).status == "running":
             raise TercelConfigError(f'the run "{run_id}" is running.', hint="cancel it first.")
-        self._worker.delete(leg)
+        self._worker.delete(segment)
 
     def serve(self) -> None:
         """Block until the runner is closed, or Ctrl-C is pressed."""
@@ -204,10 +206,12 @@ class DurableRunner:
             )
         return known
 
-    def _latest(self, run_id: str, known: int = 0, deadline: float = math.inf) -> Leg:
-        if (leg := self._worker.latest(require_name("run_id", run_id), known, deadline)) is None:
+    def _latest(self, run_id: str, known: int = 0, deadline: float = math.inf) -> Segment:
+        if (
+            segment := self._worker.latest(require_name("run_id", run_id), known, deadline)
+        ) is None:
             raise TercelConfigError(f'there is no run "{run_id}".', code="E_UNKNOWN_RUN")
-        return leg
+        return segment
 
 
 def _plan_of(workflow: Workflow) -> Plan:
@@ -215,9 +219,11 @@ def _plan_of(workflow: Workflow) -> Plan:
     return workflow._plan()
 
 
-def _output_of(leg: Leg) -> Any:
-    if leg.ending is not None:
-        return read_ending(leg.ending)
-    if leg.status == "cancelled":
-        raise WorkflowError(f'the run "{leg.run_id}" was cancelled.', code="E_RUN_CANCELLED")
-    raise WorkflowError(f'DBOS gave up the run "{leg.run_id}": {leg.error}', code="E_STORAGE")
+def _output_of(segment: Segment) -> Any:
+    if segment.ending is not None:
+        return read_ending(segment.ending)
+    if segment.status == "cancelled":
+        raise WorkflowError(f'the run "{segment.run_id}" was cancelled.', code="E_RUN_CANCELLED")
+    raise WorkflowError(
+        f'DBOS gave up the run "{segment.run_id}": {segment.error}', code="E_STORAGE"
+    )

@@ -1,9 +1,10 @@
-"""A workflow's steps, checked and put in order."""
+"""A workflow's steps, checked, put in order and drawn."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -12,27 +13,38 @@ from typing import TYPE_CHECKING, Literal
 
 from tercel.errors import TercelConfigError
 from tercel.workflow._retry import Retry
-from tercel.workflow._tasks import Outcome, Task
+from tercel.workflow._tasks import Log, Task, TaskResult
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
-Action = Callable[[Task], Awaitable[Outcome]]
+Action = Callable[[Task, Log], Awaitable[TaskResult]]
 Kind = Literal["function", "agent", "remote", "workflow", "approval"]
+
+_BRACKETS = {"agent": ("([", "])"), "remote": ("([", "])"), "approval": ("{{", "}}")}
+_MARKUP = re.compile(r"[^\w .,-]|(?<![^\W_])_|_(?![^\W_])")
 
 
 @dataclass(frozen=True)
 class Step:
-    """A step that `joins` is given a dict of the outputs that it `needs`, not the only one."""
+    """One step of a plan.
+
+    Attributes:
+        side_effects: whether it must not start twice unasked. `None`: only after an approval.
+        approves: it is an approval, or a workflow that has one.
+        joins: it is given a dict of the outputs that it `needs`, not the only one.
+    """
 
     name: str
     kind: Kind
     action: Action
-    needs: tuple[str, ...]
-    joins: bool
-    condition: Action | None
-    is_map: bool
-    concurrency: int
+    side_effects: bool | None = False
+    approves: bool = False
+    needs: tuple[str, ...] = ()
+    joins: bool = False
+    condition: Action | None = None
+    is_map: bool = False
+    concurrency: int = 1
     retry: Retry = field(default_factory=Retry)
     timeout_seconds: float | None = None
 
@@ -44,6 +56,7 @@ class Plan:
         steps: by name, each after those that it needs.
         ranks: each step's place in that order.
         followers: the steps that need each one.
+        approved: the steps that come after an approval, however far.
         last: the steps that no other needs, whose outputs are the workflow's.
         fingerprint: the same for two plans if one can go on with a run that the other began.
     """
@@ -64,6 +77,10 @@ class Plan:
         for step in steps:
             for need in step.needs:
                 self.followers[need].append(step.name)
+        self.approved: set[str] = set()
+        for step in self.steps.values():
+            if step.approves or step.name in self.approved:
+                self.approved.update(self.followers[step.name])
         self.last = [step.name for step in steps if not self.followers[step.name]]
         shape = [(s.name, s.kind, s.needs, s.joins, s.is_map, bool(s.condition)) for s in steps]
         described = json.dumps([name, version, shape])
@@ -90,3 +107,22 @@ def _in_order(steps: dict[str, Step]) -> dict[str, Step]:
             f"the steps form a cycle: {cycle}.",
             hint="a step without after= follows the one before it; after=[] follows none.",
         ) from None
+
+
+def draw(plan: Plan) -> str:
+    """The plan as a Mermaid flowchart."""
+    # A name cannot be a node's id: it may be "end", or hold anything.
+    ids = {name: f"s{index}" for index, name in enumerate(plan.steps)}
+    lines = [f"{ids[name]}{_node(step)}" for name, step in plan.steps.items()]
+    for name, step in plan.steps.items():
+        arrow = "-.->" if step.condition else "-->"
+        lines += [f"{ids[need]} {arrow} {ids[name]}" for need in step.needs]
+    return "\n    ".join(["flowchart TD", *lines])
+
+
+def _node(step: Step) -> str:
+    label = _MARKUP.sub(lambda found: f"#{ord(found[0])};", step.name)
+    notes = ["each item"] * step.is_map + ["conditional"] * bool(step.condition)
+    label += f" ({', '.join(notes)})" if notes else ""
+    left, right = _BRACKETS.get(step.kind, ("[", "]"))
+    return f'{left}"{label}"{right}'

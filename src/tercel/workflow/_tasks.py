@@ -1,14 +1,19 @@
-"""What a runner is handed, and what comes of it."""
+"""What a runner is handed, what is recorded of it, and what comes of it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import json
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from tercel.errors import ErrorInfo, TercelError
 from tercel.tools._render import describe_exception
 
+if TYPE_CHECKING:
+    from tercel.storage import Journal
+
 Place = tuple[str, int | None]
+Entries = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,7 @@ class Task:
 
     It goes on from what it `saved` when it failed, or when it asked the questions that `answers`
     has by their ids. `is_tainted` says that `value` may hold text from an untrusted result.
+    `log` is the `Log.entries` that it left then.
     """
 
     step: str
@@ -26,10 +32,61 @@ class Task:
     answers: dict[str, bool] | None = None
     saved: Any = None
     is_tainted: bool = False
+    log: Entries = field(default_factory=dict)
 
     @property
     def place(self) -> Place:
         return self.step, self.item
+
+
+@dataclass(frozen=True)
+class Log:
+    """How far a task has come: `{"saved": ...}` to go on from, or its finished result.
+
+    A run's state is written only when the run stops, and may be resumed twice. So a task that
+    changes things also keeps a log, which outlasts its timeout and, with a `journal`, its process.
+
+    Attributes:
+        run: the id that all of the run's states have.
+        key: the path to the task through nested workflows; empty for the run itself.
+        entries: a revision and its data, by key, for an outermost task and those inside it.
+        is_approved: the task comes after an approval.
+    """
+
+    run: str
+    journal: Journal | None = None
+    is_durable: bool = False
+    key: str = ""
+    entries: Entries = field(default_factory=dict)
+    is_approved: bool = False
+
+    @property
+    def revision(self) -> int:
+        return int(self.entries.get(self.key, [0])[0])
+
+    def of(self, task: Task, *, is_approved: bool) -> Log:
+        return replace(
+            self,
+            key=self.key + json.dumps([task.step, task.item, task.is_condition]),
+            entries=self.entries if self.key else dict(task.log),
+            is_approved=self.is_approved or is_approved,
+        )
+
+    def read(self) -> Any:
+        if self.journal and (later := self.journal.read(self.run, self.key, self.revision)):
+            self.entries[self.key] = list(later)
+        return self.entries.get(self.key, [0, None])[1]
+
+    def write(self, data: Any) -> None:
+        """Raises `StorageError` if it is not on the disk, or another resumption wrote first."""
+        if self.journal:
+            self.journal.write(self.run, self.key, self.revision + 1, data)
+        self.entries[self.key] = [self.revision + 1, data]
+
+    def amend(self, data: Any) -> None:
+        """Replace what was written last, but only for whoever is given this run's state."""
+        if self.revision:
+            self.entries[self.key] = [self.revision, data]
 
 
 @dataclass(frozen=True)
@@ -46,6 +103,7 @@ class Asked:
 
     questions: list[dict[str, Any]]
     saved: Any = None
+    log: Entries = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,9 +119,10 @@ class Failed:
     raised: BaseException | None = None
     is_final: bool = False
     saved: Any = None
+    log: Entries = field(default_factory=dict)
 
 
-Outcome = Done | Asked | Failed
+TaskResult = Done | Asked | Failed
 
 
 def question(

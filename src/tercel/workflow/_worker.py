@@ -18,7 +18,8 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import sqlalchemy as sa
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, SetWorkflowID, WorkflowStatus
@@ -28,19 +29,21 @@ from tercel._runtime import cancel_when, settle, spawn
 from tercel.errors import StorageError, TercelConfigError
 from tercel.storage import (
     DatabaseLike,
+    Journal,
     data_dir,
     is_in_memory,
+    open_engine,
     prepare_sqlite,
     private_file,
     read_url,
 )
-from tercel.workflow import _legs
+from tercel.workflow import _dbos_workflows
 from tercel.workflow._plan import Plan
-from tercel.workflow._pool import Phase, pool_class
 from tercel.workflow._records import FORMAT_VERSION, Record
-from tercel.workflow._roster import FileRoster, PostgresRoster, Roster
+from tercel.workflow._worker_locks import AdvisoryLocks, FileLocks, WorkerLocks
 
 T = TypeVar("T")
+Phase = Literal["opening", "open", "closed"]
 
 # Whoever adds to a queue wakes its own worker at once. The others find out by polling.
 _RUNS_POLL_SECONDS = 1.0
@@ -48,13 +51,15 @@ _TASKS_POLL_SECONDS = 0.25
 _SWEEP_SECONDS = 3.0
 _PATIENCE_SECONDS = 5.0
 _UNFINISHED = ["ENQUEUED", "PENDING"]
+_SCHEMA = "tercel_workflows"
+_DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 _DATABASE_ERRORS = (sa.exc.SQLAlchemyError, sqlite3.Error, OSError, dbos_errors.DBOSException)
 
 _log = logging.getLogger("tercel.workflow")
 
 
 @dataclass(frozen=True)
-class Leg:
+class Segment:
     """`ending` is `None` while it runs, and if it was cancelled or DBOS gave it an `error`."""
 
     run_id: str
@@ -92,15 +97,15 @@ class Worker:
         self._call(self._undo.close)
 
     def enqueue(self, plan: Plan, number: int, order: Record) -> bool:
-        """Add a run's next leg, and say whether this call was the first to add it."""
-        queue = _legs.queue_name(plan, "runs")
-        order = order | {"concurrency": plan.concurrency, "trace": _legs.current_trace()}
+        """Add a run's next segment, and say whether this call was the first to add it."""
+        queue = _dbos_workflows.queue_name(plan, "runs")
+        order = order | {"concurrency": plan.concurrency, "trace": _dbos_workflows.current_trace()}
 
         def enqueue() -> bool:
             try:
-                leg = _leg_id(order["run_id"], number)
-                with SetWorkflowID(leg, workflow_id_reuse_policy="reject"):
-                    DBOS.enqueue_workflow(queue, _legs.run_leg, order)
+                segment = _segment_id(order["run_id"], number)
+                with SetWorkflowID(segment, workflow_id_reuse_policy="reject"):
+                    DBOS.enqueue_workflow(queue, _dbos_workflows.run_segment, order)
             except dbos_errors.DBOSWorkflowIDInUseError:
                 return False
             if self._works:
@@ -110,35 +115,37 @@ class Worker:
         return self._ask(enqueue)
 
     def first_order(self, run_id: str) -> Record:
-        (row,) = self._rows(workflow_ids=[_leg_id(run_id, 0)], load_input=True)
+        (row,) = self._rows(workflow_ids=[_segment_id(run_id, 0)], load_input=True)
         assert row.input is not None
         order: Record = row.input["args"][0]
         return order
 
-    def latest(self, run_id: str, known: int = 0, deadline: float = math.inf) -> Leg | None:
-        """The run's latest leg, whose number is at least `known`. See `_ask` for `deadline`."""
+    def latest(self, run_id: str, known: int = 0, deadline: float = math.inf) -> Segment | None:
+        """The run's latest segment, whose number is at least `known`. See `_ask` for `deadline`."""
         while True:
-            ids = [_leg_id(run_id, known), _leg_id(run_id, known + 1)]
-            legs = [
-                _as_leg(row) for row in self._rows(deadline, workflow_ids=ids, load_output=True)
+            ids = [_segment_id(run_id, known), _segment_id(run_id, known + 1)]
+            segments = [
+                _as_segment(row) for row in self._rows(deadline, workflow_ids=ids, load_output=True)
             ]
-            if len(legs) < len(ids):
-                return legs[0] if legs else None
+            if len(segments) < len(ids):
+                return segments[0] if segments else None
             known += 1
 
-    def all_latest(self) -> list[Leg]:
-        latest: dict[str, Leg] = {}
-        for leg in map(_as_leg, self._rows(name=_legs.LEG, load_output=True)):
-            if leg.number >= latest.get(leg.run_id, leg).number:
-                latest[leg.run_id] = leg
+    def all_latest(self) -> list[Segment]:
+        latest: dict[str, Segment] = {}
+        for segment in map(_as_segment, self._rows(name=_dbos_workflows.SEGMENT, load_output=True)):
+            if segment.number >= latest.get(segment.run_id, segment).number:
+                latest[segment.run_id] = segment
         return list(latest.values())
 
-    def cancel(self, leg: Leg) -> None:
-        name = _leg_id(leg.run_id, leg.number)
+    def cancel(self, segment: Segment) -> None:
+        name = _segment_id(segment.run_id, segment.number)
         self._ask(lambda: DBOS.cancel_workflow(name, cancel_children=True))
 
-    def delete(self, latest: Leg) -> None:
-        names = [_leg_id(latest.run_id, number) for number in range(latest.number + 1)]
+    def delete(self, latest: Segment) -> None:
+        names = [_segment_id(latest.run_id, number) for number in range(latest.number + 1)]
+        run = self.first_order(latest.run_id)["state"].get("id", latest.run_id)
+        self._ask(lambda: self._journal.delete(run))
         self._ask(lambda: DBOS.delete_workflows(names, delete_children=True))
 
     def _rows(self, deadline: float = math.inf, **filters: Any) -> list[WorkflowStatus]:
@@ -176,17 +183,17 @@ class Worker:
             raise StorageError(f"the database {self._database} failed: {reason}.") from error
 
     def _open(self, address: sa.URL, concurrency: int | None) -> ExitStack:
-        roster: Roster
+        locks: WorkerLocks
         if address.get_backend_name() == "sqlite":
             path = private_file(address.database or "").resolve()
             with closing(sqlite3.connect(path)) as connection:
                 prepare_sqlite(connection, None)  # In WAL mode, polling does not hold up writers.
-            address, roster = address.set(database=str(path)), FileRoster(path, self._id)
+            address, locks = address.set(database=str(path)), FileLocks(path, self._id)
         else:
-            roster = PostgresRoster(address, self._id)
+            locks = AdvisoryLocks(address, self._id)
         with ExitStack() as undo:
-            undo.callback(roster.leave)
-            roster.attend()
+            undo.callback(locks.leave)
+            locks.hold()
             DBOS(config=self._config(address))
             if DBOS.executor_id != self._id:  # Given an instance, DBOS returns it in silence.
                 raise TercelConfigError(
@@ -194,12 +201,17 @@ class Worker:
                     hint="give all workflows to one DurableRunner, or close the other first.",
                 )
             undo.callback(self._destroy)
-            _legs.plans |= self._plans
+            self._journal = undo.enter_context(_PatientJournal(address, lambda: self._phase))
+            _dbos_workflows.current.plans, _dbos_workflows.current.journal = (
+                dict(self._plans),
+                self._journal,
+            )
             self._launch(concurrency)
+            _upgrade_runs(address)
             if self._works:
-                self._adopt(roster)
+                self._adopt(locks)
                 self._warn_of_other_definitions()
-                undo.callback(spawn(lambda: self._watch(roster)).result)
+                undo.callback(spawn(lambda: self._watch(locks)).result)
                 undo.callback(self._stopping.set_result, None)
             self._phase = "open"
             return undo.pop_all()
@@ -209,7 +221,7 @@ class Worker:
         return {
             "name": "tercel",
             "system_database_url": address.render_as_string(hide_password=False),
-            "dbos_system_schema": "tercel_workflows",
+            "dbos_system_schema": _SCHEMA,
             "serializer": DBOSPortableJSONSerializer(),
             # The default is a hash of our source, so an upgrade of tercel would strand every run.
             "application_version": f"tercel-{FORMAT_VERSION}",
@@ -218,16 +230,16 @@ class Worker:
             "use_listen_notify": False,
             "db_engine_kwargs": {
                 "hide_parameters": True,
-                "poolclass": pool_class(lambda: self._phase),
+                "poolclass": _pool_class(lambda: self._phase),
             },
             "log_level": "ERROR",
         }
 
     def _launch(self, concurrency: int | None) -> None:
         limits = {
-            _legs.queue_name(plan, what): limit
+            _dbos_workflows.queue_name(plan, what): limit
             for plan in self._plans.values()
-            # A leg only waits for its tasks. If it took one of their places, they could all wait.
+            # A segment only waits for its tasks. In one of their places, it could block them.
             for what, limit in (("runs", None), ("tasks", concurrency))
             if self._works
         }
@@ -244,36 +256,78 @@ class Worker:
     def _destroy(self) -> None:
         DBOS.destroy(workflow_completion_timeout_sec=self._drain_seconds)
         self._phase = "closed"
-        _legs.plans.clear()
+        _dbos_workflows.current.plans, _dbos_workflows.current.journal = {}, None
 
-    def _watch(self, roster: Roster) -> None:
+    def _watch(self, locks: WorkerLocks) -> None:
         cancel_when(self._stopping)
         with suppress(asyncio.CancelledError):
             while not futures.wait([self._stopping], _SWEEP_SECONDS).done:
                 try:
                     # After the database's restart, the others need time to take their locks again.
-                    if roster.attend():
-                        self._adopt(roster)
+                    if locks.hold():
+                        self._adopt(locks)
                 except sa.exc.OperationalError:
                     self._note_absence()
                 except Exception as error:
                     _log.warning("cannot look for lost workers: %s", type(error).__name__)
 
-    def _adopt(self, roster: Roster) -> None:
+    def _adopt(self, locks: WorkerLocks) -> None:
         """Put the work of dead workers back on its queues."""
         busy = {row.executor_id for row in self._rows(status="PENDING")} - {self._id}
-        if gone := [worker for worker in busy if worker and roster.is_gone(worker)]:
+        if gone := [worker for worker in busy if worker and locks.is_gone(worker)]:
             self._ask(lambda: DBOS.recover_workflows(gone))
 
     def _warn_of_other_definitions(self) -> None:
-        own = {_legs.queue_name(plan, "runs") for plan in self._plans.values()}
+        own = {_dbos_workflows.queue_name(plan, "runs") for plan in self._plans.values()}
         names = {plan.name for plan in self._plans.values()}
-        queues = {row.queue_name or "" for row in self._rows(name=_legs.LEG, status=_UNFINISHED)}
+        queues = {
+            row.queue_name or ""
+            for row in self._rows(name=_dbos_workflows.SEGMENT, status=_UNFINISHED)
+        }
         for name in sorted(names & {queue.rsplit(".", 2)[0] for queue in queues - own}):
             _log.warning(
                 'runs of another definition of "%s" are unfinished, and need a worker that has it',
                 name,
             )
+
+
+class _PatientJournal(Journal):
+    """While the runner is open, its steps wait for a database that is away, as DBOS does."""
+
+    def __init__(self, address: sa.URL, phase: Callable[[], Phase]) -> None:
+        url = address.render_as_string(hide_password=False)
+        super().__init__(url, schema=_SCHEMA, expires=False)
+        self._phase = phase
+
+    def read(self, run: str, place: str, known: int) -> tuple[int, Any] | None:
+        return self._patiently(partial(super().read, run, place, known))
+
+    def write(self, run: str, place: str, revision: int, data: Any) -> None:
+        self._patiently(partial(super().write, run, place, revision, data))
+
+    def _patiently(self, function: Callable[[], T]) -> T:
+        while True:
+            try:
+                return function()
+            except StorageError as error:
+                is_away = isinstance(error.__cause__, sa.exc.OperationalError | sa.exc.TimeoutError)
+                if not is_away or self._phase() == "closed":
+                    raise
+            settle(futures.Future(), _RUNS_POLL_SECONDS)
+
+
+def _upgrade_runs(address: sa.URL) -> None:
+    """DBOS gives a run only to a worker of the version that stored it. This one reads format 1."""
+    schema = None if address.drivername == "sqlite" else _SCHEMA
+    version = sa.column("application_version", sa.Text)
+    runs = sa.table("workflow_status", version, schema=schema)
+    engine = open_engine(address)
+    try:
+        with engine.begin() as connection:
+            upgrade = runs.update().where(version == "tercel-1")
+            connection.execute(upgrade.values(application_version=f"tercel-{FORMAT_VERSION}"))
+    finally:
+        engine.dispose()
 
 
 def _apart(function: Callable[[], T]) -> futures.Future[T]:
@@ -282,14 +336,40 @@ def _apart(function: Callable[[], T]) -> futures.Future[T]:
     return contextvars.Context().run(spawn, function)
 
 
-def _leg_id(run_id: str, number: int) -> str:
+def _segment_id(run_id: str, number: int) -> str:
     return f"{run_id}#{number}"
 
 
-def _as_leg(row: WorkflowStatus) -> Leg:
+def _as_segment(row: WorkflowStatus) -> Segment:
     run_id, _, number = row.workflow_id.rpartition("#")
     if row.status == "SUCCESS" and row.output:
-        return Leg(run_id, int(number), row.output["status"], row.output, None)
+        return Segment(run_id, int(number), row.output["status"], row.output, None)
     status = "running" if row.status in _UNFINISHED else "failed"
     status = "cancelled" if row.status == "CANCELLED" else status
-    return Leg(run_id, int(number), status, None, row.error)
+    return Segment(run_id, int(number), status, None, row.error)
+
+
+def _pool_class(phase: Callable[[], Phase]) -> type[sa.Pool]:
+    """DBOS's connections, with our say in which failures it waits out.
+
+    DBOS tries again for ever after some errors, and drops the work in hand after any other. It has
+    no setting for which, so the errors are changed on their way to it.
+    """
+
+    def wait_for_disk(context: sa.engine.ExceptionContext) -> None:
+        # Otherwise the step stays with this worker, which has forgotten it, until the worker ends.
+        code = getattr(context.original_exception, "sqlite_errorcode", 0) & 0xFF
+        if code in _DISK_FAULTS and phase() == "open":
+            raise sa.exc.TimeoutError(str(context.original_exception))
+
+    class Pool(sa.QueuePool):
+        def __init__(self, creator: Any, *, dialect: Any, **options: Any) -> None:
+            super().__init__(creator, dialect=dialect, **options)
+            sa.event.listen(dialect, "handle_error", wait_for_disk)
+
+        def connect(self) -> sa.PoolProxiedConnection:
+            if phase() == "closed":  # Python joins DBOS's threads at exit, so they must give up.
+                raise TercelConfigError("the runner is closed.")
+            return super().connect()
+
+    return Pool

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import copy
 import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from tercel._runtime import wait
+from tercel._runtime import call_either, wait
 from tercel._settings import require_count, require_names, require_type
 from tercel.agent import Agent
 from tercel.errors import TercelConfigError
-from tercel.workflow._actions import asking, calling, nesting
-from tercel.workflow._agents import is_remote, prompting, prompting_remotely
-from tercel.workflow._flow import run_here
-from tercel.workflow._mermaid import draw
-from tercel.workflow._plan import Action, Kind, Plan, Step
-from tercel.workflow._progress import Approved, Progress, read_state
+from tercel.tools._tool import declared
+from tercel.workflow._plan import Plan, Step, draw
 from tercel.workflow._retry import Kinds, read_retry, require_seconds
+from tercel.workflow._scheduler import run_here
+from tercel.workflow._state import Approved, RunState, read_state
+from tercel.workflow._steps import (
+    asking,
+    calling,
+    is_remote,
+    nesting,
+    prompting,
+    prompting_remotely,
+    testing,
+)
+from tercel.workflow._tasks import Log
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
     from tercel.client import RetryConfig
-    from tercel.workflow._agents import Remote
+    from tercel.workflow._steps import Remote
 
 StepLike: TypeAlias = "Callable[..., Any] | Agent | Remote | Workflow"
 After = str | Iterable[str] | None
@@ -43,6 +52,8 @@ class Workflow:
     Args:
         name: what spans, saved states and durable runs call it.
         version: any text. Change it when runs that are under way must not meet the new code.
+        journal: the SQLite file or PostgreSQL URL in which `resume` records its steps. `None` is
+            `journal.db` in `TERCEL_DATA`, or else in the user's data folder.
         tracer_provider: gets the spans, in the place of the global provider.
     """
 
@@ -51,11 +62,14 @@ class Workflow:
         name: str = "workflow",
         *,
         version: str | None = None,
+        journal: str | os.PathLike[str] | None = None,
         tracer_provider: TracerProvider | None = None,
     ) -> None:
         require_type("version", version, str | None, "text")
+        require_type("journal", journal, str | os.PathLike | None, "a URL or a path")
         self.name = require_name("the workflow's name", name)
         self.version = version
+        self._journal = journal
         self._tracer_provider = tracer_provider
         self._steps: dict[str, Step] = {}
         self._numbers: dict[str, int] = {}
@@ -80,7 +94,7 @@ class Workflow:
                 on, and is left out of dicts of outputs.
             context: an `Agent`'s injected values.
         """
-        return self._add(*self._action(name, fn, context), after, when)
+        return self._add(self._step(name, fn, context), after, when)
 
     def map(
         self,
@@ -97,7 +111,7 @@ class Workflow:
         At most `concurrency` items are under way at once. Each has its own retries and timeout.
         """
         require_count("concurrency", concurrency)
-        return self._add(*self._action(name, fn, context), after, when, concurrency)
+        return self._add(self._step(name, fn, context), after, when, concurrency)
 
     def approval(
         self,
@@ -109,7 +123,8 @@ class Workflow:
     ) -> Self:
         """Add a step that pauses the run. Approved, it hands its input on; denied, it fails."""
         require_type("reason", reason, str | None, "text")
-        return self._add(self._name(name, "approval"), "approval", asking(reason), after, when)
+        step = Step(self._name(name, "approval"), "approval", asking(reason), approves=True)
+        return self._add(step, after, when)
 
     def with_retry(
         self,
@@ -153,20 +168,27 @@ class Workflow:
         return wait(self.arun(input))
 
     async def arun(self, input: Any = None) -> Any:
-        return await run_here(Progress(self._plan(), input))
+        first = RunState(self._plan(), input)
+        return await run_here(first, Log(first.id))
 
     def resume(self, state: Mapping[str, Any], *, approved: Approved | None = None) -> Any:
         """Go on with a run that paused or failed, in this process or another. Ends as `run` does.
 
+        What an earlier resumption of the run has finished is not done again.
+
         Args:
-            state: that error's `state`. Each resumption runs the remaining steps, so use it once.
+            state: that error's `state`.
             approved: the answer to all that is pending; or the ids to approve, which denies the
                 rest; or a dict of answers by id, which leaves the rest waiting.
         """
         return wait(self.aresume(state, approved=approved))
 
     async def aresume(self, state: Mapping[str, Any], *, approved: Approved | None = None) -> Any:
-        return await run_here(read_state(self._plan(), state, approved))
+        from tercel.storage import Journal
+
+        saved = read_state(self._plan(), state, approved)
+        with await call_either(Journal, self._journal) as journal:
+            return await run_here(saved, Log(saved.id, journal))
 
     def to_mermaid(self) -> str:
         """The steps as a Mermaid flowchart."""
@@ -175,17 +197,18 @@ class Workflow:
     def _plan(self) -> Plan:
         return Plan(self.name, self.version, list(self._steps.values()), self._tracer_provider)
 
-    def _action(self, name: Any, fn: Any, context: Context) -> tuple[str, Kind, Action]:
+    def _step(self, name: Any, fn: Any, context: Context) -> Step:
         if fn is None and not isinstance(name, str):
             name, fn = None, name
         if isinstance(fn, Agent):
-            return self._name(name, "agent"), "agent", prompting(fn, context)
+            return Step(self._name(name, "agent"), "agent", prompting(fn, context))
         if context is not None:
             raise TercelConfigError("context is only for a step that is an Agent.")
         if is_remote(fn):
-            return self._name(name, "agent"), "remote", prompting_remotely(fn)
+            return Step(self._name(name, "agent"), "remote", prompting_remotely(fn), True)
         if isinstance(fn, Workflow):
-            return self._name(name, fn.name), "workflow", nesting(fn._plan())
+            approves = any(step.approves for step in fn._steps.values())
+            return Step(self._name(name, fn.name), "workflow", nesting(fn._plan()), False, approves)
         own = getattr(getattr(fn, "func", fn), "__name__", None)  # A partial has no name.
         name = self._name(name, own if isinstance(own, str) and own.isidentifier() else "step")
         if not callable(fn):
@@ -194,7 +217,7 @@ class Workflow:
                 f"not {type(fn).__name__}.",
                 hint="pass the function itself, without calling it.",
             )
-        return name, "function", calling(fn, f'step "{name}"')
+        return Step(name, "function", calling(fn, f'step "{name}"'), declared(fn, "side_effects"))
 
     def _name(self, name: object, stem: str) -> str:
         if name is None:
@@ -210,9 +233,7 @@ class Workflow:
 
     def _add(
         self,
-        name: str,
-        kind: Kind,
-        action: Action,
+        step: Step,
         after: After,
         when: Condition,
         concurrency: int | None = None,
@@ -226,10 +247,14 @@ class Workflow:
             needs = tuple(dict.fromkeys(require_names("after", after if joins else [after])))
         if when is not None and not callable(when):
             raise TercelConfigError(f"when must be a function, not {type(when).__name__}.")
-        condition = None if when is None else calling(when, "when", as_truth=True)
-        is_map = concurrency is not None
-        step = Step(name, kind, action, needs, joins, condition, is_map, concurrency or 1)
-        self._steps[name] = step
+        self._steps[step.name] = replace(
+            step,
+            needs=needs,
+            joins=joins,
+            condition=None if when is None else testing(when),
+            is_map=concurrency is not None,
+            concurrency=concurrency or 1,
+        )
         return self
 
     def _change(self, method: str, **changes: Any) -> Self:

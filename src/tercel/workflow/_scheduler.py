@@ -20,8 +20,8 @@ from tercel.tracing import start_span
 from tercel.workflow._errors import WorkflowError, WorkflowPaused
 from tercel.workflow._perform import perform
 from tercel.workflow._plan import Plan, Step
-from tercel.workflow._progress import Progress, write_state
-from tercel.workflow._tasks import Asked, Done, Failed, Outcome, Task, failure_from
+from tercel.workflow._state import RunState, write_state
+from tercel.workflow._tasks import Asked, Done, Failed, Log, Task, TaskResult, failure_from
 
 
 class Pool(Protocol):
@@ -29,13 +29,13 @@ class Pool(Protocol):
 
     async def start(self, task: Task) -> None: ...
 
-    async def next_ended(self) -> tuple[Task, Outcome]: ...
+    async def next_ended(self) -> tuple[Task, TaskResult]: ...
 
 
-class Flow:
+class Scheduler:
     """Takes a run as far as it can go. `concurrency` is the most tasks at once, by step."""
 
-    def __init__(self, progress: Progress, pool: Pool, concurrency: Mapping[str, int]) -> None:
+    def __init__(self, progress: RunState, pool: Pool, concurrency: Mapping[str, int]) -> None:
         self._progress = progress
         self._pool = pool
         self._concurrency = concurrency
@@ -97,6 +97,7 @@ class Flow:
             return [replace(whole, is_condition=True)]
         tasks = []
         for task in await self._split(whole) if step.is_map else [whole]:
+            task = replace(task, log=progress.logs.get(task.place, {}))
             if (asked := progress.asked.get(task.place)) is None:
                 tasks.append(replace(task, saved=progress.begun.get(task.place)))
             elif answers := progress.answers.get(task.place):
@@ -124,25 +125,28 @@ class Flow:
         if len(items) == self._sizes[name]:
             self._finish(name, [items[index] for index in sorted(items)])
 
-    def _record(self, task: Task, outcome: Outcome) -> None:
+    def _record(self, task: Task, result: TaskResult) -> None:
         progress = self._progress
         self._running[task.step] -= 1
         if not self._running[task.step]:
             del self._running[task.step]
-        if isinstance(outcome, Failed):
-            self._fail(task, outcome)
-            if outcome.saved is not None:
-                progress.begun[task.place] = outcome.saved
-        elif isinstance(outcome, Asked):
-            progress.asked[task.place] = outcome
-        elif task.is_condition and outcome.value:
+        progress.logs.pop(task.place, None)
+        if not isinstance(result, Done):
+            progress.logs[task.place] = result.log
+        if isinstance(result, Failed):
+            self._fail(task, result)
+            if result.saved is not None:
+                progress.begun[task.place] = result.saved
+        elif isinstance(result, Asked):
+            progress.asked[task.place] = result
+        elif task.is_condition and result.value:
             progress.admitted.add(task.step)
             del self._unstarted[task.step]
         elif task.is_condition:
             progress.skipped.add(task.step)
             self._finish(task.step, task.value)
         else:
-            self._keep(task, outcome)
+            self._keep(task, result)
         self._wake(task.step)
 
     def _keep(self, task: Task, done: Done) -> None:
@@ -187,17 +191,18 @@ class Flow:
 
 
 class _LocalPool:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, log: Log) -> None:
         self._plan = plan
-        self._running: dict[asyncio.Task[Outcome], Task] = {}
-        self._ended: asyncio.Queue[asyncio.Task[Outcome]] = asyncio.Queue()
+        self._log = log
+        self._running: dict[asyncio.Task[TaskResult], Task] = {}
+        self._ended: asyncio.Queue[asyncio.Task[TaskResult]] = asyncio.Queue()
 
     async def start(self, task: Task) -> None:
-        running = asyncio.create_task(perform(self._plan, task))
+        running = asyncio.create_task(perform(self._plan, task, self._log))
         running.add_done_callback(self._ended.put_nowait)
         self._running[running] = task
 
-    async def next_ended(self) -> tuple[Task, Outcome]:
+    async def next_ended(self) -> tuple[Task, TaskResult]:
         ended = await self._ended.get()
         return self._running.pop(ended), ended.result()
 
@@ -207,10 +212,10 @@ class _LocalPool:
         await asyncio.gather(*self._running, return_exceptions=True)
 
 
-async def run_here(progress: Progress) -> Any:
+async def run_here(progress: RunState, log: Log) -> Any:
     """Run in this process, on the current loop."""
-    pool = _LocalPool(progress.plan)
+    pool = _LocalPool(progress.plan, log)
     try:
-        return await Flow(progress, pool, progress.plan.concurrency).run()
+        return await Scheduler(progress, pool, progress.plan.concurrency).run()
     finally:
         await pool.cancel()

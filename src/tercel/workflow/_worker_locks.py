@@ -21,8 +21,8 @@ from tercel.storage import open_engine
 _SESSION = {"tcp_keepalives_idle": 30, "tcp_keepalives_interval": 10, "tcp_keepalives_count": 3}
 
 
-class Roster(Protocol):
-    def attend(self) -> bool:
+class WorkerLocks(Protocol):
+    def hold(self) -> bool:
         """Hold this worker's lock, and say whether it was held already."""
 
     def is_gone(self, worker: str) -> bool: ...
@@ -30,7 +30,7 @@ class Roster(Protocol):
     def leave(self) -> None: ...
 
 
-class FileRoster:
+class FileLocks:
     """Lock files, in a folder beside a SQLite database."""
 
     def __init__(self, database: Path, worker: str) -> None:
@@ -38,7 +38,7 @@ class FileRoster:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._own = self._lock(worker)
 
-    def attend(self) -> bool:
+    def hold(self) -> bool:
         if self._own.is_locked:
             return True
         self._own.acquire()
@@ -65,7 +65,7 @@ class FileRoster:
             Path(lock.lock_file).unlink()
 
 
-class PostgresRoster:
+class AdvisoryLocks:
     """Advisory locks, each of which lasts as long as its connection."""
 
     def __init__(self, address: sa.URL, worker: str) -> None:
@@ -73,7 +73,7 @@ class PostgresRoster:
         self._key = _key(worker)
         self._connection: sa.Connection | None = None
 
-    def attend(self) -> bool:
+    def hold(self) -> bool:
         if self._connection is not None:
             try:
                 self._connection.exec_driver_sql("SELECT 1")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +10,14 @@ from typing import Any
 from tercel.errors import TercelConfigError
 from tercel.workflow._errors import WorkflowError
 from tercel.workflow._plan import Plan, Step
-from tercel.workflow._tasks import Asked, Place
-from tercel.workflow._values import JSON_HINT, NotJSONError, saveable
+from tercel.workflow._records import FORMAT_VERSION, JSON_HINT, NotJSONError, saveable
+from tercel.workflow._tasks import Asked, Entries, Place
 
 Approved = bool | Collection[str] | Mapping[str, bool]
 
-_FORMAT_VERSION = 1
-
 
 @dataclass
-class Progress:
+class RunState:
     """All that is known of a run.
 
     Attributes:
@@ -32,6 +31,8 @@ class Progress:
         begun: what each task that failed part-way can go on from.
         tainted: the steps whose outputs may hold text from an untrusted result.
         is_input_tainted: the same of `input`, in a nested workflow.
+        logs: what each task that asked or failed has left in its log.
+        id: the same in all of a run's states.
     """
 
     plan: Plan
@@ -46,6 +47,8 @@ class Progress:
     begun: dict[Place, Any] = field(default_factory=dict)
     tainted: set[str] = field(default_factory=set)
     is_input_tainted: bool = False
+    logs: dict[Place, Entries] = field(default_factory=dict)
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
 
     @property
     def results(self) -> dict[str, Any]:
@@ -85,7 +88,7 @@ class Progress:
         return {name: self.outputs[name] for name in names if name not in self.skipped}
 
 
-def write_state(progress: Progress, status: str) -> dict[str, Any]:
+def write_state(progress: RunState, status: str) -> dict[str, Any]:
     """Raises `WorkflowError` if a value that the rest of the run needs is not JSON."""
     plan, left, needed = progress.plan, progress.left, progress.needed
     outputs = {}
@@ -96,7 +99,8 @@ def write_state(progress: Progress, status: str) -> dict[str, Any]:
             if name in needed:
                 raise
     return {
-        "version": _FORMAT_VERSION,
+        "version": FORMAT_VERSION,
+        "id": progress.id,
         "workflow": plan.name,
         "fingerprint": plan.fingerprint,
         "status": status,
@@ -112,6 +116,7 @@ def write_state(progress: Progress, status: str) -> dict[str, Any]:
         "asked": [[*place, asked.saved] for place, asked in progress.asked.items()],
         "pending": _pending(progress),
         "begun": [[*place, saved] for place, saved in progress.begun.items()],
+        "logs": [[*place, entries] for place, entries in progress.logs.items() if entries],
         "tainted": sorted(progress.tainted),
         "input_tainted": progress.is_input_tainted,
     }
@@ -127,7 +132,7 @@ def _saved(value: Any, step: str | None) -> Any:
         ) from None
 
 
-def _pending(progress: Progress) -> list[dict[str, Any]]:
+def _pending(progress: RunState) -> list[dict[str, Any]]:
     ranks = progress.plan.ranks
     places = sorted(progress.asked, key=lambda place: (ranks[place[0]], place[1]))
     return [
@@ -144,13 +149,15 @@ def _full_id(place: Place, key: str) -> str:
     return f"{label}:{key}" if key else label
 
 
-def read_state(plan: Plan, state: object, approved: Approved | None) -> Progress:
+def read_state(plan: Plan, state: object, approved: Approved | None) -> RunState:
     if not isinstance(state, Mapping):
         raise TercelConfigError(
             f"the state must be a dict, not {type(state).__name__}.",
             hint="pass the `state` of a WorkflowPaused or a WorkflowError.",
         )
-    if (version := state.get("version", _FORMAT_VERSION)) != _FORMAT_VERSION:
+    if (version := state.get("version", FORMAT_VERSION)) == 1:
+        state = {"id": secrets.token_hex(16), "logs": [], **state}
+    elif version != FORMAT_VERSION:
         raise TercelConfigError(f"the state is in format {version!r}.", hint="upgrade tercel.")
     if state.get("fingerprint", plan.fingerprint) != plan.fingerprint:
         raise TercelConfigError(
@@ -169,8 +176,8 @@ def read_state(plan: Plan, state: object, approved: Approved | None) -> Progress
     return progress
 
 
-def _read(plan: Plan, state: Mapping[str, Any]) -> Progress:
-    progress = Progress(
+def _read(plan: Plan, state: Mapping[str, Any]) -> RunState:
+    progress = RunState(
         plan,
         saveable(state["input"]),  # Copies, since a step may change what it is given.
         set(state["finished"]),
@@ -185,6 +192,8 @@ def _read(plan: Plan, state: Mapping[str, Any]) -> Progress:
         begun={(step, item): saved for step, item, saved in state["begun"]},
         tainted=set(state["tainted"]),
         is_input_tainted=bool(state["input_tainted"]),
+        logs={(step, item): dict(entries) for step, item, entries in state["logs"]},
+        id=str(state["id"]),
     )
     for one in state["pending"]:
         place = one["step"], one["item"]
@@ -198,7 +207,7 @@ def _read(plan: Plan, state: Mapping[str, Any]) -> Progress:
     return progress
 
 
-def _answers(progress: Progress, approved: Approved) -> dict[Place, dict[str, bool]]:
+def _answers(progress: RunState, approved: Approved) -> dict[Place, dict[str, bool]]:
     ids = {
         place: {_full_id(place, one["id"]): one["id"] for one in asked.questions}
         for place, asked in progress.asked.items()

@@ -1,8 +1,8 @@
 """The two functions that DBOS runs.
 
-A leg takes a run from its start, or from a resumption, to its end, a pause or a failure. So a
-paused run is only a row: no thread waits for it, and no worker need be up. A leg puts each task on
-a queue, and DBOS stores what came of it.
+A segment takes a run from its start, or from a resumption, to its end, a pause or a failure. So a
+paused run is only a row: no thread waits for it, and no worker need be up. A segment puts each
+task on a queue, and DBOS stores what came of it.
 
 Both are async. A sync one that waits would hold a thread that DBOS cannot stop, and the process
 could never exit.
@@ -15,6 +15,7 @@ import contextvars
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from dbos import DBOS, WorkflowHandleAsync
@@ -23,15 +24,16 @@ from opentelemetry import context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tercel._runtime import submit
+from tercel.storage import Journal
 from tercel.workflow._errors import WorkflowError, WorkflowPaused
-from tercel.workflow._flow import Flow
 from tercel.workflow._perform import perform
 from tercel.workflow._plan import Plan
-from tercel.workflow._progress import read_state
-from tercel.workflow._records import Record, read_outcome, write_outcome, write_output, write_stop
-from tercel.workflow._tasks import Failed, Outcome, Task, failure_from
+from tercel.workflow._records import Record, read_result, write_output, write_result, write_stop
+from tercel.workflow._scheduler import Scheduler
+from tercel.workflow._state import read_state
+from tercel.workflow._tasks import Failed, Log, Task, TaskResult, failure_from
 
-LEG = "tercel.leg"
+SEGMENT = "tercel.leg"  # The name that stored runs have.
 POLL_SECONDS = 0.1
 
 # A step that kills its worker must not go round the workers for ever.
@@ -40,8 +42,16 @@ _MAX_RECOVERIES = 10
 _log = logging.getLogger("tercel.workflow")
 _propagator = TraceContextTextMapPropagator()
 
-# By fingerprint. DBOS is one instance a process, so this is one table a process.
-plans: dict[str, Plan] = {}
+
+@dataclass
+class _Current:
+    """What the open runner works with. DBOS is one instance a process, and so is this."""
+
+    plans: dict[str, Plan] = field(default_factory=dict)  # By fingerprint.
+    journal: Journal | None = None
+
+
+current = _Current()
 
 
 def queue_name(plan: Plan, what: str) -> str:
@@ -64,57 +74,59 @@ def _under(trace: Mapping[str, str]) -> Iterator[None]:
         context.detach(token)
 
 
-@DBOS.workflow(name=LEG, max_recovery_attempts=None)
-async def run_leg(order: Record) -> Record:
-    plan = plans[order["state"]["fingerprint"]]
-    progress = read_state(plan, order["state"], order["approved"])
+@DBOS.workflow(name=SEGMENT, max_recovery_attempts=None)
+async def run_segment(order: Record) -> Record:
+    plan = current.plans[order["state"]["fingerprint"]]
+    # A state in format 1 has no id, and a replay must give it the same one.
+    progress = read_state(plan, {"id": order["run_id"]} | order["state"], order["approved"])
     # A replay must start the same tasks, even if the definition's concurrency has changed since.
-    flow = Flow(progress, _QueuePool(plan), order["concurrency"])
+    scheduler = Scheduler(progress, _QueuePool(plan, progress.id), order["concurrency"])
     try:
         with _under(order["trace"]):
-            return write_output(await flow.run(order["run_id"]))
+            return write_output(await scheduler.run(order["run_id"]))
     except (WorkflowError, WorkflowPaused) as stop:
         return write_stop(stop)
 
 
 @DBOS.workflow(name="tercel.task", max_recovery_attempts=_MAX_RECOVERIES)
 async def _run_task(order: Record) -> Record:
-    plan, task = plans[order["fingerprint"]], Task(**order["task"])
+    plan, task = current.plans[order["fingerprint"]], Task(**order["task"])
+    log = Log(order.get("run") or str(DBOS.workflow_id), current.journal, is_durable=True)
 
-    async def run() -> Outcome:
+    async def run() -> TaskResult:
         try:
             with _under(order["trace"]):
-                return await perform(plan, task)
+                return await perform(plan, task, log)
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # It would stop DBOS's loop, or leave the run waiting.
             return failure_from(error)
 
     # The user's code gets the loop that `Workflow.run` gives it, and none of DBOS's context.
-    outcome = await asyncio.wrap_future(contextvars.Context().run(submit, run()))
-    if isinstance(outcome, Failed) and outcome.raised:  # The traceback goes no further than here.
-        _log.warning("step %s failed", task.step, exc_info=outcome.raised)
-    return write_outcome(outcome)
+    result = await asyncio.wrap_future(contextvars.Context().run(submit, run()))
+    if isinstance(result, Failed) and result.raised:  # The traceback goes no further than here.
+        _log.warning("step %s failed", task.step, exc_info=result.raised)
+    return write_result(result)
 
 
 class _QueuePool:
-    def __init__(self, plan: Plan) -> None:
-        self._fingerprint = plan.fingerprint
+    def __init__(self, plan: Plan, run: str) -> None:
+        self._about = {"fingerprint": plan.fingerprint, "run": run}
         self._queue = queue_name(plan, "tasks")
         self._running: dict[str, tuple[WorkflowHandleAsync[Any], Task]] = {}
 
     async def start(self, task: Task) -> None:
-        order = {"fingerprint": self._fingerprint, "task": vars(task), "trace": current_trace()}
+        order = self._about | {"task": vars(task), "trace": current_trace()}
         handle = await DBOS.enqueue_workflow_async(self._queue, _run_task, order)
         self._running[handle.workflow_id] = handle, task
 
-    async def next_ended(self) -> tuple[Task, Outcome]:
+    async def next_ended(self) -> tuple[Task, TaskResult]:
         DBOS.wake_queue(self._queue)
         handles = [handle for handle, _ in self._running.values()]
         ended = await DBOS.wait_first_async(handles, polling_interval_sec=POLL_SECONDS)
         _, task = self._running.pop(ended.workflow_id)
         try:
-            return task, read_outcome(await ended.get_result())
+            return task, read_result(await ended.get_result())
         except dbos_errors.DBOSAwaitedWorkflowMaxRecoveryAttemptsExceeded:
             return task, Failed(f"lost its worker more than {_MAX_RECOVERIES} times.")
         except Exception as error:
