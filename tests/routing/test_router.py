@@ -4,6 +4,7 @@ import pytest
 
 from tercel import BackendError, CallError, Router, TercelConfigError
 from tercel.testing import ScriptedBackend
+from tests.routing.doubles import TOOLS, Wishful, Words
 
 SCHEMA = {"name": "wipe", "parameters": {"properties": {"disk": {"type": "integer"}}}}
 WIPE = '[wipe(disk="2")]'
@@ -59,3 +60,15 @@ def test_a_failed_backend_raises():
 def test_a_wrong_request_is_the_callers_mistake(text, options):
     with pytest.raises(TercelConfigError):
         router("Hello.").decide(text, **options)
+
+
+def test_a_request_that_alone_overflows_the_window_is_refused_before_it_is_read():
+    class Narrow(Wishful):
+        context_tokens = 100
+
+    model, encoder = Narrow("[]"), Words()
+
+    with pytest.raises(BackendError, match="E_CONTEXT_OVERFLOW"):
+        Router(model, encoder=encoder).decide("word " * 101, TOOLS)
+
+    assert (model.requests, encoder.encoded) == ([], [])

@@ -3,7 +3,15 @@
 from typing import TYPE_CHECKING
 
 from tercel._lazy import lazy_getattr
-from tercel.backends._base import Backend, Candidate, Capabilities, Chunk, Completion, Request
+from tercel.backends._base import (
+    Backend,
+    Candidate,
+    Capabilities,
+    Chunk,
+    Completion,
+    Request,
+    context_overflow,
+)
 from tercel.backends._embedded import EmbeddedBackend
 from tercel.backends._replay import ReplayBackend
 from tercel.backends._specs import ModelLike, open_backend
@@ -38,5 +46,6 @@ __all__ = [
     "OpenAIBackend",
     "ReplayBackend",
     "Request",
+    "context_overflow",
     "open_backend",
 ]

@@ -148,6 +148,11 @@ class Backend(ABC):
         """What the span of each request says of the model, by OpenTelemetry's conventions."""
         return {"gen_ai.provider.name": "tercel", "gen_ai.request.model": self.name}
 
+    @property
+    def context_tokens(self) -> int | None:
+        """The context window, where that is known without asking a server or loading a model."""
+        return None
+
     @abstractmethod
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
         """Yield the reply as it is written, or raise `BackendError`. Closing stops the model."""
@@ -215,6 +220,14 @@ class Backend(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def context_overflow(prompt_tokens: int, context: int) -> BackendError:
+    return BackendError(
+        "E_CONTEXT_OVERFLOW",
+        f"the prompt has {prompt_tokens} tokens and the context window holds {context}.",
+        hint="shorten the history or the tools, or raise TERCEL_CONTEXT (context= in Python).",
+    )
 
 
 def _check_stop(stop: object) -> tuple[str, ...]:

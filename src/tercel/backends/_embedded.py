@@ -78,8 +78,7 @@ class EmbeddedBackend(Backend):
         return self._model
 
     @property
-    def context(self) -> int:
-        """The context window, in tokens."""
+    def context_tokens(self) -> int:
         return self._settings.context
 
     @property

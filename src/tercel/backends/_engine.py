@@ -15,7 +15,6 @@ from tercel._settings import cache_dir
 from tercel.backends._base import Chunk, Request
 from tercel.backends._llama import CAPABILITIES
 from tercel.backends._prefix_cache import PrefixCache
-from tercel.errors import BackendError
 
 logger = logging.getLogger("tercel")
 
@@ -99,11 +98,3 @@ class Engine(ABC):
             self._misses = Counter(dict(self._misses.most_common(_EAGER_SAVES)))
         self._misses[key] += 1
         return len(self._misses) <= _EAGER_SAVES or self._misses[key] > 1
-
-
-def context_overflow(prompt_tokens: int, context: int) -> BackendError:
-    return BackendError(
-        "E_CONTEXT_OVERFLOW",
-        f"the prompt has {prompt_tokens} tokens and the context window holds {context}.",
-        hint="shorten the history or the tools, or raise TERCEL_CONTEXT (context= in Python).",
-    )

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from tercel._runtime import check_cancelled, holding, spawn
-from tercel.backends._base import Chunk, Request
+from tercel.backends._base import Chunk, Request, context_overflow
 from tercel.backends._control import pieces
-from tercel.backends._engine import Engine, EngineSettings, context_overflow
+from tercel.backends._engine import Engine, EngineSettings
 from tercel.backends._llama import read_odds, sampling_fields
 from tercel.backends._prefix_cache import PrefixCache
 from tercel.errors import BackendError

@@ -19,9 +19,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tercel._runtime import check_cancelled, holding, spawn
-from tercel.backends._base import Candidate, Chunk, Request
+from tercel.backends._base import Candidate, Chunk, Request, context_overflow
 from tercel.backends._control import pieces
-from tercel.backends._engine import Engine, EngineSettings, context_overflow
+from tercel.backends._engine import Engine, EngineSettings
 from tercel.backends._kv_cache import KVCache, KVCaches, shared_length
 from tercel.backends._network import Network, Segment, ov
 from tercel.errors import BackendError, TercelConfigError
@@ -32,7 +32,7 @@ from tercel.models._machine import cpu_allowance
 from tercel.models._native import check_not_exiting, native_lock
 
 _MAX_PASS_TOKENS = 256
-_MAX_DRAFT_TOKENS = 32
+_MAX_DRAFT_TOKENS = 64
 # The tokens to draft from an earlier place that ends as the text does, by the length of the match.
 _QUOTED_TOKENS = {1: 1, 2: 3, 3: 5, 4: 8}
 _MAX_LETTER_TOKENS = 4

@@ -93,5 +93,5 @@ def _estimate(text: str) -> int:
 
 def _window_tokens(backend: Backend) -> int:
     if isinstance(backend, EmbeddedBackend):
-        return backend.context
+        return backend.context_tokens
     return _USUAL_WINDOW_TOKENS

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tercel._settings import Limits
+from tercel.backends import Backend, context_overflow
 from tercel.backends._control import restore
 from tercel.errors import CallError, TercelError
 from tercel.messages import Message, ToolCall
@@ -55,6 +56,14 @@ def check_size(conversation: Sequence[Message], limits: Limits) -> None:
             code="E_LIMIT",
             hint="shorten it, or raise Limits.max_request_bytes.",
         )
+
+
+def check_window(conversation: Sequence[Message], backend: Backend) -> None:
+    """Refuse a request that alone overflows the context window, before any work on it."""
+    window = backend.context_tokens
+    request = next(m.content for m in reversed(conversation) if m.role == "user")
+    if window and len(request) > window and (tokens := backend.count_tokens(request) or 0) > window:
+        raise context_overflow(tokens, window)
 
 
 def is_deeper(value: Any, levels: int) -> bool:

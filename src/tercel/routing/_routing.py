@@ -10,6 +10,7 @@ from tercel.backends import Backend
 from tercel.errors import CallError
 from tercel.messages import Message
 from tercel.routing._attempt import Attempt
+from tercel.routing._checking import check_window
 from tercel.routing._coverage import Coverage
 from tercel.routing._decision import Decision
 from tercel.routing._job import Job, Settings
@@ -23,6 +24,7 @@ from tercel.tools import Tool
 
 
 def route(settings: Settings, job: Job) -> Generator[Event, None, Decision]:
+    check_window(job.conversation, settings.backend)
     speaker = Speaker(settings, job)
     backend, decision = settings.backend, Decision("answer")
     if job.registry and job.choice != "none":
