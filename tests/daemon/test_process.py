@@ -210,7 +210,7 @@ def test_serve_builds_an_agent_of_several_steps_from_a_file(tmp_path, monkeypatc
         replies.append(chat(TestClient(app, headers={"X-API-Key": "a&b"})))
 
     monkeypatch.setattr("tercel.routing._router.open_backend", lambda _: model)
-    monkeypatch.setattr("tercel.daemon._server.run", run)
+    monkeypatch.setattr("tercel.daemon.run", run)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setenv("HAWK_DAEMON_API_KEY", "a&b")
 

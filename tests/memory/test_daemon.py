@@ -83,7 +83,7 @@ def test_a_session_keeps_its_scope_through_a_pause(tmp_path, local):
 
 def test_serve_gives_the_agent_the_tools_and_recall(tmp_path, monkeypatch):
     served = []
-    monkeypatch.setattr("tercel.daemon._server.run", lambda app, *_: served.append(app))
+    monkeypatch.setattr("tercel.daemon.run", lambda app, *_: served.append(app))
 
     assert main(["serve", "--memory", "--port", "0", "--db", str(tmp_path / "t.db")]) == 0
     daemon = served[0].state.daemon

@@ -87,9 +87,7 @@ def _serve_http(terminal: Terminal, server: Server[Any], port: int, api_key: str
     import uvicorn
     from starlette.datastructures import Headers
 
-    from tercel.daemon._http import ApiError
-    from tercel.daemon._middleware import Access
-    from tercel.daemon._server import listen, stopping_on_signals
+    from tercel.daemon import Access, ApiError, listen, stopping_on_signals
 
     access, app = Access(api_key, keyless=False, hosts=()), server.streamable_http_app()
 

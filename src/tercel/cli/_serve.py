@@ -71,14 +71,14 @@ def serve(
     """Keep the model warm, and serve an agent over HTTP."""
     if agent:
         refuse_settings(tools, mcp, steps, ask, memory, options != RouterOptions())
-    from tercel.daemon import _server, create_app
+    from tercel.daemon import create_app, listen, run
     from tercel.memory import Memory
     from tercel.storage import Database
 
     if api_key is None and not no_key:
         api_key = os.environ.get("HAWK_DAEMON_API_KEY", "").strip() or None
     with (
-        _server.listen(host, port, keyless=no_key) as listener,
+        listen(host, port, keyless=no_key) as listener,
         open_registry(tools, mcp) as registry,
         ExitStack() as cleanup,
     ):
@@ -103,4 +103,4 @@ def serve(
             # A browser sends no fragment, so the key reaches no proxy's log.
             terminal.print(f"{url}/#key={quote(key, safe='')}" if key else f"{url}/")
 
-        _server.run(app, listener, drain, announce)
+        run(app, listener, drain, announce)

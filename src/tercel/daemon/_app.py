@@ -12,8 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from tercel import __version__
-from tercel.agent import Agent
-from tercel.agent._native import as_agent
+from tercel.agent import Agent, as_agent
 from tercel.daemon import hawk, openai, web
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import ERRORS, Data, as_api_error, error_response
@@ -77,7 +76,7 @@ def create_app(
 
     app = _App(
         title="tercel",
-        summary="A small local model that calls functions, behind the Hawk protocol.",
+        summary="A small local model that calls functions, behind Hawk's and OpenAI's APIs.",
         version=__version__,
         lifespan=lifespan,
         docs_url=None,  # Both of these pages load their scripts from a CDN.

@@ -4,4 +4,4 @@ from tercel.daemon.openai import _completions, _responses
 
 ROUTERS = (_completions.router, _responses.router)
 
-__all__ = ["ROUTERS"]
+__all__: list[str] = []

@@ -12,8 +12,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tercel.agent import AgentEvent
-from tercel.agent._steering import Steering
+from tercel.agent import AgentEvent, Steering
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import Data
 from tercel.daemon._jobs import Job
