@@ -1,6 +1,7 @@
 import asyncio
 import re
 from contextlib import aclosing
+from copy import deepcopy
 from typing import Any
 
 import pytest
@@ -98,6 +99,12 @@ class Chat(Conversation):
             for one in requests or self.requests
         ]
         return await self.send(*(types.Part(function_response=one) for one in answers))
+
+    def copy(self):
+        other = Chat(self.runner.app)
+        other.ids, other.events = self.ids, list(self.events)
+        other.runner.session_service.sessions = deepcopy(self.runner.session_service.sessions)
+        return other
 
     async def session(self):
         service = self.runner.session_service
@@ -465,7 +472,7 @@ class TestReports:
                         break
 
         asyncio.run(run())
-        assert desk.app.plugins[0]._runs == {}
+        assert desk.app.plugins[0]._turns == {}
         return desk.actions
 
     def test_leaving_a_stream_aborts(self):
@@ -517,6 +524,11 @@ class TestReports:
         desk = Desk([ToolCall("stop")], adk={"tools": [stop]})
         desk.say("Stop")
         assert desk.actions == ["answered"]
+
+        # Under output orbitals the model words the reply, since its result would skip them.
+        allow = orbital(lambda ctx: Verdict.allow())
+        desk = Desk([ToolCall("stop")], "Stopped.", adk={"tools": [stop]}, output_orbitals=[allow])
+        assert desk.say("Stop") == "Stopped."
 
 
 def tide() -> str:

@@ -1,10 +1,19 @@
 """What the five frameworks' connectors do alike, beyond the contract."""
 
+import ast
+import asyncio
+import json
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+
 import pytest
 
-from tercel import Atom, Limits, Router, TercelConfigError, TercelError, connectors, orbital
-from tercel.connectors._shared import Arrival, as_model
-from tercel.guards import BlockingTurn
+from tercel import Agent, Atom, Limits, Router, TercelConfigError, TercelError, connectors, orbital
+from tercel.connectors._inputs import Arrival, as_model
+from tercel.guards import BlockingTurn, read_call
 from tercel.testing import ScriptedBackend
 
 NAMES = [f"{name}Connector" for name in ("PydanticAI", "LangChain", "OpenAIAgents", "MAF", "ADK")]
@@ -54,3 +63,57 @@ def test_a_message_past_the_models_limit_reaches_no_orbital(connector):
     with pytest.raises(TercelError, match="E_LIMIT"):
         BlockingTurn(engine, engine.start_turn()).input("é" * 6, ())
     assert (seen, made.model.router) == ([], router)
+
+
+def test_a_turn_that_was_saved_with_no_pause_id_is_resumed_once(tmp_path, monkeypatch):
+    def refund(name: str, euros: int) -> None: ...
+
+    monkeypatch.setenv("TERCEL_DATA", str(tmp_path))
+    sample = Path(__file__).parent.parent / "compatibility/samples/paused-run-1.json"
+    saved = json.loads(sample.read_bytes())["turn"]
+    calls = list(map(read_call, saved["proposed"]))
+
+    async def resume():
+        engine = Agent([refund], model=ScriptedBackend([])).engine
+        turn = connectors.GuardedTurn.resume(engine, saved)
+        step = await turn.check(calls, (), answers={calls[0].id: True})
+        return step.decisions[calls[0].id].kind
+
+    assert asyncio.run(resume()) == "run"
+    with pytest.raises(TercelConfigError, match="E_RESUMED"):
+        asyncio.run(resume())
+
+
+def test_making_models_and_agents_changes_no_setting_of_the_process(connector, monkeypatch):
+    """But for the Agents SDK's runner, which has no other hook, and passes other agents on."""
+    packages = ("pydantic_ai", "langchain", "langgraph", "agents", "agent_framework", "google.adk")
+    monkeypatch.setattr("pydantic_ai.BANNER_ENABLED", True)
+
+    def settings():
+        modules = [one for name, one in list(sys.modules.items()) if name.startswith(packages)]
+        values = {
+            (module.__name__, name): value
+            for module in modules
+            for name, value in vars(module).items()
+            if isinstance(value, bool | int | float | str | None) and name != "DEFAULT_AGENT_RUNNER"
+        }
+        return values | {"environ": dict(os.environ), "handlers": list(logging.root.handlers)}
+
+    before = settings()
+    Atom(name="a", instructions="", connector=connector(ScriptedBackend([]))).build()
+    after = settings()
+    assert [key for key in before if after.get(key) != before[key]] == []
+
+
+def test_only_a_connectors_internals_use_what_is_private_to_another():
+    found = []
+    for path in Path(connectors.__file__).parent.glob("*/_[am]*.py"):
+        tree = ast.parse(text := path.read_text(encoding="utf-8"))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and not node.module.startswith("tercel"):
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+                found += [(path.name, name) for name in names if re.search(r"\._[a-z]", name, re.I)]
+            elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                is_ours = re.search(rf"def {node.attr}\(|\b{node.attr}(:|,.* =| =) ", text)
+                found += [] if is_ours else [(path.name, node.attr)]
+    assert found == []

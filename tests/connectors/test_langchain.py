@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+from copy import deepcopy
 
 import pytest
 from langchain_core.language_models import BaseChatModel
@@ -94,6 +95,14 @@ class Thread(contract.Conversation):
         (pause,) = self.outputs[-1]["__interrupt__"]
         answer = answers(*[approved] * len(pause.value["action_requests"]))
         return self.keep(await self.agent.ainvoke(answer, self.config))
+
+    def copy(self):
+        saver, kept = InMemorySaver(), self.agent.checkpointer
+        for name in ("storage", "writes", "blobs"):
+            setattr(saver, name, deepcopy(getattr(kept, name)))
+        other = Thread(self.agent.copy({"checkpointer": saver}))
+        other.config, other.outputs = self.config, list(self.outputs)
+        return other
 
     async def history(self):
         return read_messages((await self.agent.aget_state(self.config)).values["messages"])

@@ -15,7 +15,7 @@ from langchain_core.tools import tool as native
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 from pydantic import BaseModel, ValidationError
 
 from tercel.connectors import LangChainConnector
@@ -23,7 +23,7 @@ from tercel.errors import TercelConfigError
 from tercel.guards import DEFAULT_BLOCKED_PLACEHOLDER, Atom, JudgeOrbital, Verdict, orbital
 from tercel.messages import ToolCall
 from tercel.testing.contract import ModelFailure, Script
-from tercel.testing.contract._scene import Spy
+from tercel.testing.contract._harness import Spy
 from tercel.tools import Injected, tool
 from tests.connectors.payments import halve, payments
 from tests.connectors.test_langchain import (
@@ -321,12 +321,47 @@ class TestApproval:
         port.invoke(answers(True))
         assert port.paid == [4]
 
-    def test_a_call_that_asks_only_after_the_pause_is_denied(self):
-        spy = Spy(Verdict.ask("one"), Verdict.allow(), *[Verdict.ask("both")] * 3)
+    def test_a_second_pause_asks_only_about_the_new_call_and_outlasts_a_wrong_answer(self):
+        spy = Spy(Verdict.ask("one"), Verdict.allow(), *[Verdict.ask("both")] * 4)
         port = Port(payments(1, 2), "Done.", call_orbitals=[spy])
         port.invoke("Pay")
-        port.invoke(answers(True))
+        (pause,) = port.invoke(answers(True))["__interrupt__"]
+        assert [one["args"] for one in pause.value["action_requests"]] == [{"euros": 2}]
+        with pytest.raises(ValidationError):
+            port.invoke(answers(True, True))
+        port.invoke(answers(False))
         assert port.paid == [1]
+
+    @pytest.mark.parametrize(("guards", "starts"), [([ask], 1), ([], 2)])
+    def test_a_retry_runs_no_approved_call_again(self, guards, starts):
+        started = []
+
+        @native
+        def sail():
+            """Sail."""
+            started.append(True)
+            if len(started) == 1:
+                raise OSError
+
+        step = [*payments(1), ToolCall("sail")]
+        port = Port(step, "Done.", options={"tools": [sail]}, call_orbitals=guards)
+        with pytest.raises(OSError):
+            port.invoke("Go")
+            port.invoke(answers(True, True))
+        assert port.invoke(None)["messages"][-1].text == "Done."
+        assert (port.paid, len(started)) == ([1], starts)
+        assert ("may have had its effect" in port.seen(1)[-1][1]) == bool(guards)
+
+    def test_an_approved_tool_may_pause_by_itself(self):
+        @native
+        def sail():
+            """Sail."""
+            return interrupt("Where to?")
+
+        port = Port([ToolCall("sail")], "Done.", options={"tools": [sail]}, call_orbitals=[ask])
+        port.invoke("Go")
+        assert port.invoke(answers(True))["__interrupt__"][0].value == "Where to?"
+        assert port.invoke(Command(resume="Cork"))["messages"][-2].text == "Cork"
 
     def test_a_new_message_drops_the_pause(self):
         port = Port(payments(4), "Fine.", call_orbitals=[ask])
@@ -443,6 +478,15 @@ class TestTools:
 
 
 class TestOtherMiddleware:
+    def test_a_reply_that_a_hook_writes_passes_the_output_orbitals(self):
+        @mw.after_agent
+        def sign(state, runtime):
+            return {"messages": [AIMessage("Also contraband.")]}
+
+        port = Port("Hello.", options={"middleware": [sign]}, output_orbitals=[launder])
+        said = [one.text for one in port.invoke("Hi")["messages"]]
+        assert (said, port.actions) == (["Hi", "Hello.", "Also cargo."], ["answered"])
+
     def test_guidance_survives_a_dynamic_prompt(self):
         options = {"middleware": [mw.dynamic_prompt(lambda request: "Run the marina.")]}
         port = Port("Yes.", options=options, input_orbitals=[Spy(Verdict.allow("Use knots."))])

@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 
@@ -84,6 +85,9 @@ class MAFConversation(Conversation):
 
     async def resume(self, approved):
         return await self.send(self.answers(approved))
+
+    def copy(self):
+        return copy.copy(self)  # Each run loads a session of its own.
 
     async def history(self):
         return read_messages(self.session.state.get("in_memory", {}).get("messages", []))

@@ -15,7 +15,7 @@ from tercel.errors import CallError
 from tercel.guards import DEFAULT_BLOCKED_PLACEHOLDER
 from tercel.messages import ToolCall
 from tercel.testing.contract import ModelFailure, Script
-from tercel.testing.contract._scene import Spy
+from tercel.testing.contract._harness import Spy
 from tercel.tools import Injected
 from tests.connectors.payments import ask_over_ten, halve, payments
 from tests.connectors.test_maf import MAFConversation, Played, StreamedConversation

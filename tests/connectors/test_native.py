@@ -49,6 +49,11 @@ class NativeConversation(Conversation):
         paused = json.loads(json.dumps(self.results[-1].paused))
         return self.keep(await self.agent.aresume(paused, approved=approved))
 
+    def copy(self):
+        other = NativeConversation(self.agent)
+        other.results = list(self.results)
+        return other
+
     async def history(self):
         return self.messages
 

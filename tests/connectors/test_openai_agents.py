@@ -17,6 +17,7 @@ from agents import (
     OpenAIResponsesModel,
     RunConfig,
     RunContextWrapper,
+    RunErrorHandlerResult,
     Runner,
     RunState,
     SessionSettings,
@@ -48,7 +49,7 @@ from tercel.guards import DEFAULT_BLOCKED_PLACEHOLDER
 from tercel.messages import new_call_id
 from tercel.testing import ScriptedBackend
 from tercel.testing.contract import ConnectorContract, Conversation, Harness
-from tercel.testing.contract._scene import Spy
+from tercel.testing.contract._harness import Spy
 from tests.connectors.payments import ask_over_ten, halve
 
 MODES = pytest.mark.parametrize("streamed", [False, True], ids=["plain", "streamed"])
@@ -168,6 +169,11 @@ class Chat(Conversation):
         for item in state.get_interruptions():
             (state.approve if approved else state.reject)(item)
         return await self.send(state)
+
+    def copy(self):
+        other = Chat(self.agent, self.streamed, session=None)
+        other.results = list(self.results)
+        return other
 
     async def history(self):
         return read_messages(await self.options["session"].get_items())
@@ -799,11 +805,42 @@ async def test_nothing_runs_until_every_call_has_its_own_answer():
 
 
 @sync
-async def test_a_call_that_asks_only_on_resuming_is_not_made():
+async def test_a_second_pause_asks_only_about_the_new_call():
     spy = Spy(Verdict.allow(), Verdict.ask("first"), Verdict.ask("late"), Verdict.ask("late"))
     office = Office(pay(1, 2), "Done.", call_orbitals=[spy])
     await office.chat.send("Pay")
-    assert (await office.chat.resume(True), office.paid) == ("Done.", [2])
+    await office.chat.resume(True)
+    assert [one.arguments for one in office.chat.last.interruptions] == ['{"euros": 1}']
+    assert (await office.chat.resume(False), office.paid) == ("Done.", [2])
+    assert [one.role for one in await office.chat.history()].count("tool") == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"failure_error_function": lambda *_: "Oh."}, {"timeout": 0.01}]
+)
+@sync
+async def test_a_failure_that_the_sdk_words_holds_back_later_effects(options):
+    @function_tool(**options)
+    async def dredge() -> str:
+        """Dredge."""
+        await asyncio.sleep(60 * ("timeout" in options))
+        raise OSError
+
+    office = Office([call("dredge"), *pay(4)], "No.", options={"tools": [dredge]})
+    assert (await office.chat.send("Go"), office.paid) == ("No.", [])
+    assert "did not succeed" in office.seen()
+
+
+@pytest.mark.parametrize("form", [str, RunErrorHandlerResult, lambda text: {"final_output": text}])
+@sync
+async def test_an_error_handlers_reply_passes_the_output_orbitals(form):
+    office = Office(pay(1), output_orbitals=[Spy(Verdict.block("No."))])
+    office.chat.options |= {
+        "max_turns": 1,
+        "error_handlers": {"max_turns": lambda _: form("contraband")},
+    }
+    assert await office.chat.send("Pay") == "No."
+    assert "contraband" not in await office.chat.stored()
 
 
 @pytest.mark.parametrize("approved", [True, False])

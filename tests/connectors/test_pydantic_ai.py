@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import json
 import re
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from pydantic_ai import (
     ModelResponse,
     ModelRetry,
     RunContext,
+    TextOutput,
     TextPart,
     ThinkingPart,
     Tool,
@@ -132,6 +134,9 @@ class Chat(Conversation):
 
     def resume_sync(self, approved):
         return self.send_sync(None, deferred_tool_results=self.answers(approved))
+
+    def copy(self):
+        return copy.copy(self)
 
     async def history(self):
         return read_messages(self.messages)
@@ -530,6 +535,17 @@ class TestText:
             return text
 
         assert (desk.send_sync("Hi"), desk.actions) == ("No.", ["blocked"])
+
+    def test_what_a_validator_or_a_text_output_writes_is_checked(self):
+        guards = {"output_orbitals": [no_contraband]}
+        validated = Desk("Fine.", **guards)
+        validated.agent.output_validator(lambda text: f"{text} Also contraband.")
+
+        def sign(text: str) -> str:
+            return f"{text} Also contraband."
+
+        for desk in (validated, Desk("Fine.", options={"output_type": TextOutput(sign)}, **guards)):
+            assert (desk.send_sync("Hi"), desk.actions) == ("No.", ["blocked"])
 
     def test_rejected_drafts_count_in_the_usage(self):
         @orbital

@@ -185,7 +185,7 @@ def test_the_framework_looks_for_no_new_version_of_itself(make, checks, monkeypa
     for name in ("CI", "PYTEST_VERSION", "PYDANTIC_AI_NO_BANNER"):
         monkeypatch.delenv(name, raising=False)
     make().run_sync("Hi")
-    assert len(started) == checks
+    assert (len(started), pydantic_ai.BANNER_ENABLED) == (checks, True)
 
 
 @pytest.mark.model

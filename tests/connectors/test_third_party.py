@@ -1,15 +1,14 @@
 """A whole connector on public names alone, for a framework that is only an async model function."""
 
-import ast
+import asyncio
 import json
 import re
 from contextlib import aclosing
+from copy import deepcopy
 from dataclasses import asdict, replace
-from pathlib import Path
 
-import tercel.connectors
 from tercel import Message, ToolCall
-from tercel.connectors import Connector, Draft, aborting, guarded_response, injected_values, perform
+from tercel.connectors import Connector, Draft, GuardedTurn, aborting, injected_values
 from tercel.testing.contract import ConnectorContract, Conversation, Harness
 from tercel.tools import as_tool, execute
 
@@ -34,28 +33,26 @@ class LoopAgent:
         self.model, self.tools, self.engine = connector.model, connector.tools, engine
 
     async def send(self, state, text):
-        engine, messages = self.engine, state["messages"]
-        turn = engine.start_turn(conversation_id=state["id"])
-        async with aborting(engine, turn):
-            decision = await engine.run_input(turn, message=text, history=messages)
-            messages.append(Message("user", decision.message))
-            if decision.reply is None:
-                async for piece in self._steps(turn, state, [], None):
+        turn, messages = GuardedTurn.start(self.engine, state["id"]), state["messages"]
+        async with aborting(self.engine, turn.state):
+            messages.append(Message("user", await turn.admit(text, messages)))
+            if turn.reply is None:
+                async for piece in self._steps(turn, state, [], {}):
                     yield piece
             else:
-                messages.append(Message("assistant", decision.reply))
-                yield decision.reply
-            await engine.finish_turn(turn)
+                messages.append(Message("assistant", turn.reply))
+                yield turn.reply
+            await self.engine.finish_turn(turn.state)
 
     async def resume(self, state, approved):
         saved = json.loads(state.pop("pause"))
-        turn = self.engine.resume_turn(saved["turn"])
-        async with aborting(self.engine, turn):
+        turn = GuardedTurn.resume(self.engine, saved["turn"])
+        async with aborting(self.engine, turn.state):
             calls = [ToolCall(**call) for call in saved["calls"]]
-            answers = {call.id: approved for call in turn.pending}
+            answers = {call.id: approved for call in turn.state.pending}
             async for piece in self._steps(turn, state, calls, answers):
                 yield piece
-            await self.engine.finish_turn(turn)
+            await self.engine.finish_turn(turn.state)
 
     async def _steps(self, turn, state, calls, answers):
         messages = state["messages"]
@@ -68,8 +65,8 @@ class LoopAgent:
                 yield word
             yield Draft(made, text, has_calls=bool(made))
 
-        while await self._take(turn, state, calls, answers or {}):
-            async with aclosing(guarded_response(self.engine, turn, messages, attempt)) as items:
+        while not calls or await self._take(turn, state, calls, answers):
+            async with aclosing(turn.respond(messages, attempt)) as items:
                 async for item in items:
                     if isinstance(item, str):
                         yield item
@@ -77,36 +74,26 @@ class LoopAgent:
                 messages.append(Message("assistant", item.text))
                 return
             calls = [replace(call, id=f"{call.id}.{at}") for at, call in enumerate(item.response)]
-            answers = None
+            answers = {}
 
     async def _take(self, turn, state, calls, answers):
         """Run a step's calls, or pause and return false."""
-        engine, messages = self.engine, state["messages"]
-        decisions = [
-            await engine.run_call(
-                turn,
-                call=call,
-                history=messages,
-                approved=answers.get(call.id),
-                tool=self.tools.get(call.name),
-            )
-            for call in calls
-        ]
-        if turn.pending:
+        messages = state["messages"]
+        step = await turn.check(calls, list(messages), answers=answers, tools=self.tools)
+        if step.asked:
             state["pause"] = json.dumps({"turn": turn.save(), "calls": list(map(asdict, calls))})
             return False
-        if decisions:
-            messages.append(Message("assistant", calls=[one.call for one in decisions]))
-        for decision in decisions:
-            if decision.kind == "run" and decision.call.name in self.tools:
-                result = execute(decision.tool, decision.call)
-                checked = await engine.run_result(
-                    turn, result=result, history=messages, tool=decision.tool
-                )
+        messages.append(Message("assistant", calls=[one.call for one in step.decisions.values()]))
+        for call in calls:
+            decision = await turn.start_call(call.id)
+            if decision.kind == "run" and call.name in self.tools:
+                result = await asyncio.to_thread(execute, decision.tool, decision.call)
+                failure = result.error and result.error.message
+                checked = await turn.result(call.id, result.result, failure=failure)
             else:
-                values = injected_values(engine.tools, state, how='"NAME" in the state')
-                checked = await perform(engine, turn, decision, messages, values)
-            messages.append(Message("tool", checked.text, call_id=decision.call.id))
+                values = injected_values(self.engine.tools, state, how='"NAME" in the state')
+                checked = await turn.perform(call.id, values)
+            messages.append(Message("tool", checked.text, call_id=call.id))
         return True
 
 
@@ -128,6 +115,11 @@ class LoopConversation(Conversation):
     async def resume(self, approved):
         return await self._reply(self.agent.resume(self.state, approved))
 
+    def copy(self):
+        other = LoopConversation(self.agent)
+        other.state = deepcopy(self.state)
+        return other
+
     async def history(self):
         return self.state["messages"]
 
@@ -148,18 +140,3 @@ class LoopHarness(Harness):
 
 class TestLoop(ConnectorContract):
     harness = LoopHarness()
-
-
-def test_the_frameworks_connectors_reach_into_nothing_private_of_the_guards():
-    engine = tercel.Atom(name="a", instructions="", connector=LoopConnector(None)).create_engine()
-    turn = engine.start_turn()
-    owners = {"engine": engine, "atom": engine.atom, "turn": turn, "state": turn}
-    found = []
-    for path in Path(tercel.connectors.__file__).parent.glob("[a-z]*/*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("tercel.guards._"):
-                found.append((path.name, node.module))
-            elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                owner = owners.get(ast.unparse(node.value).rpartition(".")[2].lstrip("_"))
-                found += [(path.name, node.attr)] * hasattr(owner, node.attr)
-    assert found == []

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 
 from tercel._lazy import lazy_getattr
 from tercel.agent._native import NativeConnector
-from tercel.connectors._shared import Draft, aborting, guarded_response, injected_values, perform
+from tercel.connectors._inputs import Arrival as Arrival
+from tercel.connectors._inputs import read_response_format as read_response_format
+from tercel.connectors._turn import Draft, GuardedTurn, aborting, guarded_response, perform
 from tercel.guards import Connector, render_guidance
+from tercel.tools._injected import injected_values
 
 if TYPE_CHECKING:
     from tercel.connectors.adk import ADKConnector as ADKConnector
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Connector",
     "Draft",
+    "GuardedTurn",
     "NativeConnector",
     "aborting",
     "guarded_response",

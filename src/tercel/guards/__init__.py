@@ -15,6 +15,7 @@ from tercel.guards._chain import as_json as as_json
 from tercel.guards._client import ClientEngine as ClientEngine
 from tercel.guards._client import Marks as Marks
 from tercel.guards._drivers import BlockingTurn, CheckResult, Engine, OutputGate, acheck, check
+from tercel.guards._engine import Ask as Ask
 from tercel.guards._orbital import FunctionOrbital, Orbital, OrbitalContext, Verdict, orbital
 from tercel.guards._results import (
     CallDecision,

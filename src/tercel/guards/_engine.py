@@ -235,10 +235,14 @@ class BaseEngine:
             return decision
         if failed := turn.failure_before(call):
             why = f'The call was not made, because "{failed}" did not succeed before it.'
-            held = replace(_skip(call, error=ErrorInfo("E_NOT_RUN", why)), tool=decision.tool)
-            turn.decide(held)
-            return held
+            return self.hold(turn, decision, ErrorInfo("E_NOT_RUN", why))
         return decision
+
+    def hold(self, turn: TurnState, decision: CallDecision, why: ErrorInfo) -> CallDecision:
+        """Skip a call that was let through. Those after it in its step count it as failed."""
+        turn.fail(decision.call)
+        turn.decide(held := replace(_skip(decision.call, error=why), tool=decision.tool))
+        return held
 
     def check_result(
         self, turn: TurnState, result: CallResult, history: History, tool: ToolLike | None

@@ -153,6 +153,11 @@ class CallDecision:
     reason: str | None = None
     tool: Tool | None = None
 
+    @property
+    def has_effects(self) -> bool:
+        """Whether the call is still to run, and may change something."""
+        return self.kind != "skip" and (self.tool is None or self.tool.side_effects)
+
 
 @dataclass(frozen=True)
 class ResultDecision:

@@ -46,6 +46,10 @@ class Step:
         """`asked` as plain JSON: each call as it would run, and its `reason`."""
         return [write_call(one.call) | {"reason": one.reason} for one in self.asked]
 
+    @property
+    def has_effects(self) -> bool:
+        return any(one.has_effects for one in self.decisions.values())
+
     def reserve(self) -> None:
         """Queue all that may run, for a framework that will start each, but in any order."""
         self._queue = {key: _place() for key, one in self.decisions.items() if one.kind == "run"}
@@ -59,16 +63,13 @@ class Step:
         """
         done = self._queue.setdefault(call_id, _place())
         keys = list(self._queue)
-        ahead = [key for key in keys[: keys.index(call_id)] if not self._overlap(key, call_id)]
+        changes = {key for key, one in self.decisions.items() if one.has_effects}
+        ahead = [key for key in keys[: keys.index(call_id)] if changes & {key, call_id}]
         try:
             yield [self._queue[key] for key in ahead]
         finally:
             if not done.done():
                 done.set_result(None)
-
-    def _overlap(self, *call_ids: str) -> bool:
-        tools = (self.decisions[call_id].tool for call_id in call_ids)
-        return all(tool and not tool.side_effects for tool in tools)
 
 
 def _place() -> Future[None]:

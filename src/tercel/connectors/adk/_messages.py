@@ -1,22 +1,27 @@
-"""Between ADK's contents and tercel's messages."""
+"""ADK's contents and tools as tercel reads them, and the other way round."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from google.adk.events import Event
-from google.adk.events._rewind_events import get_active_events
-from google.adk.flows.llm_flows.functions import REQUEST_CONFIRMATION_FUNCTION_CALL_NAME
 from google.adk.models.llm_request import LlmRequest
+from google.adk.sessions import State
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 from pydantic import TypeAdapter
 
-from tercel.connectors._shared import refusals, result_of
+from tercel.connectors import _refusals as refusals
+from tercel.connectors.adk._internals import (
+    CONFIRMATION,
+    get_active_events,
+)
+from tercel.errors import ErrorInfo
 from tercel.messages import CallResult, Message, ToolCall, new_call_id
-from tercel.tools import jsonable, render_result
-
-CONFIRMATION = REQUEST_CONFIRMATION_FUNCTION_CALL_NAME
+from tercel.tools import Tool, as_tool, jsonable, render_result
+from tercel.tools._injected import injected_values
 
 Response = dict[str, Any]
 
@@ -87,13 +92,13 @@ def call_part(call: ToolCall) -> types.Part:
     return types.Part(function_call=written)
 
 
-def read_result(call: ToolCall, response: object, started: float = 0.0) -> CallResult:
-    """By ADK's custom, a lone `error` is a failure, and a lone `result` wraps a value."""
+def read_result(response: object) -> tuple[Any, str | None]:
+    """The value and the failure. By ADK's custom, a lone `error` or `result` holds them."""
     if isinstance(response, dict) and len(response) == 1:
         if isinstance(error := response.get("error"), str):
-            return result_of(call, started, failure=error)
+            return None, error
         response = response.get("result", response)
-    return result_of(call, started, response)
+    return response, None
 
 
 def write_result(result: CallResult) -> Response:
@@ -107,7 +112,9 @@ def read_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]
         responses = [part.function_response for part in parts if part.function_response]
         for one in responses:
             if one.name != CONFIRMATION:
-                text = render_result(read_result(ToolCall(one.name or ""), one.response), None)
+                value, failure = read_result(one.response)
+                error = None if failure is None else ErrorInfo("E_TOOL_EXCEPTION", failure)
+                text = render_result(CallResult(one.name or "", result=value, error=error), None)
                 yield Message("tool", text, call_id=one.id)
         if content.role == "model":
             made = [part.function_call for part in parts if part.function_call]
@@ -122,3 +129,43 @@ def read_history(events: Sequence[Event]) -> list[Message]:
     """All that a session has said and done, less what was rewound and the step under way."""
     messages = list(read_messages(event.content for event in get_active_events(list(events))))
     return messages[:-1] if messages and messages[-1].calls else messages
+
+
+class AtomTool(BaseTool):
+    """`carry_out` runs the call that the engine decided on, whatever ADK holds as arguments."""
+
+    def __init__(self, tool: Tool, carry_out: Callable[[ToolContext], Awaitable[Response]]) -> None:
+        super().__init__(name=tool.name, description=tool.description)
+        self.tool = tool
+        self._carry_out = carry_out
+
+    def _get_declaration(self) -> types.FunctionDeclaration:
+        return types.FunctionDeclaration(
+            name=self.name,
+            description=self.description,
+            parameters_json_schema=self.tool.to_dict()["parameters"],
+        )
+
+    async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Response:
+        return await self._carry_out(tool_context)
+
+
+def describe(tool: BaseTool | None, declared: types.FunctionDeclaration) -> Tool:
+    """A tool of the framework, as one that tercel can offer and validate."""
+    if isinstance(tool, AtomTool):
+        return tool.tool  # It has its examples, and says if it has side effects.
+    schema = declared.parameters_json_schema or declared.parameters
+    shape = schema and json_schema(schema)
+    return as_tool(
+        {"name": declared.name, "description": declared.description, "parameters": shape}
+    )
+
+
+def injected(tool: Tool, tool_context: ToolContext) -> dict[str, Any]:
+    """The session's state by bare names, where the narrowest scope wins, and `tool_context`."""
+    state = tool_context.state.to_dict()
+    values: dict[str, Any] = {}
+    for scope in (State.APP_PREFIX, State.USER_PREFIX, "", State.TEMP_PREFIX):
+        values |= {key.removeprefix(scope): state[key] for key in state if key.startswith(scope)}
+    values["tool_context"] = tool_context
+    return injected_values([tool], values, how='state_delta={"temp:NAME": ...} to the run')

@@ -1,27 +1,61 @@
-"""A step's calls are all checked before any runs, and wait together for a person's answer.
+"""A turn's calls: their check, the pause for approval, and their results.
 
-The request and the answer have the form of LangChain's `HumanInTheLoopMiddleware`.
+The request and the answer have the form of LangChain's `HumanInTheLoopMiddleware`. A run is one
+call of `invoke` or `stream`, and ends in one report. A turn that pauses spans several, so it is
+kept in the graph's state.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Annotated, Any, Literal
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Annotated, Any, Literal, NotRequired
 
-from langchain.agents.middleware.human_in_the_loop import HITLRequest
-from langchain_core.messages import ToolMessage
-from langgraph.types import interrupt
+from langchain.agents.middleware.types import AgentState, PrivateStateAttr, ToolCallRequest
+from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
+from langchain_core.tools import StructuredTool
+from langgraph.types import Command, StateSnapshot, interrupt
 from pydantic import BaseModel, Field, create_model
 
-from tercel.connectors._shared import read_call, refusals, write_call
-from tercel.connectors.langchain._messages import from_call, last_step, read_messages, to_call
-from tercel.connectors.langchain._run import SAVED_KEY, UNTRUSTED_KEY, Run, muted
-from tercel.guards import CallDecision
-from tercel.messages import CallResult, Message, ToolCall
-from tercel.tools import Registry, render_result
+from tercel._runtime import acall
+from tercel.connectors import _refusals as refusals
+from tercel.connectors._turn import GuardedTurn, claim, pause_id
+from tercel.connectors.langchain._internals import mute_tool, muted
+from tercel.connectors.langchain._messages import (
+    from_call,
+    last_step,
+    read_messages,
+    require_text,
+    text_of,
+    to_call,
+)
+from tercel.errors import ErrorInfo
+from tercel.guards import CallDecision, Engine, read_call, read_saved, write_call
+from tercel.messages import CallResult, ToolCall
+from tercel.tools import Tool, render_result
+from tercel.tools._injected import injected_values
 
 State = Mapping[str, Any]
+Update = dict[str, Any] | None
+Outcome = ToolMessage | Command[Any]
+ToolHandler = Callable[[ToolCallRequest], Awaitable[Outcome]]
+
+SAVED_KEY = "tercel_turn"
+UNTRUSTED_KEY = "tercel_untrusted"
+
+_FORMAT_VERSION = 1
+_MAY_HAVE_RUN = ErrorInfo(
+    "E_INTERRUPTED", "The call was started before and did not finish. It may have had its effect."
+)
+
+
+class GuardedState(AgentState[Any]):
+    """The unfinished turn, and whether the thread has ever held an untrusted result."""
+
+    tercel_turn: NotRequired[Annotated[dict[str, Any] | None, PrivateStateAttr]]
+    tercel_untrusted: NotRequired[Annotated[bool, PrivateStateAttr]]
 
 
 class Answer(BaseModel):
@@ -29,54 +63,213 @@ class Answer(BaseModel):
     message: str | None = None
 
 
-def check_step(run: Run, state: State, natives: Registry) -> dict[str, Any] | None:
-    """Clear the calls, or store them for `answer_step`: a node that pauses stores nothing."""
-    made, results = last_step(state["messages"])
-    answered = {result.tool_call_id for result in results}
-    calls = [to_call(call) for call in made.tool_calls if call["id"] not in answered]
-    if not calls:
-        return None
-    history = read_messages(state["messages"])
-    decisions = [_check(run, call, history, natives) for call in calls]
-    if not (asked := [decision for decision in decisions if decision.kind == "ask"]):
-        return _clear(run, state, calls, decisions)
-    if not run.has_checkpointer:
-        name = asked[0].call.name
-        raise refusals.cannot_pause(name, "it has no checkpointer", "give the connector one")
-    pending = [write_call(one.call) | {"reason": one.reason} for one in asked]
-    return run.save(proposed=list(map(write_call, calls)), pending=pending)
+@dataclass(eq=False, repr=False, kw_only=True)
+class Turn(GuardedTurn):
+    """What the graph and its middleware share.
+
+    Attributes:
+        natives: the schemas of the agent's LangChain tools.
+        stored: what the thread held when this run took the turn up.
+        guidance: for the model call that is under way.
+        unchecked: messages with calls as the model made them, reasoning included, by the id of
+            what was stored for them. Only the model sees them again.
+    """
+
+    natives: Mapping[str, Tool]
+    has_checkpointer: bool
+    stored: StateSnapshot | None = None
+    has_ended: bool = False
+    guidance: str = ""
+    unchecked: dict[str | None, AIMessage] = field(default_factory=dict)
+    _performed: dict[str, CallResult] = field(default_factory=dict)
+    _restoring: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @classmethod
+    def take_up(cls, engine: Engine, stored: StateSnapshot, **fields: Any) -> Turn | None:
+        """The thread's unfinished turn, if it has one."""
+        if not (stored.tasks and (saved := _saved_in(stored))):
+            return None
+        turn = read_saved("the paused run", saved, _FORMAT_VERSION, lambda saved: saved["turn"])
+        return cls.resume(engine, turn, stored=stored, **fields)
+
+    def injected(self, context: object) -> dict[str, Any]:
+        return injected_values(self.engine.tools, context, how='context={"NAME": ...}')
+
+    def update(self, **step: Any) -> dict[str, Any]:
+        """The update of the state that lets another run go on with the turn.
+
+        A turn whose message was blocked is not kept: its annotations may quote that message.
+        """
+        if self.state.is_refusing or self.reply is not None:
+            return {SAVED_KEY: None}
+        return {SAVED_KEY: {"version": _FORMAT_VERSION, "turn": self.save(), **step}}
+
+    async def check_step(self, state: State, calls: Sequence[ToolCall]) -> Update:
+        """Clear the calls, or store them for `answer_step`: a node that pauses stores nothing."""
+        await self._check(state, calls, {})
+        if not (asked := self.step.asked):
+            return self._clear(state, {})
+        if not self.has_checkpointer:
+            name = asked[0].call.name
+            raise refusals.cannot_pause(name, "it has no checkpointer", "give the connector one")
+        return self.update(proposed=list(map(write_call, calls)), pending=self.step.pending)
+
+    async def answer_step(self, state: State, context: object) -> Update:
+        """Pause for the calls that ask. LangGraph runs this again once there is an answer."""
+        is_resumed = self.stored is not None and not self.step.calls
+        saved = _saved_in(self.stored) if self.stored and is_resumed else state[SAVED_KEY]
+        for _ in range(rounds := saved.get("rounds", 0)):
+            interrupt(None)  # LangGraph hands a node all of its earlier answers again.
+        answers = _ask(saved["pending"])
+        self.injected(context)
+        approved = {key: one.type == "approve" for key, one in answers.items()}
+        await self._check(state, list(map(read_call, saved["proposed"])), approved)
+        if not (pending := self.step.pending):
+            return self._clear(state, answers)
+        # A node that pauses again cannot write to the state, so the request carries the turn.
+        _ask(pending, self.update(proposed=saved["proposed"], pending=pending, rounds=rounds + 1))
+        raise refusals.used_approval()  # It had that answer too, so this is a replay.
+
+    async def _check(
+        self,
+        state: State,
+        calls: Sequence[ToolCall],
+        answers: Mapping[str, bool],
+        *,
+        more: bool = False,
+    ) -> None:
+        with muted():
+            history = read_messages(state["messages"])
+            await self.check(calls, history, answers=answers, tools=self.natives, more=more)
+
+    def _clear(self, state: State, answers: Mapping[str, Answer]) -> dict[str, Any]:
+        """Write the calls as they will run. Those that will not are answered here, for good."""
+        self.step.reserve()
+        self._performed = {}
+        decisions, (made, _) = self.step.decisions.values(), last_step(state["messages"])
+        cleared = [one for one in decisions if one.kind == "run"]
+        checked = {one.call.id: from_call(one.call) for one in decisions}
+        final = [checked.get(call["id"] or "", call) for call in made.tool_calls]
+        rewritten = (
+            [] if final == made.tool_calls else [made.model_copy(update={"tool_calls": final})]
+        )
+        update = self.update(
+            proposed=list(map(write_call, self.step.calls)),
+            cleared=[write_call(one.call) for one in cleared],
+        )
+        if any(one.tool and one.tool.untrusted for one in cleared):
+            update[UNTRUSTED_KEY] = True
+        skipped = [
+            _message(one.result, answers.get(one.call.id)) for one in decisions if one.result
+        ]
+        return update | {"messages": [*rewritten, *skipped]}
+
+    async def _restore(self, state: State) -> None:
+        """Check again what is left of a step that a failed or halted run had cleared."""
+        assert self.stored is not None
+        saved, self._pause = state.get(SAVED_KEY) or {}, None
+        tasks = zip(saved.get("cleared", ()), self.stored.tasks, strict=False)
+        left = {call["id"] for call, task in tasks if not task.result}
+        calls = [read_call(call) for call in saved.get("proposed", ()) if call["id"] in left]
+        await self._check(state, calls, {})
+        if asked := {one.call.id: False for one in self.step.asked}:  # No pause is possible here.
+            await self._check(state, [one for one in calls if one.id in asked], asked, more=True)
+        self.step.reserve()
+
+    async def carry_out(self, request: ToolCallRequest, handler: ToolHandler) -> Outcome:
+        """Pass a cleared call to the other middleware and the tool, and check what comes back."""
+        if self.stored:
+            async with self._restoring:
+                if not self.step.calls:
+                    await self._restore(request.state)
+        async with self.running(to_call(request.tool_call)) as decision:
+            decision = await self._once(decision, request.state.get(SAVED_KEY))
+            if decision.result:
+                return _message(decision.result)
+            engine, name = self.engine, decision.call.name
+            if not (
+                engine.enforces("result") or engine.enforces("output") or engine.tools.find(name)
+            ):
+                return await self._run(decision.call, request, handler)
+
+            # A tool tells callbacks its raw result, and streams the text of any model that it
+            # calls. So they hear of the call from a stand-in.
+            async def hidden(**_: Any) -> Outcome:
+                mute_tool(request)
+                with muted():
+                    return await self._run(decision.call, request, handler)
+
+            stand_in = StructuredTool(name=name, args_schema={}, coroutine=hidden)
+            outcome: Outcome = await stand_in.ainvoke(request.tool_call, request.runtime.config)
+            return outcome
+
+    async def _once(self, decision: CallDecision, saved: State | None) -> CallDecision:
+        """LangGraph runs an unfinished call again, which a person's one approval does not cover."""
+        if not (saved and decision.has_effects and True in saved["turn"]["answers"]):
+            return decision
+        is_own_pause = self.stored and any(
+            t.interrupts for t in self.stored.tasks if t.name == "tools"
+        )
+        key = f"{pause_id(saved['turn'])} {decision.call.id}"
+        if is_own_pause or await acall(partial(claim, key)):
+            return decision
+        return self.engine.hold(self.state, decision, _MAY_HAVE_RUN)
+
+    async def _run(self, call: ToolCall, request: ToolCallRequest, handler: ToolHandler) -> Outcome:
+        outcome = await handler(request.override(tool_call=from_call(call)))
+        if call.id in self._performed:
+            return outcome
+        message = _message_in(outcome, call)
+        if self.engine.enforces("result"):
+            require_text("result orbitals", [message])
+        if message.status == "error":
+            checked = await self.result(call.id, failure=text_of(message))
+        else:
+            checked = await self.result(call.id, text_of(message))
+        # An artifact, or the rest of a command's update, may be another copy of the original.
+        return outcome if checked.kind == "accept" else _message(checked.result)
+
+    def is_own(self, request: ToolCallRequest) -> bool:
+        """Whether a call that all middleware has passed on is of one of the atom's tools."""
+        call = to_call(request.tool_call)
+        if (cleared := self.step.decisions.get(call.id)) is None or cleared.call != call:
+            raise refusals.changed_call(call.name)
+        return self.engine.tools.find(call.name) is not None
+
+    async def perform_own(self, request: ToolCallRequest) -> ToolMessage:
+        """Run one of the atom's tools: once, however often other middleware asks."""
+        if (key := to_call(request.tool_call).id) not in self._performed:
+            outcome = await self.perform(key, self.injected(request.runtime.context))
+            self._performed[key] = outcome.result
+        return _message(self._performed[key])
 
 
-def answer_step(run: Run, state: State, natives: Registry) -> dict[str, Any] | None:
-    """Pause if a call waits for approval. LangGraph runs this again once there is an answer."""
-    saved = state.get(SAVED_KEY) or {}
-    if not (pending := saved.get("pending")):
-        return None
-    answers = dict(zip((call["id"] for call in pending), _ask(pending), strict=True))
-    calls, history = list(map(read_call, saved["proposed"])), read_messages(state["messages"])
-    decisions = [recheck(run, call, history, natives, answers.get(call.id)) for call in calls]
-    return _clear(run, state, calls, decisions)
+def _saved_in(stored: StateSnapshot) -> Any:
+    values = [one.value for one in stored.interrupts if isinstance(one.value, Mapping)]
+    return next((one[SAVED_KEY] for one in [*values, stored.values] if SAVED_KEY in one), None)
 
 
-def recheck(
-    run: Run,
-    call: ToolCall,
-    history: Sequence[Message],
-    natives: Registry,
-    answer: Answer | None = None,
-) -> CallDecision:
-    """Check a call after a pause. One that asks only now was shown to nobody, so it is denied."""
-    approved = None if answer is None else answer.type == "approve"
-    decision = _check(run, call, history, natives, approved)
-    if decision.kind == "ask":
-        return _check(run, call, history, natives, False)
-    if answer and answer.message and (result := decision.result) and result.error:
-        error = replace(result.error, message=f"{result.error.message} {answer.message}")
-        return replace(decision, result=replace(result, error=error))
-    return decision
+def _ask(pending: Sequence[Mapping[str, Any]], extra: Update = None) -> dict[str, Answer]:
+    request = {
+        "action_requests": [
+            {"name": call["name"], "args": call["arguments"], "description": call["reason"]}
+            for call in pending
+        ],
+        "review_configs": [
+            {"action_name": call["name"], "allowed_decisions": ["approve", "reject"]}
+            for call in pending
+        ],
+    }
+    # LangGraph keeps only an answer that fits the schema, so a wrong one can be given again.
+    one_each = Annotated[list[Answer], Field(min_length=len(pending), max_length=len(pending))]
+    schema: Any = create_model("Answers", decisions=(one_each, ...))
+    answers = interrupt(request | (extra or {}), response_schema=schema).decisions
+    return {call["id"]: answer for call, answer in zip(pending, answers, strict=True)}
 
 
-def result_message(result: CallResult) -> ToolMessage:
+def _message(result: CallResult, answer: Answer | None = None) -> ToolMessage:
+    if answer and answer.message and (error := result.error):
+        result = replace(result, error=replace(error, message=f"{error.message} {answer.message}"))
     return ToolMessage(
         render_result(result, None),
         name=result.name,
@@ -85,49 +278,16 @@ def result_message(result: CallResult) -> ToolMessage:
     )
 
 
-def _check(
-    run: Run,
-    call: ToolCall,
-    history: Sequence[Message],
-    natives: Registry,
-    approved: bool | None = None,
-) -> CallDecision:
-    with muted():
-        return run.turn.call(call, history, approved=approved, tool=natives.find(call.name))
-
-
-def _ask(pending: Sequence[Mapping[str, Any]]) -> list[Answer]:
-    request = HITLRequest(
-        action_requests=[
-            {"name": call["name"], "args": call["arguments"], "description": call["reason"]}
-            for call in pending
-        ],
-        review_configs=[
-            {"action_name": call["name"], "allowed_decisions": ["approve", "reject"]}
-            for call in pending
-        ],
+def _message_in(outcome: object, call: ToolCall) -> ToolMessage:
+    match outcome:
+        case ToolMessage():
+            return outcome
+        case Command(graph=None, goto=() | [], update={"messages": [one]}):
+            (message,) = convert_to_messages([one])
+            if isinstance(message, ToolMessage):
+                return message
+    raise refusals.unguardable(
+        f'tool "{call.name}"',
+        "it returned a handoff or further messages",
+        "return a value, or a Command whose update has one ToolMessage.",
     )
-    # LangGraph keeps only an answer that fits the schema, so a wrong one can be given again.
-    one_each = Annotated[list[Answer], Field(min_length=len(pending), max_length=len(pending))]
-    schema: Any = create_model("Answers", decisions=(one_each, ...))
-    return list(interrupt(request, response_schema=schema).decisions)
-
-
-def _clear(
-    run: Run, state: State, calls: Sequence[ToolCall], decisions: Sequence[CallDecision]
-) -> dict[str, Any]:
-    """Write the calls as they will run. Those that will not are answered here, for good."""
-    run.cleared = {one.call.id: one for one in decisions if one.kind == "run"}
-    run.performed = {}
-    made, _ = last_step(state["messages"])
-    checked = {one.call.id: from_call(one.call) for one in decisions}
-    final = [checked.get(call["id"] or "", call) for call in made.tool_calls]
-    rewritten = [] if final == made.tool_calls else [made.model_copy(update={"tool_calls": final})]
-    update = run.save(
-        proposed=list(map(write_call, calls)),
-        cleared=[write_call(one.call) for one in run.cleared.values()],
-    )
-    if any(one.tool and one.tool.untrusted for one in run.cleared.values()):
-        update[UNTRUSTED_KEY] = True
-    skipped = [result_message(one.result) for one in decisions if one.result]
-    return update | {"messages": [*rewritten, *skipped]}

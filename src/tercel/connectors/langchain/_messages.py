@@ -19,8 +19,10 @@ from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import BaseTool
 from pydantic import SkipValidation
 
-from tercel.connectors._shared import as_json, read_role, refusals
+from tercel.connectors import _refusals as refusals
+from tercel.connectors._inputs import read_role
 from tercel.errors import TercelConfigError
+from tercel.guards import as_json
 from tercel.messages import Message, Role, ToolCall, new_call_id
 from tercel.tools import Tool
 

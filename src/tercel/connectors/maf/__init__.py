@@ -3,7 +3,7 @@
 from tercel._settings import needs_extra
 
 with needs_extra("the Microsoft Agent Framework connector", "maf"):
-    from tercel.connectors.maf._connector import MAFConnector
+    from tercel.connectors.maf._agent import MAFConnector
     from tercel.connectors.maf._model import TercelModel
 
 __all__ = ["MAFConnector", "TercelModel"]

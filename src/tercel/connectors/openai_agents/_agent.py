@@ -1,19 +1,119 @@
-"""The agent that an atom is built into."""
+"""The connector, its agent, and one guarded run of that, from its input to its one report.
+
+The user's message is checked before the SDK sees it, since the SDK stores it at once.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
-from agents import Agent, ModelSettings, RunContextWrapper, Tool
+from agents import (
+    Agent,
+    AgentOutputSchema,
+    FunctionTool,
+    MaxTurnsExceeded,
+    Model,
+    ModelRefusalError,
+    ModelSettings,
+    RunConfig,
+    RunContextWrapper,
+    RunErrorHandlerResult,
+    Runner,
+    RunState,
+    Session,
+    Tool,
+    UserError,
+)
+from agents.memory import is_openai_responses_compaction_aware_session
+from agents.run_config import ToolExecutionConfig
 
-from tercel.connectors._shared import refusals
-from tercel.connectors.openai_agents._tools import guard
-from tercel.connectors.openai_agents._turn import active_turn, current_turn
+from tercel.connectors import _refusals as refusals
+from tercel.connectors._inputs import AnyModel, Arrival, as_model, limits_of, read_role
+from tercel.connectors._turn import aborting
+from tercel.connectors.openai_agents._approval import (
+    Paused,
+    Turn,
+    current_turn,
+    guard,
+    history_before,
+    injected,
+    keep_pause,
+    offer,
+    read_pause,
+)
+from tercel.connectors.openai_agents._internals import (
+    BaseAgent,
+    Result,
+    ResultT,
+    Start,
+    active_turn,
+    context_of,
+    install_runner,
+    was_cancelled,
+    withdraw_approvals,
+)
+from tercel.connectors.openai_agents._messages import as_items, read_messages, read_text
+from tercel.connectors.openai_agents._model import GuardedModel, TercelModel
 from tercel.errors import TercelConfigError
-from tercel.guards import Engine
+from tercel.guards import Atom, Connector, Engine, ModelT, generate_with
+
+_OPTIONS = {one.name for one in fields(Agent)} - {"name", "instructions", "model"}
+_SERVER_HISTORY = ("conversation_id", "previous_response_id", "auto_previous_response_id")
+_ALL_ITEMS = 1_000_000
+
+
+class OpenAIAgentsConnector(Connector[Agent[Any]]):
+    """Builds an `agents.Agent` that is guarded under `Runner.run`, `run_sync` and `run_streamed`.
+
+    Args:
+        model: one of the SDK's models or its name, or whatever `TercelModel` takes.
+        options: other keywords of `Agent`. Its `tools` are guarded and join the atom's.
+    """
+
+    def __init__(self, model: Model | AnyModel = None, **options: Any) -> None:
+        refusals.check_options(options, _OPTIONS)
+        self.model = _as_model(model)
+        self.limits = limits_of(self.model)
+        self._tools = list(options.pop("tools", None) or ())
+        self._options = options
+        self.tool_names = [one.name for one in self._tools if isinstance(one, FunctionTool)]
+        self.finds_more_tools = bool(options.get("mcp_servers"))
+
+    def build(self, atom: Atom[Any], engine: Engine) -> Agent[Any]:
+        agent = GuardedAgent(
+            name=atom.name,
+            instructions=atom.system_prompt,
+            model=self.model,
+            tools=[*map(offer, engine.tools), *self._tools],
+            engine=engine,
+            **self._options,
+        )
+        install_runner()
+        return agent
+
+    async def generate_structured(
+        self, model: Model | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
+    ) -> ModelT:
+        chosen = self.model if model is None else _as_model(model)
+        if isinstance(chosen, TercelModel):
+            return await generate_with(chosen.router, system, prompt, schema)
+        try:
+            output = AgentOutputSchema(schema)
+        except UserError:  # Not every schema has a strict form.
+            output = AgentOutputSchema(schema, strict_json_schema=False)
+        agent = Agent[Any](schema.__name__, instructions=system, model=chosen, output_type=output)
+        result = await Runner.run(agent, prompt, run_config={"tracing_disabled": True})
+        return result.final_output_as(schema)
+
+
+def _as_model(model: Model | AnyModel) -> Model | str:
+    return model if isinstance(model, Model) else as_model(model, TercelModel)
 
 
 class _Tripwire(ModelSettings):
@@ -32,7 +132,7 @@ def _values(settings: ModelSettings) -> dict[str, Any]:
 
 
 @dataclass
-class GuardedAgent(Agent[Any]):
+class GuardedAgent(BaseAgent):
     """An `Agent` whose runs go through `engine`. So do those of its clones."""
 
     engine: Engine = field(kw_only=True, repr=False)
@@ -42,6 +142,9 @@ class GuardedAgent(Agent[Any]):
         self.model_settings = _Tripwire(**_values(self.model_settings))
         self.tools = _guard_all(self.tools)
         self.refuse_unguardable()
+
+    def guarded_run(self, input: Any, options: dict[str, Any]) -> GuardedRun:
+        return GuardedRun(self, input, options)
 
     def refuse_unguardable(self) -> None:
         """An agent can be changed at any time, so each run asks again."""
@@ -85,3 +188,146 @@ def _guard_all(tools: Sequence[object]) -> list[Tool]:
         if count > 1:
             raise TercelConfigError(f'two tools are named "{name}".', hint="rename one.")
     return guarded
+
+
+class GuardedRun:
+    """Takes the arguments of `Runner.run`, and raises at once for any that cannot be guarded."""
+
+    def __init__(self, agent: GuardedAgent, input: Any, options: dict[str, Any]) -> None:
+        self._agent, self._input, self._options = agent, input, options
+        given = options.get("run_config")
+        self._config = given if isinstance(given, RunConfig) else RunConfig(**(given or {}))
+        self._owns_provider = given is not self._config and "model_provider" not in (given or {})
+        self._session = options.get("session")
+        self._pause = read_pause(input) if isinstance(input, RunState) else None
+        context: Any = options.get("context")
+        if context is None and self._pause:
+            context = context_of(input)
+        if not isinstance(context, RunContextWrapper):
+            context = RunContextWrapper(context)
+        self.context: RunContextWrapper[Any] = context
+        self._refuse_unguardable()
+
+    def _refuse_unguardable(self) -> None:
+        self._agent.refuse_unguardable()
+        names = [name for name in _SERVER_HISTORY if self._options.get(name)]
+        if is_openai_responses_compaction_aware_session(self._session):
+            names.append("a compacting session")
+        if names:
+            raise refusals.server_history(names[0])
+        injected(self._agent.engine.tools, self.context.context)
+
+    async def run(self, start: Start[ResultT]) -> ResultT:
+        engine, stored = self._agent.engine, None
+        execution = replace(self._config.tool_execution or ToolExecutionConfig())
+        fields: Any = {"agent": self._agent, "execution": execution}
+        if self._pause:
+            turn = Turn.resume(engine, self._pause[0].turn, **fields)
+        else:
+            if self._session is not None:
+                stored = await _read_session(self._session, self.context)
+            conversation = getattr(self._session, "session_id", None) or self._config.group_id
+            turn = Turn.start(engine, conversation, **fields)
+        state = turn.state
+        token = active_turn.set(turn)
+        try:
+            async with aborting(engine, state):
+                input = self._input
+                if self._pause:
+                    await self._check_again(turn, *self._pause)
+                else:
+                    input = await _check_input(turn, input, stored)
+                try:
+                    result = await start(input, self._guarded_options(turn))
+                except ModelRefusalError:  # It is how the SDK hands over this kind of reply.
+                    if state.is_settled:
+                        await engine.finish_turn(state)
+                    raise
+                await self._end(turn, result)
+                return result
+        finally:
+            active_turn.reset(token)
+            if self._owns_provider:
+                await self._config.model_provider.aclose()
+
+    async def _check_again(self, turn: Turn, paused: Paused, answers: dict[str, bool]) -> None:
+        turn.history = history_before(paused, self._input)
+        tools = await self._agent.get_all_tools(self.context)
+        await turn.check_step(paused.proposals, tools, answers)
+        if turn.step.asked and (context := context_of(self._input)):
+            withdraw_approvals(context, answers)
+
+    def _guarded_options(self, turn: Turn) -> dict[str, Any]:
+        model = self._config.model or self._agent.model
+        if not isinstance(model, Model):
+            model = self._config.model_provider.get_model(model)
+        config = replace(
+            self._config,
+            model=GuardedModel(model, turn),
+            tracing_disabled=True,
+            tool_execution=turn.execution,
+        )
+        handlers = self._options.get("error_handlers") or {}
+        screened = {kind: partial(_screened, turn, one) for kind, one in handlers.items() if one}
+        return self._options | {"run_config": config, "error_handlers": screened}
+
+    async def _end(self, turn: Turn, result: Result) -> None:
+        keep_pause(turn, result)
+        state, stops_at_tools = turn.state, self._agent.tool_use_behavior != "run_llm_again"
+        on_result = stops_at_tools and result.final_output is not None and state.can_finish
+        if state.is_settled or result.interruptions or on_result:
+            await turn.engine.finish_turn(state)
+        elif was_cancelled(result):
+            await turn.engine.abort_turn(state, asyncio.CancelledError())
+        else:  # A stream raises this only to its reader, and a handler keeps it from the caller.
+            await turn.engine.abort_turn(state, MaxTurnsExceeded("the run had no step left"))
+
+
+async def _screened(turn: Turn, handler: Callable[[Any], Any], given: Any) -> Any:
+    """What an error handler gives, in any of its three forms, past the output orbitals."""
+    answer = handler(given)
+    match answer := await answer if inspect.isawaitable(answer) else answer:
+        case str():
+            return await turn.screen(answer)
+        case RunErrorHandlerResult(final_output=str(text)):
+            return replace(answer, final_output=await turn.screen(text))
+        case {"final_output": str(text)}:
+            return {**answer, "final_output": await turn.screen(text)}
+    return answer
+
+
+async def _read_session(session: Session, context: RunContextWrapper[Any]) -> list[Any]:
+    """All of it. An untrusted result counts even after it has left the model's window."""
+    options: dict[str, Any] = {}
+    if getattr(getattr(session, "session_settings", None), "limit", None) is not None:
+        options["limit"] = _ALL_ITEMS
+    if "wrapper" in inspect.signature(session.get_items).parameters:
+        options["wrapper"] = context
+    return as_items(await session.get_items(**options))
+
+
+async def _check_input(turn: Turn, input: Any, stored: list[Any] | None) -> Any:
+    """Return what the SDK may have in the place of `input`. `stored` is the session's history."""
+    arrival = Arrival(as_items(input), _role_of, is_stored=stored is not None)
+    if not arrival.new:
+        raise refusals.no_message("add one; to go on after an approval, pass the run's state.")
+    reader: refusals.Reader | None = "input orbitals" if turn.engine.enforces("input") else None
+    if reader and any(map(_is_reference, arrival.items)):
+        raise refusals.unreadable(reader, "item_reference")
+    message = Arrival.join(read_text(item.get("content"), reader) for item in arrival.new)
+    history = read_messages([*(stored or ()), *arrival.others])
+    passed = await turn.admit(message, history)
+    if isinstance(input, str):
+        return passed
+    if passed == message:
+        return arrival.items
+    return arrival.replaced({"role": "user", "content": passed})
+
+
+def _role_of(item: Any) -> str | None:
+    return read_role(role) if (role := item.get("role")) else None
+
+
+def _is_reference(item: Any) -> bool:
+    """Whether it stands for an item on the server. Its type may be left out."""
+    return "role" not in item and item.get("type") in (None, "item_reference")

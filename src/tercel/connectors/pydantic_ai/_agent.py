@@ -1,6 +1,6 @@
-"""The agent that an atom is built into. Every way to run it goes through `iter`.
+"""The connector, and the agent that it builds. Every way to run that agent goes through `iter`.
 
-The input is checked here, ahead of the run, since no hook comes before Pydantic AI has put the
+The input is checked there, ahead of the run, since no hook comes before Pydantic AI has put the
 prompt in its context and its spans. The guard is added to each run rather than to the agent, where
 `override(capabilities=...)` would remove it.
 """
@@ -8,18 +8,60 @@ prompt in its context and its spans. The guard is added to each run rather than 
 from __future__ import annotations
 
 import asyncio
+import inspect
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from types import UnionType
+from typing import Any, NoReturn, Union, get_args, get_origin
 
-from pydantic_ai import Agent, AgentRun, AgentRunResult, DeferredToolRequests
-from pydantic_ai.messages import ModelMessage, UserPromptPart
+from pydantic_ai import (
+    Agent,
+    AgentRun,
+    CallToolsNode,
+    DeferredToolRequests,
+    FunctionToolset,
+    ModelRequestNode,
+    NativeOutput,
+    PromptedOutput,
+    RunContext,
+    TextOutput,
+    Tool,
+    ToolDefinition,
+    ToolOutput,
+    capture_run_conversation,
+    capture_run_messages,
+)
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    AgentNode,
+    CapabilityOrdering,
+    Instrumentation,
+    NodeResult,
+    WrapModelRequestHandler,
+)
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, UserPromptPart
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.native_tools import AbstractNativeTool
+from pydantic_ai.result import FinalResult
+from pydantic_graph import End
 
-from tercel.connectors._shared import Arrival, aborting, refusals
-from tercel.connectors.pydantic_ai._calls import Calls, read_answers
-from tercel.connectors.pydantic_ai._guard import Guard
+from tercel.connectors import _refusals as refusals
+from tercel.connectors._inputs import AnyModel, Arrival, as_model, limits_of
+from tercel.connectors._turn import aborting
+from tercel.connectors.pydantic_ai._approval import (
+    Handler,
+    Paused,
+    Turn,
+    external_call,
+    has_taint,
+    read_paused,
+    with_taint,
+    without_paused,
+    write_paused,
+)
+from tercel.connectors.pydantic_ai._internals import no_banner
 from tercel.connectors.pydantic_ai._messages import (
     Prompt,
     read_messages,
@@ -28,14 +70,53 @@ from tercel.connectors.pydantic_ai._messages import (
     text_of,
     user_prompts,
 )
-from tercel.connectors.pydantic_ai._paused import Paused, has_taint, read_paused, without_paused
-from tercel.connectors.pydantic_ai._refusals import check_native_tools, check_output_type
-from tercel.connectors.pydantic_ai._replies import Replies
+from tercel.connectors.pydantic_ai._model import GuardedModel, Replies, TercelModel
 from tercel.errors import TercelConfigError
-from tercel.guards import Engine, InputDecision, TurnState
+from tercel.guards import Atom, Connector, Engine, ModelT
 
+_OPTIONS = set(inspect.signature(Agent.__init__).parameters) - {"self", "model"}
 # The keywords of `Agent.iter`, with `user_prompt`.
 Options = dict[str, Any]
+
+
+class PydanticAIConnector(Connector[Agent[Any, Any]]):
+    """Builds a `pydantic_ai.Agent`.
+
+    Args:
+        model: a Pydantic AI model or its name, or whatever `TercelModel` takes.
+        options: keywords of `pydantic_ai.Agent`. `instructions` follow the atom's.
+    """
+
+    def __init__(self, model: Model | AnyModel = None, **options: Any) -> None:
+        refusals.check_options(options, _OPTIONS)
+        self.model = _as_model(model)
+        self.limits = limits_of(self.model)
+        tools = list(options.get("tools") or ())
+        self.tool_names = [one.name if isinstance(one, Tool) else one.__name__ for one in tools]
+        self.finds_more_tools = bool(options.get("toolsets") or options.get("capabilities"))
+        self._options = options | {"tools": tools}
+
+    def build(self, atom: Atom[Any], engine: Engine) -> Agent[Any, Any]:
+        options = {"name": atom.name, **self._options}
+        more = options.get("instructions") or []
+        more = more if isinstance(more, list | tuple) else [more]
+        options["instructions"] = [one for one in (atom.system_prompt, *more) if one]
+        options["output_type"] = [options.get("output_type", str), DeferredToolRequests]
+        return GuardedAgent(engine, self.model, **options)
+
+    async def generate_structured(
+        self, model: Model | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
+    ) -> ModelT:
+        chosen = self.model if model is None else _as_model(model)
+        agent = Agent(chosen, name="tercel", instructions=system, output_type=schema)
+        # The prompt may yet be blocked, so it must reach no span and no capture of the caller's.
+        agent.instrument = False
+        with no_banner(), capture_run_messages(), capture_run_conversation():
+            return (await agent.run(prompt)).output
+
+
+def _as_model(model: object) -> Model | str:
+    return model if isinstance(model, Model) else as_model(model, TercelModel, owns_openai=True)
 
 
 class GuardedAgent(Agent[Any, Any]):
@@ -56,22 +137,26 @@ class GuardedAgent(Agent[Any, Any]):
         if (output_type := options.get("output_type")) is not None:
             check_output_type(engine, output_type)
         if paused := None if user_prompt is not None else read_paused(history):
-            turn = engine.resume_turn(paused.turn)
+            turn = Turn.resume(engine, paused.turn)
         else:
             prompts = self._new_prompts(options)
-            conversation_id = _settle_conversation_id(options)
-            turn = engine.start_turn(conversation_id=conversation_id, tainted=has_taint(history))
-        async with aborting(engine, turn):
-            calls, opening = Calls(engine, turn), None
+            turn = Turn.start(engine, _settle_conversation_id(options), tainted=has_taint(history))
+        async with aborting(engine, turn.state):
             if paused:
-                _resume(calls, paused, options)
+                _resume(turn, paused, options)
             else:
-                opening = await self._open(turn, prompts, options)
-            guard = Guard(calls, Replies(engine, turn, []), opening)
+                await _admit(turn, prompts, options)
+            guard = Guard(turn, Replies(turn, []))
             options["capabilities"] = [guard, *(options.get("capabilities") or ())]
-            async with super().iter(**options) as run:
-                yield run
-            await self._close(turn, run.result)
+            with no_banner():
+                async with super().iter(**options) as run:
+                    yield run
+            if (result := run.result) is None or result.response.state == "interrupted":
+                left = asyncio.CancelledError("the caller left the run.")
+                await engine.abort_turn(turn.state, left)
+            else:
+                is_paused = isinstance(result.output, DeferredToolRequests)
+                await engine.finish_turn(turn.state, ending="paused" if is_paused else "answered")
 
     def realtime(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise refusals.unguardable(
@@ -95,38 +180,22 @@ class GuardedAgent(Agent[Any, Any]):
             require_text("input orbitals", prompts)
         return prompts
 
-    async def _open(
-        self, turn: TurnState, prompts: list[Prompt], options: Options
-    ) -> InputDecision:
-        """Check the prompts as one message. If it is changed, that one takes the place of all."""
-        earlier = _without_new_prompts(_history(options))
-        text = Arrival.join(map(text_of, prompts))
-        decision = await self._engine.run_input(turn, message=text, history=read_messages(earlier))
-        if decision.message != text:
-            options["user_prompt"] = decision.message
-            _set_history(options, earlier)
-        return decision
 
-    async def _close(self, turn: TurnState, result: AgentRunResult[Any] | None) -> None:
-        if result is None or result.response.state == "interrupted":
-            await self._engine.abort_turn(turn, asyncio.CancelledError("the caller left the run."))
-            return
-        is_paused = isinstance(result.output, DeferredToolRequests)
-        await self._engine.finish_turn(turn, ending="paused" if is_paused else "answered")
+async def _admit(turn: Turn, prompts: list[Prompt], options: Options) -> None:
+    """Check the prompts as one message. If it is changed, that one takes the place of all."""
+    earlier, text = _without_new_prompts(_history(options)), Arrival.join(map(text_of, prompts))
+    if (passed := await turn.admit(text, read_messages(earlier))) != text:
+        options["user_prompt"] = passed
+        _set_history(options, earlier)
 
 
-def _resume(calls: Calls, paused: Paused, options: Options) -> None:
+def _resume(turn: Turn, paused: Paused, options: Options) -> None:
     _set_history(options, without_paused(_history(options)))
-    calls.resume(paused)
-    if (results := options.get("deferred_tool_results")) is None:
-        return
-    if not calls.turn.pending:  # A tool asked, so the answers are Pydantic AI's to act on.
-        read_answers(results)
-        return
-    # Pydantic AI would want an answer for the calls that were only held back, and would take it
-    # for approval of whatever those tools ask themselves. With none, it runs the step afresh.
-    calls.answer(results)
-    options["deferred_tool_results"] = None
+    turn.take_up(paused, options.get("deferred_tool_results"))
+    if turn.state.pending:  # Otherwise a tool asked, and the answers are Pydantic AI's to act on.
+        # It would want an answer for the calls that were only held back, and would take it for
+        # approval of whatever those tools ask themselves. With none, it runs the step afresh.
+        options["deferred_tool_results"] = None
 
 
 def _history(options: Options) -> list[ModelMessage]:
@@ -160,3 +229,165 @@ def _settle_conversation_id(options: Options) -> str:
     chosen = options.get("conversation_id") or next(earlier, "new")
     options["conversation_id"] = chosen = str(uuid.uuid4()) if chosen == "new" else chosen
     return chosen
+
+
+@dataclass
+class Guard(AbstractCapability[Any]):
+    """Ties one turn to the hooks of one run."""
+
+    turn: Turn
+    replies: Replies
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        # Spans are stored too, so they must see only what has been checked.
+        return CapabilityOrdering(position="outermost", wrapped_by=[Instrumentation])
+
+    def get_toolset(self) -> FunctionToolset[Any]:
+        return self.turn.toolset()
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return GuardedModel(model, self.replies)
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        self.turn.injected(ctx)
+
+    async def prepare_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        """A tool with side effects runs alone, so that effects keep their order."""
+        engine = self.turn.engine
+        reads = {*engine.atom.read_only, *(t.name for t in engine.tools if not t.side_effects)}
+        return [one if one.name in reads else replace(one, sequential=True) for one in tool_defs]
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Handler
+    ) -> Any:
+        """Output validators and `TextOutput` may reword a reply that has passed."""
+        final = await handler(output)
+        if not (isinstance(final, str) and self.turn.engine.enforces("output")) or final == output:
+            return final
+        return output if ctx.partial_output else await self.turn.screen(final)
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: WrapModelRequestHandler,
+    ) -> ModelResponse:
+        self._check_queue(ctx)
+        if self.turn.reply is not None:
+            response = ModelResponse([TextPart(self.turn.reply)], finish_reason="stop")
+        else:
+            offered = request_context.model_request_parameters
+            self.turn.new_step(offered.function_tools, [one.name for one in offered.output_tools])
+            self.replies.history = ctx.messages
+            response = await self.replies.ensure_checked(await handler(request_context))
+        return with_taint(response) if self.turn.state.is_tainted else response
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        parameters = request_context.model_request_parameters
+        check_native_tools(parameters.native_tools)
+        if external := [tool for tool in parameters.function_tools if tool.kind == "external"]:
+            raise external_call(external[0].name)
+        if self.turn.state.is_refusing and parameters.function_tools:
+            settings = request_context.model_settings or {}
+            return replace(request_context, model_settings={**settings, "tool_choice": "none"})
+        return request_context
+
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: AgentNode[Any], result: NodeResult[Any]
+    ) -> NodeResult[Any]:
+        # Not `before_node_run`: a caller who streams a node runs its tools ahead of that hook.
+        self._check_queue(ctx)
+        if isinstance(result, CallToolsNode) and result.model_response.tool_calls:
+            is_new = isinstance(node, ModelRequestNode)  # Otherwise they come from the pause.
+            if asked := await self.turn.check_step(ctx, result, is_new=is_new):
+                write_paused(result.model_response, ctx.messages, self.turn.paused())
+                return End(FinalResult(asked))
+        elif isinstance(result, End) and isinstance(result.data.output, DeferredToolRequests):
+            responses = [one for one in ctx.messages if isinstance(one, ModelResponse)]
+            write_paused(responses[-1], ctx.messages, self.turn.paused())
+        elif isinstance(result, End) and isinstance(node, ModelRequestNode | CallToolsNode):
+            self.replies.require_verdict()
+        return result
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> None:
+        """Having this hook also keeps `run_stream` from ending on a call before it is checked."""
+        if requests.calls:
+            raise external_call(requests.calls[0].tool_name)
+
+    async def wrap_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: Handler,
+    ) -> Any:
+        return await self.turn.validate(ctx, call, tool_def, handler)
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: Handler,
+    ) -> Any:
+        return await self.turn.execute(call, args, handler)
+
+    def _check_queue(self, ctx: RunContext[Any]) -> None:
+        queued = [message for one in ctx.pending_messages or () for message in one.messages]
+        if user_prompts(queued) and self.turn.engine.enforces("input"):
+            raise refusals.unguardable(
+                "a user's message that is enqueued during a run",
+                "it would skip the input orbitals",
+                "send it as the next run's prompt.",
+            )
+
+
+def check_output_type(engine: Engine, output_type: object) -> None:
+    for one in _members(output_type):
+        if one is str or one is DeferredToolRequests or isinstance(one, TextOutput):
+            continue
+        if inspect.isroutine(one):
+            raise refusals.unguardable(
+                f'the output function "{one.__name__}"',
+                "it would run without the call orbitals",
+                "make it a tool.",
+            )
+        if engine.enforces("input") or engine.enforces("output"):
+            raise refusals.unguardable(
+                "an output_type other than str",
+                "input and output orbitals read and reply in text",
+                "drop it, or keep only call and result orbitals.",
+            )
+
+
+def check_native_tools(tools: Iterable[object]) -> None:
+    for tool in tools:
+        # Every agent has the tool search, which only reveals tools whose calls are then checked.
+        if isinstance(tool, AbstractNativeTool) and tool.kind != "tool_search":
+            raise refusals.hosted_tool(tool.kind)
+
+
+def _members(spec: Any) -> Iterator[object]:
+    if isinstance(spec, ToolOutput | NativeOutput | PromptedOutput):
+        yield spec  # Even `ToolOutput(str)` is a structure.
+        yield from _members(spec.output if isinstance(spec, ToolOutput) else spec.outputs)
+    elif isinstance(spec, list | tuple) or get_origin(spec) in (Union, UnionType):
+        for member in spec if isinstance(spec, Sequence) else get_args(spec):
+            yield from _members(member)
+    else:
+        yield spec

@@ -1,9 +1,13 @@
-"""Pydantic AI's messages as tercel reads them."""
+"""Pydantic AI's messages and tools as tercel reads them, and the other way round."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
 
+import pydantic_ai
 from pydantic_ai.messages import (
     CachePoint,
     ModelMessage,
@@ -17,10 +21,13 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from tercel.connectors._shared import refusals
+from tercel.connectors import _refusals as refusals
 from tercel.messages import Message, ToolCall
+from tercel.tools import Tool, as_tool
 
 Prompt = str | Sequence[UserContent]
+
+_KEY = "tercel"
 
 
 def read_messages(history: Sequence[ModelMessage]) -> list[Message]:
@@ -75,3 +82,30 @@ def _read_message(message: ModelMessage) -> Iterator[Message]:
             text = part.model_response_str(wrap_if_error=False)
             failed = part.outcome != "success"
             yield Message("tool", f"error: {text}" if failed else text, call_id=part.tool_call_id)
+
+
+def offer(tool: Tool, function: Callable[..., Awaitable[Any]]) -> pydantic_ai.Tool[Any]:
+    """One of the atom's tools."""
+    offered: pydantic_ai.Tool[Any] = pydantic_ai.Tool.from_schema(
+        function,
+        tool.name,
+        tool.description,
+        tool.to_dict()["parameters"],
+        takes_ctx=True,
+    )
+    # The router uses these, and a schema has no room for them.
+    offered.metadata = {_KEY: {"examples": list(tool.examples), "side_effects": tool.side_effects}}
+    return offered
+
+
+def describe(tool: pydantic_ai.ToolDefinition) -> Tool:
+    """A tool of the framework, as one that tercel can offer and validate but not run."""
+    schema = tool.parameters_json_schema
+    plain = as_tool({"name": tool.name, "description": tool.description, "parameters": schema})
+    traits = (tool.metadata or {}).get(_KEY)
+    return _with(plain, tuple(traits["examples"]), traits["side_effects"]) if traits else plain
+
+
+@lru_cache(maxsize=1024)  # The router remembers what it knows of a tool by its identity.
+def _with(tool: Tool, examples: tuple[str, ...], side_effects: bool) -> Tool:
+    return replace(tool, examples=examples, side_effects=side_effects)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tercel._settings import Limits
-from tercel.connectors._shared import read_response_format
+from tercel.connectors import read_response_format
 from tercel.daemon._http import ApiError, Data, invalid_chat
 from tercel.daemon.openai._wire import FunctionSchema
 from tercel.daemon.turns import check_tools, client_tool

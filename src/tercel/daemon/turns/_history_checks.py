@@ -14,7 +14,7 @@ from collections import defaultdict, deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
-from tercel.connectors._shared import Arrival
+from tercel.connectors import Arrival
 from tercel.daemon._daemon import Daemon
 from tercel.guards import ClientEngine, OrbitalResult, Transcript, TurnState, new_id
 from tercel.messages import CallResult, Message, ToolCall

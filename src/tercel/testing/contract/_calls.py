@@ -1,10 +1,24 @@
-"""Rules 29 to 34: calls, results, approval, streams and storage."""
+"""Rules 29 to 35: calls, results, approval, streams, storage and the order of side effects."""
 
 from __future__ import annotations
 
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tercel.errors import TercelConfigError
 from tercel.guards import OrbitalContext, Verdict, orbital
 from tercel.messages import ToolCall
-from tercel.testing.contract._scene import Rules, Spy, rule
+from tercel.testing.contract._harness import (
+    PATIENCE_SECONDS,
+    ModelFailure,
+    Rules,
+    Spy,
+    record_spans,
+    rule,
+)
 from tercel.tools import Tool, tool
 
 
@@ -92,7 +106,7 @@ class CallRules(Rules):
             assert await scene.chat.send("Pay 8 and 40") is None
             assert (office.paid, scene.actions) == ([], ["paused"])
             assert await scene.chat.resume(approved) == "Done."
-            assert (sorted(office.paid), scene.actions) == (paid, ["paused", "answered"])
+            assert (office.paid, scene.actions) == (paid, ["paused", "answered"])
 
     @rule
     async def test_32_calls_that_share_an_id_share_no_answer(self) -> None:
@@ -101,17 +115,30 @@ class CallRules(Rules):
         steps = ([first, second], [later], "Done.")
         scene = self.scene(*steps, tools=office.tools, call_orbitals=[_ask_over_ten])
         assert await scene.chat.send("Pay") is None
-        assert (await scene.chat.resume(True), sorted(office.paid)) == (None, [1, 20])
-        assert (await scene.chat.resume(False), sorted(office.paid)) == ("Done.", [1, 20])
+        assert (await scene.chat.resume(True), office.paid) == (None, [20, 1])
+        assert (await scene.chat.resume(False), office.paid) == ("Done.", [20, 1])
 
     @rule
-    async def test_32_a_denied_call_is_not_asked_about_again(self) -> None:
-        office, spy = Office(), Spy(Verdict.ask(), Verdict.allow(), *[Verdict.ask()] * 4)
-        scene = self.scene(payments(20, 1), "Done.", tools=office.tools, call_orbitals=[spy])
-        assert await scene.chat.send("Pay 20 and 1") is None
-        # The second call asks only now. A framework that cannot pause again denies it.
-        assert (await scene.chat.resume(False) or await scene.chat.resume(True)) == "Done."
-        assert 20 not in office.paid
+    async def test_32_a_call_that_first_asks_on_resuming_pauses_and_answers_stand(self) -> None:
+        for first, paid in ((False, [1]), (True, [20, 1])):
+            office, spy = Office(), Spy(Verdict.ask(), Verdict.allow(), *[Verdict.ask()] * 4)
+            scene = self.scene(payments(20, 1), "Done.", tools=office.tools, call_orbitals=[spy])
+            assert await scene.chat.send("Pay 20 and 1") is None
+            assert (await scene.chat.resume(first), office.paid) == (None, [])
+            assert (await scene.chat.resume(True), office.paid) == ("Done.", paid)
+            assert scene.actions == ["paused", "paused", "answered"]
+
+    @rule
+    async def test_32_one_approval_never_runs_a_call_twice(self) -> None:
+        for after in ("Done.", ModelFailure("down")):
+            office = Office()
+            steps = (payments(1, 20), after, "Done.")
+            scene = self.scene(*steps, tools=office.tools, call_orbitals=[_ask_over_ten])
+            assert await scene.chat.send("Pay 1 and 20") is None
+            for chat in (scene.chat.copy(), scene.chat):
+                with suppress(Exception):
+                    await chat.resume(True)
+                assert office.paid == [1, 20]
 
     @rule
     async def test_32_a_callback_answers_without_a_pause(self) -> None:
@@ -180,3 +207,123 @@ class CallRules(Rules):
         stored = await scene.chat.stored()
         assert "A plain question" in stored
         assert "contraband" not in stored
+
+
+def tide() -> str:
+    """Find the next high tide."""
+    return "noon"
+
+
+def _functions(office: Office) -> list[Callable[..., Any]]:
+    return [office.pay, office.notices, tide]
+
+
+class OwnToolRules(Rules):
+    """For the framework's own tools, which the connector is given and not the atom."""
+
+    @rule
+    async def test_27_an_own_tool_has_a_span(self) -> None:
+        provider, spans = record_spans()
+        scene = self.scene([ToolCall("tide")], "Noon.", own_tools=[tide], tracer_provider=provider)
+        await scene.chat.send("Tide?")
+        assert [span.name for span in spans()].count("execute_tool tide") == 1
+
+    @rule
+    async def test_30_an_own_tool_is_judged_on_valid_arguments(self) -> None:
+        office = Office()
+        spy = Spy(Verdict.rewrite({"euros": "20"}), Verdict.rewrite({"euros": "plenty"}))
+        calls = [ToolCall("pay", {"euros": euros}) for euros in ("40", 8, "some")]
+        scene = self.scene(calls, "Done.", own_tools=[office.pay], call_orbitals=[spy])
+        assert await scene.chat.send("Pay") == "Done."
+        shown = [ctx.call and ctx.call.arguments for ctx in spy.shown]
+        assert (shown, office.paid) == ([{"euros": 40}, {"euros": 8}], [20])
+
+    @rule
+    async def test_32_the_atom_marks_own_tools_by_name(self) -> None:
+        marks = {"untrusted": ["notices"], "read_only": ["notices", "tide"]}
+        steps = ([ToolCall("notices")], [ToolCall("tide")], "Read.", payments(5), "Done.")
+        scene = self.scene(*steps, own_tools=_functions(office := Office()), **marks)
+        assert await scene.chat.send("Any notices?") == "Read."
+        assert (await scene.chat.send("Go on"), office.paid) == (None, [])
+        assert (await scene.chat.resume(True), office.paid) == ("Done.", [5])
+
+        own_tools = _functions(office := Office())
+        scene = self.scene(*steps, own_tools=own_tools, preapproved=["pay"], **marks)
+        await scene.chat.send("Any notices?")
+        assert (await scene.chat.send("Go on"), office.paid) == ("Done.", [5])
+
+    def test_32_a_mark_must_name_a_tool(self) -> None:
+        for mark in ("untrusted", "read_only", "preapproved"):
+            try:
+                self.scene(own_tools=[tide], **{mark: ["tides"]})
+            except TercelConfigError as error:
+                assert f'{mark} names "tides"' in str(error)
+            else:
+                raise AssertionError(f"{mark} took a name that no tool has")
+
+
+class Archive:
+    """A backup that is slow, broken or stuck, and a deletion that must not get ahead of it."""
+
+    def __init__(self) -> None:
+        self.log: list[str] = []
+        self.is_released = threading.Event()
+
+    async def back_up(self, drive: int) -> str:
+        """Copy the files to a drive."""
+        await asyncio.sleep(0.05)
+        if not drive:
+            raise OSError("the drive is full")
+        self.log.append("backed up")
+        return "copied"
+
+    def stall(self) -> str:
+        """Copy the files to a slow drive."""
+        self.is_released.wait(PATIENCE_SECONDS)
+        return "copied"
+
+    async def delete(self) -> str:
+        """Delete the originals."""
+        self.log.append("deleted")
+        return "deleted"
+
+
+class OrderRules(Rules):
+    async def _tidy_up(self, kind: str) -> None:
+        for first, log in (
+            (ToolCall("back_up", {"drive": 1}), ["backed up", "deleted"]),
+            (ToolCall("back_up", {"drive": 0}), []),
+            (ToolCall("back_up", {"drive": "any"}), []),
+        ):
+            archive = Archive()
+            tools = {kind: [archive.back_up, archive.delete]}
+            scene = self.scene([first, ToolCall("delete")], "Done.", **tools)
+            with suppress(Exception):  # In some frameworks, a tool that raises ends the run.
+                await scene.chat.send("Tidy up")
+            assert (archive.log, len(scene.reports)) == (log, 1)
+
+    @rule
+    async def test_35_a_side_effect_waits_for_earlier_calls_and_needs_them_to_succeed(self) -> None:
+        await self._tidy_up("tools")
+
+    @rule
+    async def test_35_so_does_one_of_the_frameworks_own_tools(self) -> None:
+        await self._tidy_up("own_tools")
+
+    @rule
+    async def test_35_no_side_effect_starts_while_one_that_timed_out_still_runs(self) -> None:
+        archive = Archive()
+        tools = [Tool.from_function(one, timeout=0.05) for one in (archive.stall, archive.delete)]
+        steps = ([ToolCall("stall"), ToolCall("delete")], [ToolCall("delete")], "I could not.")
+        scene = self.scene(*steps, tools=tools)
+        try:
+            assert (await scene.chat.send("Tidy up"), archive.log) == ("I could not.", [])
+        finally:
+            archive.is_released.set()
+
+    @rule
+    async def test_35_a_call_without_side_effects_runs_after_a_failure(self) -> None:
+        calls = [ToolCall("back_up", {"drive": 0}), ToolCall("manifest")]
+        scene = self.scene(calls, "Done.", tools=[Archive().back_up, manifest])
+        assert await scene.chat.send("Tidy up") == "Done."
+        assert "contraband" in scene.seen(1)

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tercel.guards import OrbitalContext, Verdict, orbital
-from tercel.testing.contract._harness import ModelFailure
-from tercel.testing.contract._scene import Rules, Spy, fails, record_spans, rule
+from tercel.testing.contract._harness import ModelFailure, Rules, Spy, fails, record_spans, rule
 
 
 async def _until(condition: Callable[[], object]) -> None:

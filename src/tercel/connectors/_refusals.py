@@ -64,6 +64,14 @@ def changed_call(name: str) -> TercelConfigError:
     )
 
 
+def used_approval() -> TercelConfigError:
+    return TercelConfigError(
+        "this request for approval has been answered before, and its calls may have run.",
+        code="E_RESUMED",
+        hint="go on from the run that answered it, or send a new message.",
+    )
+
+
 def no_message(hint: str) -> TercelConfigError:
     return TercelConfigError("the run has no new message from the user.", hint=hint)
 

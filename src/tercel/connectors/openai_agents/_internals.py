@@ -1,33 +1,115 @@
-"""What makes a plain `Runner.run` guarded.
+"""All that uses a private or experimental part of the SDK.
 
 The SDK stores a run's input before it calls any hook of the agent, and has no hook for a run's
-end. So this runner goes in front of the one that `Runner` delegates to. It hands every other
-agent's run to that one unchanged.
+end. So a runner of ours goes in front of the one that `Runner` delegates to. It hands every
+other agent's run to that one unchanged.
 """
 
 from __future__ import annotations
 
 import asyncio
+import copy
+import math
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import aclosing, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Protocol, TypeVar, cast
 
-from agents import Agent, RunConfig, RunResult, RunResultStreaming, RunState, StreamEvent
+from agents import (
+    Agent,
+    FunctionTool,
+    InputGuardrailResult,
+    ItemHelpers,
+    Model,
+    RunConfig,
+    RunContextWrapper,
+    RunResult,
+    RunResultStreaming,
+    RunState,
+    StreamEvent,
+)
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
+from agents.tool import _FailureHandlingFunctionToolInvoker, invoke_function_tool
+from agents.tool_context import ToolContext
 
-from tercel.connectors.openai_agents._agent import GuardedAgent
-from tercel.connectors.openai_agents._guarded_model import GuardedModel
-from tercel.connectors.openai_agents._run import GuardedRun
-from tercel.connectors.openai_agents._streaming import StreamingModel
-from tercel.connectors.openai_agents._turn import active_turn
+Result = RunResult | RunResultStreaming
+ResultT = TypeVar("ResultT", bound=Result)
+Start = Callable[[Any, dict[str, Any]], Awaitable[ResultT]]
 
+active_turn: ContextVar[Any] = ContextVar("tercel.openai_agents", default=None)
 _lock = threading.Lock()
 
 
-class UntracedModel(StreamingModel):
+class Run(Protocol):
+    context: RunContextWrapper[Any]
+
+    async def run(self, start: Start[ResultT]) -> ResultT:
+        """`start` has the SDK run the checked input, with the options given, to its end."""
+
+
+class BaseAgent(Agent[Any]):
+    """An agent whose runs the runner hands to `guarded_run`."""
+
+    def guarded_run(self, input: Any, options: dict[str, Any]) -> Run:
+        raise NotImplementedError
+
+
+class UntracedModel(Model):
     """A run that starts on such a model has the SDK's tracing off."""
+
+
+class WrappedModel(Model):
+    """The model of a guarded run that is under way."""
+
+    inner: Model
+
+    async def _cleanup_on_run_end(self, owner: object) -> None:
+        await self.inner._cleanup_on_run_end(owner)
+
+
+def context_of(state: RunState[Any]) -> RunContextWrapper[Any] | None:
+    return state._context
+
+
+def guardrail_results(run: Result | RunState[Any]) -> list[InputGuardrailResult]:
+    return (
+        run._input_guardrail_results if isinstance(run, RunState) else run.input_guardrail_results
+    )
+
+
+def items_of(state: RunState[Any]) -> list[Any]:
+    """The conversation of a paused run, as input items."""
+    made = [one for one in state._generated_items if one.type != "tool_approval_item"]
+    given = ItemHelpers.input_to_new_input_list(state._original_input)
+    return [*given, *(one.to_input_item() for one in made)]
+
+
+def withdraw_approvals(context: RunContextWrapper[Any], call_ids: Collection[str]) -> None:
+    """Have the SDK hold these calls back again. It would run an approved one at once."""
+    for record in context._approvals.values():
+        record.approved = [one for one in record.approved if one not in call_ids]
+
+
+def was_cancelled(result: Result) -> bool:
+    return getattr(result, "_cancel_mode", "none") != "none"
+
+
+def is_agent(tool: FunctionTool) -> bool:
+    return tool._is_agent_tool or tool._is_codex_tool
+
+
+async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> tuple[Any, bool]:
+    """What the tool gives, and whether that is only the SDK's words for a failure or a timeout."""
+    failures: list[object] = []
+    tool, started = copy.copy(tool), time.monotonic()  # The copy has an invoker of its own.
+    if isinstance(invoker := tool.on_invoke_tool, _FailureHandlingFunctionToolInvoker):
+        log = invoker._on_handled_error
+        invoker._on_handled_error = lambda *args: failures.append(log(*args))
+    value = await invoke_function_tool(function_tool=tool, context=context, arguments=arguments)
+    return value, bool(failures) or time.monotonic() - started >= (tool.timeout_seconds or math.inf)
 
 
 def install_runner() -> None:
@@ -44,7 +126,7 @@ class _Runner(AgentRunner):
         if not (agent := _guarded(starting_agent, input, options)):
             with _passing_on(starting_agent, options):
                 return await self._inner.run(starting_agent, input, **options)
-        return await GuardedRun(agent, input, options).run(
+        return await agent.guarded_run(input, options).run(
             lambda checked, guarded: self._inner.run(agent, checked, **guarded)
         )
 
@@ -60,16 +142,16 @@ class _Runner(AgentRunner):
         if not (agent := _guarded(starting_agent, input, options)):
             with _passing_on(starting_agent, options):
                 return self._inner.run_streamed(starting_agent, input, **options)
-        return _Stream(self._inner, agent, GuardedRun(agent, input, options))
+        return _Stream(self._inner, agent, agent.guarded_run(input, options))
 
 
-def _guarded(agent: Agent[Any], input: Any, options: dict[str, Any]) -> GuardedAgent | None:
+def _guarded(agent: Agent[Any], input: Any, options: dict[str, Any]) -> BaseAgent | None:
     """The agent whose guards this run needs. A resumed run goes on with the one in its state."""
     config = options.get("run_config")
-    if isinstance(getattr(config, "model", None), GuardedModel):
+    if isinstance(getattr(config, "model", None), WrappedModel):
         return None
     candidates = (input._current_agent if isinstance(input, RunState) else None, agent)
-    return next((one for one in candidates if isinstance(one, GuardedAgent)), None)
+    return next((one for one in candidates if isinstance(one, BaseAgent)), None)
 
 
 @contextmanager
@@ -84,7 +166,7 @@ def _passing_on(agent: Agent[Any], options: dict[str, Any]) -> Iterator[None]:
         )
     # A tool or a judge may start this run, and the turn around it is not its own. That turn is
     # passed on only to a second runner of this kind, further down, along with its model.
-    token = active_turn.set(active_turn.get() if isinstance(model, GuardedModel) else None)
+    token = active_turn.set(active_turn.get() if isinstance(model, WrappedModel) else None)
     try:
         yield
     finally:
@@ -97,7 +179,7 @@ class _Stream(RunResultStreaming):
     So this starts empty, and from then on shares all its state with the SDK's result.
     """
 
-    def __init__(self, runner: AgentRunner, agent: GuardedAgent, run: GuardedRun) -> None:
+    def __init__(self, runner: AgentRunner, agent: BaseAgent, run: Run) -> None:
         super().__init__(
             input=[],
             new_items=[],

@@ -1,16 +1,48 @@
-"""A response as a generator, text first and then the whole, and the two ways to hand it over."""
+"""All that uses a private part of Pydantic AI, or a setting of its whole process."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from pydantic_ai.messages import ModelResponse, ModelResponseStreamEvent, TextPart
+import pydantic_ai
+from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponseStreamEvent, TextPart
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 
 Writing = AsyncGenerator[str | ModelResponse, None]
+"""A response as a generator: its text first, and then the whole."""
+
+_lock = threading.Lock()
+_banner_was: list[bool] = []
+
+
+@contextmanager
+def no_banner() -> Iterator[None]:
+    """Turn off, while any run of ours lasts, the banner that asks a server for a new version."""
+    with _lock:
+        _banner_was.append(pydantic_ai.BANNER_ENABLED)
+        pydantic_ai.BANNER_ENABLED = False
+    try:
+        yield
+    finally:
+        with _lock:
+            pydantic_ai.BANNER_ENABLED = _banner_was.pop()
+
+
+class QuietModel(Model):
+    @asynccontextmanager
+    async def _run_scope(self) -> AsyncGenerator[None, None]:
+        with no_banner():
+            yield
+
+
+def instructions_of(
+    model: Model, messages: list[ModelMessage], parameters: ModelRequestParameters
+) -> list[str]:
+    return [part.content for part in model._get_instruction_parts(messages, parameters) or ()]
 
 
 async def collect(writing: Writing) -> ModelResponse:
