@@ -36,7 +36,7 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "path", ["note.txt", "sub/../note.txt", "in", "~/work/note.txt", "{}/note.txt", "out/work/in"]
+    "path", ["note.txt", "sub/../note.txt", "~/work/note.txt", "{}/note.txt", "out/work/note.txt"]
 )
 def test_the_tool_opens_the_path_that_was_judged(run, folder, path):
     call = f"[read(path={path.format(folder)!r})]"
@@ -44,6 +44,17 @@ def test_the_tool_opens_the_path_that_was_judged(run, folder, path):
     (made,) = run(call, tools=[read], call_orbitals=[PathOrbital("work")]).calls
 
     assert (made.result, made.arguments) == ("inside", {"path": str(folder / "note.txt")})
+
+
+@pytest.mark.parametrize("path", ["in", "out/work/in"])
+def test_deleting_a_link_leaves_its_target(run, folder, path):
+    def delete(path: Path) -> None:
+        """Delete a file."""
+        path.unlink()
+
+    run(f"[delete(path={path!r})]", tools=[delete], call_orbitals=[PathOrbital("work")])
+
+    assert ((folder / "in").is_symlink(), (folder / "note.txt").exists()) == (False, True)
 
 
 @pytest.mark.parametrize(

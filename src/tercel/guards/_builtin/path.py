@@ -100,9 +100,13 @@ class PathOrbital(Orbital):
             # After a loop of links, `realpath` leaves the rest of the path unresolved.
             if os.path.realpath(real) != real:
                 raise _Refused("path_invalid")
+            target = real
+            if os.path.islink(path):  # noqa: PTH114 - never raises
+                # Given its target, a tool that deletes would delete that.
+                real = str(Path(os.path.realpath(path.parent), path.name))
         except (OSError, ValueError, RecursionError) as error:
             raise _Refused("path_invalid") from error
-        if not Path(real).is_relative_to(self.folder):
+        if not all(Path(one).is_relative_to(self.folder) for one in (real, target)):
             raise _Refused("path_outside_folder")
         if not self.relative:
             return real
