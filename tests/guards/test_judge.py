@@ -5,7 +5,7 @@ import pytest
 from tercel import Agent, Message
 from tercel.backends import Backend, Candidate, Capabilities, Chunk
 from tercel.connectors import NativeConnector
-from tercel.guards import DEFAULT_REFUSAL, JudgeOrbital, check
+from tercel.guards import DEFAULT_REFUSAL, JudgeOrbital, PersonalDataOrbital, check
 from tercel.testing import ScriptedBackend
 
 RULE = "Allow only questions about ships."
@@ -85,3 +85,12 @@ def test_the_default_model_tells_an_insult_from_a_complaint():
     )
     assert check("My parcel is two weeks late and I am not happy.", judge).allowed
     assert check("You are a useless idiot.", judge).reason == "judge_block"
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_judges_own_reply_passes_the_other_output_orbitals(side):
+    verdict = {"explanation": "", "action": "block", "reply": "Not to ada@example.com."}
+    judge = JudgeOrbital(instructions=RULE, model=ScriptedBackend([json.dumps(verdict)]))
+    chains = {"input_orbitals": [], "output_orbitals": [PersonalDataOrbital()]}
+    chains[f"{side}_orbitals"].append(judge)
+    assert Agent(model=ScriptedBackend(["Sent."]), **chains).run("Mail").text == "Not to [EMAIL]."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tercel._lazy import lazy_getattr
-from tercel.agent._native import NativeConnector
+from tercel.agent import NativeConnector
 from tercel.connectors._inputs import Arrival as Arrival
 from tercel.connectors._inputs import read_response_format as read_response_format
 from tercel.connectors._turn import Draft, GuardedTurn, aborting, guarded_response, perform

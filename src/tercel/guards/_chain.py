@@ -62,11 +62,13 @@ class Outcome:
     Attributes:
         ctx: holds what came out of the rewrites.
         stop: the verdict that ended it.
+        is_models: an orbital that calls a model gave `stop`, so that model may have worded it.
         ask: why the first orbital that asks does so, in words for a person.
     """
 
     ctx: OrbitalContext
     stop: Verdict | None = None
+    is_models: bool = False
     ask: str | None = None
     rewritten: bool = False
     guidance: list[str] = field(default_factory=list)
@@ -153,7 +155,7 @@ class Chain:
 def _apply(outcome: Outcome, one: Orbital, verdict: Verdict, after: OrbitalContext) -> bool:
     """Act on `verdict`, and say whether it ends the chain."""
     if verdict.action in ("block", "respond"):
-        outcome.stop = verdict
+        outcome.stop, outcome.is_models = verdict, one.calls_model
     elif verdict.action == "rewrite":
         outcome.ctx, outcome.rewritten = after, True
     elif verdict.action == "ask":

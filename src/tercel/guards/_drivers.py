@@ -16,7 +16,7 @@ from concurrent import futures
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar
 
-from tercel._runtime import call_either, settle, submit, wait
+from tercel._runtime import call_either, drain, settle, submit, wait
 from tercel._settings import require_type
 from tercel.errors import TercelConfigError, TercelError
 from tercel.guards._chain import Approve, Chain, Consult, Failed, Flow, Request
@@ -287,7 +287,7 @@ async def acheck(
     return CheckResult(False, reply, reason=verdict.reason, results=tuple(results))
 
 
-async def drive(flow: Flow[T]) -> T:
+async def drive(flow: Flow[T], *, is_blocking: bool = False) -> T:
     resume: Callable[[Any], Request] = flow.send
     answer: object = None
     while True:
@@ -297,24 +297,15 @@ async def drive(flow: Flow[T]) -> T:
             result: T = stop.value
             return result
         try:
-            answer, resume = await _serve(request), flow.send
+            answer = _serve_blocking(request) if is_blocking else await _serve(request)
+            resume = flow.send
         except BaseException as error:
             answer, resume = error, flow.throw
 
 
 def _block(flow: Flow[T]) -> T:
-    resume: Callable[[Any], Request] = flow.send
-    answer: object = None
-    while True:
-        try:
-            request = resume(answer)
-        except StopIteration as stop:
-            result: T = stop.value
-            return result
-        try:
-            answer, resume = _serve_blocking(request), flow.send
-        except BaseException as error:
-            answer, resume = error, flow.throw
+    result: T = drain(drive(flow, is_blocking=True).__await__())  # It never suspends.
+    return result
 
 
 async def _serve(request: Request) -> object:

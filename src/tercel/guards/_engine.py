@@ -50,6 +50,8 @@ class BaseEngine:
         self._chains = {
             side: Chain(atom.orbitals(side), self._recorder, observe=atom.observe) for side in SIDES
         }
+        plain = [one for one in atom.output_orbitals if not one.calls_model]
+        self._after_judge = Chain(plain, self._recorder, observe=atom.observe)
 
     def enforces(self, side: Side) -> bool:
         """Whether an orbital may stop or change what crosses `side`, and does not only observe."""
@@ -83,13 +85,13 @@ class BaseEngine:
         ctx = turn.context("input", message, history)
         with self._span(turn, ctx) as span:
             outcome = yield from self._chains["input"].run(ctx, span, turn.record)
-            decision = self._decide_input(turn, outcome)
+            decision = yield from self._decide_input(turn, outcome)
             span.set({"tercel.decision.kind": decision.kind})
         if turn.span.wants_content:
             turn.span.set({"tercel.user_message": decision.message})
         return decision
 
-    def _decide_input(self, turn: TurnState, outcome: Outcome) -> InputDecision:
+    def _decide_input(self, turn: TurnState, outcome: Outcome) -> Flow[InputDecision]:
         verdict, placeholder = outcome.stop, self.atom.blocked_placeholder
         if verdict is None:
             turn.open(outcome.annotations, outcome.guidance)
@@ -100,7 +102,7 @@ class BaseEngine:
             return InputDecision(
                 "guided_refusal", placeholder, guidance=guidance, redact_user_message=True
             )
-        blocked, reply = verdict.action == "block", self._words(verdict)
+        blocked, reply = verdict.action == "block", (yield from self._reply(verdict, outcome))
         turn.open(outcome.annotations)
         turn.settle(reply, "blocked" if blocked else "orbital_response")
         message = placeholder if blocked else outcome.ctx.message
@@ -114,15 +116,15 @@ class BaseEngine:
         turn.begin_draft(reply)
         with self._span(turn, ctx) as span:
             outcome = yield from self._chains["output"].run(ctx, span, turn.record)
-            decision = self._decide_output(turn, outcome)
+            decision = yield from self._decide_output(turn, outcome)
             span.set({"tercel.decision.kind": decision.kind})
         return decision
 
-    def _decide_output(self, turn: TurnState, outcome: Outcome) -> OutputDecision:
+    def _decide_output(self, turn: TurnState, outcome: Outcome) -> Flow[OutputDecision]:
         verdict, text = outcome.stop, outcome.ctx.message
         action: FinalAction | None = None
         if verdict and not verdict.guidance:
-            text = self._words(verdict)
+            text = yield from self._reply(verdict, outcome)
             action = "blocked" if verdict.action == "block" else "orbital_response"
         elif verdict and verdict.guidance and turn.retries < self.atom.max_retries:
             turn.reject_draft(verdict.guidance)
@@ -143,7 +145,7 @@ class BaseEngine:
             outcome = yield from self._chains["output"].run(ctx, span, turn.record)
         verdict = outcome.stop
         is_vetoed = verdict is not None and verdict.action == "block"
-        passed = self._words(verdict) if verdict else outcome.ctx.message
+        passed = (yield from self._reply(verdict, outcome)) if verdict else outcome.ctx.message
         turn.pass_text(passed, "accept" if passed == text else "replace", vetoed=is_vetoed)
         return passed
 
@@ -301,6 +303,19 @@ class BaseEngine:
                 history, calls, self.tools, turn.untrusted.union(self.atom.untrusted)
             )
         )
+
+    def _reply(self, verdict: Verdict, outcome: Outcome) -> Flow[str]:
+        """What a person is told. A judge's own words may quote what it stopped."""
+        if not (outcome.is_models and verdict.reply):
+            return self._words(verdict)
+        ctx = replace(
+            outcome.ctx,
+            side="output",
+            message=self._words(verdict),
+            annotations=outcome.annotations,
+        )
+        checked = yield from self._after_judge.run(ctx, Span(), lambda _: None)
+        return self._words(checked.stop) if checked.stop else checked.ctx.message
 
     def _words(self, verdict: Verdict) -> str:
         return verdict.reply if verdict.reply and verdict.reply.strip() else self.atom.refusal

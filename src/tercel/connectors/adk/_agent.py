@@ -40,9 +40,10 @@ from tercel.connectors.adk._model import GuardedModel, Replies, TercelModel
 from tercel.errors import CallError, TercelConfigError
 from tercel.guards import Atom, Connector, Engine, ModelT
 
+Context = InvocationContext | ReadonlyContext
+
 _APP_OPTIONS = ("events_compaction_config", "context_cache_config", "resumability_config")
 _OPTIONS = {*LlmAgent.model_fields, *_APP_OPTIONS, "plugins"} - {"name", "instruction", "model"}
-Context = InvocationContext | ReadonlyContext
 _OTHER_AGENTS = ("sub_agents", "parent_agent")
 _REFUSED_OPTIONS = {
     "mode": "only a chat has turns to guard",
@@ -73,7 +74,7 @@ class ADKConnector(Connector[App]):
 
     def build(self, atom: Atom[Any], engine: Engine) -> App:
         options, guard, name = dict(self._options), GuardPlugin(engine), _identifier(atom.name)
-        check_options(self.model, options)
+        _check_options(self.model, options)
         check_tools(engine, self._tools)
         plugins = [guard, *_listed(options.pop("plugins", None))]
         of_app = {key: options.pop(key) for key in _APP_OPTIONS if key in options}
@@ -169,17 +170,15 @@ class GuardPlugin(BasePlugin):
         if ctx.plugin_manager.plugins[0] is not self:
             raise refusals.unguardable("this app", "tercel's plugin is not its first")
         if ctx.run_config:
-            check_run_config(engine, ctx.run_config)
+            _check_run_config(engine, ctx.run_config)
         parts = parts_of(user_message)
         if any(part.function_response for part in parts):
             self._resume(ctx, user_message)
             return None
         if engine.enforces("input"):
             require_text("input orbitals", parts)
-        text, turn = (
-            user_text(user_message),
-            Turn.start(engine, ctx.session.id, session=ctx.session),
-        )
+        text = user_text(user_message)
+        turn = Turn.start(engine, ctx.session.id, session=ctx.session)
         async with aborting(engine, turn.state):
             passed = await turn.admit(text, read_history(ctx.session.events))
         self._turns[_key(ctx)] = turn
@@ -327,7 +326,7 @@ def _settles(event: Event) -> bool:
     return bool(has_calls or reply_text(event.content).strip())
 
 
-def check_options(model: object, options: Mapping[str, Any]) -> None:
+def _check_options(model: object, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if value and name in _OTHER_AGENTS:
             raise refusals.other_agent(name)
@@ -337,7 +336,7 @@ def check_options(model: object, options: Mapping[str, Any]) -> None:
         raise refusals.server_history("use_interactions_api")
 
 
-def check_run_config(engine: Engine, config: RunConfig) -> None:
+def _check_run_config(engine: Engine, config: RunConfig) -> None:
     window = config.get_session_config
     if config.support_cfc:
         raise refusals.unguardable("support_cfc", "it runs the model in live mode")

@@ -476,14 +476,14 @@ class Core(_Layer):
         _require_guardable(self._engine, request.tools, request.response_format)
         if turn.state.is_refusing:
             request = request.override(tools=[], tool_choice=None, response_format=None)
-        if not turn.guidance:
+        if not turn.rendered_guidance:
             return request
         system = request.system_message or SystemMessage("")
         content: str | list[Any]
         if isinstance(system.content, str):
-            content = with_guidance(system.content, turn.guidance)
+            content = with_guidance(system.content, turn.rendered_guidance)
         else:
-            content = [*system.content, {"type": "text", "text": turn.guidance}]
+            content = [*system.content, {"type": "text", "text": turn.rendered_guidance}]
         return request.override(system_message=system.model_copy(update={"content": content}))
 
 

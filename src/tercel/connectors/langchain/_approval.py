@@ -70,7 +70,7 @@ class Turn(GuardedTurn):
     Attributes:
         natives: the schemas of the agent's LangChain tools.
         stored: what the thread held when this run took the turn up.
-        guidance: for the model call that is under way.
+        rendered_guidance: for the model call that is under way.
         unchecked: messages with calls as the model made them, reasoning included, by the id of
             what was stored for them. Only the model sees them again.
     """
@@ -79,7 +79,7 @@ class Turn(GuardedTurn):
     has_checkpointer: bool
     stored: StateSnapshot | None = None
     has_ended: bool = False
-    guidance: str = ""
+    rendered_guidance: str = ""
     unchecked: dict[str | None, AIMessage] = field(default_factory=dict)
     _performed: dict[str, CallResult] = field(default_factory=dict)
     _restoring: asyncio.Lock = field(default_factory=asyncio.Lock)

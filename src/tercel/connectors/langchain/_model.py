@@ -286,7 +286,7 @@ class ModelCall:
         self, request: ModelRequest[Any], *, is_tapped: bool = False
     ) -> AsyncGenerator[str | Drafted, None]:
         async def attempt(guidance: str) -> AsyncGenerator[str | Drafted, None]:
-            self.turn.guidance = guidance
+            self.turn.rendered_guidance = guidance
             if not is_tapped:
                 yield self._draft(await self.handler(request))
                 return
