@@ -10,7 +10,8 @@ from dataclasses import asdict, replace
 from tercel import Message, ToolCall
 from tercel.connectors import Connector, Draft, GuardedTurn, aborting, injected_values
 from tercel.testing.contract import ConnectorContract, Conversation, Harness
-from tercel.tools import as_tool, execute
+from tercel.testing.contract._calls import Archive
+from tercel.tools import Tool, as_tool, execute
 
 
 class LoopConnector(Connector):
@@ -140,3 +141,16 @@ class LoopHarness(Harness):
 
 class TestLoop(ConnectorContract):
     harness = LoopHarness()
+
+
+def test_the_frameworks_tool_does_not_start_while_a_timed_out_one_runs(monkeypatch):
+    monkeypatch.setattr("tercel._effects._WAIT_SECONDS", 0.05)
+    archive = Archive()
+    steps = ([ToolCall("stall")], [ToolCall("delete")], "I could not.")
+    tools = [Tool.from_function(archive.stall, timeout=0.05)]
+    scene = TestLoop().scene(*steps, tools=tools, own_tools=[archive.delete])
+    try:
+        assert (scene.chat.send_sync("Tidy up"), archive.log) == ("I could not.", [])
+        assert "still running" in scene.seen(2)
+    finally:
+        archive.is_released.set()

@@ -22,7 +22,7 @@ from typing import Any, Generic, Self, TypeVar
 from tercel._effects import effects_of, wait_for_abandoned
 from tercel._runtime import acall
 from tercel.connectors import _refusals as refusals
-from tercel.errors import ErrorInfo
+from tercel.errors import ErrorInfo, TercelError
 from tercel.guards import (
     Ask,
     BlockingTurn,
@@ -41,8 +41,6 @@ from tercel.tools._render import describe_exception
 ResponseT = TypeVar("ResponseT")
 
 TOOL_ASKS = "the tool asks for approval"
-
-_WAIT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -175,11 +173,11 @@ class GuardedTurn:
         decision = engine.start_call(self.state, self.step.decisions[call_id])
         # A tool that timed out may still run. For the atom's tools, `execute` waits for it.
         if decision.has_effects and not engine.tools.find(decision.call.name):
-            with effects_of((engine, self.state.conversation_id)):
-                other = await acall(partial(wait_for_abandoned, _WAIT_SECONDS))
-            if other:
-                why = f"The call was not made, because {other} is still running."
-                decision = engine.hold(self.state, decision, ErrorInfo("E_NOT_RUN", why))
+            try:
+                with effects_of((engine, self.state.conversation_id)):
+                    await acall(partial(wait_for_abandoned, f'tool "{decision.call.name}"'))
+            except TercelError as error:
+                decision = engine.hold(self.state, decision, error.info)
         self.step.decisions[call_id], self._started[call_id] = decision, time.perf_counter()
         return decision
 
