@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 
 import httpx2
 import pytest
@@ -136,8 +137,11 @@ def test_turns_that_a_stop_cuts_off_are_stored_and_told(tmp_path, pool, serve, n
                 process.send_signal(getattr(signal, name))
                 until(lambda: is_refused(url))
 
+            log = "".join(takewhile(lambda line: "Waiting for" not in line, process.stderr))
+            assert process.poll() is None  # Its tools are still at work.
+            (tmp_path / "enough").touch()
             assert process.wait(PATIENCE) == 0
-        assert "Traceback" not in process.stderr.read()
+        assert "Traceback" not in log + process.stderr.read()
 
     assert refusal(plain.result()) == (409, "cancelled")
     assert "error[cancelled]: the daemon is stopping" in events(stream.result().text)[-1][1]
