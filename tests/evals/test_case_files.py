@@ -40,7 +40,7 @@ def test_json_lines_are_read_with_tools_from_a_file(samples, tools):
     assert not greeting.needs_call
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("delimiter", "newline"), [(",", "\r\n"), (";", "\n"), ("\t", "\r")])
 def test_a_sheet_gives_the_same_cases_however_it_was_saved(
     load, sheet, expected, encoding, delimiter, newline
@@ -60,13 +60,14 @@ def test_titles_blank_rows_and_other_columns_are_passed_over(load, sheet, expect
     assert contents(load("\n".join(lines))) == expected
 
 
-def test_a_guessed_encoding_is_shown_and_can_be_overruled(load, caplog):
-    saved = "query,calls\nПривет,\n".encode("cp1251")
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le", "utf-32"])
+def test_another_encoding_is_not_guessed_and_can_be_named(load, encoding):
+    saved = "query,calls\nПривет,\n".encode(encoding)
 
-    load(saved)
+    with pytest.raises(TercelConfigError, match=r"(?s)is not UTF-8.*--encoding"):
+        load(saved)
 
-    assert "Ïðèâåò" in caplog.text
-    assert load(saved, encoding="cp1251")[0].query == "Привет"
+    assert load(saved, encoding=encoding)[0].query == "Привет"
 
 
 def test_a_call_may_stand_in_two_columns(load):

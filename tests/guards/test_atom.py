@@ -46,7 +46,7 @@ def test_knowledge_follows_the_instructions_and_cannot_close_its_tag():
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_knowledge_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (path := tmp_path / "faq.md").write_bytes("Café\r\nopen\r\n".encode(encoding))
     assert Knowledge.from_file(path) == Knowledge("Café\nopen")

@@ -35,7 +35,7 @@ def one(**entry):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("  ", "\xa0 "),
         COMMENTED,
         COMMENTED.replace("\n", "\r\n").encode("utf-16"),

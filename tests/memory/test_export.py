@@ -64,7 +64,7 @@ def test_a_wrong_export_is_explained(local, change, cause):
         local.import_(export_of() | change)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_is_read_as_editors_save_it(local, tmp_path, encoding):
     text = json.dumps(export_of("Zoë’s café"), indent=2, ensure_ascii=False)
     (path := tmp_path / "m.json").write_text(text, encoding, newline="\r\n")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import os
 import sys
 from collections.abc import Generator, Iterator
@@ -11,9 +10,11 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, TextIO
 
 from tercel._settings import DEFAULT_LIMITS
-from tercel.errors import TercelConfigError, TercelError
+from tercel._text import encoding_of, not_text
+from tercel.errors import TercelError
 
 _STDOUT, _STDERR = 1, 2
+_STDIN = "stdin", "send it as UTF-8."
 _MAX_REQUEST_CHARS = DEFAULT_LIMITS.max_request_bytes
 
 
@@ -78,16 +79,15 @@ def _is_descriptor(stream: TextIO, descriptor: int) -> bool:
 
 @contextmanager
 def _decoded_stdin() -> Iterator[TextIO]:
-    """Stdin as UTF-8, or as the UTF-16 or UTF-32 that its first bytes show, less any BOM."""
     buffer: Any = getattr(sys.stdin, "buffer", None)
     if not hasattr(buffer, "peek"):
         yield sys.stdin
         return
-    stdin = io.TextIOWrapper(buffer, json.detect_encoding(buffer.peek(4)), "surrogateescape")
+    stdin = io.TextIOWrapper(buffer, encoding_of(buffer.peek(3)[:3]), "surrogateescape")
     try:
         yield stdin
     except UnicodeError as error:
-        raise _not_text() from error
+        raise not_text(*_STDIN) from error
     finally:
         stdin.detach()
 
@@ -100,13 +100,9 @@ def _checked(text: str) -> str:
             hint="shorten it.",
         )
     if "\0" in text:
-        raise _not_text()
+        raise not_text(*_STDIN)
     try:
-        text.encode()
-    except UnicodeError:  # Not UTF-8 after all, so try the console's own encoding.
-        return text.encode(errors="surrogateescape").decode(sys.stdin.encoding)
-    return text
-
-
-def _not_text() -> TercelConfigError:
-    return TercelConfigError("stdin is not text in a known encoding.", hint="send it as UTF-8.")
+        text.encode()  # It fails on a byte that was not decoded, but only in the line that has it.
+    except UnicodeError:
+        raise not_text(*_STDIN) from None
+    return text.removeprefix("\ufeff")

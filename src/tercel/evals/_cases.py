@@ -45,7 +45,7 @@ def load_cases(
 
     Args:
         tools: the tools, or their file. It may be left out if every row has `tools` of its own.
-        encoding: the file's encoding, where it is neither Unicode nor Western European.
+        encoding: the file's encoding, where it is neither UTF-8 nor UTF-16 with a byte-order mark.
 
     Raises:
         CaseError: naming every bad row.
