@@ -81,8 +81,8 @@ def wait_for_abandoned(what: str, seconds: float | None = None) -> None:
             )
 
 
-def wait_for_effects() -> None:
-    """Block until no side effect is under way, and say so. Ctrl-C gives them up."""
+def wait_for_effects() -> bool:
+    """Block until no side effect is under way, and say so. False if Ctrl-C gave them up."""
     announced: set[_Effect] = set()
     try:
         while effects := _under_way():
@@ -94,6 +94,8 @@ def wait_for_effects() -> None:
                     print(notice, file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         _running.clear()
+        return False
+    return True
 
 
 def _under_way() -> list[_Effect]:

@@ -1,4 +1,4 @@
-"""Writing users' files, so that a failure spares what they held."""
+"""Writing users' files: privately, since they hold requests, and so that a failure spares them."""
 
 from __future__ import annotations
 
@@ -15,8 +15,13 @@ from tercel.errors import StorageError, TercelConfigError
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def write_whole(path: Path, content: bytes, *, mode: int | None = None) -> None:
-    """Replace a file in one step, or leave it as it was. It keeps its permissions, if no `mode`."""
+def private(path: str, flags: int) -> int:
+    """An `opener` for `open`, under which only its owner can read a new file."""
+    return os.open(path, flags, 0o600)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace a file in one step, or leave it as it was. An old one keeps its permissions."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
@@ -25,11 +30,9 @@ def write_whole(path: Path, content: bytes, *, mode: int | None = None) -> None:
         target = path.resolve()
         partial = target.with_name(f".{secrets.token_hex(8)}.partial")
         try:
-            partial.touch(0o666 if mode is None else mode)
-            with partial.open("wb") as file:
-                if mode is None:
-                    with suppress(OSError):  # It is new, or its file system has no permissions.
-                        shutil.copymode(target, partial)
+            with open(partial, "wb", opener=private) as file:
+                with suppress(OSError):  # It is new, or its file system has no permissions.
+                    shutil.copymode(target, partial)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())  # Some file systems tell only now that they are full.

@@ -347,6 +347,19 @@ class TestLimits:
 
         assert (result.error.code, result.usage.model_calls) == ("E_LIMIT", 0)
 
+    def test_a_request_that_fills_the_window_never_reaches_the_router(self):
+        class Narrow(ScriptedBackend):
+            context = 100
+
+            def count_tokens(self, text):
+                assert len(text) < 5000
+                return len(text.split())
+
+        agent = Agent([add], model=Narrow([ADD]))
+
+        assert agent.run("word " * 100_000).error.code == "E_CONTEXT_OVERFLOW"
+        assert agent.run("word " * 50).text == "3"
+
     def test_the_model_sees_a_long_result_cut_and_the_caller_sees_it_whole(self):
         result = run(f'[echo(text="{"z" * 5000}")]')
 

@@ -1,7 +1,6 @@
 import errno
 import io
 import json
-from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
@@ -170,11 +169,13 @@ def test_a_path_that_cannot_be_used_raises_at_once(tmp_path):
         Router(f"replay:{missing}")
 
 
-def test_a_recording_that_windows_saved_as_ansi_is_replayed(path, record, replay):
+def test_a_recording_is_private_and_one_in_a_code_page_is_refused(path, record, replay):
     record("café", "Voilà.")
     path.write_bytes(path.read_text("utf-8").encode("cp1252"))
 
-    assert replay("café").text == "Voilà."
+    assert path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(TercelConfigError, match="is not UTF-8"):
+        replay("café")
 
 
 def test_a_full_disk_tears_no_line_and_loses_no_result(path, record, replay, monkeypatch):
@@ -184,13 +185,13 @@ def test_a_full_disk_tears_no_line_and_loses_no_result(path, record, replay, mon
                 raise OSError(errno.ENOSPC, "No space left")
             return super().write(data[:room])
 
-    def open_file(file, mode="r", *args, real=Path.open, **options):
-        return Filling(file, mode) if mode == "ab+" else real(file, mode, *args, **options)
+    def open_file(file, mode, _buffering, opener):
+        return Filling(file, mode, opener=opener)
 
     record("Hi", "Hello.")
     limit = path.stat().st_size + 350
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", open_file)
+        patch.setattr("tercel.backends._replay.open", open_file, raising=False)
         result = record("Add", ADD, "It is 3.")
 
     assert (result.status, result.calls[0].result) == ("error", 3)

@@ -74,3 +74,21 @@ def test_trace_prints_the_tree_with_times_and_no_content(tercel, script):
         "  execute_tool add",
     ]
     assert (outcome.out, outcome.err.count("a=190")) == ("213\n", 1)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_nothing_is_shown_that_the_output_orbitals_have_not_seen(tercel, folder, steps):
+    (folder / "bank.py").write_text(f"""
+from tercel import Agent
+from tercel.guards import PersonalDataOrbital
+from tercel.testing import ScriptedBackend
+
+def check(card: str) -> str:
+    return card
+
+model = ScriptedBackend(['[check(card="4111 1111 1111 1111")]', "It is fine."])
+agent = Agent([check], model=model, max_steps={steps}, output_orbitals=[PersonalDataOrbital()])
+""")
+    outcome = tercel("run", "Check my card", "--agent", "bank.py:agent")
+    assert "> check" in outcome.err
+    assert "1111" not in outcome.out + outcome.err

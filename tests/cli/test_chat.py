@@ -100,3 +100,15 @@ def test_ctrl_c_at_a_question_approves_nothing(tercel, script, keys, folder):
     keys("Leave a mark", KeyboardInterrupt)
     outcome = tercel(*CHAT, "--ask")
     assert ("Approve" in outcome.err, (folder / "mark").exists()) == (True, False)
+
+
+def test_a_turn_that_is_stopped_after_a_call_is_remembered(tercel, script, keys):
+    def reply(prompt):
+        if "213" in prompt and "Well?" not in prompt:
+            raise KeyboardInterrupt
+        return "It was 213." if "213" in prompt else "[add(a=190, b=23)]"
+
+    script(backend=ScriptedBackend(reply))
+    keys("Add them up", "Well?")
+    outcome = tercel(*CHAT, "--steps", "3")
+    assert (outcome.out, outcome.err.count("> add")) == ("It was 213.\n", 1)

@@ -16,6 +16,8 @@ TERCEL = [sys.executable, "-m", "tercel"]
 DEMO_TOOLS = str(Path(__file__).parents[2] / "examples" / "demo_tools.py")
 TOOLS = """
 import atexit, os, sys, threading
+from concurrent.futures import ThreadPoolExecutor
+from tercel import tool
 
 print("at import")
 atexit.register(print, "at exit")
@@ -26,9 +28,16 @@ def noisy() -> str:
     os.system("echo from a child")
     return "é 東京"
 
+def rewrite() -> None:
+    with open("out.txt", "w") as file:
+        sys.stdin.readline()
+        file.write(ThreadPoolExecutor().submit(str, "whole").result())
+
 def hang() -> None:
     print("hanging")
     threading.Event().wait()
+
+TOOLS = [noisy, hang, tool(rewrite, timeout=0.05)]
 """
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and pipes")
 
@@ -38,9 +47,9 @@ def start(folder):
     """Start a process whose recorded model calls one tool."""
     (folder / "loud.py").write_text(TOOLS, encoding="utf-8")
 
-    def popen(name, *flags, stdout=subprocess.PIPE, **options):
+    def popen(name, *flags, command=None, stdout=subprocess.PIPE, **options):
         Router(ScriptedBackend([f"[{name}()]"]), record="r").decide("Go", [{"name": name}])
-        command = [*TERCEL, "run", "Go", "-t", "loud.py", "-m", "replay:r", *flags]
+        command = command or [*TERCEL, "run", "Go", "-t", "loud.py", "-m", "replay:r", *flags]
         return subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, **options)
 
     return popen
@@ -58,6 +67,16 @@ def test_narrow_console_gets_escapes_for_what_it_lacks(start):
     assert process.communicate(timeout=60)[0].strip() == b"\xe9 \\u6771\\u4eac"
 
 
+@pytest.mark.parametrize("is_command", [True, False], ids=["tercel run", "a script"])
+def test_the_exit_waits_for_a_tool_that_changes_things_and_says_so(start, folder, is_command):
+    script = "import tercel, loud; tercel.Agent(loud.TOOLS, model='replay:r').run('Go')"
+    command = None if is_command else [sys.executable, "-c", script]
+    process = start("rewrite", command=command, stdin=subprocess.PIPE)
+    assert any(b'Waiting for tool "rewrite"' in line for line in process.stderr)
+    process.communicate(b"go on\n", timeout=60)
+    assert ((folder / "out.txt").read_text(), process.returncode) == ("whole", is_command)
+
+
 @posix
 def test_closed_pipe_ends_the_command_quietly(start):
     reader, writer = os.pipe()
@@ -69,10 +88,12 @@ def test_closed_pipe_ends_the_command_quietly(start):
 
 
 @posix
-def test_ctrl_c_ends_a_run_whose_tool_hangs(start):
+def test_a_second_ctrl_c_ends_a_run_whose_tool_hangs(start):
     # A test run that was started in the background hands down an ignored SIGINT.
     process = start("hang", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     assert b"hanging\n" in iter(process.stderr.readline, b"")
+    process.send_signal(signal.SIGINT)
+    assert any(b'Waiting for tool "hang"' in line for line in process.stderr)
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=60)
     assert (process.returncode, b"Traceback" in err) == (130, False)

@@ -57,10 +57,10 @@ def test_json_does_not_stream_the_answer(tercel, script):
 
 
 def test_each_failed_call_is_reported_once_beside_the_other_results(tercel, script):
-    script('[explode(why="one"), add(a=1, b=2), explode(why="two")]')
+    script('[add(a=1, b=2), explode(why="one"), explode(why="two")]')
     outcome = tercel(*RUN)
     assert (outcome.code, outcome.out) == (1, "3\n")
-    assert outcome.err.count("RuntimeError: one") == outcome.err.count("RuntimeError: two") == 1
+    assert outcome.err.count("RuntimeError: one") == outcome.err.count("E_NOT_RUN") == 1
     assert "Traceback" not in outcome.err
 
 
@@ -144,12 +144,9 @@ def test_log_lines_are_shown_on_stderr(tercel, script):
     [
         ("Grüße\n".encode(), "utf-8"),
         ("Grüße\n".encode(), "cp1252"),
-        ("Grüße\r\n".encode("cp1252"), "cp1252"),
         ("Grüße\r\n".encode("utf-8-sig"), "utf-8"),
         ("Grüße\r\n".encode("utf-16"), "cp1252"),
-        ("Grüße\r\n".encode("utf-16-le"), "utf-8"),
         (codecs.BOM_UTF16_BE + "Grüße".encode("utf-16-be"), "utf-8"),
-        ("Grüße".encode("utf-32"), "utf-8"),
     ],
 )
 @pytest.mark.parametrize("command", [("run",), ("run", "-"), ("chat",)])
@@ -165,7 +162,18 @@ def test_stdin_is_left_alone_when_there_is_a_request(tercel, script):
     assert sys.stdin.read() == "the next line of a shell loop"
 
 
-@pytest.mark.parametrize("data", [b"", b" \n", b"\x89PNG\r\n", b"text\0more", b"\xff\xfea"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b" \n",
+        b"\x89PNG\r\n",
+        b"text\0more",
+        b"\xff\xfea",
+        b"Gr\xfc\xdfe",
+        "Hi".encode("utf-32"),
+    ],
+)
 def test_stdin_without_text_is_wrong_usage(tercel, data):
     outcome = tercel("run", "--json", stdin=data)
     assert (outcome.code, outcome.json["error"]["code"]) == (2, "E_CONFIG")

@@ -112,6 +112,7 @@ def test_runs_with_reworded_tools_are_compared(run):
     assert "Broken: t1" in done.out
     assert "do not show that one is right more often" in done.out
     assert "Ten minutes" in Path("report.html").read_text(encoding="utf-8")
+    assert {Path(name).stat().st_mode & 0o777 for name in ("report.html", "after.jsonl")} == {0o600}
 
 
 def test_calibrate_withholds_nothing_and_fits_the_threshold(run, monkeypatch):

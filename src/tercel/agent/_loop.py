@@ -30,7 +30,7 @@ from tercel.agent._results import (
     after_calls,
 )
 from tercel.agent._steering import Steering
-from tercel.agent._window import Window, is_too_long
+from tercel.agent._window import Window, check_fits, is_too_long
 from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
 from tercel.guards import BlockingTurn, CallDecision, OutputGate, ResultDecision, render_guidance
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
@@ -38,7 +38,7 @@ from tercel.routing import Decision, Router
 from tercel.routing._checking import check_size
 from tercel.routing._decision import CUT_ANSWER, ModelReplied
 from tercel.routing._job import Choice
-from tercel.tools._execute import UNKNOWN_EFFECT
+from tercel.tools._execute import UNKNOWN_EFFECT, held_back
 from tercel.tools._render import cut, render_result
 from tercel.tools._repeats import without_repeats
 
@@ -156,6 +156,7 @@ class Run:
         if decision.reply is not None:
             yield TextDelta(decision.reply)
             return self._said(decision.reply)
+        check_fits(decision.message, self.router)
         if decision.kind == "guided_refusal":
             self.memory = None  # A refused request must draw nothing out of it.
             return (yield from self._say((yield from self._decide("none"))))
@@ -382,10 +383,7 @@ class Run:
             return _DECLINED
         # Whoever declined to run one again was asked about those after it too.
         failures = [one for one in self.progress.step_failures if one.id not in declined]
-        if not (failures and self._writes(call)):
-            return None
-        message = f'tool "{call.name}" was not run, because "{failures[0].name}" did not succeed.'
-        return ErrorInfo("E_NOT_RUN", message)
+        return held_back(call, failures[0]) if failures and self._writes(call) else None
 
     def _pass_call(self) -> None:
         progress, call = self.progress, self._announced[0].call

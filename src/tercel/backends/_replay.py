@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from tercel._files import writing
+from tercel._files import private, writing
 from tercel._text import decode_text
 from tercel.backends._base import Backend, Capabilities, Chunk, Request
 from tercel.errors import BackendError, TercelConfigError
@@ -91,7 +91,7 @@ class Recorder:
 
     def _append(self, data: bytes) -> None:
         # Unbuffered, or closing would write again what a failure has just taken back.
-        with self._lock, writing(self._path), self._path.open("ab+", buffering=0) as file:
+        with self._lock, writing(self._path), open(self._path, "ab+", 0, opener=private) as file:
             if (size := file.tell()) and data:
                 file.seek(-1, os.SEEK_END)
                 data = data if file.read(1) == b"\n" else b"\n" + data

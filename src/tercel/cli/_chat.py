@@ -52,6 +52,7 @@ def _converse(conversation: Conversation) -> None:
     typed, has_failed = sys.stdin.isatty(), False
     if typed:
         terminal.note(_HELP)
+        conversation.prepare()
     with closing(_typed_lines(conversation) if typed else read_stdin_lines()) as lines:
         for line in map(str.strip, lines):
             if line in ("/exit", "/quit"):
@@ -103,7 +104,9 @@ def _typed_lines(conversation: Conversation) -> Generator[str, None, None]:
 
     while True:
         try:
-            yield input(APPROVAL_PROMPT if conversation.is_paused else ">>> ")
+            with terminal.prompting():
+                line = input(APPROVAL_PROMPT if conversation.is_paused else ">>> ")
+            yield line
         except KeyboardInterrupt:
             terminal.note(f"\n{_LEAVING}")
         except UnicodeError:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
+from tercel._runtime import spawn
 from tercel.agent import (
     Agent,
     AgentEvent,
     AgentResult,
+    Progress,
     answers_for,
     is_vetoed,
     open_run,
@@ -46,6 +49,7 @@ class Conversation(ABC):
         self.terminal = terminal
         self.was_blocked = False
         self._previews = steps > 1
+        self._is_guarded = False
         self._explain = explain
         self._trace = trace
         self._paused: dict[str, Any] | None = None
@@ -58,6 +62,9 @@ class Conversation(ABC):
     def session_id(self) -> str | None:
         """What the conversation is stored as, if it is."""
         return None
+
+    def prepare(self) -> None:  # noqa: B027 - a daemon is ready
+        """Start to load what a turn will need, while the user types."""
 
     def forget(self) -> None:
         self.was_blocked |= self.is_paused
@@ -81,7 +88,11 @@ class Conversation(ABC):
         self._paused = None  # An approval that is interrupted must not be given twice.
         with showing_trace(self.terminal, self._trace):
             result = show_turn(
-                self.terminal, events, previews=self._previews, explain=self._explain
+                self.terminal,
+                events,
+                previews=self._previews,
+                is_guarded=self._is_guarded,
+                explain=self._explain,
             )
         self._paused = result.paused
         self.was_blocked |= result.status == "blocked" or any(map(is_vetoed, result.calls))
@@ -91,24 +102,36 @@ class Conversation(ABC):
 class LocalConversation(Conversation):
     def __init__(self, terminal: Terminal, agent: Agent, *, explain: bool, trace: bool) -> None:
         super().__init__(terminal, agent.max_steps, explain=explain, trace=trace)
+        self._is_guarded = agent.engine.enforces("output")
         self._agent = agent
         self._history: list[Message] = []
+        self._progress = Progress([])
+
+    def prepare(self) -> None:
+        # If it fails, so will the first turn, which says why.
+        spawn(partial(self._agent.router.prepare, self._agent.engine.tools))
 
     def forget(self) -> None:
         super().forget()
         self._history = []
 
     def _start(self, request: str) -> Events:
-        return self._agent.stream(request, history=self._history)
+        self._progress = Progress([*self._history])
+        return (yield from open_run(self._agent, self._progress, {}).begin(request))
 
     def _resume(self, paused: dict[str, Any], approved: bool) -> Events:
         # It needs no journal: `paused` never leaves this object, which answers it once.
-        progress, saved = read_paused(paused, self._agent.tools)
-        return open_run(self._agent, progress, {}, saved).resume(answers_for(paused, approved))
+        self._progress, saved = read_paused(paused, self._agent.tools)
+        run = open_run(self._agent, self._progress, {}, saved)
+        return (yield from run.resume(answers_for(paused, approved)))
 
     def _show(self, events: Events) -> AgentResult:
-        result = super()._show(events)
-        # A turn that came to nothing is left out, so that it cannot spoil the next one.
-        if result.calls or (result.text and not result.paused):
+        """A turn that came to nothing is left out, so that it cannot spoil the next one."""
+        try:
+            result = super()._show(events)
+        finally:
+            if self._progress.calls:  # Also if it was stopped, or the next would make them again.
+                self._history = self._progress.messages
+        if result.text and not result.paused:
             self._history = result.messages
         return result

@@ -18,7 +18,7 @@ from tercel.tools._render import describe_exception
 
 _FAILED = 1
 _WRONG_USAGE = 2
-_INTERRUPTED = 130
+INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
 _log = logging.getLogger("tercel.cli")
@@ -66,7 +66,7 @@ def _explain(error: BaseException) -> tuple[ErrorInfo, int]:
         error = error.__cause__
     match error:
         case KeyboardInterrupt() | typer.Abort():
-            return ErrorInfo("E_INTERRUPTED", "interrupted."), _INTERRUPTED
+            return ErrorInfo("E_INTERRUPTED", "interrupted."), INTERRUPTED
         case TercelConfigError():
             return error.info, _WRONG_USAGE
         case TercelError():

@@ -214,6 +214,7 @@ def _runs_folder() -> Path:
     folder = cache_dir() / "evals"
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(folder.stat().st_mode & 0o700)
     if not os.access(folder, os.W_OK):
         raise TercelConfigError(
             f"the run cannot be kept in {folder}, which cannot be written to.",

@@ -21,14 +21,19 @@ def main(args: Sequence[str] | None = None) -> int:
     owns_ctrl_c = args is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if owns_ctrl_c:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    from tercel.cli._ending import run_command
+    from tercel._effects import wait_for_effects
+    from tercel.cli._ending import INTERRUPTED, run_command
 
     with ExitStack() as cleanup:
-        return run_command(
+        code = run_command(
             sys.argv[1:] if args is None else list(args),
             _for_good if args is None else cleanup,
             _raising_on_ctrl_c() if owns_ctrl_c else nullcontext(),
         )
+    if not owns_ctrl_c:  # The process's exit waits for them too.
+        return code
+    with _raising_on_ctrl_c():
+        return code if wait_for_effects() else INTERRUPTED
 
 
 @contextmanager

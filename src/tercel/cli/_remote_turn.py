@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from tercel import client as sdk
+from tercel._effects import effects_of
 from tercel.agent import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.agent._loop import Steps
 from tercel.agent._results import Status, after_calls
@@ -146,7 +147,7 @@ class RemoteTurn:
     def _run(
         self, calls: Sequence[sdk.ToolCall]
     ) -> Generator[AgentEvent, None, list[sdk.ToolResult]]:
-        session, results = self._session, []
+        session, results, step = self._session, [], list[CallResult]()
         self._steps_here.add(self._decisions)
         if self._decisions >= session.steps and self._last_step is None:
             self._last_step = len(self._calls) if session.steps > 1 else 0
@@ -157,8 +158,10 @@ class RemoteTurn:
             except CallError as unknown:  # The turn was begun by a client with other tools.
                 made = CallResult(call.name, call.arguments, call.id, error=unknown.info)
             else:
-                made = execute(tool, call)
+                with effects_of(self._session.client):
+                    made = execute(tool, call, after=step)
             self._unconfirmed[call.id] = made
+            step.append(made)
             results.append(
                 sdk.ToolResult(tool_use_id=call.id, content=_sent(made), is_error=bool(made.error))
             )

@@ -47,6 +47,7 @@ class Terminal:
         self._err: TextIO = sys.stderr
         self._line_is_open = False
         self._status_width = 0
+        self._is_prompting = False
 
     def begin(self, *, json: bool) -> None:
         """Take stdout for results alone, and show tercel's log, before any user's code runs."""
@@ -103,6 +104,8 @@ class Terminal:
 
     def status(self, text: str) -> None:
         """Say what is taking time. On a terminal, whatever is shown next replaces it."""
+        if self._is_prompting:
+            return
         if not self._err.isatty() or self._line_is_open:
             self.note(text)
             return
@@ -110,6 +113,16 @@ class Terminal:
         text = " ".join(printable(f"{text}...").split())[: _columns(self._err) - 1]
         self._status_width = len(text)
         self._emit_note(f"{_styled(text, 'dim', self._err)}\r")
+
+    @contextmanager
+    def prompting(self) -> Iterator[None]:
+        """Keep any status off the line on which the user types."""
+        self._is_prompting = True
+        self.clear_status()
+        try:
+            yield
+        finally:
+            self._is_prompting = False
 
     def clear_status(self) -> None:
         if width := self._status_width:

@@ -29,10 +29,15 @@ def show_turn(
     events: Generator[AgentEvent, None, object],
     *,
     previews: bool,
+    is_guarded: bool = False,
     explain: bool = False,
 ) -> AgentResult:
-    """Show a run. Calls go to stderr; the answer, or else the last results, to stdout."""
+    """Show a run. Calls go to stderr; the answer, or else the last results, to stdout.
+
+    If it `is_guarded` by output orbitals, calls are shown without their unchecked values.
+    """
     streamed = ""
+    show = (lambda call: f"{call.name}(…)") if is_guarded else format_call
     with closing(events):
         for event in events:
             match event:
@@ -41,11 +46,11 @@ def show_turn(
                     terminal.write(text)
                 case CallStarted(call, vetoed=True):
                     streamed = ""
-                    terminal.note(f"blocked: {format_call(call)}", "yellow")
+                    terminal.note(f"blocked: {show(call)}", "yellow")
                 case CallStarted(call):
                     streamed = ""
-                    terminal.note(f"> {format_call(call)}", "cyan")
-                case CallFinished(call) if previews:
+                    terminal.note(f"> {show(call)}", "cyan")
+                case CallFinished(call) if previews and not is_guarded:
                     terminal.note(f"  {' '.join(render_result(call, _PREVIEW_CHARS).split())}")
                 case RunFinished():
                     result = event.result
@@ -59,7 +64,7 @@ def show_turn(
         terminal.note(result.text, "yellow")
     elif unsaid(streamed, result.text):
         terminal.print(result.text)
-    unseen = [] if previews else [call.error for call in result.calls]
+    unseen = [] if previews or is_guarded else [call.error for call in result.calls]
     for error in dict.fromkeys(filter(None, [*unseen, result.error])):
         if error.code != "E_BLOCKED":
             terminal.fail(error)

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tercel import __version__
+from tercel._effects import effects_of
 from tercel._files import writing
 from tercel.backends import ModelLike
 from tercel.errors import CallError, TercelConfigError, TercelError
 from tercel.evals._case import Case, digest
 from tercel.evals._outcome import Outcome
 from tercel.evals._run import Run, append, holds_run, load_run
-from tercel.messages import ToolCall
+from tercel.messages import CallResult, ToolCall
 from tercel.routing import Decision, Router
 from tercel.tools import Tool, execute, jsonable, render_result
 
@@ -223,7 +224,10 @@ def _executed(
     context: Mapping[str, Any] | None,
 ) -> Outcome:
     by_name = {tool.name: tool for tool in tools}
-    results = [execute(by_name[call.name], call, context=context) for call in calls]
+    results: list[CallResult] = []
+    for call in calls:
+        with effects_of(__name__):
+            results.append(execute(by_name[call.name], call, context=context, after=results))
     outcome = replace(outcome, results=tuple(render_result(r, _MAX_RESULT_CHARS) for r in results))
     if error := next((result.error for result in results if result.error), None):
         return replace(outcome, verdict="error", reason=f"{error.code}: {error.message}")

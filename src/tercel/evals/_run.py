@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tercel._files import write_whole, writing
+from tercel._files import private, write_whole, writing
 from tercel.errors import TercelConfigError
 from tercel.evals._outcome import Outcome
 from tercel.evals._summary import Summary, summarise
@@ -99,7 +99,7 @@ def holds_run(path: Path) -> bool:
 
 
 def append(path: Path, outcome: Outcome) -> None:
-    with writing(path), path.open("ab") as file:
+    with writing(path), open(path, "ab", opener=private) as file:
         file.write(_lines([asdict(outcome)]))
 
 

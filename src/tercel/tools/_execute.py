@@ -7,7 +7,7 @@ import io
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -38,13 +38,24 @@ class _Outcome:
     raised: BaseException | None = None
 
 
-def execute(tool: Tool, call: ToolCall, *, context: Mapping[str, Any] | None = None) -> CallResult:
+def execute(
+    tool: Tool,
+    call: ToolCall,
+    *,
+    context: Mapping[str, Any] | None = None,
+    after: Iterable[CallResult] = (),
+) -> CallResult:
     """Run `call` and block until it ends. Every failure is the result's `error`.
 
     Only the caller's cancellation and `KeyboardInterrupt` propagate. At the timeout an async tool
     is cancelled; a sync one cannot be, and runs on. If it has side effects, the process's exit
     waits for it.
+
+    Args:
+        after: the earlier results of its step. A side effect does not follow a failure.
     """
+    if tool.side_effects and (failed := [one for one in after if one.error]):
+        return CallResult(call.name, call.arguments, call.id, error=held_back(call, failed[0]))
     started = time.perf_counter()
     arguments, value = call.arguments, None
     try:
@@ -57,6 +68,11 @@ def execute(tool: Tool, call: ToolCall, *, context: Mapping[str, Any] | None = N
     return CallResult(
         call.name, arguments, call.id, result=value, error=error, latency_ms=latency_ms
     )
+
+
+def held_back(call: ToolCall, failed: ToolCall) -> ErrorInfo:
+    message = f'tool "{call.name}" was not run, because "{failed.name}" did not succeed before it.'
+    return ErrorInfo("E_NOT_RUN", message)
 
 
 def _run(
