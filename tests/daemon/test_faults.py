@@ -46,7 +46,7 @@ class Locked:
 
     def begin(self):
         self._patch.setattr("tercel.storage._database._BUSY_SECONDS", 0.1)
-        self._other = sqlite3.connect(self._path, isolation_level=None)
+        self._other = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
         self._other.execute("BEGIN IMMEDIATE")
 
     def end(self):
@@ -141,7 +141,8 @@ def test_no_tool_runs_while_nothing_can_be_stored(client, fault, mailbox):
 def test_a_short_fault_only_delays_the_reply(client, fault, mailbox, pool, monkeypatch):
     monkeypatch.setattr("tercel.daemon.turns._session_turn.STORE_SECONDS", 600)
     running = breaking_after_the_tool(fault, mailbox, pool, lambda: chat(client))
-    until(lambda: any(hold.was_offered for hold in client.app.state.daemon.turns._own()))
+    turns = client.app.state.daemon.turns
+    until(lambda: any(hold.offered.reply for hold in turns._own()))
     until(lambda: fault.database.has_failed)
 
     fault.end()
@@ -161,7 +162,7 @@ def test_a_turn_whose_tool_ran_is_stored_when_the_fault_ends(client, fault, mail
     assert refusal(post(client, ONCE)) in (UNAVAILABLE, (409, "idempotency_in_progress"))
     assert reason(client) == fault.reason
     fault.end()
-    assert until(lambda: results(client, response.headers["X-Hawk-Session-ID"])) == ["sent"]
+    until(lambda: results(client, response.headers["X-Hawk-Session-ID"]) == ["sent"])
     assert (chat(client, headers=ONCE)["response"], mailbox.sent) == ("sent", ["a"])
 
 
@@ -196,6 +197,25 @@ def test_an_approval_outlasts_a_fault_and_runs_its_call_once(client, fault, mail
     recovered(client, fault)
     assert refusal(approve()) == (404, "approval_not_found")
     assert (results(client, paused["session_id"]), mailbox.sent) == (["sent"], ["a"])
+
+
+@pytest.mark.parametrize("earlier", [[], ["a"]], ids=["first", "second"])
+def test_a_call_that_cannot_be_recorded_does_not_start(fault, serve, mailbox, earlier):
+    def model(_):
+        if mailbox.sent != earlier:
+            return SEND
+        fault.begin()
+        return '[send(text="b")]'
+
+    client = serve(model, database=fault.database)
+    session_id = new_session(client)
+
+    response = post(client, session_id=session_id)
+
+    assert (refusal(response), mailbox.sent) == (NOT_STORED if earlier else UNAVAILABLE, earlier)
+    recovered(client, fault)
+    assert results(client, session_id) == ["sent" for _ in earlier]
+    assert bool(messages(client, session_id)) == bool(earlier)
 
 
 def test_a_stop_names_the_turns_that_it_could_not_store(client, fault, mailbox, pool, caplog):
@@ -276,8 +296,8 @@ def test_a_damaged_table_stops_the_turns_and_says_what_to_do(serve, mailbox, tmp
     read = client.get(f"/v1/sessions/{session_id}/messages")
 
     assert (refusal(read), "restore a backup" in read.json()["details"]) == (UNAVAILABLE, True)
-    assert [refusal(post(client)) for _ in range(2)] == [NOT_STORED, UNAVAILABLE]
-    assert (reason(client), len(mailbox.sent)) == ("the database cannot be written", 2)
+    assert [refusal(post(client)) for _ in range(2)] == [UNAVAILABLE] * 2
+    assert (reason(client), mailbox.sent) == ("the database cannot be written", ["a"])
 
 
 @pytest.mark.parametrize("rest", [b"", b"\xff"], ids=["json", "utf-8"])

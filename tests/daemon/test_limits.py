@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 import sqlalchemy as sa
 
+from tercel import guards
 from tercel.storage import TurnRecord
 from tests.daemon.support import (
     EXTENDED,
@@ -165,15 +166,27 @@ def assert_at_most_tenfold(small, large):
     assert all(large[name] <= 10 * small[name] for name in small), (small, large)
 
 
-def test_a_turn_reads_its_session_once(serve):
-    client = serve(lambda _: "Hi.")
+@pytest.mark.parametrize(
+    "orbitals", [[], [guards.MessageLengthOrbital(max_words=9)]], ids=["plain", "guarded"]
+)
+def test_a_turn_costs_no_more_in_a_longer_session(serve, orbitals):
+    client = serve(lambda _: "Hi.", input_orbitals=orbitals)
     small, large = (
         work_of(client, lambda one=session_of(client, turns): chat(client, session_id=one))  # noqa: B008
-        for turns in (100, 1000)
+        for turns in (200, 2000)
     )
 
-    assert_at_most_tenfold(small, large)
-    assert 2000 < large["rows"] < 2010
+    assert all(0 < large[name] <= 1.1 * small[name] for name in small), (small, large)
+
+
+def test_an_orbital_that_counts_turns_is_given_them_all(serve):
+    client = serve(lambda _: "Hi.", input_orbitals=[guards.TurnLimitOrbital(max_turns=1001)])
+    session_id = session_of(client, 1000)
+
+    replies = [chat(client, session_id=session_id) for _ in range(2)]
+
+    assert [one["response"] == "Hi." for one in replies] == [True, False]
+    assert replies[0]["trimmed"] == 2000 - 128
 
 
 def test_a_longer_message_costs_no_more_than_its_length(serve):

@@ -44,7 +44,7 @@ def test_past_the_queue_is_a_429_and_reads_still_answer(serve, pool):
     assert (refusal(refused), refused.headers["Retry-After"]) == ((429, "overloaded"), "1")
     assert until(lambda: client.model.talking) == gauge(client, "chat_concurrency_used") == 1
     assert client.get("/v1/health").json()["active_sessions"] == 3
-    assert client.get("/v1/sessions").json() == []
+    assert [one["name"] for one in client.get("/v1/sessions").json()] == ["Go"]
     client.model.let_go.set()
     assert [one.result().status_code for one in admitted] == [200] * 3
     text = client.get("/v1/metrics").text
@@ -63,8 +63,9 @@ def test_a_client_that_leaves_stops_the_model_and_its_tool_is_remembered(
         until(lambda: client.model.talking)
     until(lambda: not client.model.talking)
 
-    last = until(lambda: messages(client, reply.headers["X-Hawk-Session-ID"]))[-1]
-    assert (last["status"], last["calls"][0]["result"]) == ("error", "sent")
+    until(lambda: gauge(client, "active_sessions") == 0)
+    last = messages(client, reply.headers["X-Hawk-Session-ID"])[-1]
+    assert (last["status"], last["calls"][0]["result"]) == ("cancelled", "sent")
     assert refusal(post(client, ONCE)) == (409, "idempotency_incomplete")
 
 
@@ -92,8 +93,9 @@ def test_a_turn_is_cancelled_through_any_daemon(serve, database_url, pool):
         assert cancel(canceller, session_id).json() == {"cancelled": True}
         assert events(running.result().text)[-1][1].startswith("error[cancelled]")
 
-    assert messages(one, session_id) == []
-    assert chat(one, session_id=session_id)["response"] == "Fine."
+    assert [said["content"] for said in messages(one, session_id)] == ["Go", "Stopped."] * 2
+    assert chat(one, "Well?", session_id=session_id)["response"] == "Fine."
+    assert "Request: Go" not in one.model.prompts[-1]
 
 
 @pytest.mark.parametrize("finishes", [True, False])

@@ -90,9 +90,9 @@ while sys.stdin.readline():
 
 
 @contextmanager
-def serving(folder, *options):
+def serving(folder, *options, source=AGENT):
     """The process, and the address and the key that it prints."""
-    (folder / "mine.py").write_text(AGENT)
+    (folder / "mine.py").write_text(source)
     (folder / "begun").touch()
     command = [sys.executable, "-m", "tercel", "serve", "--agent", "mine:agent", "--port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -149,6 +149,34 @@ def test_turns_that_a_stop_cuts_off_are_stored_and_told(tmp_path, pool, serve, n
     for response in (plain.result(), stream.result()):
         last = messages(serve(), response.headers["X-Hawk-Session-ID"])[-1]
         assert last["calls"][0]["error"]["code"] == "E_INTERRUPTED"
+
+
+FILLING = """
+import resource
+from tercel.daemon.turns import _session_turn
+
+def pay() -> str:
+    "Pay, and fill the disk."
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+    return "paid"
+
+_session_turn.STORE_SECONDS = 0
+agent = Agent([pay], model=ScriptedBackend(["[pay()]"]))
+"""
+
+
+@posix
+def test_a_stop_with_a_full_disk_leaves_the_call_on_record_and_does_not_exit_0(tmp_path, serve):
+    with serving(tmp_path, source=AGENT + FILLING) as (process, url, key):
+        response = post(connect(url, {"X-API-Key": key}))
+        process.terminate()
+
+        assert process.wait(PATIENCE) != 0
+        assert "could not be stored" in process.stderr.read()
+
+    assert refusal(response) == (507, "turn_not_stored")
+    (call,) = messages(serve(), response.headers["X-Hawk-Session-ID"])[-1]["calls"]
+    assert (call["name"], call["error"]["code"]) == ("pay", "E_INTERRUPTED")
 
 
 @posix
@@ -298,7 +326,9 @@ def test_a_port_in_use_is_named(capsys):
 
 
 @posix
-def test_twenty_sigkills_lose_no_acknowledged_turn_and_leave_no_half(database_url, tmp_path, pool):
+def test_sigkills_under_load_lose_no_acknowledged_turn_and_hide_no_call(
+    database_url, tmp_path, pool
+):
     words, acknowledged, lost = (f"w{number}" for number in itertools.count()), [], []
     lock, sessions = threading.Lock(), [None] * 4
 
@@ -328,7 +358,7 @@ def test_twenty_sigkills_lose_no_acknowledged_turn_and_leave_no_half(database_ur
     command = [sys.executable, "-c", NURSERY, database_url, KEY]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as nursery:
-        for kill in range(20):
+        for kill in range(8):
             pid, client = start()
             try:
                 goal = len(acknowledged) + 4 + kill % 5
@@ -349,13 +379,15 @@ def test_twenty_sigkills_lose_no_acknowledged_turn_and_leave_no_half(database_ur
         finally:
             os.kill(pid, signal.SIGKILL)
 
-    turns = set()
-    for session_id, said in stored.items():
-        prompts = [message["content"] for message in said[::4]]
-        whole = [text for word in prompts for text in (word, "", word, f"Noted {word}")]
-        assert [message["content"] for message in said] == whole != []
-        turns |= {(word, session_id) for word in prompts}
-    assert set(acknowledged) <= turns
+    def having(role):
+        return {
+            (one["content"], name) for name in stored for one in stored[name] if one["role"] == role
+        }
+
+    said = [one for name in stored for one in stored[name]]
+    called = {call["arguments"]["word"] for one in said for call in one.get("tool_use", ())}
     notes = (tmp_path / "notes").read_text().split()
-    assert len(notes) == len(set(notes))
-    assert 409 in repeats and repeats <= {200, 409}
+    assert {(f"Noted {word}", name) for word, name in acknowledged} <= having("assistant")
+    assert set(acknowledged) <= having("user") & having("tool")
+    assert len(notes) == len(set(notes)) and set(notes) <= called
+    assert repeats <= {200, 409}

@@ -28,7 +28,7 @@ def on_disk(tmp_path):
 
 def say(database, session_id, text):
     turns, is_new = Turns(database), Sessions(database).get(session_id) is None
-    record = TurnRecord(messages=[{"content": text}], about={"name": text}, model="m")
+    record = TurnRecord(messages=[{"content": text}], name=text, model="m")
     turns.commit(turns.begin(session_id, lambda: None, new=is_new), record)
 
 

@@ -17,7 +17,6 @@ from tercel.storage import (
 )
 from tercel.storage._tables import keys
 from tercel.storage._tables import sessions as session_rows
-from tercel.storage._turns import recall
 
 ODD = "nul \0, lone \ud800, pair 🦅, quote '; --"
 KEY = Key.of("key", {"prompt": "hi"})
@@ -27,13 +26,17 @@ def ignore():
     pass
 
 
-def said(*texts, about=None, **more):
+def said(*texts, **more):
     messages = [{"content": text} for text in texts]
-    return TurnRecord(messages=messages, about=about or {}, **{"model": "m"} | more)
+    return TurnRecord(messages=messages, **{"model": "m"} | more)
 
 
 def pause(session_id="a", pause_id="p"):
     return Pause(pause_id, session_id, "approval", 1.0, [{"name": ODD}], {"step": 1})
+
+
+def stored(sessions):
+    return sessions.messages(sessions.get("a"), 0, 100, 10_000)
 
 
 def lapse(database):
@@ -54,11 +57,11 @@ def turns(database):
 
 
 def test_any_text_comes_back_as_it_went_in(turns, sessions):
-    record = said(ODD, about={"name": ODD}, model=ODD, pause=pause(), reply={"text": ODD})
+    record = said(ODD, name=ODD, model=ODD, pause=pause(), reply={"text": ODD})
     turns.commit(turns.begin("a", ignore, new=True, key=Key.of(ODD, ODD)), record)
 
     session = sessions.get("a")
-    assert (session.about, sessions.messages(session)) == ({"name": ODD}, [{"content": ODD}])
+    assert (session.about, stored(sessions)) == ({"name": ODD}, [{"content": ODD}])
     assert sessions.approvals() == sessions.approvals("a") == [("p", "a", 1.0, pause().calls)]
     assert sessions.stats(1).spent[0].model == ODD
     assert (sessions.get(ODD), sessions.find_pause("approval", [ODD])) == (None, None)
@@ -90,9 +93,9 @@ def test_writers_of_one_session_take_turns(database, sessions):
         list(pool.map(write, range(4)))
 
     session = sessions.get("a")
-    assert [message["content"] for message in sessions.messages(session)] == list(range(40))
+    assert [message["content"] for message in stored(sessions)] == list(range(40))
     assert session.turns == 20
-    assert sessions.messages(session, 38, 50) == [{"content": 38}, {"content": 39}]
+    assert sessions.messages(session, 38, 50, 1000) == [{"content": 38}, {"content": 39}]
 
 
 def test_a_lapsed_hold_is_taken_over_and_can_write_no_more(database, turns, sessions):
@@ -106,7 +109,7 @@ def test_a_lapsed_hold_is_taken_over_and_can_write_no_more(database, turns, sess
     assert lost.wait(30)
     with pytest.raises(HoldLostError):
         turns.commit(stalled, said("first"))
-    assert sessions.messages(sessions.get("a")) == [{"content": "second"}]
+    assert stored(sessions) == [{"content": "second"}]
 
 
 def test_a_live_hold_is_renewed(database):
@@ -135,32 +138,53 @@ def test_a_turn_is_stopped_from_another_process_and_the_next_is_not(database, tu
 
 
 def test_a_key_tells_what_became_of_its_request(database, turns, sessions):
-    assert recall(database, KEY) is None
+    assert turns.recall(KEY) is None
     turns.release(turns.begin("a", ignore, new=True, key=KEY))
-    assert recall(database, KEY) is None
+    assert turns.recall(KEY) is None
 
     hold = turns.begin("a", ignore, key=KEY)
-    assert recall(database, KEY).state == "running"
-    assert recall(database, Key.of("key", {"prompt": "ho"})).state == "other"
+    assert turns.recall(KEY).state == "running"
+    assert turns.recall(Key.of("key", {"prompt": "ho"})).state == "other"
     with pytest.raises(KeyTakenError):
         turns.begin("b", ignore, new=True, key=KEY)
     assert sessions.get("b") is None
 
     lapse(database)
-    assert recall(database, KEY).state == "died"
+    assert Turns(database).recall(KEY).state == "unfinished"
+    turns.save(hold, said("hi", may_have_acted=True))
+    lapse(database)
+    assert (turns.recall(KEY).state, Turns(database).recall(KEY).state) == ("running", "died")
+    with pytest.raises(KeyTakenError):
+        turns.begin("a", ignore, key=KEY)
     turns.commit(hold, said("hi", reply={"response": "hello"}))
-    assert recall(database, KEY) == ("done", "a", {"response": "hello"})
+    assert turns.recall(KEY) == ("done", "a", {"response": "hello"})
     sessions.delete("a")
-    assert recall(database, KEY) == ("died", "a", None)
+    assert turns.recall(KEY) == ("died", "a", None)
 
 
-def test_a_pause_is_consumed_once(turns, sessions):
-    turns.commit(turns.begin("a", ignore, new=True), said("hi", pause=pause()))
-    assert sessions.find_pause("client", ["p"]) is None
-    assert sessions.find_pause("approval", ["x", "p"]) == pause()
-    hold = turns.begin("a", ignore)
+def test_a_repeat_takes_over_an_unfinished_key_and_shuts_the_first_out(database, turns):
+    stalled = turns.begin("a", ignore, new=True, key=KEY)
+    lapse(database)
 
-    assert [turns.consume(hold, pause()), turns.consume(hold, pause())] == [True, False]
+    with pytest.raises(KeyTakenError):
+        turns.begin("b", ignore, new=True, key=KEY)
+    assert turns.begin("a", ignore, key=KEY)
+    with pytest.raises(HoldLostError):
+        turns.save(stalled, said("pay", may_have_acted=True))
+
+
+def test_each_save_replaces_the_last_and_spares_a_new_name(turns, sessions):
+    hold = turns.begin("a", ignore, new=True)
+    turns.save(hold, said("1", "2", "3", name="first", pause=pause()))
+    assert sessions.approvals() == []
+    sessions.update("a", {"name": "renamed"})
+
+    turns.commit(hold, said("1", "two", name="first"))
+
+    session = sessions.get("a")
+    assert stored(sessions) == [{"content": "1"}, {"content": "two"}]
+    assert (session.turns, session.message_count, session.about) == (1, 2, {"name": "renamed"})
+    assert sessions.find_pause("approval", ["p"]) is None
 
 
 def test_sessions_are_listed_by_last_use_once_they_have_a_turn(turns, sessions):
@@ -175,7 +199,7 @@ def test_sessions_are_listed_by_last_use_once_they_have_a_turn(turns, sessions):
     stats = sessions.stats(30)
     assert stats[:3] == (2, 5, 2)
     assert [sum(column) for column in zip(*(one[2:] for one in stats.spent), strict=True)] == [
-        4,
+        3,
         15,
         0,
         3,
@@ -191,7 +215,7 @@ def test_old_keys_and_unused_sessions_are_swept(database, turns, sessions):
 
     Turns(database)._sweep()
 
-    assert (recall(database, KEY), sessions.get("unused")) == (None, None)
+    assert (turns.recall(KEY), sessions.get("unused")) == (None, None)
     assert sessions.get("used")
 
 
@@ -240,15 +264,17 @@ def test_a_commit_that_was_not_confirmed_is_not_stored_twice(database, turns, se
 
 def test_a_start_that_was_not_confirmed_spends_no_key_and_no_approval(database, turns, sessions):
     turns.commit(turns.begin("a", ignore, new=True), said("hi", pause=pause()))
+    before = sessions.get("a")
     with unconfirmed(database):
         turns.begin("a", ignore, key=KEY)
     hold = turns.begin("a", ignore, key=KEY)
     with unconfirmed(database):
-        turns.consume(hold, pause())
+        turns.save(hold, said("pay", name="pay", may_have_acted=True))
 
     turns.release(hold)
 
     assert (turns.recall(KEY), sessions.find_pause("approval", ["p"])) == (None, pause())
+    assert (sessions.get("a"), stored(sessions)) == (before, [{"content": "hi"}])
 
 
 def test_a_turn_that_can_never_be_stored_holds_up_no_other(turns, sessions, caplog):
@@ -259,4 +285,4 @@ def test_a_turn_that_can_never_be_stored_holds_up_no_other(turns, sessions, capl
     turns.commit_later(deleted, said("3"))
 
     assert turns.begin("a", ignore)
-    assert "of b is given up" in caplog.text and "of c is given up" in caplog.text
+    assert turns.unstored == ["b", "c"] and "not stored in b" in caplog.text

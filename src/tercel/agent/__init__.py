@@ -9,6 +9,7 @@ from tercel.agent._loop import Run as Run
 from tercel.agent._loop import Steps as Steps
 from tercel.agent._native import NativeConnector as NativeConnector
 from tercel.agent._native import as_agent as as_agent
+from tercel.agent._paused import INTERRUPTED as INTERRUPTED
 from tercel.agent._paused import Approved as Approved
 from tercel.agent._paused import Progress as Progress
 from tercel.agent._paused import answers_for as answers_for

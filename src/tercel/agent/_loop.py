@@ -38,6 +38,7 @@ from tercel.routing import Decision, Router
 from tercel.routing._checking import check_size
 from tercel.routing._decision import CUT_ANSWER, ModelReplied
 from tercel.routing._job import Choice
+from tercel.tools import Registry
 from tercel.tools._execute import UNKNOWN_EFFECT, held_back
 from tercel.tools._render import cut, render_result
 from tercel.tools._repeats import without_repeats
@@ -255,9 +256,9 @@ class Run:
             return None
 
         shown = self.window.shown(progress.messages) if self.window else progress.messages
-        if self.memory is not None:
-            self._reminder = self._reminder or self.memory._reminder(self.context)
-            shown = self._reminder.add_to(shown)
+        if self._reminder is None and (memory := self.memory or _memory_behind(engine.tools)):
+            self._reminder = memory._reminder(self.context)
+        shown = self._reminder.add_to(shown) if self._reminder else shown
         directions = self.steering.instructions, render_guidance(state.guidance)
         messages = [*shown, *(Message("system", text) for text in directions if text)]
         if shape is None or (choice != "none" and engine.tools):
@@ -455,6 +456,13 @@ class Run:
         if isinstance(error.__cause__, TercelError):
             plain.__cause__ = self._unquoted(error.__cause__)
         return plain
+
+
+def _memory_behind(tools: Registry) -> Any:
+    """What owns a memory's tools, if they are there. It keeps what is forgotten from the model."""
+    methods = (tool.function for name in ("forget", "recall") if (tool := tools.find(name)))
+    owners = (getattr(method, "__self__", None) for method in methods)
+    return next((owner for owner in owners if hasattr(owner, "_reminder")), None)
 
 
 def _withheld(result: AgentResult) -> AgentResult:

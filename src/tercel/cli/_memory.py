@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -155,6 +154,9 @@ def forget(
     erase: Annotated[
         bool, typer.Option("--erase", help="Remove the text from the database too.")
     ] = False,
+    turns: Annotated[
+        bool, typer.Option("--turns", help="With --erase, the text of the turns that told it too.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Forget a fact, for good."""
@@ -162,12 +164,18 @@ def forget(
         raise TercelConfigError("give either a node's id, or --all with --scope NAME.")
     with place.open() as memory:
         if node is None:
-            memory.forget_all(scope=memory.scope, erase=erase)
+            memory.forget_all(scope=memory.scope, erase=erase, turns=turns)
         else:
-            memory.forget(node, erase=erase)
+            memory.forget(node, erase=erase, turns=turns)
+        left = memory.traces(node).turns if erase else []
     done = {"forgotten": node, "scope": memory.scope, "erased": erase}
     what = node or f"the scope {memory.scope!r}"
-    _report(terminal, done, f"{'Erased' if erase else 'Forgot'} {what}.")
+    done_text = f"{'Erased' if erase else 'Forgot'} {what}."
+    _report(terminal, done | {"turns": [turn._asdict() for turn in left]}, done_text)
+    if left and not as_json:
+        terminal.note("These turns still hold its text. To erase them too, add --turns.")
+        prompts = [(turn.session_id, " ".join(turn.prompt.split())) for turn in left]
+        terminal.print_table(("SESSION", "PROMPT"), prompts)
 
 
 def scopes(terminal: Terminal, place: Place, as_json: JsonFlag = False) -> None:
@@ -193,12 +201,8 @@ def export(
         terminal.print(json.dumps(data, indent=None if as_json else 2))
         return
     text = json.dumps(data, indent=2, ensure_ascii=False)
-    usual = os.umask(0o077)  # A new file is private, as the database is.
-    try:
-        # A lone surrogate becomes the same escape that JSON has for it.
-        write_whole(file, f"{text}\n".encode(errors="backslashreplace"))
-    finally:
-        os.umask(usual)
+    # A lone surrogate becomes the same escape that JSON has for it.
+    write_whole(file, f"{text}\n".encode(errors="backslashreplace"), mode=0o600)
     counts = {"nodes": len(data["nodes"]), "edges": len(data["edges"])}
     _report(terminal, counts, "Exported {nodes} nodes and {edges} edges.".format(**counts))
 

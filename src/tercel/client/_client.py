@@ -41,6 +41,7 @@ from tercel.wire.hawk import (
     MemoryEdge,
     MemoryGraph,
     MemoryNode,
+    MemoryTraces,
     Message,
     PaginatedResponse,
     ReadyResponse,
@@ -49,6 +50,7 @@ from tercel.wire.hawk import (
     SessionDetail,
     SessionSummary,
     StatsResponse,
+    UpdateSessionRequest,
 )
 
 # A chat may queue behind others, and then take several passes of a model on a CPU.
@@ -270,6 +272,15 @@ def session(self: BaseClient, session_id: str) -> Flow[SessionDetail]:
     return read(SessionDetail, (yield from self._json(Call("GET", _session_path(session_id)))))
 
 
+def update_session(
+    self: BaseClient, session_id: str, *, name: str | None = None, autonomy: str | None = None
+) -> Flow[SessionDetail]:
+    """Rename a session, or set the `autonomy` of all its turns."""
+    body = build(UpdateSessionRequest, name=name, autonomy=autonomy)
+    call = Call("PATCH", _session_path(session_id), body)
+    return read(SessionDetail, (yield from self._json(call)))
+
+
 def messages(
     self: BaseClient, session_id: str, offset: int = 0, limit: int = 50
 ) -> Flow[PaginatedResponse[Message]]:
@@ -370,12 +381,20 @@ def subgraph(
 
 
 def forget(
-    self: BaseClient, id: str, *, erase: bool = False, scope: str | None = None
+    self: BaseClient, id: str, *, erase: bool = False, turns: bool = False, scope: str | None = None
 ) -> Flow[None]:
-    """Forget a fact for good. `erase` removes its text from the database too."""
-    require_type("erase", erase, bool, "True or False")
-    query = {"erase": "true" if erase else None, **_labels(scope=scope)}
+    """Forget a fact for good. `erase` removes its text too, and `turns` that of its `traces`."""
+    query = _labels(scope=scope)
+    for name, flag in {"erase": erase, "turns": turns}.items():
+        require_type(name, flag, bool, "True or False")
+        query[name] = "true" if flag else None
     yield from self._connection.send(Call("DELETE", _path("forget", id), query=query))
+
+
+def traces(self: BaseClient, id: str, *, scope: str | None = None) -> Flow[MemoryTraces]:
+    """Fetch a fact's earlier versions, and the turns that told it."""
+    call = Call("GET", _path("traces", id), query=_labels(scope=scope))
+    return read(MemoryTraces, (yield from self._json(call)))
 
 
 def browse(
@@ -426,6 +445,7 @@ class HawkClient(BaseClient):
     sessions = blocking(sessions)
     create_session = blocking(create_session)
     session = blocking(session)
+    update_session = blocking(update_session)
     messages = blocking(messages)
     delete_session = blocking(delete_session)
     stats = blocking(stats)
@@ -436,6 +456,7 @@ class HawkClient(BaseClient):
     unlink = blocking(unlink)
     subgraph = blocking(subgraph)
     forget = blocking(forget)
+    traces = blocking(traces)
     browse = blocking(browse)
     close = blocking(close)
 
@@ -463,6 +484,7 @@ class AsyncHawkClient(BaseClient):
     sessions = awaiting(sessions)
     create_session = awaiting(create_session)
     session = awaiting(session)
+    update_session = awaiting(update_session)
     messages = awaiting(messages)
     delete_session = awaiting(delete_session)
     stats = awaiting(stats)
@@ -473,6 +495,7 @@ class AsyncHawkClient(BaseClient):
     unlink = awaiting(unlink)
     subgraph = awaiting(subgraph)
     forget = awaiting(forget)
+    traces = awaiting(traces)
     browse = awaiting(browse)
     close = aclose = awaiting(close)
 

@@ -46,6 +46,7 @@ class Daemon:
         self.responses = Responses(database)
         self.sessions = Sessions(database)
         self.memory = agent.memory or Memory(database, encoder=agent.router._settings.encoder)
+        self.memory._cover(database)
         self.turns = Turns(database)
         self.session_queues = NamedQueues()
         self.recent_replies = RecentReplies()

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Self
+from typing import Any, Self
 
 import uvicorn
 from starlette.applications import Starlette
@@ -22,7 +22,7 @@ from starlette.applications import Starlette
 from tercel._settings import require_count, require_type
 from tercel.daemon._jobs import LAST_WRITES_SECONDS, Jobs
 from tercel.daemon._middleware import is_loopback
-from tercel.errors import TercelConfigError, TercelError
+from tercel.errors import StorageError, TercelConfigError, TercelError
 from tercel.wire import RunFile, remove_run_file, write_run_file
 
 _BACKLOG = 2048
@@ -97,6 +97,7 @@ class Server:
         """Close the port, and return once every turn has ended and is stored."""
         self._server.should_exit = True
         self._thread.join()
+        _check_stored(self._server.config.app)
 
     def __enter__(self) -> Self:
         return self
@@ -127,6 +128,15 @@ def run(
         finally:
             with suppress(OSError, RuntimeError):
                 remove_run_file(daemon)
+    _check_stored(app)
+
+
+def _check_stored(app: Any) -> None:
+    if (daemon := getattr(app.state, "daemon", None)) and daemon.turns.unstored:
+        raise StorageError(
+            f"the end of a turn could not be stored in {', '.join(daemon.turns.unstored)}.",
+            hint="its messages show each call that ran, or may have.",
+        )
 
 
 def _address(listener: socket.socket) -> str:

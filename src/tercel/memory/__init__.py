@@ -2,7 +2,7 @@
 
 from tercel.errors import NotFoundError
 from tercel.memory._editing import CycleError
-from tercel.memory._graph import Edge, Graph, Imported, Node
+from tercel.memory._graph import Edge, Graph, Imported, Node, Traces
 from tercel.memory._memory import Memory
 
-__all__ = ["CycleError", "Edge", "Graph", "Imported", "Memory", "Node", "NotFoundError"]
+__all__ = ["CycleError", "Edge", "Graph", "Imported", "Memory", "Node", "NotFoundError", "Traces"]

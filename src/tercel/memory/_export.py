@@ -179,19 +179,19 @@ def _moment(value: Any) -> float:
     return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
 
-def merge(scope: Scope, export: Export) -> tuple[Imported, dict[int, str]]:
-    """Also returns the text to encode for each new node. After an error, roll back."""
+def merge(scope: Scope, export: Export) -> tuple[Imported, dict[int, str], list[NodeRow]]:
+    """Also returns the text to encode for each new node, and the nodes that it forgot."""
     gone = set(export.forgotten)
     stored = scope.nodes.named(gone.union(node.id for node in export.nodes))
     new = [n for n in export.nodes if n.id not in gone and _is_new(n, stored.get(n.id))]
     markers = [NewNode(one, time.time()) for one in sorted(gone - stored.keys())]
     texts = add_nodes(scope, [*new, *markers])
-    dropped = [row.key for row in stored.values() if row.is_live and row.id in gone]
-    scope.forget(dropped, erase=False)
+    dropped = [row for row in stored.values() if row.is_live and row.id in gone]
+    scope.forget([row.key for row in dropped], erase=False)
     edges = _add_edges(scope, export.edges) if export.edges else 0
-    return Imported(
-        nodes=len(new), edges=edges, skipped=len(export.nodes) - len(new), forgotten=len(dropped)
-    ), texts
+    skipped = len(export.nodes) - len(new)
+    counts = Imported(nodes=len(new), edges=edges, skipped=skipped, forgotten=len(dropped))
+    return counts, texts, dropped
 
 
 def _is_new(node: NewNode, row: NodeRow | None) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
 
-from tercel.storage import EdgeRow, NodeRow, Scope
+from tercel.storage import EdgeRow, NodeRow, Scope, Trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +71,20 @@ class Imported:
     edges: int
     skipped: int
     forgotten: int
+
+
+@dataclass(frozen=True)
+class Traces:
+    """What else holds a fact.
+
+    Attributes:
+        versions: the nodes that it supersedes, which erasing it erases too.
+        turns: those of the daemon's sessions that told it or an earlier version, each with its
+            `session_id`, the session's `name`, and the `position` and `prompt` that it starts with.
+    """
+
+    versions: list[Node]
+    turns: list[Trace]
 
 
 def as_node(row: NodeRow, scope: str, score: float | None = None) -> Node:

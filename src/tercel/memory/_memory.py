@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from tercel._settings import require_type
@@ -12,13 +13,23 @@ from tercel.errors import TercelConfigError
 from tercel.memory import _checks as checks
 from tercel.memory._editing import add_edge, add_nodes, find_node, remove_edge
 from tercel.memory._export import Source, merge, read_export, write_export
-from tercel.memory._graph import Edge, Graph, Imported, Node, as_graph, as_node
+from tercel.memory._graph import Edge, Graph, Imported, Node, Traces, as_graph, as_node
 from tercel.memory._recall import Search, recall, surroundings
 from tercel.memory._reminder import Reminder
 from tercel.memory._tools import memory_tools
+from tercel.memory._traces import Fact, find_turns, has_any
 from tercel.memory._vectors import VectorSearch
 from tercel.models import Encoder, default_encoder
-from tercel.storage import SUPERSEDES, Database, DatabaseLike, MemoryStore, Scope
+from tercel.storage import (
+    SUPERSEDES,
+    Database,
+    DatabaseLike,
+    MemoryStore,
+    NodeRow,
+    Scope,
+    Sessions,
+    Trace,
+)
 from tercel.tools import Tool
 
 _MAX_QUERY_CHARS = 2000
@@ -50,6 +61,7 @@ class Memory:
         self._database = database if isinstance(database, Database) else Database(database)
         self._is_borrowed = self._database is database
         self._store = MemoryStore(self._database)
+        self._sessions = [Sessions(self._database)]
         self._vectors = VectorSearch(self._store, encoder or default_encoder())
 
     def __repr__(self) -> str:
@@ -157,18 +169,40 @@ class Memory:
         with self._store.read(self._named(scope)) as held:
             return as_graph(held, held.nodes.latest(*span, *_only(type, project)), limit)
 
-    def forget(self, id: str, *, erase: bool = False, scope: str | None = None) -> None:
-        """Take a node out of every result, for good. It is no error if it is forgotten already.
+    def forget(
+        self, id: str, *, erase: bool = False, turns: bool = False, scope: str | None = None
+    ) -> None:
+        """Take a node out of every result, and keep the turns that told it from the model.
+
+        It is no error if it is forgotten already.
 
         Args:
-            erase: remove its text from the database too. That rewrites a SQLite file.
+            erase: remove its text, and its earlier versions, from the database. That rewrites a
+                SQLite file.
+            turns: with `erase`, remove the text of the turns that `traces` lists too.
         """
-        self._forget(scope, erase, lambda held: [find_node(held, id, or_forgotten=True).key])
+        name = self._named(scope)
+        with self._store.read(name) as held:
+            row, versions = _with_versions(held, id)
+        self._forget(name, [row, *versions], [row, *versions] if erase else [row], erase, turns)
 
-    def forget_all(self, *, scope: str, erase: bool = False) -> None:
+    def forget_all(self, *, scope: str, erase: bool = False, turns: bool = False) -> None:
         """Forget every node of one scope, which has to be named."""
-        name = checks.scope_name(scope)
-        self._forget(name, erase, lambda held: [row.key for row in held.nodes.all()])
+        with self._store.read(checks.scope_name(scope)) as held:
+            rows = held.nodes.all()
+        self._forget(held.name, rows, rows, erase, turns)
+
+    def traces(self, id: str | None = None, *, scope: str | None = None) -> Traces:
+        """What else holds a node's text, or with no `id` any node's. It may be erased already."""
+        with self._store.read(self._named(scope)) as held:
+            row, versions = (None, []) if id is None else _with_versions(held, id)
+            rows = held.nodes.all() if row is None else [row, *versions]
+        found: set[Trace] = set()
+        for sessions in self._sessions:
+            told = {turn[:2] for turn in find_turns(sessions, held.name, _facts(rows))}
+            told |= sessions.withheld(held.name, {row.id for row in rows})
+            found.update(sessions.describe(told))
+        return Traces([as_node(one, held.name) for one in versions if one.data], sorted(found))
 
     def scopes(self) -> dict[str, int]:
         """The scopes that have nodes, and how many."""
@@ -191,7 +225,8 @@ class Memory:
                 hint="name the scope that it should go into.",
             )
         with self._store.write(name) as held:
-            imported, texts = merge(held, export)
+            imported, texts, dropped = merge(held, export)
+        self._withhold(name, dropped)
         self._vectors.add(name, texts)
         return imported
 
@@ -221,19 +256,49 @@ class Memory:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reminder(self, context: Mapping[str, Any]) -> Reminder:
-        return Reminder(self, context)
+    def _reminder(self, context: Mapping[str, Any], *, recalls: bool = True) -> Reminder:
+        return Reminder(self, self._store, context, recalls)
+
+    def _cover(self, database: Database) -> None:
+        """Have forgetting reach the sessions of a daemon, which may have a database of its own."""
+        if database is not self._database:
+            self._sessions.append(Sessions(database))
 
     def _named(self, scope: str | None) -> str:
         return self.scope if scope is None else checks.scope_name(scope)
 
-    def _forget(self, scope: str | None, erase: bool, pick: Callable[[Scope], list[int]]) -> None:
+    def _forget(
+        self, scope: str, told: list[NodeRow], gone: list[NodeRow], erase: bool, turns: bool
+    ) -> None:
         require_type("erase", erase, bool, "True or False")
-        with self._store.write(self._named(scope)) as held:
-            held.forget(pick(held), erase=erase)
+        require_type("turns", turns, bool, "True or False")
+        if turns and not erase:
+            raise TercelConfigError("turns are erased only with their fact.", hint="add erase.")
+        # The turns come first: once the fact's text is gone, they could not be found.
+        facts = self._withhold(scope, told)
+        for sessions in self._sessions if turns else ():
+            traces = sessions.describe(sessions.withheld(scope, {row.id for row in told}))
+            sessions.erase(traces, partial(has_any, facts.values()))
+        with self._store.write(scope) as held:
+            held.forget([row.key for row in gone], erase=erase)
         if erase:
-            self._vectors.drop(held.name)
+            self._vectors.drop(scope)
             self._store.scrub()
+
+    def _withhold(self, scope: str, rows: Iterable[NodeRow]) -> dict[str, Fact]:
+        facts = _facts(rows)
+        for sessions in self._sessions:
+            sessions.withhold(find_turns(sessions, scope, facts))
+        return facts
+
+
+def _with_versions(scope: Scope, node_id: str) -> tuple[NodeRow, list[NodeRow]]:
+    row = find_node(scope, node_id, or_forgotten=True)
+    return row, scope.nodes.keyed(scope.edges.earlier_versions([row.key]))
+
+
+def _facts(rows: Iterable[NodeRow]) -> dict[str, Fact]:
+    return {row.id: Fact(row.data["content"]) for row in rows if row.data}
 
 
 def _limit(value: int) -> int:

@@ -1,4 +1,4 @@
-"""What an agent recalls by itself, placed where it disturbs neither the cache nor the router.
+"""The model's copy of a conversation: without what is forgotten, and with what is recalled.
 
 A system message would come before the tools, and so spoil the cached prefix. So the facts stand
 just before the request, where the router grounds values as in any history. A small model takes
@@ -8,14 +8,18 @@ such a turn would hide the one before it from a follow-up, so there the assistan
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tercel.memory._tools import as_told, best_of, one_line, scope_for
+from tercel.memory._tools import QUOTED, as_told, best_of, one_line, scope_for
+from tercel.memory._traces import Conversation, Fact, words_of
 from tercel.messages import Message
 from tercel.routing._grounding import request_start
-from tercel.tools._render import cut
+from tercel.storage import MemoryStore, Scope, terms
+from tercel.tools import cut
 from tercel.wire.hawk import SCOPE_KEY
 
 if TYPE_CHECKING:
@@ -25,18 +29,28 @@ if TYPE_CHECKING:
 _MAX_FACTS = 3
 _MAX_FACT_CHARS = 400
 _MIN_SCORE = 0.25
+_MAX_FORGOTTEN = 50
+_MAX_TERMS = 32
+_QUOTING = ("remember", "recall", "forget", "subgraph")
+_GONE = "Forgotten."
 _NOTED = Message("assistant", "Noted.")
 
 
 class Reminder:
     """For one run. It gives the model's copy of a conversation, and leaves the history alone."""
 
-    def __init__(self, memory: Memory, context: Mapping[str, Any]) -> None:
+    def __init__(
+        self, memory: Memory, store: MemoryStore, context: Mapping[str, Any], recalls: bool
+    ) -> None:
         self._memory = memory
+        self._store = store
         self._scope = scope_for(memory, context.get(SCOPE_KEY, ...))
-        self._shown: list[str] | None = None
+        self._shown: list[str] | None = None if recalls else []
 
     def add_to(self, conversation: Sequence[Message]) -> list[Message]:
+        if any(message.role == "assistant" for message in conversation):
+            with self._store.read(self._scope) as scope:
+                conversation = _without_forgotten(scope, conversation)
         start = request_start(conversation)
         before, request = list(conversation[:start]), conversation[start:]
         asked = [message.content for message in request if message.role == "user"]
@@ -64,3 +78,55 @@ class Reminder:
             self._shown = [node.id for node in chosen]
         current = {node.id: node for node in found.nodes}
         return [cut(one_line(current[i]), _MAX_FACT_CHARS) for i in self._shown if i in current]
+
+
+def _without_forgotten(scope: Scope, messages: Sequence[Message]) -> Sequence[Message]:
+    """Leave out the earlier turns that tell a forgotten fact, and this turn's quotations of it."""
+    gone = {text: at for text, at in _quoted(messages).items() if not _is_live(scope, text)}
+    facts = [(Fact(text), at) for text, at in gone.items()]
+    # A recalled fact is in no history, but a call may have taken a value from it.
+    rows = scope.nodes.forgotten(_MAX_FORGOTTEN)
+    replies = (f"{one.content} {one.calls}" for one in messages if one.role == "assistant")
+    said = words_of(" ".join(replies)) if rows else set()
+    for fact in (Fact(row.data["content"]) for row in rows):
+        fact.values = {one for one in fact.values & said if not _is_held(scope, one)}
+        facts += [(fact, -1)] if fact.values else []
+    if not facts:
+        return messages
+    last = max((at for at, one in enumerate(messages) if one.role == "user"), default=0)
+    earlier = Conversation(messages[:last])
+    withheld = {start for fact, at in facts for start in earlier.telling(fact, at)}
+    kept, is_shown = [], True
+    for at, message in enumerate(messages):
+        is_shown = at not in withheld if message.role == "user" else is_shown
+        if message.role == "tool" and gone:
+            text = QUOTED.sub(lambda m: _GONE if _fact(m) in gone else m[0], message.content)
+            message = replace(message, content=text)
+        if is_shown or message.role == "system":
+            kept.append(message)
+    return kept
+
+
+def _quoted(messages: Sequence[Message]) -> dict[str, float]:
+    """The facts that memory's tools gave, each with the place where it was forgotten, if here."""
+    ours = {call.id for message in messages for call in message.calls if call.name in _QUOTING}
+    return {
+        _fact(match): at if match[0].startswith("Forgotten") else math.inf
+        for at, message in enumerate(messages)
+        if message.call_id in ours
+        for match in QUOTED.finditer(message.content)
+    }
+
+
+def _fact(match: re.Match[str]) -> str:
+    return match[match.lastindex or 0]
+
+
+def _is_live(scope: Scope, text: str) -> bool:
+    groups = [[scope.text.token(term)] for term in terms(text)[:_MAX_TERMS]]
+    rows = scope.nodes.live(scope.text.search(groups)).values() if groups else ()
+    return not groups or any(row.data["content"].split() == text.split() for row in rows)
+
+
+def _is_held(scope: Scope, value: str) -> bool:
+    return bool(scope.text.counts([scope.text.token(term) for term in terms(value)]))

@@ -7,7 +7,7 @@ everyday tools takes one text, and the scope is injected, where the model cannot
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from tercel.memory._checks import EDGE_TYPES, scope_name
@@ -17,6 +17,7 @@ from tercel.tools import Injected, Tool
 
 if TYPE_CHECKING:
     from tercel.memory._memory import Memory
+    from tercel.memory._reminder import Reminder
 
     EdgeType = str
 else:
@@ -31,6 +32,13 @@ _TIMEOUT_SECONDS = 60
 _ABOUT_FORGETTING = frozenset(terms("forget told tell said say know remember memory fact"))
 _LETTER = re.compile(r"(?<= )[A-HJ-Z]\b")
 _OWNER = re.compile(r"(\w+)['’]s\b")
+QUOTED = re.compile(
+    r'^(?:Remembered\. )?(?:You told me: "(.*)"'
+    r"|(?:Forgotten: )?\[node_\w+\] (.*)|Forgotten: (.*))$",
+    re.MULTILINE,
+)
+"""A line of these tools' results that gives a fact, which is its last group."""
+
 # The encoder weighs a request's topic above its verb, and a fact can be about anything. So the
 # bare openings are here too, and `forget` has no topic that `remember` lacks, or it would draw the
 # new facts on it.
@@ -174,6 +182,10 @@ class _Tools:
         found = self._memory.subgraph(node_id, limit=_SHOWN_AROUND, scope=self._scope(memory_scope))
         links = (f"[{edge.id}] {edge.from_id} {edge.type} {edge.to_id}" for edge in found.edges)
         return "\n".join([*map(self._line, found.nodes), *links])
+
+    def _reminder(self, context: Mapping[str, Any]) -> Reminder:
+        """For an agent that has these tools and recalls nothing by itself."""
+        return self._memory._reminder(context, recalls=False)
 
     def _scope(self, given: object) -> str:
         return scope_for(self._memory, given)

@@ -26,7 +26,7 @@ from tercel.errors import ModelLoadError, StorageError, TercelError
 from tercel.messages import well_formed
 from tercel.models import Encoder
 from tercel.storage import Change, MemoryStore, Scope, batches, text_of
-from tercel.tools._render import describe_exception
+from tercel.tools import describe_exception
 
 # Half precision moves a cosine by less than 0.001.
 STORED = np.dtype("<f2")

@@ -23,7 +23,7 @@ from tercel.storage._memory import (
     batches,
 )
 from tercel.storage._responses import Responses, StoredResponse
-from tercel.storage._sessions import AMOUNTS, Pause, Session, Sessions
+from tercel.storage._sessions import AMOUNTS, Pause, Session, Sessions, Trace, strings_in
 from tercel.storage._terms import fold, key_terms, labels, names, terms, text_of
 from tercel.storage._turns import Hold, HoldLostError, Key, KeyTakenError, TurnRecord, Turns
 
@@ -49,6 +49,7 @@ __all__ = [
     "Session",
     "Sessions",
     "StoredResponse",
+    "Trace",
     "TurnRecord",
     "Turns",
     "batches",
@@ -62,6 +63,7 @@ __all__ = [
     "prepare_sqlite",
     "private_file",
     "read_url",
+    "strings_in",
     "terms",
     "text_of",
 ]

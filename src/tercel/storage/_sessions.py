@@ -1,24 +1,34 @@
-"""Sessions from outside a turn: making, reading, counting and deleting them."""
+"""Sessions from outside a turn: making, reading, searching, counting and erasing them."""
 
 from __future__ import annotations
 
+import json
+import re
 import time
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
 from tercel.storage._database import Database, upsert
-from tercel.storage._tables import keys, messages, pauses, sessions, usage
+from tercel.storage._tables import keys, messages, pauses, sessions, traces, usage
 from tercel.wire.hawk import is_valid_id
 
 Data = dict[str, Any]
-PauseKind = Literal["approval", "client"]
+PauseKind = Literal["approval", "client", "retry"]
 
 AMOUNTS = ("requests", "tokens_in", "tokens_out", "tool_calls")
 """What `Spent` counts."""
+
+ERASED = "[erased]"
+"""What stands in the place of each text of a turn that was erased."""
+
+_BLANKS: Data = {"arguments": {}, "hint": None}
+_BLANKS |= dict.fromkeys(("content", "result", "message", "reason"), ERASED)
 
 
 class Session(NamedTuple):
@@ -34,7 +44,7 @@ class Session(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """A turn that waits, for a person's approval of `calls` or for a client's results of them."""
+    """A turn that waits for approval of `calls`, for a client's results of them, or for a retry."""
 
     id: str
     session_id: str
@@ -45,12 +55,21 @@ class Pause(NamedTuple):
 
 
 class Approval(NamedTuple):
-    """A pause for a person, without the `state`, which holds its whole conversation."""
+    """A pause for a person, without the `state`, which may be large."""
 
     id: str
     session_id: str
     created_at: float
     calls: list[Data]
+
+
+class Trace(NamedTuple):
+    """A turn that told a fact: its session, and the position and text of its first message."""
+
+    session_id: str
+    name: str
+    position: int
+    prompt: str
 
 
 class Spent(NamedTuple):
@@ -78,17 +97,21 @@ _IS_LISTED = sessions.c.updated_at > 0
 
 # Those that each turn needs are built once: building one costs more than running it.
 SESSION = _SESSIONS.where(sessions.c.id == sa.bindparam("session"))
-_MESSAGES = (
-    sa.select(messages.c.data, messages.c.outcome)
-    .where(messages.c.session_id == sa.bindparam("session"))
-    .where(messages.c.position >= sa.bindparam("start"), messages.c.position < sa.bindparam("end"))
-    .order_by(messages.c.position)
+_SPAN = (
+    messages.c.session_id == sa.bindparam("session"),
+    messages.c.position >= sa.bindparam("start"),
+    messages.c.position < sa.bindparam("end"),
+)
+_MESSAGES = sa.select(messages.c.data).where(*_SPAN).order_by(messages.c.position)
+_WITHHELD = sa.select(traces.c.position).where(
+    traces.c.session_id == sa.bindparam("session"), traces.c.position >= sa.bindparam("start")
 )
 
 
 class Sessions:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._is_held = sessions.c.held_until > database.now
 
     def create(self, session_id: str, about: Data) -> Session:
         now = time.time()
@@ -104,30 +127,123 @@ class Sessions:
             row = connection.execute(SESSION, {"session": session_id}).first()
         return None if row is None else Session(*row)
 
-    def page(self, offset: int, limit: int) -> tuple[list[Session], int]:
-        """Some sessions, the last used first, and how many there are in all."""
-        order = sessions.c.updated_at.desc(), sessions.c.id.desc()
-        query = _SESSIONS.where(_IS_LISTED).order_by(*order).offset(offset).limit(limit)
+    def is_running(self, session_id: str) -> bool:
+        query = sa.select(sessions.c.id).where(sessions.c.id == session_id, self._is_held)
         with self._database.read() as connection:
-            rows = connection.execute(query).all()
+            return connection.scalar(query) is not None
+
+    def update(self, session_id: str, changes: Data) -> None:
+        """Change some of a session's `about`, even during a turn."""
+        row = sessions.update().where(sessions.c.id == session_id)
+        with self._database.write() as connection:
+            locked = row.values(turns=sessions.c.turns).returning(sessions.c.about)
+            if (about := connection.scalar(locked)) is not None:
+                connection.execute(row.values(about=about | changes))
+
+    def page(self, offset: int, limit: int, text: str = "") -> tuple[list[Session], int]:
+        """Some sessions, the last used first, and how many there are in all.
+
+        Args:
+            text: only those that have it, in any case, in their name or in a message.
+        """
+        order = sessions.c.updated_at.desc(), sessions.c.id.desc()
+        query = _SESSIONS.where(_IS_LISTED).order_by(*order)
+        with self._database.read() as connection:
+            if text:
+                found = _search(connection, query, _plain(text))
+                return found[offset:][:limit], len(found)
+            rows = connection.execute(query.offset(offset).limit(limit)).all()
             total = connection.execute(sa.select(sa.func.count()).where(_IS_LISTED)).scalar_one()
         return [Session(*row) for row in rows], total
 
-    def messages(self, session: Session, offset: int = 0, limit: int | None = None) -> list[Data]:
-        """The messages that `session` had when it was read, which are whole turns."""
-        end = session.message_count if limit is None else min(offset + limit, session.message_count)
-        if offset >= end:
-            return []
-        span = {"session": session.id, "start": offset, "end": end}
+    def messages(self, session: Session, offset: int, limit: int, max_chars: int) -> list[Data]:
+        """Messages with their outcomes: as many as fit in `max_chars`, and at least one."""
+        span = {
+            "session": session.id,
+            "start": offset,
+            "end": min(offset + limit, session.message_count),
+        }
+        size = sa.func.length(messages.c.data) + sa.func.coalesce(
+            sa.func.length(messages.c.outcome), 0
+        )
         with self._database.read() as connection:
-            rows = connection.execute(_MESSAGES, span).all()
+            count = used = 0
+            with connection.execute(_MESSAGES.with_only_columns(size), span) as sizes:
+                for (chars,) in sizes:
+                    if (used := used + chars) > max_chars and count:
+                        break
+                    count += 1
+            query = _MESSAGES.add_columns(messages.c.outcome)
+            rows = connection.execute(query, span | {"end": offset + count}).all()
         return [data | {"outcome": outcome} if outcome else data for data, outcome in rows]
+
+    def history(self, session_id: str, start: int, end: int) -> tuple[list[Data], set[int]]:
+        """Messages without their outcomes, and where the turns start that told a forgotten fact."""
+        if start >= end:
+            return [], set()
+        span = {"session": session_id, "start": start, "end": end}
+        with self._database.read() as connection:
+            found = connection.scalars(_MESSAGES, span).all()
+            return list(found), set(connection.scalars(_WITHHELD, span))
+
+    def conversations(self, scope: str) -> Iterator[tuple[str, list[Data]]]:
+        """Each session of a memory's scope, with its messages."""
+        query = (
+            sa.select(messages.c.session_id, messages.c.data)
+            .join(sessions)
+            .where(sessions.c.scope == scope)
+            .order_by(messages.c.session_id, messages.c.position)
+        )
+        with self._database.read() as connection:
+            for session_id, rows in groupby(connection.execute(query), lambda row: row[0]):
+                yield session_id, [row.data for row in rows]
+
+    def withhold(self, turns: Collection[tuple[str, int, str]]) -> None:
+        """Keep turns from the model. Each is a session, a position and the fact that it told."""
+        if not turns:
+            return
+        fact = sa.bindparam("fact", type_=sa.Text)
+        # The session may have been deleted since it was read.
+        there = sa.select(messages.c.session_id, messages.c.position, fact).where(*_SPAN)
+        add = upsert(self._database.dialect, traces).from_select(list(traces.c), there)
+        rows = [{"session": s, "start": at, "end": at + 1, "fact": told} for s, at, told in turns]
+        with self._database.write() as connection:
+            connection.execute(add.on_conflict_do_nothing(), rows)
+
+    def withheld(self, scope: str, facts: Collection[str]) -> set[tuple[str, int]]:
+        """The session and position of each turn that is withheld for one of `facts`."""
+        query = sa.select(traces).join(sessions, sessions.c.id == traces.c.session_id)
+        with self._database.read() as connection:
+            rows = connection.execute(query.where(sessions.c.scope == scope)).all()
+        return {(row.session_id, row.position) for row in rows if row.fact in facts}
+
+    def describe(self, turns: Iterable[tuple[str, int]]) -> list[Trace]:
+        """Those of `turns` that are still there, and not erased."""
+        query = _MESSAGES.add_columns(sessions.c.about).join_from(messages, sessions)
+        found = []
+        with self._database.read() as connection:
+            for name, at in sorted(turns):
+                row = connection.execute(query, {"session": name, "start": at, "end": at + 1})
+                if (first := row.first()) and first.data["content"] != ERASED:
+                    title = first.about.get("name", "")
+                    found.append(Trace(name, title, at, first.data["content"]))
+        return found
+
+    def erase(self, turns: Iterable[Trace], has_fact: Callable[[str], bool]) -> None:
+        """Take the texts and values out of `turns`, and out of all that was made from them.
+
+        What stays of a turn is who spoke, and which tools ran.
+        """
+        with self._database.write() as connection:
+            for session_id, group in groupby(turns, lambda turn: turn.session_id):
+                _erase(connection, session_id, list(group), has_fact)
+        self._database.scrub_soon()
 
     def spend(
         self, model: str, tokens_in: int, tokens_out: int, tool_calls: int, requests: int = 1
     ) -> None:
-        """Count a request that belongs to no session."""
-        with self._database.write(durable=False) as connection:
+        """Count a request that belongs to no session. It waits only briefly for a lock."""
+        with self._database.write(wait_seconds=1, durable=False) as connection:
             add_usage(connection, model, requests, tokens_in, tokens_out, tool_calls)
 
     def delete(self, session_id: str) -> bool:
@@ -136,8 +252,9 @@ class Sessions:
             return False
         with self._database.write() as connection:
             found = connection.execute(sessions.delete().where(sessions.c.id == session_id))
-            replies = keys.update().where(keys.c.session_id == session_id)
-            connection.execute(replies.values(reply=None))
+            is_its = keys.c.session_id == session_id
+            connection.execute(keys.delete().where(is_its, ~keys.c.is_spent))
+            connection.execute(keys.update().where(is_its).values(reply=None))
         if found.rowcount:
             self._database.scrub_soon()
         return found.rowcount > 0
@@ -150,9 +267,11 @@ class Sessions:
         return None if row is None else Pause(*row)
 
     def approvals(self, session_id: str | None = None) -> list[Approval]:
-        """What waits for a person, the oldest first."""
+        """What waits for a person, the oldest first. A running turn's is only in case it dies."""
         columns = sa.select(*(pauses.c[name] for name in Approval._fields))
-        query = columns.where(pauses.c.kind == "approval").order_by(pauses.c.created_at)
+        is_running = sa.exists().where(sessions.c.id == pauses.c.session_id, self._is_held)
+        query = columns.where(pauses.c.kind == "approval", ~is_running)
+        query = query.order_by(pauses.c.created_at)
         if session_id is not None:
             if not is_valid_id(session_id):
                 return []
@@ -185,3 +304,65 @@ def _add_usage(dialect: str) -> Any:
     add = upsert(dialect, usage)
     totals = {name: usage.c[name] + add.excluded[name] for name in AMOUNTS}
     return add.on_conflict_do_update(index_elements=["day", "model"], set_=totals)
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFC", text).lower()
+
+
+def _search(connection: sa.Connection, listed: sa.Executable, text: str) -> list[Session]:
+    # The columns hold JSON, in which SQL can find only ASCII. So it only narrows the search.
+    piece = json.dumps(max(re.findall(r"[ -~]+", text), key=len, default=""))[1:-1]
+    may_have = sa.type_coerce(messages.c.data, sa.Text).icontains(piece, autoescape=True)
+    said = sa.select(messages.c.session_id, messages.c.data).where(may_have)
+    ids = {name for name, data in connection.execute(said) if text in _plain(data["content"])}
+    found = (Session(*row) for row in connection.execute(listed))
+    return [one for one in found if one.id in ids or text in _plain(one.about.get("name", ""))]
+
+
+def _erase(
+    connection: sa.Connection, session_id: str, turns: list[Trace], has_fact: Callable[[str], bool]
+) -> None:
+    # A running turn has read these texts and would store them again, so it loses its hold.
+    session = sessions.update().where(sessions.c.id == session_id)
+    freed = session.values(holder=None, held_until=None).returning(sessions.c.about)
+    if (about := connection.scalar(freed)) is None:
+        return
+    name = about.get("name", "").removesuffix("…")
+    if has_fact(name) or any(" ".join(turn.prompt.split()).startswith(name) for turn in turns):
+        connection.execute(session.values(about=about | {"name": ""}))
+    starts, is_told = {turn.position for turn in turns}, False
+    is_its = messages.c.session_id == session_id
+    rows = sa.select(messages).where(is_its, messages.c.position >= min(starts))
+    for row in connection.execute(rows.order_by(messages.c.position)).all():
+        is_told = row.position in starts or (is_told and row.data["role"] != "user")
+        if is_told:
+            blank = {"data": _blank(row.data), "outcome": _blank(row.outcome)}
+            one = messages.update().where(is_its, messages.c.position == row.position)
+            connection.execute(one.values(blank))
+    connection.execute(keys.update().where(keys.c.session_id == session_id).values(reply=None))
+    waiting = pauses.c.session_id == session_id
+    state = " ".join(strings_in(connection.scalar(sa.select(pauses.c.state).where(waiting))))
+    if is_told or has_fact(state) or any(turn.prompt in state for turn in turns):
+        connection.execute(pauses.delete().where(waiting))
+
+
+def _blank(value: Any) -> Any:
+    """A stored message or outcome, without any field that can hold what was said."""
+    if isinstance(value, list):
+        return list(map(_blank, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _BLANKS[name] if inner and name in _BLANKS else _blank(inner)
+        for name, inner in value.items()
+    }
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """The keys, texts and numbers of a JSON value."""
+    if isinstance(value, dict | list):
+        for inner in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from strings_in(inner)
+    elif value is not None:
+        yield str(value)

@@ -21,7 +21,7 @@ _UNSPACED = re.compile(
 )
 _WORD = re.compile(r"[^\W_]+")
 _JOINED = re.compile(r"[^\W_]+(?:[-_./:@][^\W_]+)*")
-_NAME = re.compile(r"(?<=\w )[A-Z][A-Za-z]+")
+_NAME = re.compile(r"(?<=\w )[^\W\d_]{2,}")
 _MAX_STEMMED_CHARS = 40
 _STOP_WORDS = frozenset(
     """a about also am an and any are as at be been being both but by can could did do does each
@@ -49,7 +49,7 @@ def terms(text: str) -> list[str]:
 
 def names(text: str) -> list[str]:
     """The words that have a capital in the middle of a sentence."""
-    return _NAME.findall(text)
+    return [word for word in _NAME.findall(text) if word[0].isupper()]
 
 
 def key_terms(text: str) -> list[str]:

@@ -1,8 +1,11 @@
-"""Writing turns: one at a time in each session, and each whole or not at all.
+"""Writing turns: one at a time in each session, and true to what happened whenever one stops.
 
 A turn takes a hold on its session, which is a token and a deadline in the session's row. One
-thread renews the deadlines of all the holds in this process, so those of a dead process lapse. The
-commit checks the token, so a process that stalled past its deadline cannot write out of turn.
+thread renews the deadlines of all the holds in this process, so those of a dead process lapse.
+Each write checks the token, so a process that stalled past its deadline cannot write out of turn.
+
+While it runs, a turn is saved as it would stand if its process died now. Each save replaces the
+last, and so does the commit. After a crash there is nothing to repair.
 
 When the database fails, the write that would end a hold can be left as a debt. The same thread
 keeps trying it, and no turn begins before all debts are paid. So they cannot pile up, and a
@@ -21,8 +24,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -31,8 +33,8 @@ from sqlalchemy import bindparam
 
 from tercel.errors import StorageError
 from tercel.storage._database import Database, upsert
-from tercel.storage._sessions import AMOUNTS, SESSION, Data, Pause, Session
-from tercel.storage._tables import keys, messages, pauses, sessions, usage
+from tercel.storage._sessions import SESSION, Data, Pause, Session, add_usage
+from tercel.storage._tables import keys, messages, pauses, sessions
 from tercel.wire.hawk import is_valid_id
 
 HOLD_SECONDS = 10.0
@@ -45,53 +47,96 @@ _PROBE_CHARS = 16 << 10  # Several pages: a full database may still have room in
 
 _IS_SESSION = sessions.c.id == bindparam("session")
 _HELD = sessions.update().where(_IS_SESSION, sessions.c.holder == bindparam("token"))
-_LET_GO = _HELD.values(holder=None, held_until=None)
-_ADD_MESSAGES = messages.insert()
+_LET_GO = _HELD.values(holder=None, held_until=None).returning(sessions.c.about)
+_PAUSE = sa.select(pauses).where(pauses.c.session_id == bindparam("session"))
 _WITHDRAW = pauses.delete().where(pauses.c.session_id == bindparam("session"))
+_CUT = messages.delete().where(
+    messages.c.session_id == bindparam("session"), messages.c.position >= bindparam("end")
+)
+_OUR_KEY = keys.c.digest == bindparam("key"), keys.c.holder == bindparam("token")
+_IS_UNFINISHED = sa.or_(~keys.c.is_spent, keys.c.digest.in_(sa.select(pauses.c.id)))
+_COUNTED = ("updated_at", "turns", "message_count", "tool_calls")
 
 _log = logging.getLogger("tercel.storage")
 
 
-@dataclass(eq=False)
-class Hold:
-    """The right to write the next turn of `session`, which is as it was when the hold was taken.
+class Key(NamedTuple):
+    """An idempotency key, and the request that it came with."""
 
-    A write whose connection broke may have been committed all the same. The last two attributes
-    let the next write find out.
+    digest: str
+    fingerprint: str
+
+    @classmethod
+    def of(cls, key: str, request: object) -> Key:
+        """Neither is stored. With a plain hash of the request, a blocked text could be guessed."""
+        secret, text = json.dumps(key).encode(), json.dumps(request, sort_keys=True).encode()
+        return cls(hashlib.sha256(secret).hexdigest(), hmac.digest(secret, text, "sha256").hex())
+
+
+class Earlier(NamedTuple):
+    """What became of the first request with a key.
 
     Attributes:
+        state: `done`, with its `reply`; `running`; `unfinished`, if it can be taken up again;
+            `died`, if that might repeat an effect; or `other`, if it was a different request.
+    """
+
+    state: Literal["done", "running", "unfinished", "died", "other"]
+    session_id: str
+    reply: Data | None = None
+
+
+@dataclass(eq=False)
+class Hold:
+    """The right to write the next turn of `session`.
+
+    Attributes:
+        session, pause: as they were when the hold was taken.
         debt: the write that ends it, if the database has yet to take that.
-        was_offered: a commit has been tried.
-        unspent: the pause that a failed `consume` may have ended.
+        offered: the last save that was tried. If its connection broke, it may have been committed.
+        has_acted: a call may have had its effect, so the turn must not be lost.
     """
 
     session: Session
+    pause: Pause | None
     token: str
     key: Key | None
     stop: Callable[[], None]
     debt: Callable[..., None] | None = None
-    was_offered: bool = False
-    unspent: Pause | None = None
+    offered: TurnRecord | None = None
+    has_acted: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class TurnRecord:
-    """All that a turn leaves behind.
+    """All that a turn leaves behind. It withdraws the pause that its session may have had.
 
     Attributes:
-        is_new: it began with a prompt, and so withdraws the pause that its session may have.
-        reply: what a repeat with the hold's key gets. With none, the request counts as died.
+        about: what to change in the session's.
+        name: for a session that has none.
+        scope: that of the memory that it worked in.
+        is_new: it began with a prompt.
+        pause: one of the kind `retry` has the key's digest for its id, and lets a repeat go on.
+        reply: what a repeat with the hold's key gets.
+        may_have_acted: with no `reply`, a repeat must not start the turn again.
     """
 
     messages: Sequence[Data]
-    about: Data
     model: str
+    about: Data = field(default_factory=dict)
+    name: str = ""
+    scope: str | None = None
     is_new: bool = True
     tokens_in: int = 0
     tokens_out: int = 0
     tool_calls: int = 0
     pause: Pause | None = None
     reply: Data | None = None
+    may_have_acted: bool = False
+
+
+class KeyTakenError(Exception):
+    """Another request got to the key first."""
 
 
 class HoldLostError(Exception):
@@ -99,8 +144,15 @@ class HoldLostError(Exception):
 
 
 class Turns:
+    """The turns that one process takes.
+
+    Attributes:
+        unstored: the sessions of those that had effects, and whose ends could not be stored.
+    """
+
     def __init__(self, database: Database, hold_seconds: float = HOLD_SECONDS) -> None:
         self._database = database
+        self.unstored: list[str] = []
         self._hold_seconds = hold_seconds
         self._holds: dict[str, Hold] = {}
         self._lock = threading.Lock()
@@ -111,11 +163,19 @@ class Turns:
         taken = {"holder": bindparam("token"), "held_until": self._deadline, "must_stop": False}
         self._open = sessions.insert().values(taken)
         self._take = sessions.update().where(_IS_SESSION, is_free).values(taken)
-        spend = upsert(database.dialect, usage)
-        self._spend = spend.on_conflict_do_update(
-            index_elements=["day", "model"],
-            set_={name: usage.c[name] + spend.excluded[name] for name in AMOUNTS},
+        self._renew = _HELD.values(held_until=self._deadline).returning(sessions.c.about)
+        put = upsert(database.dialect, messages)
+        self._put_messages = put.on_conflict_do_update(
+            index_elements=["session_id", "position"],
+            set_={"data": put.excluded.data, "outcome": put.excluded.outcome},
         )
+        claim = upsert(database.dialect, keys)
+        is_same = [keys.c[name] == claim.excluded[name] for name in ("fingerprint", "session_id")]
+        self._claim = claim.on_conflict_do_update(
+            index_elements=["digest"],
+            set_={"holder": claim.excluded.holder},
+            where=sa.and_(*is_same, _IS_UNFINISHED),
+        ).returning(keys.c.digest)
 
     def begin(
         self,
@@ -129,6 +189,7 @@ class Turns:
 
         Args:
             stop: called, from any thread, when the turn is asked to stop or loses its hold.
+            key: an `unfinished` one is taken over, in its own session.
             new: make the session.
 
         Raises:
@@ -138,22 +199,22 @@ class Turns:
         token, now, hold = secrets.token_hex(16), time.time(), None
         mine = {"session": session_id, "token": token}
         try:
-            # Were a key forgotten in a power cut, a repeat would run its tools again.
-            with self._database.write(durable=key is not None) as connection:
+            # If a power cut takes this, it takes all that the turn wrote later.
+            with self._database.write(durable=False) as connection:
                 if new:
-                    session = Session(session_id, {}, now, None, 0, 0, 0)
+                    session, pause = Session(session_id, {}, now, None, 0, 0, 0), None
                     connection.execute(self._open, session._asdict() | {"token": token})
                 elif connection.execute(self._take, mine).rowcount:
-                    session = Session(*connection.execute(SESSION, {"session": session_id}).one())
+                    session = Session(*connection.execute(SESSION, mine).one())
+                    pause = connection.execute(_PAUSE, mine).first()
                 else:
                     return None
                 if key:
                     row = {"session_id": session_id, "holder": token, "created_at": now}
-                    try:
-                        connection.execute(keys.insert(), key._asdict() | row)
-                    except sa.exc.IntegrityError:
-                        raise KeyTakenError from None
-                hold = Hold(session, token, key, stop)
+                    claim = key._asdict() | row | {"is_spent": False}
+                    if not connection.execute(self._claim, claim).first():
+                        raise KeyTakenError
+                hold = Hold(session, Pause(*pause) if pause else None, token, key, stop)
         except StorageError:
             if hold:
                 self._owe(hold, partial(self._release, hold))
@@ -163,64 +224,60 @@ class Turns:
     def recall(self, key: Key) -> Earlier | None:
         """What became of the first request with `key`, if there was one."""
         is_ours = any(hold.key == key for hold in self._own())
-        earlier = recall(self._database, key)
-        # Its hold lapses while the database takes no renewal, but it has not died.
-        if earlier and earlier.state == "died" and is_ours:
-            return earlier._replace(state="running")
-        return earlier
+        is_held = sa.and_(
+            sessions.c.id == keys.c.session_id,
+            sessions.c.holder == keys.c.holder,
+            sessions.c.held_until > self._database.now,
+        )
+        columns = keys.c.fingerprint, keys.c.session_id, keys.c.reply, sessions.c.holder
+        query = sa.select(*columns, _IS_UNFINISHED).select_from(keys.outerjoin(sessions, is_held))
+        with self._database.read() as connection:
+            row = connection.execute(query.where(keys.c.digest == key.digest)).first()
+        if row is None:
+            return None
+        fingerprint, session_id, reply, holder, is_unfinished = row
+        if fingerprint != key.fingerprint:
+            return Earlier("other", session_id)
+        if reply is not None:
+            self._database.sync()  # The first request may still be waiting for the disk.
+            return Earlier("done", session_id, reply)
+        # Our own hold lapses while the database takes no renewal, but has not died.
+        if holder or is_ours:
+            return Earlier("running", session_id)
+        return Earlier("unfinished" if is_unfinished else "died", session_id)
 
-    def consume(self, hold: Hold, pause: Pause) -> bool:
-        """End a pause, before anything comes of it. Only one caller is ever told true."""
-        with self._database.write(durable=True) as connection:
-            if not connection.execute(_HELD.values(held_until=self._deadline), _of(hold)).rowcount:
+    def save(self, hold: Hold, turn: TurnRecord) -> None:
+        """Store `turn` as far as it has come. Raises `HoldLostError`, having stored nothing."""
+        hold.offered = turn
+        with self._database.write(durable=turn.may_have_acted) as connection:
+            # A call may start once this returns, so the hold must not be about to lapse.
+            if not self._store(connection, hold, turn, self._renew):
                 raise HoldLostError
-            if not connection.execute(pauses.delete().where(pauses.c.id == pause.id)).rowcount:
-                return False
-            hold.unspent = pause
-        hold.unspent = None
-        return True
+        hold.has_acted |= turn.may_have_acted
 
     def commit(self, hold: Hold, turn: TurnRecord, wait_seconds: float | None = None) -> None:
         """Store `turn` and let the session go. Raises `HoldLostError`, having stored nothing.
 
-        After a `StorageError` the session is still held, and the same call may be made again.
+        After a `StorageError` the same call may be made again.
         """
-        session, now = hold.session, datetime.now(UTC)
-        changes = {
-            "about": turn.about,
-            "updated_at": now.timestamp(),
-            "turns": session.turns + turn.is_new,
-            "message_count": session.message_count + len(turn.messages),
-            "tool_calls": session.tool_calls + turn.tool_calls,
-        }
-        rows = [
-            {"session_id": session.id, "position": position, "data": data}
-            for position, data in enumerate(turn.messages, session.message_count)
-        ]
-        amounts = zip(AMOUNTS, (1, turn.tokens_in, turn.tokens_out, turn.tool_calls), strict=True)
-        spent = {"day": now.date().isoformat(), "model": turn.model, **dict(amounts)}
-        is_repeat, hold.was_offered = hold.was_offered, True
+        is_repeat, hold.offered = hold.offered is turn, turn
         with self._database.write(wait_seconds=wait_seconds) as connection:
-            if connection.execute(_LET_GO, _of(hold) | changes).rowcount:
-                connection.execute(_ADD_MESSAGES, rows)
-                if turn.is_new and session.message_count:
-                    connection.execute(_WITHDRAW, {"session": session.id})
-                if turn.pause:
-                    connection.execute(pauses.insert(), turn.pause._asdict())
-                if hold.key and turn.reply is not None:
-                    own = keys.update().where(keys.c.digest == hold.key.digest)
-                    connection.execute(own.values(reply=turn.reply))
-                connection.execute(self._spend, spent)  # Last, since every turn waits for this row.
-            elif not (is_repeat and _has_message(connection, rows[-1])):
+            if self._store(connection, hold, turn, _LET_GO):
+                # Last, since every turn waits for this row.
+                amounts = turn.is_new, turn.tokens_in, turn.tokens_out, turn.tool_calls
+                add_usage(connection, turn.model, *amounts)
+            elif not (is_repeat and _has_message(connection, _rows(hold, turn)[-1])):
                 raise HoldLostError
+        hold.offered = None
         self.abandon(hold)
 
     def commit_later(self, hold: Hold, turn: TurnRecord) -> None:
         """Keep `turn`, whose commit has failed, and store it as soon as the database allows."""
+        hold.offered, hold.has_acted = turn, True
         self._owe(hold, partial(self.commit, hold, turn))
 
     def release(self, hold: Hold) -> None:
-        """Let the session go after a turn that had no effect, so that its key may be used again.
+        """Undo a turn that had no effect, so that its key and its session's pause are as they were.
 
         If the database fails, this happens later.
         """
@@ -247,31 +304,30 @@ class Turns:
                 is_refused = isinstance(error.__cause__, sa.exc.IntegrityError | sa.exc.DataError)
                 if isinstance(error, StorageError) and not is_refused:
                     raise
-                reason = str(error) or "its session was deleted or taken over."
-                _log.warning("a turn of %s is given up: %s", hold.session.id, reason)
+                self._give_up(hold, str(error) or "its session was deleted or taken over.")
             hold.debt = None
             self.abandon(hold)
 
     def check(self) -> None:
         """Raise `StorageError` unless a turn could be stored now. It waits only briefly."""
         self.catch_up(_BRIEF_SECONDS)
-        row = dict.fromkeys(("digest", "fingerprint", "session_id", "holder"), secrets.token_hex())
+        name = secrets.token_hex()
+        message = {"session_id": name, "position": 0, "data": " " * _PROBE_CHARS}
         with self._database.write(wait_seconds=_BRIEF_SECONDS) as connection:
-            connection.execute(keys.insert(), row | {"created_at": 0, "reply": " " * _PROBE_CHARS})
-            connection.execute(keys.delete().where(keys.c.digest == row["digest"]))
+            connection.execute(sessions.insert(), {"id": name, "about": {}, "created_at": 0})
+            connection.execute(messages.insert(), message)
+            connection.execute(sessions.delete().where(sessions.c.id == name))
         self._database.has_failed = False
 
     def close(self) -> None:
-        """Make a last attempt at the debts, and log those that remain."""
+        """Make a last attempt at the debts, and add the turns that remain to `unstored`."""
+        reason = "it did not stop."
         try:
             self.catch_up(_BRIEF_SECONDS)
         except StorageError as error:
-            owing = [hold for hold in self._own() if hold.debt]
-            for hold in owing:
-                hold.debt = None
-                self.abandon(hold)
-            if lost := ", ".join(hold.session.id for hold in owing if hold.was_offered):
-                _log.error("the last turn is not stored in %s: %s", lost, error.message)
+            reason = error.message
+        for hold in self._own():
+            self._give_up(hold, reason)
 
     def stop(self, session_id: str) -> bool:
         """Ask the session's running turn to stop, in whichever process. Say if there is one."""
@@ -290,14 +346,52 @@ class Turns:
         """How many sessions this process holds."""
         return len(self._holds)
 
+    def _store(
+        self, connection: sa.Connection, hold: Hold, turn: TurnRecord, update: sa.Update
+    ) -> bool:
+        """Put `turn` in the place of its last save, if the session is still held."""
+        session, rows, mine = hold.session, _rows(hold, turn), _of(hold)
+        end = session.message_count + len(rows)
+        counts = time.time(), session.turns + turn.is_new, end, session.tool_calls + turn.tool_calls
+        changes = dict(zip(_COUNTED, counts, strict=True), scope=turn.scope)
+        # It may have been renamed since the hold was taken.
+        if (about := connection.scalar(update, mine | changes)) is None:
+            return False
+        if (changed := about | turn.about | {"name": about.get("name") or turn.name}) != about:
+            connection.execute(sessions.update().where(_IS_SESSION), mine | {"about": changed})
+        connection.execute(self._put_messages, rows)
+        connection.execute(_CUT, mine | {"end": end})
+        connection.execute(_WITHDRAW, mine)
+        if turn.pause:
+            connection.execute(pauses.insert(), turn.pause._asdict())
+        if hold.key and (turn.may_have_acted or turn.reply is not None):
+            spent = {"key": hold.key.digest, "token": hold.token, "is_spent": True}
+            connection.execute(keys.update().where(*_OUR_KEY), spent | {"reply": turn.reply})
+        return True
+
     def _release(self, hold: Hold, wait_seconds: float | None) -> None:
+        session, mine = hold.session, _of(hold)
+        before = {name: getattr(session, name) for name in _COUNTED}
         with self._database.write(wait_seconds=wait_seconds) as connection:
-            if connection.execute(_LET_GO, _of(hold)).rowcount and hold.unspent:
-                restore = upsert(self._database.dialect, pauses).on_conflict_do_nothing()
-                connection.execute(restore, hold.unspent._asdict())
-            if hold.key:
-                is_ours = keys.c.digest == hold.key.digest, keys.c.holder == hold.token
-                connection.execute(keys.delete().where(*is_ours, keys.c.reply.is_(None)))
+            about = connection.scalar(_LET_GO, mine)
+            if about is not None and hold.offered:
+                if about.get("name") == hold.offered.name:
+                    before["about"] = about | {"name": session.about.get("name", "")}
+                connection.execute(sessions.update().where(_IS_SESSION), mine | before)
+                connection.execute(_CUT, mine | {"end": session.message_count})
+                connection.execute(_WITHDRAW, mine)
+                if hold.pause:
+                    connection.execute(pauses.insert(), hold.pause._asdict())
+            if hold.key and not (hold.pause and hold.pause.id == hold.key.digest):
+                unused = keys.delete().where(*_OUR_KEY, keys.c.reply.is_(None))
+                connection.execute(unused, {"key": hold.key.digest, "token": hold.token})
+        self.abandon(hold)
+
+    def _give_up(self, hold: Hold, reason: str) -> None:
+        if hold.has_acted and hold.offered:
+            self.unstored.append(hold.session.id)
+            _log.error("the end of a turn is not stored in %s: %s", hold.session.id, reason)
+        hold.debt = None
         self.abandon(hold)
 
     def _owe(self, hold: Hold, debt: Callable[..., None]) -> None:
@@ -342,7 +436,7 @@ class Turns:
             sessions.c.holder.in_([hold.token for hold in holds]),
         )
         if renew:
-            with self._database.write() as connection:
+            with self._database.write(durable=False) as connection:
                 renewal = sessions.update().where(*are_ours).values(held_until=self._deadline)
                 connection.execute(renewal)
         wanted = sa.select(sessions.c.holder).where(*are_ours, ~sessions.c.must_stop)
@@ -359,7 +453,7 @@ class Turns:
         self._swept, old = time.monotonic(), time.time() - _KEEP_SECONDS
         is_unused = sessions.c.updated_at.is_(None), sessions.c.created_at < old
         is_free = sa.func.coalesce(sessions.c.held_until, 0) < old
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             connection.execute(sessions.delete().where(*is_unused, is_free))
             connection.execute(keys.delete().where(keys.c.created_at < old))
 
@@ -368,52 +462,18 @@ def _of(hold: Hold) -> Data:
     return {"session": hold.session.id, "token": hold.token}
 
 
+def _rows(hold: Hold, turn: TurnRecord) -> list[Data]:
+    return [
+        {
+            "session_id": hold.session.id,
+            "position": position,
+            "data": {name: value for name, value in message.items() if name != "outcome"},
+            "outcome": message.get("outcome"),
+        }
+        for position, message in enumerate(turn.messages, hold.session.message_count)
+    ]
+
+
 def _has_message(connection: sa.Connection, row: Data) -> bool:
     same = (messages.c[name] == value for name, value in row.items())
     return connection.execute(sa.select(messages.c.position).where(*same)).first() is not None
-
-
-class Key(NamedTuple):
-    digest: str
-    fingerprint: str
-
-    @classmethod
-    def of(cls, key: str, request: object) -> Key:
-        """Neither is stored. With a plain hash of the request, a blocked text could be guessed."""
-        secret, text = json.dumps(key).encode(), json.dumps(request, sort_keys=True).encode()
-        return cls(hashlib.sha256(secret).hexdigest(), hmac.digest(secret, text, "sha256").hex())
-
-
-class Earlier(NamedTuple):
-    """The first request with a key: `done`, with its `reply`; `running`; `died`; or `other`, if
-    it was a different request."""
-
-    state: Literal["done", "running", "died", "other"]
-    session_id: str
-    reply: Data | None = None
-
-
-class KeyTakenError(Exception):
-    """Another request got to the key first."""
-
-
-def recall(database: Database, key: Key) -> Earlier | None:
-    is_held = sa.and_(
-        sessions.c.id == keys.c.session_id,
-        sessions.c.holder == keys.c.holder,
-        sessions.c.held_until > database.now,
-    )
-    query = (
-        sa.select(keys.c.fingerprint, keys.c.session_id, keys.c.reply, sessions.c.holder)
-        .select_from(keys.outerjoin(sessions, is_held))
-        .where(keys.c.digest == key.digest)
-    )
-    with database.read() as connection:
-        row = connection.execute(query).first()
-    if row is None:
-        return None
-    if row.fingerprint != key.fingerprint:
-        return Earlier("other", row.session_id)
-    if row.reply is not None:
-        return Earlier("done", row.session_id, row.reply)
-    return Earlier("running" if row.holder else "died", row.session_id)

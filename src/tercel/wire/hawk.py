@@ -248,6 +248,14 @@ class CreateSessionRequest(WireModel):
     cwd: Maybe[str] = None
     name: Maybe[str] = None
     metadata: Maybe[dict[str, str]] = None
+    autonomy: Maybe[str] = None
+
+
+class UpdateSessionRequest(WireModel):
+    """What to change. With the `autonomy` `supervised`, every turn of the session is."""
+
+    name: Maybe[str] = None
+    autonomy: Maybe[str] = None
 
 
 class SessionSummary(WireModel):
@@ -263,7 +271,7 @@ class SessionSummary(WireModel):
 
 
 class SessionDetail(WireModel):
-    """One session. `tool_calls` is a count. Only tercel's daemon sends `metadata`."""
+    """One session. `tool_calls` is a count. Only tercel's daemon sends the last three fields."""
 
     id: str
     created_at: Maybe[Timestamp] = None
@@ -276,6 +284,8 @@ class SessionDetail(WireModel):
     message_count: int = 0
     tool_calls: int = 0
     metadata: dict[str, str] = Field(default_factory=dict)
+    autonomy: str = ""
+    running: bool = False
 
 
 class PaginatedResponse(WireModel, Generic[T]):
@@ -418,3 +428,19 @@ class MemoryGraph(WireModel):
     edges: list[MemoryEdge] = Field(default_factory=list)
     truncated: bool = False
     warning: str | None = None
+
+
+class TracedTurn(WireModel):
+    """A turn that told a fact. `name` is its session's, and `position` that of its `prompt`."""
+
+    session_id: str
+    name: str = ""
+    position: int = 0
+    prompt: str = ""
+
+
+class MemoryTraces(WireModel):
+    """What else holds a fact: its earlier `versions`, and the `turns` that told one of them."""
+
+    versions: list[MemoryNode] = Field(default_factory=list)
+    turns: list[TracedTurn] = Field(default_factory=list)

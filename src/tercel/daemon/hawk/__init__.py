@@ -4,4 +4,4 @@ from tercel.daemon.hawk import _chat_routes, _memory, _sessions, _status
 
 ROUTERS = (_chat_routes.router, _memory.router, _sessions.router, _status.router)
 
-__all__ = ["ROUTERS"]
+__all__: list[str] = []

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from tercel.agent._loop import Run, Steps
-from tercel.agent._paused import Approved, answers_for, read_paused
+from tercel.agent import Approved, answers_for
 from tercel.daemon._http import ApiError, Data, invalid_chat
 from tercel.daemon.turns import (
     NewTurn,
-    ResumedTurn,
     SessionTurn,
-    as_history,
+    check_prompt,
     check_results,
     check_tools,
-    continued,
     from_wire,
+    no_session,
     options_for,
     run_turn,
-    unanswered,
 )
 from tercel.errors import ErrorInfo
-from tercel.messages import CallResult, Message
-from tercel.storage import Hold, Pause
+from tercel.messages import CallResult
 from tercel.wire.hawk import ChatRequest, ToolResult, is_valid_id
-
-_NO_RESULT = "error: the client sent no result for this call."
 
 
 def chat(turn: SessionTurn, request: ChatRequest) -> Data:
@@ -42,13 +36,19 @@ def chat(turn: SessionTurn, request: ChatRequest) -> Data:
         raise invalid_chat(message, "send the results with no prompt.")
     if not request.prompt.strip() and (request.dry_run or not results):
         raise invalid_chat('"prompt" is empty.')
+    check_prompt(request.prompt, turn.daemon.agent)
     if request.dry_run:
         return _dry_run(turn, request)
     if request.answer is False:
         raise invalid_chat('"answer" can be false only in a "dry_run".')
     if results:
         return _take_results(turn, request, results)
-    return turn.repeat() or _take_prompt(turn, request)
+    if reply := turn.repeat():
+        return reply
+    check_cwd(request.cwd)
+    # These serve this one turn, and are not stored with it.
+    given = [] if request.session_id else from_wire(request.messages or (), turn.daemon.limits)
+    return turn.begin(request, given)
 
 
 def answer_approval(turn: SessionTurn, approval_id: str, approved: Approved) -> Data:
@@ -60,7 +60,7 @@ def answer_approval(turn: SessionTurn, approval_id: str, approved: Approved) -> 
     if pause is None:
         raise gone
     answers = answers_for(pause.state["run"], approved)
-    return _go_on(turn, pause, ChatRequest(), lambda run: run.resume(answers), gone)
+    return turn.resume(pause, lambda run: run.resume(answers), gone)
 
 
 def check_cwd(cwd: str | None) -> None:
@@ -76,40 +76,15 @@ def _dry_run(turn: SessionTurn, request: ChatRequest) -> Data:
     daemon = turn.daemon
     options = options_for(daemon.agent, request)
     given = from_wire(request.messages or (), daemon.limits)
+    session = daemon.sessions.get(request.session_id) if request.session_id else None
+    if request.session_id and session is None:  # Or it would be given another scope's facts.
+        raise no_session()
     turn.job.accept()
     start = NewTurn(prompt=request.prompt, instructions=request.system_prompt, given=given)
-    result = run_turn(daemon, turn.job, options, start)
+    result = run_turn(daemon, turn.job, options, start, session=session)
     if result.failure:
         raise result.failure
     return {"session_id": "", **result.reply}
-
-
-def _take_prompt(turn: SessionTurn, request: ChatRequest) -> Data:
-    check_cwd(request.cwd)
-    daemon, job = turn.daemon, turn.job
-    options = options_for(daemon.agent, request)
-    # These serve this one turn, and are not stored with it.
-    given = [] if request.session_id else from_wire(request.messages or (), daemon.limits)
-
-    def take_turn(hold: Hold) -> Data:
-        session = hold.session
-        history = as_history(daemon.sessions.messages(session))
-        closing = [Message("tool", _NO_RESULT, call_id=call.id) for call in unanswered(history)]
-        is_same_model = session.about.get("model") == daemon.model
-        trimmed = session.about.get("trimmed", 0) if is_same_model else 0
-        start = NewTurn(
-            prompt=request.prompt,
-            instructions=request.system_prompt,
-            given=given,
-            stored=[*history, *closing],
-        )
-        result = run_turn(daemon, job, options, start, session=session, trimmed=trimmed)
-        about = session.about | request.model_dump(include={"cwd", "agent"})
-        # A turn that failed may have given up the history for nothing.
-        about["trimmed"] = trimmed if result.failure or given else result.reply["trimmed"]
-        return turn.finish(hold, result, about, closing=closing)
-
-    return turn.in_session(request.session_id, take_turn)
 
 
 def _take_results(turn: SessionTurn, request: ChatRequest, results: Sequence[ToolResult]) -> Data:
@@ -131,38 +106,7 @@ def _take_results(turn: SessionTurn, request: ChatRequest, results: Sequence[Too
         message = f'in "tool_results", the id "{odd[0]}" {fault}.'
         raise invalid_chat(message, gone.info.hint)
     made = [_as_result(call, by_id[call["id"]]) for call in pause.calls]
-    return _go_on(turn, pause, request, lambda run: run.receive(made), gone)
-
-
-def _go_on(
-    turn: SessionTurn,
-    pause: Pause,
-    request: ChatRequest,
-    steps_of: Callable[[Run], Steps],
-    gone: ApiError,
-) -> Data:
-    daemon, job = turn.daemon, turn.job
-    options = options_for(daemon.agent, continued(pause.state["request"], request))
-    progress, saved = read_paused(pause.state["run"], options.engine.tools)
-
-    def take_turn(hold: Hold) -> Data:
-        def claim() -> None:
-            if not turn.consume(hold, pause):
-                raise gone
-
-        # Clients send their `messages` again, but the pause has its own, which were checked.
-        start = ResumedTurn(
-            progress=progress,
-            saved=saved,
-            claim=claim,
-            steps_of=steps_of,
-            instructions=request.system_prompt,
-        )
-        session, trimmed = hold.session, pause.state["trimmed"]
-        result = run_turn(daemon, job, options, start, session=session, trimmed=trimmed)
-        return turn.finish(hold, result, session.about)
-
-    return turn.in_session(pause.session_id, take_turn)
+    return turn.resume(pause, lambda run: run.receive(made), gone, request)
 
 
 def _as_result(call: Data, result: ToolResult) -> CallResult:

@@ -35,6 +35,7 @@ class _InScope(BaseModel):
 
 class _Forgetting(_InScope):
     erase: bool = False
+    turns: bool = False
 
 
 class _Slice(_InScope):
@@ -84,9 +85,20 @@ def subgraph(request: Request, node_id: str, query: Annotated[_Around, Query()])
 
 @router.delete("/forget/{node_id}", status_code=204)
 def forget(request: Request, node_id: str, query: Annotated[_Forgetting, Query()]) -> Response:
-    """Take a node out of every result, for good. `erase` removes its text from the database."""
+    """Take a node out of every result, for good.
+
+    `erase` removes its text from the database, and `turns` that of the turns that told it.
+    """
     daemon_of(request).memory.forget(node_id, **query.model_dump())
     return Response(status_code=204)
+
+
+@router.get("/traces/{node_id}", response_model=wire.MemoryTraces)
+def traces(request: Request, node_id: str, query: Annotated[_InScope, Query()]) -> Response:
+    """A node's earlier versions, and the turns that told it. It may be erased already."""
+    found = daemon_of(request).memory.traces(node_id, scope=query.scope)
+    turns = [turn._asdict() for turn in found.turns]
+    return JsonReply({"versions": jsonable(found.versions), "turns": turns})
 
 
 @router.get("/graph", response_model=wire.MemoryGraph)

@@ -1,4 +1,4 @@
-"""The routes that make, read, count and delete sessions."""
+"""The routes that make, read, change, count and delete sessions."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections import Counter, defaultdict
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import ConfigDict
 
 from tercel.daemon._daemon import daemon_of
-from tercel.daemon._http import ApiError, Data, JsonReply, timestamp
+from tercel.daemon._http import ApiError, Data, JsonReply, timestamp, to_json
 from tercel.daemon.hawk._chat import check_cwd
 from tercel.daemon.turns import new_session_id, to_wire
 from tercel.memory._checks import scope_name
 from tercel.storage import AMOUNTS, Session
+from tercel.tools import cut
 from tercel.wire import hawk as wire
 from tercel.wire.hawk import SCOPE_KEY
 
@@ -23,8 +25,12 @@ _MAX_PAGE = 10_000
 _MAX_UNPAGED = 1000
 _MAX_OFFSET = 2**31 - 1
 _MAX_DAYS = 36_500
+# A client takes 32 MiB, and a result stands three times in its message.
+_MAX_PAGE_CHARS = 4 << 20
+_MAX_MESSAGE_CHARS = 24 << 20
 
 Count = Annotated[str | None, Query(description="A whole number; anything else means the default.")]
+Search = Annotated[str, Query(max_length=200, description="Text in a name or a message.")]
 
 
 @router.post("/sessions", response_model=wire.SessionSummary)
@@ -42,14 +48,16 @@ def create_session(request: Request, body: wire.CreateSessionRequest | None = No
     "/sessions",
     response_model=list[wire.SessionSummary] | wire.PaginatedResponse[wire.SessionSummary],
 )
-def list_sessions(request: Request, offset: Count = None, limit: Count = None) -> Response:
+def list_sessions(
+    request: Request, offset: Count = None, limit: Count = None, q: Search = ""
+) -> Response:
     """Sessions, the last used first: a page, or with no `offset` or `limit` an array of up to 1000.
 
     `X-Total-Count` says how many there are.
     """
     is_paged = offset is not None or limit is not None
     start, size = _span(offset, limit) if is_paged else (0, _MAX_UNPAGED)
-    sessions, total = daemon_of(request).sessions.page(start, size)
+    sessions, total = daemon_of(request).sessions.page(start, size, q.strip())
     data = [_summary(session) for session in sessions]
     body = _page(data, total, start, size) if is_paged else data
     return JsonReply(body, headers={"X-Total-Count": str(total)})
@@ -67,17 +75,34 @@ def get_session(request: Request, session_id: str) -> Response:
             "message_count": session.message_count,
             "tool_calls": session.tool_calls,
             "metadata": session.about.get("metadata", {}),
+            "autonomy": session.about.get("autonomy", ""),
+            "running": daemon.sessions.is_running(session.id),
         }
     )
+
+
+class UpdateSessionRequest(wire.UpdateSessionRequest):
+    model_config = ConfigDict(defer_build=False)
+
+
+@router.patch("/sessions/{session_id}", response_model=wire.SessionDetail)
+def update_session(request: Request, session_id: str, body: UpdateSessionRequest) -> Response:
+    """Rename a session, or set the autonomy of all its turns."""
+    daemon_of(request).sessions.update(_session(request, session_id).id, body.model_dump())
+    return get_session(request, session_id)
 
 
 @router.get("/sessions/{session_id}/messages", response_model=wire.PaginatedResponse[wire.Message])
 def list_messages(
     request: Request, session_id: str, offset: Count = None, limit: Count = None
 ) -> Response:
-    """A session's messages, the oldest first."""
+    """A session's messages, the oldest first. A page of large ones has fewer than `limit`."""
     session, (start, size) = _session(request, session_id), _span(offset, limit)
-    data = list(map(to_wire, daemon_of(request).sessions.messages(session, start, size)))
+    data = list(
+        map(to_wire, daemon_of(request).sessions.messages(session, start, size, _MAX_PAGE_CHARS))
+    )
+    if len(data) == 1 and len(to_json(data).encode(errors="replace")) > _MAX_MESSAGE_CHARS:
+        data = [_shortened(data[0])]
     return JsonReply(_page(data, session.message_count, start, size))
 
 
@@ -141,6 +166,16 @@ def _common(session: Session) -> Data:
 def _summary(session: Session) -> Data:
     last_used = timestamp(session.updated_at or session.created_at)
     return {**_common(session), "last_used": last_used, "turns": session.turns}
+
+
+def _shortened(message: Data) -> Data:
+    """A message that no client would take, with its longest results cut."""
+    calls = message.get("calls", [])
+    share = _MAX_PAGE_CHARS // (len(calls) + 1)
+    for call in calls:
+        if len(text := to_json(call["result"])) > share:
+            call["result"] = cut(text, share)
+    return message | {"content": cut(message["content"], share)}
 
 
 def _span(offset: str | None, limit: str | None) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from tercel.daemon._http import Data, invalid_chat
 from tercel.errors import TercelError
 from tercel.guards import ClientEngine, Marks, TurnState
 from tercel.messages import Message
-from tercel.routing._checking import check_size
+from tercel.routing._checking import check_size, check_window
 from tercel.routing._job import Choice
 from tercel.tools import Registry, Tool, as_tool
 from tercel.wire.hawk import ChatRequest
@@ -82,7 +82,7 @@ def options_for(agent: Agent, request: ChatRequest) -> TurnOptions:
         names = {tool.name for tool in theirs}
         others = [tool for tool in own if tool.name not in names]
         tools = Registry([*others, *theirs], limits=agent.router.limits)
-    engine = ClientEngine(agent.engine, tools, supervised=_is_supervised(request))
+    engine = ClientEngine(agent.engine, tools, supervised=is_supervised(request.autonomy))
     choice, required = _read_choice(request.tool_choice or "", tools)
     steering = Steering(
         instructions=request.system_prompt,
@@ -110,7 +110,7 @@ def continued(kept: Data, request: ChatRequest) -> ChatRequest:
     first = ChatRequest.model_validate(kept)
     tools = {tool.name: tool for tool in [*(first.tools or ()), *(request.tools or ())]}
     amended = kept | request.model_dump(include=_KEPT) | {"tools": list(tools.values())}
-    if _is_supervised(first):
+    if is_supervised(first.autonomy):
         amended["autonomy"] = first.autonomy
     return ChatRequest.model_validate(amended)
 
@@ -124,8 +124,8 @@ def _as_clients(tool: Tool, side_effects: bool, examples: tuple[str, ...]) -> To
     return replace(tool, untrusted=True, side_effects=side_effects, examples=examples)
 
 
-def _is_supervised(request: ChatRequest) -> bool:
-    return (request.autonomy or "").strip().lower() not in _UNSUPERVISED
+def is_supervised(autonomy: str | None) -> bool:
+    return (autonomy or "").strip().lower() not in _UNSUPERVISED
 
 
 def _read_choice(text: str, tools: Registry) -> tuple[Choice, Registry | None]:
@@ -149,6 +149,12 @@ def check_history(messages: Sequence[Message], limits: Limits, name: str = "mess
 
 def check_items(items: Sequence[object]) -> None:
     _check_count("input", len(items), "items", MAX_MESSAGES, "leave out the oldest turns.")
+
+
+def check_prompt(prompt: str, agent: Agent) -> None:
+    """Refuse one that cannot fit the model, unless an orbital may yet shorten it or answer it."""
+    if not agent.engine.enforces("input"):
+        check_window([Message("user", prompt)], agent.router.backend)
 
 
 def check_tools(tools: Sequence[object], limits: Limits) -> None:

@@ -14,26 +14,33 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tercel._runtime import wait
-from tercel.agent import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
-from tercel.agent._loop import Run, Steps
-from tercel.agent._paused import Progress
-from tercel.agent._results import write_result
-from tercel.agent._window import Window
+from tercel.agent import (
+    INTERRUPTED,
+    AgentEvent,
+    AgentResult,
+    CallFinished,
+    CallStarted,
+    Progress,
+    Run,
+    RunFinished,
+    Steps,
+    read_paused,
+    write_result,
+)
 from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import ApiError, Data, duration
 from tercel.daemon._jobs import Job, as_failure
 from tercel.daemon.turns._history_checks import History
 from tercel.daemon.turns._options import TurnOptions
-from tercel.daemon.turns._transcript import unanswered
+from tercel.daemon.turns._transcript import SessionWindow, unanswered
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.guards import BlockingTurn, OrbitalResult, TurnReport, TurnState, new_id, write_call
 from tercel.messages import CallResult, Message, Usage
 from tercel.storage import Session
-from tercel.tools import render_result
 from tercel.wire.hawk import SCOPE_KEY
 
-_UNKNOWN = "the turn was stopped during this call, which may have had its effect."
-_NOT_MADE = "the turn was stopped before this call was made."
+_NOT_RUN = ("E_BLOCKED", "E_NOT_RUN")
+_INTERRUPTED = ApiError(409, "interrupted", "the daemon stopped during the turn.")
 
 _log = logging.getLogger("tercel.daemon")
 
@@ -47,14 +54,12 @@ class NewTurn:
             have taken steps for it already.
         instructions: the client's own, which the orbitals have yet to see.
         given: the history that the client sent. The orbitals see all but the indexes `checked`.
-        stored: the session's history, which follows it.
     """
 
     prompt: str | None = None
     instructions: str | None = None
     given: Sequence[Message] = ()
     checked: Container[int] = ()
-    stored: Sequence[Message] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,13 +68,11 @@ class ResumedTurn:
 
     Attributes:
         saved: the guards' state of it.
-        claim: ends the pause for good, or raises. Nothing runs before it.
         steps_of: gives the run its approvals, or a client's results.
     """
 
     progress: Progress
     saved: Mapping[str, Any]
-    claim: Callable[[], None]
     steps_of: Callable[[Run], Steps]
     instructions: str | None = None
 
@@ -82,17 +85,21 @@ class TurnResult:
         reply: as `/v1/chat` gives it, less its session. Its `calls` are those of this run alone.
         messages: what the run added to the conversation. No call in them lacks a result, but for
             those that a client is to run.
+        calls_run: how many of its calls were neither stopped nor skipped.
         failure: why there is no reply to give. A tool that raises does not fail the turn.
         is_cut: the token cap ended the reply.
-        paused: the state to go on from, with the options that are `kept`.
+        paused: the state to go on from, with the options that are `kept`. The history is not in
+            it: that is what the client has `given`, as the orbitals left it, and the session's.
         marks: what the session must remember of untrusted results.
     """
 
     reply: Data
     messages: list[Message]
+    calls_run: int
     failure: ApiError | None
-    is_cut: bool
+    is_cut: bool = False
     paused: Data | None
+    given: list[Message]
     kept: Data
     marks: Data
     usage: Usage
@@ -107,71 +114,100 @@ def run_turn(
     start: NewTurn | ResumedTurn,
     *,
     session: Session | None = None,
-    trimmed: int = 0,
+    window: SessionWindow | None = None,
+    save: Callable[[TurnResult], None] | None = None,
     watch: Callable[[AgentEvent, TurnState], None] | None = None,
 ) -> TurnResult:
     """Once the run has begun this never raises: see the result's `failure`.
 
     Args:
-        trimmed: how many of the first messages are known not to fit the model.
+        window: the session's history, which follows any that the client sent.
+        save: gets the result that the turn has if the daemon dies now: once the request has passed
+            the orbitals, and before and after each side effect. If it raises, the turn ends.
         watch: gets the run's events, in place of the job's stream.
     """
     engine, about = options.engine, session.about if session else {}
-    name = session.id if session else new_id()
+    name, stored = session.id if session else new_id(), window or SessionWindow()
     history = History(daemon, engine, name)
+
+    def account(result: AgentResult, progress: Progress, failure: ApiError | None) -> TurnResult:
+        calls, earlier = progress.calls[old_calls:], run.progress.history
+        reply = _reply(run, result, calls, history, has_failed=bool(failure))
+        reply["duration"] = duration(time.monotonic() - started)
+        reply["trimmed"] = stored.trimmed(run.progress.messages)
+        return TurnResult(
+            reply=reply,
+            messages=progress.messages[old_messages:],
+            calls_run=sum(progress.errors.get(call.id) not in _NOT_RUN for call in calls),
+            failure=failure,
+            paused=result.paused,
+            given=earlier[: len(earlier) - len(stored.history)],
+            kept=options.kept,
+            marks=options.marks_to_keep(state, progress.messages, about) if session else {},
+            usage=run.usage,
+            state=state,
+            history=history,
+        )
+
+    def record(checkpoint: Data | None = None) -> None:
+        if save:
+            progress = run.progress
+            if checkpoint:
+                progress, _ = read_paused(checkpoint, engine.tools, progress.history)
+            save(account(AgentResult("error", paused=checkpoint), progress, _INTERRUPTED))
+
     with job.at_model():
         if start.instructions and engine.atom.input_orbitals:
             options = options.with_instructions(wait(history.passed(start.instructions)))
         if isinstance(start, NewTurn):
-            progress, steps_of = _begin(start, history)
+            progress, steps_of = _begin(start, history, stored.history, record)
             state = engine.start_turn(conversation_id=name)
         else:
-            start.claim()
+            job.shield()  # What was answered is carried out, even if the client goes.
             progress, steps_of = start.progress, start.steps_of
             state = engine.resume_turn(start.saved)
         options.restore_marks(state, about)
-        context = daemon.context
-        if SCOPE_KEY in (metadata := about.get("metadata", {})):
-            context = {SCOPE_KEY: metadata[SCOPE_KEY], **context}  # The daemon's own choice stands.
+        progress.conversation = name
         run = Run(
             daemon.agent.router,
             BlockingTurn(engine, state),
             max(options.max_steps, progress.step),
             progress,
-            context,
+            context_of(daemon, about),
             options.steering,
-            Window(trimmed) if options.trims else None,
+            stored if options.trims else None,
             None if options.one_step else daemon.agent.memory,
+            record=record,
         )
         emit = (lambda event: watch(event, state)) if watch else job.emit
-        started, earlier, old_calls = time.monotonic(), len(progress.messages), len(progress.calls)
+        started = time.monotonic()
+        old_messages, old_calls = len(progress.messages), len(progress.calls)
         result, failure = _follow(job, steps_of(run), progress, emit)
-    calls, added = progress.calls[old_calls:], progress.messages[earlier:]
     if is_cut := options.one_step and _is_cut(result.error):
         result = replace(result, status="final", error=None)
-    if result.error and not any(call.error is result.error for call in calls):
+    if result.error and not any(call.error is result.error for call in progress.calls):
         failure = ApiError.of(result.error)
         _log.warning("a turn failed with %s", result.error.code)
-    reply = _reply(run, result, calls, history, has_failed=bool(failure))
-    reply["duration"] = duration(time.monotonic() - started)
-    daemon.metrics.turn(result.status, run.usage, reply["calls"])
-    if added and added[-1].role == "assistant":
-        daemon.recent_replies.add(added[-1].content)
-    return TurnResult(
-        reply=reply,
-        messages=added,
-        failure=failure,
-        is_cut=is_cut,
-        paused=result.paused,
-        kept=options.kept,
-        marks=options.marks_to_keep(state, progress.messages, about) if session else {},
-        usage=run.usage,
-        state=state,
-        history=history,
-    )
+    if result.paused:  # As in a checkpoint, the history is left out.
+        own = result.paused["messages"][len(progress.history) :]
+        result = replace(result, paused=result.paused | {"messages": own})
+    turn = replace(account(result, progress, failure), is_cut=is_cut)
+    daemon.metrics.turn(result.status, run.usage, turn.reply["calls"])
+    if turn.messages and turn.messages[-1].role == "assistant":
+        daemon.recent_replies.add(turn.messages[-1].content)
+    return turn
 
 
-def _begin(start: NewTurn, history: History) -> tuple[Progress, Callable[[Run], Steps]]:
+def context_of(daemon: Daemon, about: Data) -> Mapping[str, Any]:
+    """The values that a session's tools are given. The daemon's own choice of scope stands."""
+    if SCOPE_KEY in (metadata := about.get("metadata", {})):
+        return {SCOPE_KEY: metadata[SCOPE_KEY], **daemon.context}
+    return daemon.context
+
+
+def _begin(
+    start: NewTurn, history: History, stored: Sequence[Message], passed: Callable[[], None]
+) -> tuple[Progress, Callable[[Run], Steps]]:
     """The conversation before the request, as the model may read it, and how the run starts."""
     history.given, history.checked, atom = start.given, start.checked, history.engine.atom
     if (prompt := start.prompt) is None:
@@ -181,7 +217,7 @@ def _begin(start: NewTurn, history: History) -> tuple[Progress, Callable[[Run], 
     if given and (atom.input_orbitals or atom.result_orbitals):
         wait(history.admit_before(prompt))
         given = history.messages
-    return Progress([*given, *start.stored]), lambda run: run.begin(prompt)
+    return Progress([*given, *stored]), lambda run: run.begin(prompt, passed)
 
 
 def _with_clients_steps(run: Run, request: str, history: History) -> Steps:
@@ -223,32 +259,26 @@ def _reply(
         "calls": [call_record(call) for call in calls],
         "confidence": run.progress.confidence,
         "guards": [*map(guard_record, objections), *guard_records(run.turn.state.report)],
-        "trimmed": run.window.start if run.window else 0,
     }
 
 
 def _follow(
     job: Job, steps: Steps, progress: Progress, emit: Callable[[AgentEvent], None]
 ) -> tuple[AgentResult, ApiError | None]:
-    under_way = {call.id for call in progress.handed}  # The client has made these already.
-    earlier = 0 if under_way else len(progress.messages)
+    has_results = bool(progress.handed)
     try:
         with closing(steps):
             while not isinstance(event := next(steps), RunFinished):
                 if isinstance(event, CallStarted):
                     job.shield()
-                    under_way.add(event.call.id)
                 elif isinstance(event, CallFinished):
                     job.unshield()
                 emit(event)
         return event.result, None
     except BaseException as error:
-        for call in unanswered(progress.messages[earlier:]):
-            reason = ErrorInfo("E_INTERRUPTED", _UNKNOWN if call.id in under_way else _NOT_MADE)
-            progress.calls.append(
-                lost := CallResult(call.name, call.arguments, call.id, error=reason)
-            )
-            progress.messages.append(Message("tool", render_result(lost, None), call_id=call.id))
+        # The client has made these calls, but their results never passed the orbitals.
+        for call in unanswered(progress.messages) if has_results else ():
+            progress.add_error(call, INTERRUPTED)
         if isinstance(error, TercelConfigError):  # The request was checked, so it is not at fault.
             return AgentResult("error"), ApiError.of(error.info, 500)
         return AgentResult("error"), as_failure(error)
@@ -278,9 +308,3 @@ def guard_record(result: OrbitalResult) -> Data:
         "call_id": result.call_id,
         "observed": result.observed,
     }
-
-
-def outcome_of(reply: Data) -> Data:
-    """The part of a reply that is stored with the last message of its turn."""
-    names = ("status", "calls", "confidence", "guards", "approval_id")
-    return {name: reply[name] for name in names if name in reply}

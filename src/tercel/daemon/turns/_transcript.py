@@ -3,19 +3,27 @@
 A stored message has `role` and `content`, and where they apply `calls`, `call_id`, `is_error` and
 `untrusted`. The assistant's last one in a turn has the turn's `outcome`. If the model did not end
 the turn in words, that one is a `note` for people: the results, or the request for approval.
+A long note has only its start as its `content`, and the whole in its `outcome`. A prompt is
+`dropped` if its turn ended before anything came of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tercel._settings import Limits
+from tercel.agent import Window
+from tercel.daemon._daemon import Daemon
 from tercel.daemon._http import Data
 from tercel.daemon.turns._options import check_history
 from tercel.guards import read_call, write_call
 from tercel.messages import Message, ToolCall, as_messages
+from tercel.storage import Session
 from tercel.wire import hawk as wire
+
+_RECENT_MESSAGES = 128
 
 
 def to_stored(message: Message, failed: Collection[str]) -> Data:
@@ -30,20 +38,75 @@ def to_stored(message: Message, failed: Collection[str]) -> Data:
     return {"role": message.role, "content": message.content, **present}
 
 
-def as_history(stored: Sequence[Data]) -> list[Message]:
+@dataclass
+class SessionWindow(Window):
+    """A session's history, as far back as a turn needs it, and what the model is shown of that.
+
+    Attributes:
+        history: what was read, which ends at the stored position `end`.
+        positions, withheld: by the identity of each message, its stored position, and whether its
+            turn is kept from the model: it told a fact that is forgotten, or was dropped.
+    """
+
+    history: list[Message] = field(default_factory=list)
+    end: int = 0
+    positions: dict[int, int] = field(default_factory=dict)
+    withheld: set[int] = field(default_factory=set)
+
+    @classmethod
+    def read(cls, daemon: Daemon, session: Session, end: int, *, whole: bool) -> SessionWindow:
+        """The history before the position `end`. Only if `whole` does its cost grow with it."""
+        about, window = session.about, cls(end=end)
+        first = min(about.get("trimmed", 0), end) if about.get("model") == daemon.model else 0
+        if end - first > 2 * _RECENT_MESSAGES:  # In steps, so that prompts keep their start.
+            first = end - _RECENT_MESSAGES
+        offset = 0 if whole else max(min(first, end - _RECENT_MESSAGES), 0)
+        stored, withheld = daemon.sessions.history(session.id, offset, end)
+        is_shown = is_withheld = False
+        for position, message in _as_history(stored, offset):
+            if message.role == "user":
+                is_shown = position >= first
+                is_withheld = position in withheld or "dropped" in stored[position - offset]
+            window.history.append(message)
+            window.start += not is_shown
+            window.positions[id(message)] = position
+            if is_withheld:
+                window.withheld.add(id(message))
+        return window
+
+    def shown(self, messages: Sequence[Message]) -> list[Message]:
+        return [one for one in super().shown(messages) if id(one) not in self.withheld]
+
+    def shrink(self, messages: Sequence[Message]) -> bool:
+        """A request that outweighs the history drops all of it: halving would seldom be enough."""
+        last = max(index for index, one in enumerate(messages) if one.role == "user")
+        earlier = sum(len(one.content) for one in messages[self.start : last])
+        if 0 < earlier < len(messages[last].content):
+            self.start = last
+            return True
+        return super().shrink(messages)
+
+    def trimmed(self, messages: Sequence[Message]) -> int:
+        """How many of the stored messages, or else of a client's own, the model was not shown."""
+        if not self.history:
+            return self.start
+        first = messages[self.start] if self.start < len(messages) else None
+        return self.positions.get(id(first), self.end)
+
+
+def _as_history(stored: Sequence[Data], offset: int) -> Iterator[tuple[int, Message]]:
     """What the agent is given. A note stays only where a request would otherwise look open."""
     roles = ["", *(data["role"] for data in stored), "user"]
-    return [
-        Message(
-            data["role"],
-            data["content"],
-            calls=tuple(map(read_call, data.get("calls", ()))),
-            call_id=data.get("call_id"),
-            untrusted=data.get("untrusted", False),
-        )
-        for index, data in enumerate(stored)
-        if not data.get("note") or roles[index] == roles[index + 2] == "user"
-    ]
+    for index, data in enumerate(stored):
+        if not data.get("note") or roles[index] == roles[index + 2] == "user":
+            message = Message(
+                data["role"],
+                data["content"],
+                calls=tuple(map(read_call, data.get("calls", ()))),
+                call_id=data.get("call_id"),
+                untrusted=data.get("untrusted", False),
+            )
+            yield offset + index, message
 
 
 def unanswered(messages: Sequence[Message]) -> list[ToolCall]:

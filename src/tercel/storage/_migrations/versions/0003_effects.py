@@ -12,6 +12,7 @@ revision = "0003"
 down_revision = "0002"
 
 _BATCH = 2000
+_MAX_NOTE_CHARS = 4000
 
 
 def upgrade() -> None:
@@ -57,6 +58,9 @@ def _convert_sessions(connection: sa.Connection) -> None:
         connection.execute(set_scope, {"id": name, "scope": _dump(scope)})
         for position, text in connection.execute(read, {"id": name}).all():
             if outcome := (data := _load(text)).pop("outcome", None):
+                if data.get("note") and len(data["content"]) > _MAX_NOTE_CHARS:
+                    outcome["content"] = data["content"]
+                    data["content"] = data["content"][:_MAX_NOTE_CHARS]
                 parts = {"data": _dump(data), "outcome": _dump(outcome)}
                 connection.execute(split, {"id": name, "position": position, **parts})
 
