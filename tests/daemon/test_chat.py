@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from starlette.testclient import TestClient
 
 from tercel import Agent, Atom, BackendError, Injected, TercelConfigError, Verdict, orbital, tool
-from tercel.agent._native import NativeConnector
+from tercel.agent._agent import NativeConnector
 from tercel.daemon import create_app
 from tercel.daemon._http import duration
 from tercel.testing import ScriptedBackend

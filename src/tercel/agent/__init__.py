@@ -4,11 +4,11 @@ The names outside `__all__` are for the packages that drive that loop themselves
 """
 
 from tercel.agent._agent import Agent
+from tercel.agent._agent import NativeConnector as NativeConnector
+from tercel.agent._agent import as_agent as as_agent
 from tercel.agent._agent import open_run as open_run
 from tercel.agent._loop import Run as Run
 from tercel.agent._loop import Steps as Steps
-from tercel.agent._native import NativeConnector as NativeConnector
-from tercel.agent._native import as_agent as as_agent
 from tercel.agent._paused import INTERRUPTED as INTERRUPTED
 from tercel.agent._paused import Approved as Approved
 from tercel.agent._paused import Progress as Progress
@@ -22,6 +22,6 @@ from tercel.agent._results import is_vetoed as is_vetoed
 from tercel.agent._results import read_error as read_error
 from tercel.agent._results import write_result as write_result
 from tercel.agent._steering import Steering as Steering
-from tercel.agent._window import Window as Window
+from tercel.agent._steering import Window as Window
 
 __all__ = ["Agent", "AgentEvent", "AgentResult", "CallFinished", "CallStarted", "RunFinished"]

@@ -1,4 +1,4 @@
-"""The agent: thin ways into one loop."""
+"""The agent: thin ways into one loop, and the connector that builds one from an atom."""
 
 from __future__ import annotations
 
@@ -13,23 +13,32 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import suppress
+from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tercel._runtime import acall, aiterate, drain
 from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_type
 from tercel.agent._loop import Run, Steps
-from tercel.agent._native import NativeConnector
 from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.agent._results import AgentEvent, AgentResult
-from tercel.backends import ModelLike
+from tercel.backends import ModelLike, open_backend
 from tercel.errors import StorageError, TercelConfigError, ToolDefinitionError
-from tercel.guards import Approver, Atom, BlockingTurn, Listener, Orbital
+from tercel.guards import (
+    Approver,
+    Atom,
+    BlockingTurn,
+    Connector,
+    Engine,
+    Listener,
+    ModelT,
+    Orbital,
+    generate_with,
+)
 from tercel.messages import MessageLike, as_messages
 from tercel.models import Encoder
 from tercel.routing import Router
-from tercel.tools import Registry, ToolLike
-from tercel.tools._injected import read_context
+from tercel.tools import Registry, ToolLike, read_context
 
 if TYPE_CHECKING:
     from tercel.memory import Memory
@@ -271,3 +280,48 @@ def open_run(
         state = engine.resume_turn(saved)
     turn = BlockingTurn(engine, state)
     return Run(agent.router, turn, agent.max_steps, progress, context, memory=agent.memory)
+
+
+def as_agent(given: object, complaint: str) -> Agent:
+    """`given`, or the agent that it builds. Otherwise the error is `complaint` and what it is."""
+    if isinstance(given, Atom) and isinstance(given.connector, NativeConnector):
+        given = given.build()
+    if isinstance(given, Agent):
+        return given
+    kind = type(given.connector if isinstance(given, Atom) else given).__name__
+    raise TercelConfigError(
+        f"{complaint} {'an atom with ' * isinstance(given, Atom)}a {kind}.",
+        hint="it must be an Agent, or an Atom whose connector is a NativeConnector.",
+    )
+
+
+class NativeConnector(Connector[Agent]):
+    """Builds a tercel `Agent`.
+
+    Args:
+        model: a backend or a spec, as for `Agent`.
+        max_steps: as for `Agent`, but enough by default for the model to answer from a result.
+        settings: any other keywords of `Router`.
+    """
+
+    def __init__(self, model: ModelLike = None, *, max_steps: int = 4, **settings: Any) -> None:
+        if misplaced := settings.keys() & {field.name for field in fields(Atom)}:
+            raise TercelConfigError(
+                f"a connector does not take {min(misplaced)}.", hint="give it to the Atom."
+            )
+        self.model = open_backend(model)
+        self.limits = settings.get("limits", self.limits)
+        self._settings: dict[str, Any] = settings | {"max_steps": max_steps}
+
+    def build(self, atom: Atom[Any], engine: Engine) -> Agent:
+        agent = Agent(
+            atom.tools, model=self.model, instructions=atom.system_prompt, **self._settings
+        )
+        agent.engine = engine
+        return agent
+
+    async def generate_structured(
+        self, model: ModelLike, *, system: str, prompt: str, schema: type[ModelT]
+    ) -> ModelT:
+        router = Router(self.model if model is None else model)
+        return await generate_with(router, system, prompt, schema)

@@ -29,8 +29,7 @@ from tercel.agent._results import (
     RunFinished,
     after_calls,
 )
-from tercel.agent._steering import Steering
-from tercel.agent._window import Window, check_fits, is_too_long
+from tercel.agent._steering import Steering, Window, check_fits, is_too_long
 from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
 from tercel.guards import BlockingTurn, CallDecision, OutputGate, ResultDecision, render_guidance
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
@@ -38,10 +37,7 @@ from tercel.routing import Decision, Router
 from tercel.routing._checking import check_size
 from tercel.routing._decision import CUT_ANSWER, ModelReplied
 from tercel.routing._job import Choice
-from tercel.tools import Registry
-from tercel.tools._execute import UNKNOWN_EFFECT, held_back
-from tercel.tools._render import cut, render_result
-from tercel.tools._repeats import without_repeats
+from tercel.tools import UNKNOWN_EFFECT, Registry, cut, held_back, render_result, without_repeats
 
 if TYPE_CHECKING:
     from tercel.memory import Memory

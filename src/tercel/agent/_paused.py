@@ -18,9 +18,15 @@ from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.guards import TurnState, read_call, read_saved, write_call
 from tercel.messages import CallResult, Message, ToolCall, as_messages
 from tercel.routing._syntax import format_call
-from tercel.tools import Registry, jsonable, render_result
-from tercel.tools._execute import UNKNOWN_EFFECT
-from tercel.tools._repeats import defaults_of, is_same_call, with_defaults
+from tercel.tools import (
+    UNKNOWN_EFFECT,
+    Registry,
+    defaults_of,
+    is_same_call,
+    jsonable,
+    render_result,
+    with_defaults,
+)
 
 Approved = bool | Collection[str]
 

@@ -1,13 +1,20 @@
-"""What a server's client may ask of one run, beyond what the agent was built with."""
+"""What a server may change about one run, and fitting a conversation to the model's window."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
+from tercel.errors import BackendError, CallError, TercelError
+from tercel.messages import Message
+from tercel.routing import Router
 from tercel.routing._job import Choice
 from tercel.routing._shapes import Shape
 from tercel.tools import Registry
+
+_MOST_CHARS_A_TOKEN = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +42,51 @@ class Steering:
     answer: bool = True
     shape: Shape[Any] | None = None
     max_tokens: int | None = None
+
+
+@dataclass
+class Window:
+    """What the router is shown: the instructions, and the messages from `start` on."""
+
+    start: int = 0
+
+    def shown(self, messages: Sequence[Message]) -> list[Message]:
+        instructions = (one for one in messages[: self.start] if one.role == "system")
+        return [*instructions, *messages[self.start :]]
+
+    def shrink(self, messages: Sequence[Message]) -> bool:
+        """Leave out the older half of the earlier turns, and say whether there were any.
+
+        Dropping one turn at a time would change the start of every prompt, and so defeat the
+        engine's cache of it.
+        """
+        shown = messages[self.start :]
+        turns = [index for index, one in enumerate(shown) if index and one.role == "user"]
+        if not turns:
+            return False
+        before = [0, *accumulate(map(_size, shown))]
+        self.start += next(index for index in turns if 2 * before[index] >= before[turns[-1]])
+        return True
+
+
+def check_fits(request: str, router: Router) -> None:
+    """Refuse a request that fills the window by itself, before the router spends time on it."""
+    backend = router.backend
+    window = getattr(backend, "context", None)
+    if router._settings.fallback or not isinstance(window, int) or len(request) * 4 < window:
+        return
+    if (backend.count_tokens(request[: window * _MOST_CHARS_A_TOKEN]) or 0) >= window:
+        raise BackendError(
+            "E_CONTEXT_OVERFLOW",
+            f"the request alone has more tokens than the context window, which holds {window}.",
+            hint="shorten it, or raise TERCEL_CONTEXT (context= in Python).",
+        )
+
+
+def is_too_long(error: TercelError) -> bool:
+    is_size_limit = error.code == "E_LIMIT" and not isinstance(error, CallError)
+    return is_size_limit or error.code == "E_CONTEXT_OVERFLOW"
+
+
+def _size(message: Message) -> int:
+    return len(message.content) + sum(len(str(call.arguments)) for call in message.calls)

@@ -18,9 +18,8 @@ from tercel.agent import (
     open_run,
     read_paused,
 )
+from tercel.cli._display import show_turn, showing_trace
 from tercel.cli._terminal import Terminal
-from tercel.cli._trace import showing_trace
-from tercel.cli._turn import show_turn
 from tercel.messages import Message
 
 APPROVAL_PROMPT = "[y/N] "

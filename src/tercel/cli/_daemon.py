@@ -61,7 +61,7 @@ class DaemonOptions:
     def connect(self) -> Iterator[HawkClient]:
         """A client of the daemon, which has answered. No port is guessed."""
         from tercel.client import HawkAPIError, HawkClient, discover
-        from tercel.evals._remote import as_local
+        from tercel.evals import as_local
 
         url = self.daemon_url
         found = discover(url, ports=(), timeout=_PATIENCE_SECONDS)

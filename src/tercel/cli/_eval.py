@@ -21,13 +21,11 @@ from tercel.cli._eval_report import ReportOptions, show_report
 from tercel.cli._options import RouterOptions, ToolFiles, load_registry, why_not_runnable
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
-from tercel.evals import Case, Outcome, Run
-from tercel.evals._calibrate import check_cost
-from tercel.evals._case import digest
+from tercel.evals import Case, Outcome, Run, check_cost, digest
 from tercel.routing import Router
 
 if TYPE_CHECKING:
-    from tercel.evals._remote import RemoteRouter
+    from tercel.evals import RemoteRouter
 
 
 @dataclass(frozen=True)
@@ -187,7 +185,7 @@ def _evaluate(
             )
 
     if remote.is_wanted:
-        from tercel.evals._remote import RemoteRouter
+        from tercel.evals import RemoteRouter
 
         remote.check(options, against=running.against, calibrate=running.calibrate)
         with remote.connect() as client:

@@ -14,8 +14,8 @@ from tercel import evals
 from tercel._files import write_whole
 from tercel.cli._terminal import Terminal
 from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.evals import Calibration, Comparison, Outcome, Run, _tables
-from tercel.tools._render import cut
+from tercel.evals import Calibration, Comparison, Outcome, Run, tables
+from tercel.tools import cut
 
 _MAX_SHOWN = 10
 _MAX_REQUEST_CHARS = 300
@@ -107,7 +107,7 @@ def _shortfall(run: Run, least: Fraction) -> ErrorInfo | None:
 def _show(
     terminal: Terminal, run: Run, comparison: Comparison | None, calibration: Calibration | None
 ) -> None:
-    def table(data: _tables.Table, most: int | None = None) -> None:
+    def table(data: tables.Table, most: int | None = None) -> None:
         if data.rows:
             terminal.print()
             terminal.print_table(data.header, data.rows[:most])
@@ -122,28 +122,28 @@ def _show(
     rest(len(run.failures), _MAX_SHOWN)
     if len(run.failures) > _MAX_SHOWN:
         terminal.print()
-    terminal.print(_tables.title(run), "bold")
-    table(_tables.verdicts(run.summary))
-    table(_tables.shares("Right, by tag", run.summary.by_tag))
-    table(_tables.confusion(run.summary), _MAX_SHOWN)
-    table(_tables.measures(run.summary))
+    terminal.print(tables.title(run), "bold")
+    table(tables.verdicts(run.summary))
+    table(tables.shares("Right, by tag", run.summary.by_tag))
+    table(tables.confusion(run.summary), _MAX_SHOWN)
+    table(tables.measures(run.summary))
     if comparison:
-        table(_tables.changes(comparison))
-        terminal.print("\n".join(["", *_tables.comparison_notes(comparison)]))
+        table(tables.changes(comparison))
+        terminal.print("\n".join(["", *tables.comparison_notes(comparison)]))
         if comparison.broken:
             terminal.print(f"Broken: {', '.join(comparison.broken[:_MAX_SHOWN])}")
             rest(len(comparison.broken), _MAX_SHOWN)
     if calibration:
-        table(_tables.changes(calibration))
-        terminal.print("\n".join(["", *_tables.calibration_notes(calibration)]))
+        table(tables.changes(calibration))
+        terminal.print("\n".join(["", *tables.calibration_notes(calibration)]))
 
 
 def _show_failure(terminal: Terminal, outcome: Outcome) -> None:
     terminal.print(f"{outcome.id}: {outcome.verdict.replace('_', ' ')}: {outcome.reason}", "yellow")
     for name, text in (
         ("request", cut(" ".join(outcome.query.split()), _MAX_REQUEST_CHARS)),
-        ("expected", _tables.calls_text(outcome.expected)),
-        ("called", _tables.calls_text(outcome.calls)),
+        ("expected", tables.calls_text(outcome.expected)),
+        ("called", tables.calls_text(outcome.calls)),
     ):
         terminal.print(f"  {name:<9}" + text.replace("\n", f"\n{'':11}"))
     terminal.print()

@@ -22,7 +22,7 @@ def main(args: Sequence[str] | None = None) -> int:
     if owns_ctrl_c:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     from tercel._effects import wait_for_effects
-    from tercel.cli._ending import INTERRUPTED, run_command
+    from tercel.cli._app import INTERRUPTED, run_command
 
     with ExitStack() as cleanup:
         code = run_command(

@@ -13,8 +13,7 @@ from tercel.agent import Agent, Progress, Refusal, Steering, as_agent, open_run
 from tercel.errors import TercelConfigError, TercelError
 from tercel.routing import Decision
 from tercel.routing._decision import CUT_ANSWER
-from tercel.tools._load import _run_module
-from tercel.tools._render import describe_exception
+from tercel.tools import describe_exception, run_module
 
 _FORM = "write --agent MODULE:NAME or --agent FILE.py:NAME."
 
@@ -27,7 +26,7 @@ def load_named(spec: str) -> Any:
     try:
         if source.endswith(".py"):
             file = Path(source).expanduser()
-            module = _run_module(file, file.read_bytes())
+            module = run_module(file, file.read_bytes())
         else:
             sys.path.insert(0, str(Path.cwd()))
             module = import_module(source)

@@ -9,16 +9,15 @@ from typing import Annotated
 
 import typer
 
-from tercel.agent._results import Refusal
+from tercel.agent import Refusal
 from tercel.cli._command import BLOCKED, JsonFlag
 from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
 from tercel.cli._daemon import DaemonOptions
+from tercel.cli._display import show_explanations, showing_trace
 from tercel.cli._options import RouterOptions
 from tercel.cli._setup import Setup, TurnOptions
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
-from tercel.cli._trace import showing_trace
-from tercel.cli._turn import show_explanations
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.routing import Decision
 from tercel.routing._decision import CUT_ANSWER

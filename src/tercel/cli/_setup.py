@@ -74,7 +74,7 @@ class Setup:
         if not self.remote.is_wanted:
             with open_registry(turn.tools, turn.mcp) as tools:
                 return self.options.router().decide(request, tools, chain=chain)
-        from tercel.evals._remote import RemoteRouter
+        from tercel.evals import RemoteRouter
 
         with self.remote.connect() as client, open_registry(turn.tools, turn.mcp) as tools:
             router = RemoteRouter(client, self.options.instructions)
@@ -95,8 +95,7 @@ class Setup:
                 yield LocalConversation(terminal, agent, explain=turn.explain, trace=turn.trace)
 
     def _at_daemon(self, terminal: Terminal) -> Iterator[Conversation]:
-        from tercel.cli._remote_conversation import RemoteConversation
-        from tercel.cli._remote_turn import Session
+        from tercel.cli._remote import RemoteConversation, Session
 
         turn = self.turn
         with self.remote.connect() as client, open_registry(turn.tools, turn.mcp) as tools:

@@ -15,9 +15,7 @@ from tercel.client._flow import Flow, either
 from tercel.client._replies import Reply
 from tercel.client._requests import chat_call, chat_request
 from tercel.errors import CallError
-from tercel.tools import Registry, ToolLike, execute, render_result
-from tercel.tools._injected import injected_values
-from tercel.tools._tool import no_function
+from tercel.tools import Registry, ToolLike, execute, injected_values, no_function, render_result
 from tercel.wire.hawk import ChatRequest, ChatResponse, Message, ToolCall, ToolResult
 
 DEFAULT_MAX_ROUNDS = 10

@@ -10,7 +10,7 @@ from tercel.connectors._inputs import Arrival as Arrival
 from tercel.connectors._inputs import read_response_format as read_response_format
 from tercel.connectors._turn import Draft, GuardedTurn, aborting, guarded_response, perform
 from tercel.guards import Connector, render_guidance
-from tercel.tools._injected import injected_values
+from tercel.tools import injected_values
 
 if TYPE_CHECKING:
     from tercel.connectors.adk import ADKConnector as ADKConnector

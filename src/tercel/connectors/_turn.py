@@ -35,8 +35,7 @@ from tercel.guards import (
     render_guidance,
 )
 from tercel.messages import CallResult, Message, ToolCall, new_call_id
-from tercel.tools import ToolLike
-from tercel.tools._render import describe_exception
+from tercel.tools import ToolLike, describe_exception
 
 ResponseT = TypeVar("ResponseT")
 

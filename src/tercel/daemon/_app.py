@@ -21,7 +21,7 @@ from tercel.daemon._middleware import OPEN_PATHS, Access, Middleware
 from tercel.errors import StorageError
 from tercel.guards import Atom
 from tercel.storage import NOT_WRITABLE, Database, DatabaseLike
-from tercel.tools._injected import read_context
+from tercel.tools import read_context
 
 # A router that is listed here gets the key, the body's checks, the errors and the metrics.
 _ROUTERS = (*hawk.ROUTERS, *openai.ROUTERS, web.router)

@@ -1,16 +1,31 @@
 """Measure how often a model makes the right calls, on your own cases or on BFCL."""
 
+from typing import TYPE_CHECKING
+
+from tercel._lazy import lazy_getattr
+from tercel.evals import _tables as tables  # noqa: F401
 from tercel.evals._bfcl import BFCL_CATEGORIES, load_bfcl
 from tercel.evals._calibrate import Calibration, CurvePoint, calibrate
+from tercel.evals._calibrate import check_cost as check_cost
 from tercel.evals._case import Case, Label, sample
+from tercel.evals._case import digest as digest
 from tercel.evals._cases import CaseError, as_cases, load_cases
 from tercel.evals._compare import Change, Comparison, compare
 from tercel.evals._evaluate import evaluate
 from tercel.evals._html import html_report
-from tercel.evals._outcome import Outcome
 from tercel.evals._run import Run, load_run
 from tercel.evals._statistics import Bin, Estimate, Share
-from tercel.evals._summary import Confusion, Summary, summarise
+from tercel.evals._summary import Confusion, Outcome, Summary, summarise
+
+if TYPE_CHECKING:
+    from tercel.evals._remote import RemoteRouter as RemoteRouter
+    from tercel.evals._remote import as_local as as_local
+    from tercel.evals._remote import is_cut_answer as is_cut_answer
+    from tercel.evals._remote import read_call as read_call
+    from tercel.evals._remote import read_usage as read_usage
+else:  # These need the daemon's client, which is slow to import.
+    _REMOTE = ("RemoteRouter", "as_local", "is_cut_answer", "read_call", "read_usage")
+    __getattr__ = lazy_getattr(__name__, dict.fromkeys(_REMOTE, "_remote"))
 
 __all__ = [
     "BFCL_CATEGORIES",

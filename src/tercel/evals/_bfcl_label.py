@@ -18,7 +18,7 @@ from typing import Any
 
 from tercel.evals._case import wrong_names
 from tercel.messages import ToolCall
-from tercel.tools._json import show
+from tercel.tools import show
 
 _OMITTED = ""
 _FOLDING = str.maketrans("'", '"', " ,./-_*^")

@@ -17,9 +17,9 @@ from tercel.errors import TercelConfigError
 from tercel.evals import _statistics as statistics
 from tercel.evals._case import Verdict
 from tercel.evals._compare import Change, change
-from tercel.evals._outcome import Outcome
 from tercel.evals._run import Run
 from tercel.evals._statistics import Estimate
+from tercel.evals._summary import Outcome
 
 _FOLDS = 10
 _CURVE_STEPS = 50

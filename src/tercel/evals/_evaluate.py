@@ -17,8 +17,8 @@ from tercel._files import writing
 from tercel.backends import ModelLike
 from tercel.errors import CallError, TercelConfigError, TercelError
 from tercel.evals._case import Case, digest
-from tercel.evals._outcome import Outcome
 from tercel.evals._run import Run, append, holds_run, load_run
+from tercel.evals._summary import Outcome
 from tercel.messages import CallResult, ToolCall
 from tercel.routing import Decision, Router
 from tercel.tools import Tool, execute, jsonable, render_result

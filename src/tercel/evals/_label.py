@@ -19,8 +19,7 @@ from typing import Any, Final
 from tercel.errors import CallError, TercelConfigError
 from tercel.evals._case import wrong_names
 from tercel.messages import ToolCall
-from tercel.tools import Registry, Tool
-from tercel.tools._json import equal, show
+from tercel.tools import Registry, Tool, equal, show
 
 _ABSENT: Final = object()
 _FINAL_PUNCTUATION = ".,;:!?…。！？ "

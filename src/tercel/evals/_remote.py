@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tercel import client as sdk
-from tercel.agent._results import Refusal
+from tercel.agent import Refusal
 from tercel.client._connection import Call
 from tercel.client._flow import run
 from tercel.client._replies import read_page

@@ -17,8 +17,7 @@ from typing import Any
 
 from tercel._files import private, write_whole, writing
 from tercel.errors import TercelConfigError
-from tercel.evals._outcome import Outcome
-from tercel.evals._summary import Summary, summarise
+from tercel.evals._summary import Outcome, Summary, summarise
 
 _FORMAT = "tercel-eval"
 _VERSION = 1

@@ -30,8 +30,7 @@ from tercel.guards._results import (
     TurnReport,
 )
 from tercel.messages import CallResult, Message, MessageLike, ToolCall, as_messages
-from tercel.tools import Tool, jsonable
-from tercel.tools._repeats import is_same_call
+from tercel.tools import Tool, is_same_call, jsonable
 from tercel.tracing import Span
 
 T = TypeVar("T")

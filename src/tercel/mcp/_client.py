@@ -18,8 +18,7 @@ from tercel.errors import ErrorInfo, TercelConfigError, TercelError, ToolDefinit
 from tercel.mcp._config import Source, read_servers
 from tercel.mcp._connection import Connection, Listing
 from tercel.mcp._replies import Json, as_object, name_of
-from tercel.tools import Registry, Tool
-from tercel.tools._json import show
+from tercel.tools import Registry, Tool, show
 
 _log = logging.getLogger("tercel.mcp")
 

@@ -23,7 +23,7 @@ from urllib.parse import parse_qsl, urlsplit
 from tercel._settings import is_seconds
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
-from tercel.tools._json import show
+from tercel.tools import show
 from tercel.wire import Address
 
 Source = str | os.PathLike[str] | Mapping[str, Any]

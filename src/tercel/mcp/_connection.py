@@ -25,9 +25,7 @@ from tercel.errors import TercelError
 from tercel.mcp._config import Endpoint, Program, ServerSpec
 from tercel.mcp._replies import as_list, name_of, original, read_result, set_aside
 from tercel.mcp._transports import open_transport
-from tercel.tools import jsonable
-from tercel.tools._json import show
-from tercel.tools._render import describe_exception
+from tercel.tools import describe_exception, jsonable, show
 
 _PATIENCE_SECONDS = 5.0
 _DISABLE = 'check its entry, or add "disabled": true to it.'

@@ -24,8 +24,7 @@ from tercel.guards import Atom, Engine, ResultDecision
 from tercel.mcp._conversation import Conversation, Pause
 from tercel.messages import ToolCall
 from tercel.models import DEFAULT_MODEL
-from tercel.tools import Tool, ToolLike, jsonable
-from tercel.tools._injected import read_context
+from tercel.tools import Tool, ToolLike, jsonable, read_context
 
 Request = ServerRequestContext[Conversation, Any]
 

@@ -18,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from tercel.errors import TercelConfigError
 from tercel.mcp._config import Endpoint, Program
-from tercel.tools._json import show
+from tercel.tools import show
 
 Streams = tuple[Any, Any]
 

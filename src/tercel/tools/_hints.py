@@ -1,20 +1,35 @@
-"""Resolve annotations, and read the marks that tercel looks for in them."""
+"""Reading what a function says of itself: its annotations and its docstring."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import inspect
+import re
 import sys
+import textwrap
 import typing
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from types import CodeType, SimpleNamespace, UnionType
-from typing import Annotated, Any, ForwardRef, Literal, TypeAlias, TypeVar, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ForwardRef,
+    Literal,
+    NamedTuple,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+)
 
 from tercel.tools._callables import Peeled
 
 T = TypeVar("T")
+
+_OPENING_SECTION = re.compile(r"\A((?:Args|Arguments|Parameters|Attributes):\n)(\S.*(?:\n.+)*)")
 
 
 class _InjectedMark:
@@ -136,3 +151,32 @@ def mentioned_types(annotation: Any) -> Iterator[Any]:
     if origin is not Literal:
         for argument in arguments[:1] if origin is Annotated else arguments:
             yield from mentioned_types(argument)
+
+
+class Docstring(NamedTuple):
+    description: str
+    parameters: dict[str, str]
+
+
+@lru_cache(maxsize=1024)
+def read_docstring(text: str) -> Docstring:
+    """Split the prose from the parameters; other sections are of no use to a model."""
+    text = inspect.cleandoc(text).strip()
+    if "\n" not in text and not text.startswith(":"):
+        return Docstring(text, {})
+    import docstring_parser
+
+    # Dedenting flattens a section that starts on the first line. Restore it, and start with a
+    # newline so that the parser does not flatten it again.
+    text = _OPENING_SECTION.sub(lambda match: match[1] + textwrap.indent(match[2], "    "), text)
+    try:
+        parsed = docstring_parser.parse(f"\n{text}")
+    except Exception:  # It raises more than its own ParseError, and prose is never a mistake.
+        return Docstring(text, {})
+    parameters = {
+        name.strip(): " ".join(parameter.description.split())
+        for parameter in parsed.params
+        if parameter.description
+        for name in parameter.arg_name.split(",")
+    }
+    return Docstring((parsed.description or "").strip(), parameters)

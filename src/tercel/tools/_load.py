@@ -38,7 +38,7 @@ def load_tools(path: str | os.PathLike[str], *, limits: Limits = DEFAULT_LIMITS)
             hint="give the path of a .py file of functions or a .json file of schemas.",
         ) from error
     is_json = file.suffix.lower() == ".json"
-    offered = _read_json(file, data) if is_json else _offered(file, _run_module(file, data))
+    offered = _read_json(file, data) if is_json else _offered(file, run_module(file, data))
     if not (sources := within_limit(offered, limits)):
         raise TercelConfigError(
             f"{file} has no tools.",
@@ -81,7 +81,7 @@ def _read_json(file: Path, data: bytes) -> list[Any]:
     return schemas
 
 
-def _run_module(file: Path, source: bytes) -> ModuleType:
+def run_module(file: Path, source: bytes) -> ModuleType:
     location = file.resolve()
     module = _new_module(location)
     try:

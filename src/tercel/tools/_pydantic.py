@@ -20,8 +20,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticUndefined, core_schema
 
 from tercel.errors import CallError, ToolDefinitionError
-from tercel.tools._docstring import read_docstring
-from tercel.tools._hints import annotated_text, mentioned_types
+from tercel.tools._hints import annotated_text, mentioned_types, read_docstring
 from tercel.tools._json import plain, show_location
 from tercel.tools._schema import Schema
 

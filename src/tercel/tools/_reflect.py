@@ -9,8 +9,7 @@ from typing import Any
 from tercel.errors import ToolDefinitionError
 from tercel.tools._binding import VARIADIC, Binding
 from tercel.tools._callables import Peeled, memo
-from tercel.tools._docstring import read_docstring
-from tercel.tools._hints import Scope
+from tercel.tools._hints import Scope, read_docstring
 from tercel.tools._schema import Schema
 
 

@@ -1,8 +1,13 @@
-"""The `Tool`, and the ways to get one."""
+"""The `Tool`, its options, and the ways to get one.
+
+`@tool` only leaves a mark, so annotations may name classes that are defined later.
+"""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
+import functools
 import inspect
 import json
 import threading
@@ -11,22 +16,82 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias, Unpack
+from types import FunctionType
+from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from tercel._settings import DEFAULT_LIMITS
+from tercel._settings import DEFAULT_LIMITS, is_seconds
 from tercel.errors import CallError, ToolDefinitionError
 from tercel.tools._binding import Binding, bind_schema
-from tercel.tools._callables import memo, peel
+from tercel.tools._callables import MARK, Mark, memo, peel
 from tercel.tools._coerce import coerce
+from tercel.tools._hints import enclosing_names
 from tercel.tools._normalise import normalise
-from tercel.tools._options import ToolOptions, check_options
 from tercel.tools._reflect import reflect
 from tercel.tools._render import cut, describe_exception
 from tercel.tools._schema import SchemaError, schema_depth
 
+_NAME_PUNCTUATION = ".:/-"
+
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _MAX_CACHED_SCHEMA_CHARS = 16 << 20
 _MAX_REASON_CHARS = 200
+
+F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    examples: Iterable[str]
+    timeout: float | None
+    side_effects: bool
+    destructive: bool
+    untrusted: bool
+
+
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options, with `examples` as a tuple, or raise `ToolDefinitionError`."""
+    checked = dict(options)
+    owner = f'tool "{options["name"]}"' if "name" in options else "a tool"
+    if options.get("destructive") is True and options.get("side_effects") is False:
+        raise ToolDefinitionError(
+            f"{owner} cannot be destructive and have no side effects.", hint="drop one of the two."
+        )
+    for key, value in options.items():
+        expected = None
+        if key == "name":
+            _check_name(value)
+        elif key == "description":
+            expected = None if isinstance(value, str) else "text"
+        elif key == "examples":
+            several = isinstance(value, Iterable) and not isinstance(value, str)
+            checked[key] = tuple(value) if several else (value,)
+            if not all(isinstance(example, str) for example in checked[key]):
+                expected = "a list of sample requests"
+        elif key == "timeout":
+            if value is not None and not is_seconds(value):
+                expected = "a positive number of seconds or None"
+        elif key in ("side_effects", "destructive", "untrusted"):
+            expected = None if isinstance(value, bool) else "True or False"
+        else:
+            hint = f"use {', '.join(ToolOptions.__annotations__)}."
+            raise ToolDefinitionError(f'a tool has no option "{key}".', hint=hint)
+        if expected:
+            raise ToolDefinitionError(f"{key} of {owner} must be {expected}, not {value!r}.")
+    return checked
+
+
+def _check_name(name: object) -> None:
+    # Identifier characters include the combining marks of many scripts, which `\w` does not.
+    if not (
+        isinstance(name, str)
+        and name.strip(_NAME_PUNCTUATION)
+        and all(char in _NAME_PUNCTUATION or f"_{char}".isidentifier() for char in name)
+    ):
+        raise ToolDefinitionError(
+            f"{name!r} cannot be the name of a tool.",
+            hint='give it a name of letters, digits and "_.:/-", as in tool(name="get_rate").',
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,3 +294,69 @@ def as_tool(source: ToolLike) -> Tool:
     with _lock:
         made = memo(source)[Tool] = _in_use.setdefault(key, made)
     return made
+
+
+@overload
+def tool(function: F, /, **options: Unpack[ToolOptions]) -> F: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Mark a function as a tool. It stays an ordinary function.
+
+    Args:
+        name: What the model calls it; by default the function's name.
+        description: What it does; by default the docstring.
+        examples: Sample requests, which steer routing.
+        timeout: Seconds to wait for a result: 10 by default, `None` for no limit.
+        side_effects: `False` promises that a call changes nothing.
+        destructive: `True` says that a call deletes or overwrites something.
+        untrusted: `True` says that results may hold text written by others.
+    """
+    checked = check_options(options)
+    if function is None:
+        return lambda function: _mark(function, checked)
+    return _mark(function, checked)
+
+
+tiny_tool = tool
+
+
+def _mark(function: Any, options: dict[str, Any]) -> Any:
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(_mark(function.__func__, options))
+    if isinstance(function, Tool):
+        return dataclasses.replace(function, **options)
+    if not callable(function):
+        raise ToolDefinitionError(
+            f"@tool goes on a function, not on {function!r}.",
+            hint='give options by keyword, as in @tool(name="get_rate").',
+        )
+    peeled = peel(function)
+    earlier = peeled.mark or Mark()
+    mark = Mark(earlier.options | options, earlier.names | enclosing_names(peeled.core))
+    # Options go on a copy, so that one function can be offered twice, under two names.
+    if options and isinstance(function, FunctionType):
+        function = _copy(function)
+    elif options and not isinstance(function, type) and not _binds_as_method(function):
+        function = functools.partial(function)
+    try:
+        setattr(function, MARK, mark)
+    except (AttributeError, TypeError, ValueError):  # A bound method, or a frozen object.
+        function = functools.partial(function)
+        setattr(function, MARK, mark)
+    return function
+
+
+def _binds_as_method(function: object) -> bool:
+    """Whether it may be in a class body, as a cached method is, where a partial would not bind."""
+    return hasattr(type(function), "__get__") and not isinstance(function, functools.partial)
+
+
+def _copy(function: FunctionType) -> FunctionType:
+    code, defaults, closure = function.__code__, function.__defaults__, function.__closure__
+    copy = FunctionType(code, function.__globals__, None, defaults, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(copy, name, getattr(function, name))
+    copy.__dict__.update(function.__dict__)
+    return copy

@@ -13,7 +13,7 @@ from typing import Any
 from tercel.agent import read_error
 from tercel.errors import TercelConfigError, TercelError
 from tercel.messages import well_formed
-from tercel.tools._json import NotPlainError, plain
+from tercel.tools import NotPlainError, plain
 from tercel.workflow._errors import WorkflowError, WorkflowPaused
 from tercel.workflow._tasks import Asked, Done, Failed, TaskResult, as_error
 

@@ -16,8 +16,7 @@ from tercel._runtime import acall, call_either, drain
 from tercel.agent import Agent, Progress, open_run, read_paused
 from tercel.errors import ErrorInfo, TercelConfigError, TercelError
 from tercel.messages import Message
-from tercel.tools._injected import read_context
-from tercel.tools._tool import declared
+from tercel.tools import declared, read_context
 from tercel.workflow._errors import WorkflowError, WorkflowPaused
 from tercel.workflow._plan import Action, Plan
 from tercel.workflow._retry import loaded_sdk

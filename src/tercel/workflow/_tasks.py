@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tercel.errors import ErrorInfo, TercelError
-from tercel.tools._render import describe_exception
+from tercel.tools import describe_exception
 
 if TYPE_CHECKING:
     from tercel.storage import Journal

@@ -13,7 +13,7 @@ from tercel._runtime import call_either, wait
 from tercel._settings import require_count, require_names, require_type
 from tercel.agent import Agent
 from tercel.errors import TercelConfigError
-from tercel.tools._tool import declared
+from tercel.tools import declared
 from tercel.workflow._plan import Plan, Step, draw
 from tercel.workflow._retry import Kinds, read_retry, require_seconds
 from tercel.workflow._scheduler import run_here

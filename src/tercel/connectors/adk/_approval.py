@@ -55,8 +55,7 @@ from tercel.connectors.adk._messages import (
 from tercel.errors import TercelConfigError
 from tercel.guards import CallDecision, Engine, read_call, read_saved, write_call
 from tercel.messages import ToolCall
-from tercel.tools import Tool, jsonable
-from tercel.tools._callables import peel
+from tercel.tools import Tool, jsonable, peel
 
 _KEY = "tercel_paused"
 _FORMAT_VERSION = 1

@@ -20,8 +20,7 @@ from tercel.connectors.adk._internals import (
 )
 from tercel.errors import ErrorInfo
 from tercel.messages import CallResult, Message, ToolCall, new_call_id
-from tercel.tools import Tool, as_tool, jsonable, render_result
-from tercel.tools._injected import injected_values
+from tercel.tools import Tool, as_tool, injected_values, jsonable, render_result
 
 Response = dict[str, Any]
 

@@ -34,8 +34,7 @@ from tercel.connectors.langchain._messages import (
 from tercel.errors import ErrorInfo
 from tercel.guards import CallDecision, Engine, read_call, read_saved, write_call
 from tercel.messages import CallResult, ToolCall
-from tercel.tools import Tool, render_result
-from tercel.tools._injected import injected_values
+from tercel.tools import Tool, injected_values, render_result
 
 State = Mapping[str, Any]
 Update = dict[str, Any] | None

@@ -40,9 +40,7 @@ from tercel.connectors.openai_agents._messages import read_messages, read_text, 
 from tercel.errors import CallError, TercelConfigError
 from tercel.guards import as_json, read_saved
 from tercel.messages import Message, ToolCall, new_call_id
-from tercel.tools import Tool, jsonable
-from tercel.tools._injected import injected_values
-from tercel.tools._strict import Signature
+from tercel.tools import Signature, Tool, injected_values, jsonable
 
 _NAME = "tercel.paused"
 _FORMAT_VERSION = 1

@@ -23,7 +23,7 @@ from openai.types import responses
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import read_role
 from tercel.messages import Message, ToolCall
-from tercel.tools._strict import Signature, read_signature
+from tercel.tools import Signature, read_signature
 
 Item = Mapping[str, Any]
 

@@ -46,7 +46,7 @@ from tercel.messages import Message, TextDelta
 from tercel.routing import Decision
 from tercel.routing._chat import ChatRequest, achat, as_router, total_tokens
 from tercel.routing._job import Choice
-from tercel.tools._strict import Signature
+from tercel.tools import Signature
 
 _CHOICES: dict[object, Choice] = {"auto": "auto", "required": "required", "none": "none"}
 _FAILURES = ("response.incomplete", "response.failed", "response.error", "error")

@@ -53,8 +53,7 @@ from tercel.connectors.pydantic_ai._messages import (
 from tercel.errors import TercelConfigError
 from tercel.guards import Step, read_call, read_saved, write_call
 from tercel.messages import CallResult, ToolCall
-from tercel.tools import jsonable
-from tercel.tools._injected import injected_values
+from tercel.tools import injected_values, jsonable
 
 _KEY = "tercel"
 _TAINT_KEY = "tercel_untrusted"

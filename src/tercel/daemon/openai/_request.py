@@ -16,8 +16,7 @@ from tercel.errors import TercelConfigError
 from tercel.messages import Message, ToolCall
 from tercel.routing._job import Choice
 from tercel.routing._shapes import Shape, schema_shape, wrap
-from tercel.tools import Registry
-from tercel.tools._strict import read_signature
+from tercel.tools import Registry, read_signature
 
 
 def check_order(messages: Sequence[Message], param: str) -> None:

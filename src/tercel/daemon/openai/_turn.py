@@ -23,8 +23,7 @@ from tercel.guards import ClientEngine, TurnState, read_call
 from tercel.messages import Message, TextDelta, ToolCall
 from tercel.routing._job import Choice
 from tercel.routing._shapes import Shape
-from tercel.tools import Registry
-from tercel.tools._repeats import without_repeats
+from tercel.tools import Registry, without_repeats
 
 _CHARS_PER_TOKEN = 4
 

@@ -18,7 +18,7 @@ from tercel.connectors import Arrival
 from tercel.daemon._daemon import Daemon
 from tercel.guards import ClientEngine, OrbitalResult, Transcript, TurnState, new_id
 from tercel.messages import CallResult, Message, ToolCall
-from tercel.tools._render import cut
+from tercel.tools import cut
 
 _Entry = tuple[list[int], Message]
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from tercel._settings import Limits
-from tercel.agent import Agent
-from tercel.agent._steering import Steering
+from tercel.agent import Agent, Steering
 from tercel.daemon._http import Data, invalid_chat
 from tercel.errors import TercelError
 from tercel.guards import ClientEngine, Marks, TurnState

@@ -19,8 +19,7 @@ from tercel.guards._builtin._options import (
     values_of,
 )
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
-from tercel.tools import jsonable
-from tercel.tools._json import show_all
+from tercel.tools import jsonable, show_all
 
 Bound = float | Decimal | None
 

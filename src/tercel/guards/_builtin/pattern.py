@@ -21,7 +21,7 @@ from tercel.guards._builtin._scanning import (
     View,
     fold,
 )
-from tercel.tools._json import SURROGATE
+from tercel.tools import SURROGATE
 
 _UNNAMED = "redacted"
 # One search is linear, but with `a.*b|a` each of many searches reads to the end of the text.
