@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tercel._effects import effects_of
 from tercel._settings import DEFAULT_LIMITS
 from tercel.guards import BlockingTurn, CallBudgetOrbital, Engine, ResultDecision, TurnState, new_id
 from tercel.messages import Message, ToolCall
@@ -74,7 +75,8 @@ class Conversation:
                 question = f"Allow {format_call(decision.call)}?\nReason: {decision.reason}"
                 outcome = Pause(call, question, turn.state.save())
             else:
-                outcome = turn.perform(decision, history, self._context)
+                with effects_of(self):
+                    outcome = turn.perform(decision, history, self._context)
                 self._record(call, outcome.text)
         except BaseException as error:
             turn.abort(error)
