@@ -5,9 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from tercel.errors import StorageError, TercelConfigError
@@ -21,7 +20,7 @@ def private(path: str, flags: int) -> int:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Replace a file in one step, or leave it as it was. An old one keeps its permissions."""
+    """Replace a file in one step, by one that only its owner can read, or leave it as it was."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
@@ -31,8 +30,6 @@ def write_whole(path: Path, content: bytes) -> None:
         partial = target.with_name(f".{secrets.token_hex(8)}.partial")
         try:
             with open(partial, "wb", opener=private) as file:
-                with suppress(OSError):  # It is new, or its file system has no permissions.
-                    shutil.copymode(target, partial)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())  # Some file systems tell only now that they are full.

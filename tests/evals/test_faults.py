@@ -101,7 +101,7 @@ class TestReport:
 
     @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
     def test_a_private_one_stays_private(self, page):
-        page.chmod(0o600)
+        page.chmod(0o644)
 
         assert self.report(page) == 0
         assert (page.stat().st_mode & 0o777, "<html" in page.read_text()) == (0o600, True)

@@ -202,7 +202,7 @@ def export(
         return
     text = json.dumps(data, indent=2, ensure_ascii=False)
     # A lone surrogate becomes the same escape that JSON has for it.
-    write_whole(file, f"{text}\n".encode(errors="backslashreplace"), mode=0o600)
+    write_whole(file, f"{text}\n".encode(errors="backslashreplace"))
     counts = {"nodes": len(data["nodes"]), "edges": len(data["edges"])}
     _report(terminal, counts, "Exported {nodes} nodes and {edges} edges.".format(**counts))
 
