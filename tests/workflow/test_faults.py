@@ -3,15 +3,19 @@
 import asyncio
 import logging
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
 import pytest
 
-from tercel.workflow import DurableRunner, Workflow
+from tercel import Agent, tool
+from tercel.guards import ask
+from tercel.testing import ScriptedBackend
+from tercel.workflow import DurableRunner, Workflow, WorkflowPaused
 from tests.faults import ctrl_c, disk_full_at  # noqa: F401
 from tests.workflow import worker
 from tests.workflow.worker import Scene, until
@@ -63,6 +67,36 @@ def test_after_ctrl_c_a_durable_run_is_named_and_goes_on(ctrl_c, tmp_path):  # n
         assert runner.result(run_id, timeout=300) == 2
     assert log == ["first", "slow", "slow"]
     assert run_id in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("ctrl_c", ["as on Windows"], indirect=True)
+def test_ctrl_c_while_the_model_answers_makes_no_second_payment(ctrl_c, gate, tmp_path):  # noqa: F811
+    paid, database = [], tmp_path / "runs.db"
+
+    def pay() -> str:
+        paid.append(40)
+        return "receipt"
+
+    def reply(prompt):
+        if paid and not gate.is_set():
+            ctrl_c()
+            gate.wait(120)
+        return "It is paid." if "receipt" in prompt else "[pay()]"
+
+    agent = Agent([pay], model=ScriptedBackend(reply), max_steps=2, call_orbitals=[ask()])
+    workflow = Workflow("payment").step(agent)
+    with DurableRunner(workflow, database=database) as runner:
+        with pytest.raises(WorkflowPaused):
+            runner.run(workflow, "Pay", run_id="17")
+        with pytest.raises(KeyboardInterrupt):
+            runner.resume("17", approved=True)
+    gate.set()
+
+    with DurableRunner(workflow, database=database) as runner:
+        assert (runner.result("17", timeout=300), paid) == ("It is paid.", [40])
+        runner.delete("17")
+    with closing(sqlite3.connect(database)) as connection:
+        assert not connection.execute("SELECT * FROM tercel_journal").fetchall()
 
 
 def test_a_run_outlasts_a_full_disk_and_repeats_no_step(tmp_path, gate, monkeypatch):
@@ -136,7 +170,7 @@ def test_a_run_outlasts_its_databases_absence_and_repeats_no_step(cable, gate, c
         assert gate.wait(300)
         return number + 1
 
-    workflow = Workflow("outage").step(hold).step(lambda n: log.append("last") or n * 10)
+    workflow = Workflow("outage").step(tool(hold)).step(lambda n: log.append("last") or n * 10)
     with DurableRunner(workflow, database=cable.url) as runner:
         run_id = runner.start(workflow, 1)
         until(lambda: log)
