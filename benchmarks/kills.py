@@ -28,14 +28,20 @@ import threading
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tercel import Agent, tool
+from starlette.testclient import TestClient
+
+from tercel import Agent, Limits, StorageError, tool
 from tercel._effects import wait_for_effects
+from tercel.daemon import create_app
+from tercel.daemon.turns import _session_turn, from_wire
 from tercel.guards import ask
-from tercel.storage import Journal
+from tercel.storage import Database, Journal, Turns
+from tercel.storage._tables import sessions
 from tercel.testing import ScriptedBackend
+from tercel.wire import hawk as wire
 from tercel.workflow import (
     DurableRunner,
     Workflow,
@@ -223,7 +229,78 @@ class Durable(InProcess):
                     runner.resume("order", wait=False)
 
 
-DRIVERS = {"paused-run": PausedRun(), "workflow": InProcess(), "durable": Durable()}
+class Daemon(Driver):
+    """A client that repeats a request under its key, and whose person decides when that fails."""
+
+    share = 0.5
+
+    def database(self, folder):
+        return folder / "tercel.db"
+
+    def prepare(self, folder):
+        Database(self.database(folder)).close()
+
+    def play(self, world):
+        _session_turn.STORE_SECONDS = 0  # Or it would simply outwait the disk's fault.
+        Turns.save, Turns.commit = (world.around("a record", f) for f in (Turns.save, Turns.commit))
+        app = create_app(world.agent(), database=self.database(world.folder), api_key="key")
+        with TestClient(app, headers={"X-API-Key": "key", "X-Tercel-Extensions": "1"}) as client:
+            if "session" not in world.kept:
+                session = client.post("/v1/sessions").json()["id"]
+                first = "/v1/chat", {"prompt": REQUEST, "session_id": session}
+                world.keep(session=session, request=first, sent=0)
+            with app.state.daemon.database.write() as connection:  # A dead daemon's hold lapses.
+                its = sessions.update().where(sessions.c.id == world.kept["session"])
+                connection.execute(its.values(held_until=1))
+            while not self.send(client, world):
+                pass
+            said = client.get(f"/v1/sessions/{world.kept['session']}/messages?limit=999").json()
+        return shown(from_wire(map(wire.Message.model_validate, said["data"]), Limits()))
+
+    def send(self, client, world):
+        """Send the request that is due, and choose the next. True once the turn is answered."""
+        (path, body), session, sent = (world.kept[name] for name in ("request", "session", "sent"))
+        response = client.post(path, json=body, headers={"Idempotency-Key": f"{session}.{sent}"})
+        if response.json().get("status") == "final":
+            return True
+        if response.status_code >= 500 and world.kept.get("failed") != sent:
+            world.keep(failed=sent)
+            raise RuntimeError(response.text)
+        request = "/v1/chat", {"prompt": "Go on", "session_id": session}
+        for approval in client.get("/v1/approvals", params={"session_id": session}).json():
+            approved = world.answer((call["id"], call["name"]) for call in approval["calls"])
+            request = f"/v1/approvals/{approval['id']}", {"approved": approved}
+        world.keep(request=request, sent=sent + 1)
+        return False
+
+
+class DaemonOnPostgres(Daemon):
+    url = None
+
+    def database(self, folder):
+        return self.url
+
+    def play(self, world):
+        write = Database.write
+
+        @contextmanager
+        def failing_with_the_disk(*arguments, **options):  # The server's own is out of reach.
+            with write(*arguments, **options) as connection:
+                yield connection
+                if resource.getrlimit(resource.RLIMIT_FSIZE)[0] == 1:
+                    raise StorageError("the database's disk is full.")
+
+        Database.write = failing_with_the_disk
+        return super().play(world)
+
+
+DRIVERS = {
+    "paused-run": PausedRun(),
+    "workflow": InProcess(),
+    "durable": Durable(),
+    "daemon-sqlite": Daemon(),
+    "daemon-postgres": DaemonOnPostgres(),
+}
 
 
 def forked(work):
@@ -359,10 +436,14 @@ def main(arguments=None):
     parser.add_argument("--every-point", action="store_true", help="one fault at each point")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=4)
+    parser.add_argument("--postgres", metavar="URL", help="a database to fill, for daemon-postgres")
     options = parser.parse_args(arguments)
+    DaemonOnPostgres.url = options.postgres
+    if "daemon-postgres" in options.ways and not options.postgres:
+        parser.error("daemon-postgres needs --postgres URL")
     logging.disable()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    names = options.ways or list(DRIVERS)
+    names = options.ways or [one for one in DRIVERS if options.postgres or one != "daemon-postgres"]
     is_counted = not (options.every_fault or options.every_point)
     whole = sum(DRIVERS[name].share for name in names)
     shares = {name: options.kills * DRIVERS[name].share / whole for name in names}
