@@ -35,6 +35,8 @@ _HOLD = "Hold the line."
 _ANSWER = "The sum of those two numbers is 42."
 _WARM_UP = 30
 _READS = 15
+_EARLY = 50
+_AROUND = 32  # Turns on each side: enough for the window to fill and be halved.
 _BATCH = 2000
 
 
@@ -50,7 +52,8 @@ def _agent(streams: int) -> Agent:
     def model(prompt: str) -> str:
         if _HOLD in prompt:
             all_open.wait(120)
-        must_call = _PROMPT in prompt and "Result of add" not in prompt
+        turn = prompt[max(prompt.rfind(_PROMPT), prompt.rfind(_PLAIN)) :]
+        must_call = _PROMPT in turn and "Result of add" not in turn
         return "[add(a=19, b=23)]" if must_call else _ANSWER
 
     return Agent([add], model=ScriptedBackend(model), max_steps=2)
@@ -62,7 +65,7 @@ def _echo_app() -> FastAPI:
 
     @app.post("/v1/chat")
     async def echo(body: dict[str, Any]) -> dict[str, Any]:
-        return body | {"response": _ANSWER}
+        return body | {"response": _ANSWER, "session_id": ""}
 
     return app
 
@@ -130,9 +133,13 @@ class Client:
         self._http.start_next_cycle()
         return reply
 
-    async def chat(self, prompt: str) -> None:
-        if json.loads(await self.request("/v1/chat", {"prompt": prompt}))["response"] != _ANSWER:
+    async def chat(self, prompt: str, session_id: str | None = None) -> str:
+        """Return the session's id."""
+        body = {"prompt": prompt, "session_id": session_id}
+        reply = json.loads(await self.request("/v1/chat", body))
+        if (reply["response"], len(reply.get("calls", ()))) != (_ANSWER, prompt == _PROMPT):
             raise TercelError("a chat gave the wrong answer.")
+        return str(reply["session_id"])
 
 
 @asynccontextmanager
@@ -165,6 +172,38 @@ async def _chats(
     await asyncio.gather(*(work() for _ in range(clients)))
     rate, cpu = count / (time.perf_counter() - started), server.cpu_seconds() - cpu
     return statistics.median(times[_WARM_UP:]) * 1000, rate, cpu / count * 1000
+
+
+async def _turn_costs(server: Server, prompt: str, late: int) -> list[tuple[float, float]]:
+    """Median milliseconds and mean CPU milliseconds, around the turns `_EARLY` and `late`.
+
+    The two sessions take turns, so that the machine's other work falls on both alike.
+    """
+    async with _connected(server) as client:
+        sessions = []
+        for middle in (_EARLY, late):
+            sessions.append(name := await client.chat(prompt))
+            for _ in range(middle - _AROUND - 1):
+                await client.chat(prompt, name)
+        costs: dict[str, list[tuple[float, float]]] = {name: [] for name in sessions}
+        for name in sessions * 2 * _AROUND:
+            cpu, started = server.cpu_seconds(), time.perf_counter()
+            await client.chat(prompt, name)
+            costs[name].append((time.perf_counter() - started, server.cpu_seconds() - cpu))
+    columns = (zip(*each, strict=True) for each in costs.values())
+    return [(statistics.median(wall) * 1000, statistics.mean(cpu) * 1000) for wall, cpu in columns]
+
+
+def _measure_growth(late: int, database: str) -> None:
+    note("long sessions")
+    rows = []
+    with _started(database) as server:
+        for kind, prompt in _KINDS.items():
+            early, later = asyncio.run(_turn_costs(server, prompt, late))
+            for name, first, second in zip(("median ms", "CPU ms"), early, later, strict=True):
+                figures = f"{first:.1f}", f"{second:.1f}", f"{second / first:.2f}"
+                rows.append([f"{kind}, {name}", *figures])
+    print_table(["A turn with", f"Turn {_EARLY}", f"Turn {late}", "Ratio"], rows)
 
 
 async def _failed_streams(server: Server, count: int) -> int:
@@ -264,10 +303,15 @@ def main() -> None:
     parser.add_argument(
         "--db", help="an empty database to fill; by default a temporary SQLite file"
     )
+    parser.add_argument("--turns", type=positive, default=500, help="in the long session")
+    parser.add_argument("--only-sessions", action="store_true", help="measure only long sessions")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="tercel-benchmark-") as folder:
         os.environ["HAWK_STATE_DIR"] = folder  # The user's own daemon keeps its run file.
-        _measure(options, options.db or str(Path(folder, "tercel.db")))
+        database = options.db or str(Path(folder, "tercel.db"))
+        if not options.only_sessions:
+            _measure(options, database)
+        _measure_growth(options.turns, database)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import subprocess
 import sys
@@ -7,16 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tercel import TercelConfigError
 from tercel.errors import StorageError
-from tercel.storage import Database, Sessions
-from tercel.storage._database import VERSION_TABLE
+from tercel.memory import Memory
+from tercel.storage import Database, Key, Sessions, Turns, open_engine, read_url
+from tercel.storage._database import _FOLDER, VERSION_TABLE
 from tercel.storage._tables import metadata
 from tests.backends.servers import free_port
 from tests.daemon.support import until
+from tests.memory.doubles import WordEncoder, contents
 
 OPEN_ON_CUE = """
 import sys, alembic.command
@@ -38,9 +42,9 @@ def test_the_migrations_make_the_tables_that_the_code_expects(database):
 
 
 def test_processes_that_start_together_all_get_the_database(database_url):
-    command = [sys.executable, "-c", OPEN_ON_CUE, database_url]
+    words = [sys.executable, "-c", OPEN_ON_CUE, database_url]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    processes = [subprocess.Popen(command, **pipes) for _ in range(3)]
+    processes = [subprocess.Popen(words, **pipes) for _ in range(3)]
     for process in processes:
         process.stdout.readline()
     for process in processes:
@@ -145,3 +149,36 @@ def test_a_sync_that_fails_is_a_write_that_fails(tmp_path, monkeypatch):
         monkeypatch.setattr("os.fsync", fsync)
         with pytest.raises(StorageError, match="Input/output error"):
             Sessions(database).create("a", {})
+
+
+def test_what_version_0002_stored_is_converted(database_url):
+    note = {"role": "assistant", "content": "x" * 5000, "note": True, "outcome": {"status": "tool"}}
+    rows = {
+        "sessions": [
+            ("a", '{"metadata":{"memory_scope":"zoë"}}', 1, 1, 1, 2, 0, None, None, False)
+        ],
+        "messages": [("a", 0, json.dumps(note)), ("a", 1, '{"damaged')],
+        "keys": [(*Key.of("k", ""), "a", "dead", 1, None)],
+        "memory_scopes": [(1, '"project"', 1, 1)],
+        "memory_nodes": [(1, 1, "n", 1, True, 1, "d", "fact", '"p"', '{"content":"It stopped"}')],
+    }
+    settings, engine = config.Config(), open_engine(read_url(database_url))
+    settings.set_main_option("script_location", str(_FOLDER))
+    with engine.begin() as connection:
+        settings.attributes["connection"] = connection
+        command.upgrade(settings, "0002")
+        for name, values in rows.items():
+            table = sa.Table(f"tercel_{name}", sa.MetaData(), autoload_with=connection)
+            connection.execute(table.insert().values(values))
+    engine.dispose()
+
+    with Database(database_url) as database:
+        sessions, memory = Sessions(database), Memory(database, encoder=WordEncoder())
+        (whole,) = sessions.messages(sessions.get("a"), 0, 1, 1)
+
+        assert whole["outcome"] == {"status": "tool", "content": note["content"]}
+        assert len(whole["content"]) == 4000
+        assert Turns(database).recall(Key.of("k", "")).state == "died"
+        assert contents(memory.recall("stop", project="p")) == ["It stopped"]
+        sessions.withhold([("a", 0, "n")])
+        assert sessions.withheld("zoë", ["n"]) == {("a", 0)}
