@@ -40,6 +40,11 @@ def test_the_page_may_run_only_its_own_files_and_may_not_be_framed(stranger):
     assert (headers["x-frame-options"], headers["x-content-type-options"]) == ("DENY", "nosniff")
 
 
+def test_only_a_holder_of_the_key_learns_of_the_agent(serve, stranger):
+    assert refusal(stranger.get("/v1/agent")) == (401, "unauthorized")
+    assert [tool["name"] for tool in serve().get("/v1/agent").json()["tools"]] == ["add", "send"]
+
+
 def test_a_browser_checks_its_copy_each_time(stranger):
     first = stranger.get("/web/main.js")
     held = {"If-None-Match": first.headers["etag"]}

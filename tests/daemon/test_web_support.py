@@ -43,6 +43,8 @@ _FLAWS = """() => {
     if (element.matches("a, button, input, select, textarea, [role=button]")) {
       const label = element.ariaLabel || element.labels?.[0]?.textContent || element.textContent;
       if (!label.trim()) flaws.push(`unnamed: ${name}`);
+      const { width, height } = (element.closest("label") ?? element).getBoundingClientRect();
+      if (innerWidth < 500 && Math.min(width, height) < 44) flaws.push(`small: ${name}`);
     }
     const hasText = [...element.childNodes].some((node) => node.nodeType === 3 && node.data.trim());
     if (!hasText) continue;
@@ -111,7 +113,7 @@ def visit(browser, serve):
 
 
 def flaws(page):
-    """Sideways scrolling, text that is cut off or under 4.5:1, and controls with no name."""
+    """Sideways scrolling, text that is cut off or under 4.5:1, and nameless or small controls."""
     found = []
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
@@ -124,11 +126,11 @@ def button(page, name):
 
 
 def tab_to(page, target, key="Tab"):
-    """Reach `target` by keyboard alone."""
+    """Reach `target` by keyboard alone, and count the presses."""
     expect(target).to_be_visible()
-    for _ in range(60):
+    for presses in range(60):
         if target.evaluate("element => element === document.activeElement"):
-            return
+            return presses
         page.keyboard.press(key)
     pytest.fail(f"{key} never reaches {target}")
 
@@ -141,5 +143,6 @@ def test_the_check_of_a_view_finds_each_kind_of_flaw(browser):
         )
         found = flaws(page)
 
-    assert {flaw.partition(":")[0] for flaw in found} == {"faint", "scrolls", "cut off", "unnamed"}
+    kinds = {flaw.partition(":")[0] for flaw in found}
+    assert kinds == {"faint", "scrolls", "cut off", "unnamed", "small"}
     assert not any(flaw.endswith("Fine</p>") for flaw in found)

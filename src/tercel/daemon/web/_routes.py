@@ -1,4 +1,4 @@
-"""The routes of the web page. Its files hold no data, so they need no key."""
+"""The routes of the web page. Its files hold no data, so only they need no key."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 
-from tercel.daemon._http import ApiError
+from tercel.daemon._daemon import daemon_of
+from tercel.daemon._http import ApiError, JsonReply
 
 router = APIRouter(include_in_schema=False)
 
@@ -58,6 +59,19 @@ async def web_file(request: Request, name: str) -> Response:
     if file := WEB_FILES.get(f"/web/{name}"):
         return _respond(request, file)
     raise ApiError(404, "not_found", "the web page has no such file.")
+
+
+@router.get("/v1/agent")
+async def describe_agent(request: Request) -> Response:
+    """The agent's own tools, and whether output orbitals check what a person is shown."""
+    engine = daemon_of(request).agent.engine
+    shown = ("name", "description", "side_effects", "examples")
+    return JsonReply(
+        {
+            "tools": [{name: getattr(tool, name) for name in shown} for tool in engine.tools],
+            "guards_output": any(not one.observe for one in engine.atom.output_orbitals),
+        }
+    )
 
 
 def _respond(request: Request, file: Path) -> Response:

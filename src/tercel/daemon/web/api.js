@@ -3,15 +3,16 @@
 import { currentKey } from "./key.js";
 import { readEvents } from "./sse.js";
 
+const SESSION_HEADER = "X-Hawk-Session-ID";
 const STREAMED_ERROR = /^error\[(.*?)\]: (.*?)(?:\nhint: (.*))?$/s;
 
 /** Fires "unauthorized" and "unreachable", whichever request met them. */
 export const trouble = new EventTarget();
 
 export class ApiError extends Error {
-  constructor(code, message, { hint, retrySeconds } = {}) {
+  constructor(code, message, { hint, retrySeconds, sessionId } = {}) {
     super(message);
-    Object.assign(this, { code, hint, retrySeconds });
+    Object.assign(this, { code, hint, retrySeconds, sessionId });
   }
 }
 
@@ -21,6 +22,7 @@ export function get(path, query = {}) {
 }
 
 export const post = (path, body) => request("POST", path, body);
+export const patch = (path, body) => request("PATCH", path, body);
 export const remove = (path) => request("DELETE", path);
 
 /**
@@ -31,7 +33,7 @@ export function stream(path, body, { signal, idempotencyKey }, listener) {
   const headers = { Accept: "text/event-stream", "Idempotency-Key": idempotencyKey };
   return guarded(async () => {
     const response = await send("POST", path, body, headers, signal);
-    listener.accepted(response.headers.get("X-Hawk-Session-ID"));
+    listener.accepted(response.headers.get(SESSION_HEADER));
     let outcome = unreachable();
     for await (const { name, data } of readEvents(response.body)) {
       if (name === "") listener.text(data);
@@ -84,6 +86,7 @@ async function refusal(response) {
   return new ApiError(body.code ?? `HTTP ${status}`, body.error ?? "the request was refused.", {
     hint: body.details,
     retrySeconds: Number(headers.get("Retry-After")) || undefined,
+    sessionId: headers.get(SESSION_HEADER),
   });
 }
 

@@ -1,8 +1,9 @@
 // One call as a card: its arguments, what came of it, the confidence and the guards' verdicts.
 
+import { agent } from "./agent.js";
 import { button, fill, html, icon } from "./dom.js";
 import { exact, latency, number, percent, shorten } from "./format.js";
-import { verdictList } from "./verdicts.js";
+import { ruleInWords, verdictList } from "./verdicts.js";
 
 const STATES = {
   waiting: { label: "Needs approval", symbol: "pause", tone: "warn" },
@@ -13,7 +14,8 @@ const STATES = {
   blocked: { label: "Blocked", symbol: "blocked", tone: "bad" },
   withheld: { label: "Result withheld", symbol: "blocked", tone: "warn" },
   failed: { label: "Failed", symbol: "alert", tone: "bad" },
-  interrupted: { label: "Interrupted", symbol: "alert", tone: "warn" },
+  skipped: { label: "Not run", symbol: "blocked", tone: "plain" },
+  interrupted: { label: "May have run", symbol: "alert", tone: "warn" },
 };
 const PREVIEW = { characters: 600, lines: 10 };
 
@@ -23,7 +25,10 @@ const PREVIEW = { characters: 600, lines: 10 };
  */
 export function callCard(call, { verdicts, confidence, control }) {
   const own = verdicts.filter((verdict) => verdict.call_id === call.id);
-  const { label, symbol, tone } = STATES[call.state ?? outcomeOf(call, own)];
+  const state = call.state ?? outcomeOf(call, own);
+  const { label, symbol, tone } = STATES[state];
+  const rule = state === "waiting" && own.findLast(ruleInWords);
+  const others = own.filter((verdict) => verdict !== rule);
   const facts = [confidenceNote(confidence), call.latency_ms ? latency(call.latency_ms) : null];
   return html(
     "div",
@@ -40,13 +45,13 @@ export function callCard(call, { verdicts, confidence, control }) {
       "dl",
       { class: "call-body" },
       row("Arguments", argumentList(call.arguments)),
-      outcomeRow(call),
-      own.length > 0 && row("Guards", verdictList(own)),
+      outcomeRow(rule ? { reason: ruleInWords(rule) } : call, state),
+      others.length > 0 && row("Guards", verdictList(others)),
     ),
   );
 }
 
-export function confidenceNote(confidence) {
+function confidenceNote(confidence) {
   if (typeof confidence !== "number") return null;
   const title = "That of the turn's least sure decision";
   return html("span", { title }, `${percent(confidence)} confidence`);
@@ -55,6 +60,7 @@ export function confidenceNote(confidence) {
 function outcomeOf({ error }, verdicts) {
   if (!error) return "done";
   if (error.code === "E_INTERRUPTED") return "interrupted";
+  if (error.code === "E_NOT_RUN") return "skipped";
   if (error.code !== "E_BLOCKED") return "failed";
   const acted = verdicts.filter((verdict) => !verdict.observed);
   const block = acted.find((verdict) => verdict.action === "block");
@@ -74,13 +80,21 @@ function argumentList(values) {
   return html("ul", { class: "arguments" }, items);
 }
 
-function outcomeRow({ state, result, error, reason }) {
+function outcomeRow({ result, error, reason }, state) {
   if (state === "waiting") return reason ? row("Reason", reason) : null;
   if (state === "interrupted") return row("Result", "Unknown. The call may have had its effect.");
-  if (state) return null;
-  if (error?.code === "E_BLOCKED") return row("Reason", preview(error.message));
-  if (error) return row("Error", preview(`${error.code}: ${error.message}`));
-  return row("Result", preview(result && typeof result === "string" ? result : exact(result)));
+  if (state === "running" || state === "handed") return null;
+  if (state === "failed") return row("Error", unchecked(`${error.code}: ${error.message}`));
+  if (error) return row("Reason", preview(error.message));
+  return row("Result", unchecked(result && typeof result === "string" ? result : exact(result)));
+}
+
+/** A tool's own words pass no output guard, so where there is one they are shown only on request. */
+function unchecked(text) {
+  if (!agent.guards_output) return preview(text);
+  const reveal = () => fill(place, preview(text)).focus();
+  const place = html("div", { tabindex: -1 }, button("Show it, unchecked by guards", reveal, "link"));
+  return place;
 }
 
 function preview(text) {

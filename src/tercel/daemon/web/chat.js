@@ -2,6 +2,7 @@
 
 import { chatAddress, currentPlace, markCurrentLink } from "./address.js";
 import { Conversation } from "./conversation.js";
+import { edited } from "./dialog.js";
 import { byId, fill } from "./dom.js";
 import { keep, recall } from "./tab.js";
 
@@ -15,11 +16,20 @@ export class Chat {
   #follows = true;
   #onActivity;
 
-  /** `onActivity` is called when a turn of any conversation starts or ends. */
+  /** `onActivity` is called when the list of sessions may have changed. */
   constructor(onActivity) {
     this.#onActivity = onActivity;
     this.#wireComposer();
     this.#followTheEnd();
+    byId("rename").addEventListener("click", () => {
+      const conversation = this.#current;
+      const save = (name) => conversation.rename(name);
+      edited({ title: "Rename this session", label: "Name", value: conversation.title, lines: 2, save });
+    });
+  }
+
+  get open() {
+    return currentPlace().view === "chat" && this.#current?.id ? this.#current : null;
   }
 
   get running() {
@@ -30,16 +40,15 @@ export class Chat {
   show(id) {
     const known = [this.#current, ...this.#running];
     const live = id && known.find((one) => one?.id === id && one.isLive);
-    this.#current = live || new Conversation(id, (one) => this.#changed(one));
-    if (id && !live) this.#current.load();
-    this.#follows = true;
+    this.#current = live || this.#open(id);
+    this.#follows = Boolean(id);
     fill(transcript, this.#current.element);
     this.#draw();
   }
 
-  /** After the daemon was out of reach. */
+  /** After the daemon was out of reach, or the tab out of sight. */
   refresh() {
-    if (!this.#current.isLoaded) this.#current.load();
+    this.#current.refresh();
   }
 
   focus() {
@@ -54,18 +63,33 @@ export class Chat {
     if (this.#current?.id === id) this.show(null);
   }
 
+  #open(id) {
+    const conversation = new Conversation(id, {
+      onChange: (one) => this.#changed(one),
+      onExample: (text) => {
+        this.#write(text);
+        prompt.focus();
+      },
+    });
+    if (!id) conversation.isSupervised = recall("supervised") === "true";
+    conversation.load();
+    return conversation;
+  }
+
   #changed(conversation) {
-    const wasRunning = this.#running.has(conversation);
     if (conversation.isRunning) this.#running.add(conversation);
     else this.#running.delete(conversation);
     if (conversation === this.#current) this.#draw();
-    if (wasRunning) this.#onActivity();
+    this.#onActivity();
   }
 
   #draw() {
-    const { id, title, isRunning, isLoaded } = this.#current;
+    const { id, title, isRunning, isLoaded, isAsking, isSupervised } = this.#current;
     const hadFocus = document.activeElement;
     byId("chat-title").textContent = title;
+    byId("rename").hidden = !id || !isLoaded;
+    prompt.placeholder = isAsking ? "Type yes or no, or something else" : "Ask for something";
+    supervised.checked = isSupervised;
     send.hidden = isRunning;
     stop.hidden = !isRunning;
     send.setAttribute("aria-disabled", !isLoaded);
@@ -83,7 +107,7 @@ export class Chat {
     if (!text || this.#current.isRunning || !this.#current.isLoaded) return;
     this.#write("");
     this.#follows = true;
-    this.#current.send(text, { supervised: supervised.checked });
+    this.#current.send(text);
   }
 
   #write(text) {
@@ -102,8 +126,10 @@ export class Chat {
       event.preventDefault();
       this.#submit();
     });
-    supervised.checked = recall("supervised") === "true";
-    supervised.addEventListener("change", () => keep("supervised", String(supervised.checked)));
+    supervised.addEventListener("change", () => {
+      keep("supervised", String(supervised.checked)); // For the next new chat.
+      this.#current.supervise(supervised.checked);
+    });
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
       this.#submit();

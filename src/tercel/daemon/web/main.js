@@ -12,9 +12,9 @@ import { isLocked, lock, onKeyAccepted, unlock } from "./unlock.js";
 import { Usage } from "./usage.js";
 
 const chat = new Chat(() => sessions.refresh());
-const sessions = new Sessions({ running: () => chat.running, onDeleted: (id) => chat.deleted(id) });
+const sessions = new Sessions(chat);
 // Each has `show(sessionId)`, `refresh()` and `focus()`.
-const views = { chat, usage: new Usage(), memory: new Memory() };
+const views = { chat, usage: new Usage(), memory: new Memory(() => sessions.refresh()) };
 const currentView = () => views[currentPlace().view];
 
 function navigate() {
@@ -24,6 +24,7 @@ function navigate() {
   markCurrentLink();
   views[view].show(sessionId);
   views[view].focus();
+  sessions.refresh();
 }
 
 function refresh() {
@@ -65,12 +66,15 @@ addEventListener("hashchange", (event) => {
   history.replaceState(null, "", event.oldURL); // A new link, after a restart: stay in place.
   resume();
 });
-document.addEventListener("visibilitychange", () => document.hidden || sessions.refresh());
+document.addEventListener("visibilitychange", () => {
+  if (document.hidden || isLocked()) return;
+  sessions.refresh();
+  if (currentView() === chat) chat.refresh();
+});
 trouble.addEventListener("unauthorized", lock);
 onKeyAccepted(resume);
 
 takeKeyFromAddress();
 unlock();
 navigate();
-sessions.refresh();
 watchStatus(refresh);

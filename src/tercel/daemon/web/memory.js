@@ -1,16 +1,19 @@
 // The memory view: a slice of one scope's graph, its search, and the node that is selected.
 
 import { announce } from "./announce.js";
-import { get, post, remove } from "./api.js";
-import { confirmed } from "./confirm.js";
+import { get, post } from "./api.js";
 import { button, byId, fill, html } from "./dom.js";
+import { addFact, correctFact, eraseFact, forgetFact } from "./facts.js";
 import { count, number, sentence } from "./format.js";
-import { Graph, nameOf } from "./graph.js";
+import { Graph } from "./graph.js";
 import { nodeDetails } from "./node.js";
 import { empty, explain, inWords, notice } from "./notice.js";
 
 const PAGE = 60;
 const MATCHES = 20;
+// The bars by which the agent itself takes a node for a hit.
+const MIN_SCORE = 0.25;
+const MIN_SHARE_OF_BEST = 0.6;
 const MAX_NEIGHBOURS = 200;
 
 export class Memory {
@@ -20,8 +23,11 @@ export class Memory {
   #slice = { offset: 0 };
   #selected = null;
   #latest = null;
+  #onRemoved;
 
-  constructor() {
+  /** `onRemoved` is called when a node has gone, perhaps with turns of some sessions. */
+  constructor(onRemoved) {
+    this.#onRemoved = onRemoved;
     const query = byId("query");
     byId("search").addEventListener("submit", (event) => {
       event.preventDefault();
@@ -34,7 +40,11 @@ export class Memory {
       this.#scope = byId("scope").value;
       this.#go(this.#slice.query ? this.#slice : { offset: 0 });
     });
-    byId("details").addEventListener("keydown", (event) => event.key === "Escape" && this.#close());
+    byId("add-fact").addEventListener("click", () => this.#write(addFact(this.#scope)));
+    document.addEventListener("keydown", (event) => {
+      const isReading = this.#selected && !byId("memory").hidden && !byId("dialog").open;
+      if (event.key === "Escape" && isReading) this.#close();
+    });
   }
 
   show() {
@@ -64,6 +74,7 @@ export class Memory {
   #go(slice) {
     this.#slice = slice;
     this.#deselect();
+    byId("memory-body").scrollTop = 0;
     if (!slice.query) byId("query").value = "";
     byId("memory-caption").textContent = slice.query ? "Searching…" : "Loading…";
     return this.refresh();
@@ -72,7 +83,11 @@ export class Memory {
   async #read({ offset, query, around }) {
     const scope = await this.#chooseScope();
     if (scope === null) return { nodes: [], edges: [] };
-    if (query) return post("memory/recall", { scope, query, limit: MATCHES });
+    if (query) {
+      // With no edges to pull them about, the hits are drawn in their order.
+      const found = await post("memory/recall", { scope, query, limit: MATCHES, depth: 0 });
+      return { ...found, nodes: hitsAmong(found.nodes, query), edges: [] };
+    }
     if (around) return get(`memory/subgraph/${around}`, { scope, limit: PAGE });
     return get("memory/graph", { scope, offset, limit: PAGE });
   }
@@ -97,7 +112,7 @@ export class Memory {
     const { offset, query, around } = this.#slice;
     const size = count(nodes.length, "node");
     const captions = [
-      query && `${truncated ? "The best " : ""}${size} for “${query}”`,
+      query && `${size} for “${query}”${nodes.length > 1 ? ", the best first" : ""}`,
       around && `${size} around one`,
       (offset || truncated) && `Nodes ${number(offset + 1)}–${number(offset + nodes.length)}`,
       nodes.length > 0 && size,
@@ -121,7 +136,7 @@ export class Memory {
     const caveat = warning && { title: "Searched by words", text: sentence(warning), tone: "warn" };
     const command = html("code", null, "tercel serve --memory");
     const nothing = query
-      ? empty("Nothing fits", "Try other words. A superseded node is found as its successor.")
+      ? empty("Nothing found", "Try other words. A superseded node is found as its successor.")
       : empty("Nothing is remembered yet", "With ", command, " the agent keeps facts here.");
     fill(byId("memory-note"), caveat ? notice(caveat) : null, !nodes.length && nothing);
   }
@@ -138,7 +153,9 @@ export class Memory {
     }
     const actions = {
       select: (other) => this.#select(other),
-      forget: (node, erase) => this.#forget(node, erase),
+      correct: (node) => this.#write(correctFact(node)),
+      forget: (node) => this.#remove(forgetFact(node), "forgotten"),
+      erase: (node) => this.#remove(eraseFact(node), "erased"),
       close: () => this.#close(),
     };
     fill(byId("details"), nodeDetails(id, around, actions)).hidden = false;
@@ -160,19 +177,20 @@ export class Memory {
     this.#deselect();
   }
 
-  async #forget(node, erase) {
-    const verb = erase ? "Erase" : "Forget";
-    const stays = erase ? "is removed from" : "stays in";
-    const query = new URLSearchParams({ scope: node.scope, erase });
-    const isDone = await confirmed({
-      title: `${verb} this node?`,
-      text: `“${nameOf(node)}” will never be recalled again. Its text ${stays} the database.`,
-      verb,
-      act: () => remove(`memory/forget/${node.id}?${query}`),
-    });
-    if (!isDone) return;
+  async #write(asking) {
+    const node = await asking;
+    if (!node) return;
+    this.#scope = node.scope;
+    announce("It is remembered.");
+    await this.#go({ offset: 0 });
+    await this.#select(node.id);
+  }
+
+  async #remove(asking, outcome) {
+    if (!(await asking.catch((error) => this.#failed(error)))) return;
     byId("memory-body").focus();
-    announce(`The node is ${erase ? "erased" : "forgotten"}.`);
+    announce(`The node is ${outcome}.`);
+    this.#onRemoved();
     await this.#go(this.#slice.around ? { offset: 0 } : this.#slice);
   }
 
@@ -180,4 +198,14 @@ export class Memory {
     fill(byId("memory-note"), notice(explain(error), retry)).scrollIntoView({ block: "nearest" });
     announce(inWords(error));
   }
+}
+
+/** A recall gives the nearest nodes, however far those are. */
+function hitsAmong(nodes, query) {
+  const bar = Math.max(MIN_SCORE, MIN_SHARE_OF_BEST * (nodes[0]?.score ?? 0));
+  const words = query.toLowerCase().split(/\s+/);
+  return nodes.filter(({ score, content, summary, tags }) => {
+    const text = [content, summary, ...tags].join(" ").toLowerCase();
+    return score >= bar || words.every((word) => text.includes(word));
+  });
 }

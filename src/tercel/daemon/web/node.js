@@ -16,7 +16,7 @@ const INWARD = {
 };
 
 /** `around` is a graph of the node `id` and its neighbours. */
-export function nodeDetails(id, around, { select, forget, close }) {
+export function nodeDetails(id, around, { select, correct, forget, erase, close }) {
   const nodes = new Map(around.nodes.map((one) => [one.id, one]));
   const node = nodes.get(id);
   const style = { dateStyle: "medium", timeStyle: "short" };
@@ -53,8 +53,9 @@ export function nodeDetails(id, around, { select, forget, close }) {
     html(
       "div",
       { class: "actions" },
-      button("Forget", () => forget(node, false)),
-      button("Erase", () => forget(node, true)),
+      !node.superseded && button("Correct", () => correct(node)),
+      button("Forget", () => forget(node)),
+      button("Erase", () => erase(node)),
     ),
   ];
 }

@@ -9,6 +9,10 @@ export function explain(error) {
   switch (error.code) {
     case "cancelled":
       return { title: "Stopped", text: "", tone: "plain" };
+    case "interrupted":
+      return { title: "Interrupted", text: "The daemon ended before this turn did.", tone: "warn" };
+    case "idempotency_in_progress":
+      return { title: "The first try has not ended", text: "Give it a moment.", tone: "warn" };
     case "overloaded": {
       const text = `Its queue is full. Try again in ${count(error.retrySeconds ?? 1, "second")}.`;
       return { title: "The daemon is busy", text, tone: "warn" };
@@ -35,13 +39,13 @@ export function inWords(error) {
   return `${title}. ${text}`.trim();
 }
 
-export function notice({ title, text, tone, symbol = "alert" }, retry) {
+export function notice({ title, text, tone, symbol = "alert" }, retry, label = "Try again") {
   return html(
     "div",
     { class: `notice ${tone}` },
     icon(symbol),
     html("p", null, html("strong", null, title), " ", text),
-    retry ? button("Try again", retry) : null,
+    retry ? button(label, retry) : null,
   );
 }
 

@@ -1,66 +1,89 @@
-// The list of past sessions: a page at a time, each to open or to delete.
+// The list of past sessions: searched, a page at a time, each to open or to delete.
+// It is one stop for Tab, and the arrow keys move among its rows.
 
 import { chatAddress, markCurrentLink } from "./address.js";
 import { announce } from "./announce.js";
 import { get, remove } from "./api.js";
-import { confirmed } from "./confirm.js";
+import { confirmed } from "./dialog.js";
 import { byId, fill, html, icon } from "./dom.js";
 import { count, moment, number } from "./format.js";
 import { inWords } from "./notice.js";
 
 const PAGE = 20;
+const TYPING_MILLISECONDS = 200;
+const ARROWS = { ArrowUp: "previousElementSibling", ArrowDown: "nextElementSibling" };
+const [list, search] = ["sessions", "sessions-query"].map(byId);
 
 export class Sessions {
   #offset = 0;
   #latest = null;
-  #running;
-  #onDeleted;
+  #shownAt = null;
+  #chat;
 
-  /** `running()` gives the conversations with a turn under way, which may not be stored yet. */
-  constructor({ running, onDeleted }) {
-    this.#running = running;
-    this.#onDeleted = onDeleted;
+  /** `chat` has the conversations that are open or running, which a page of the list may lack. */
+  constructor(chat) {
+    this.#chat = chat;
+    let typing;
+    search.addEventListener("input", () => {
+      clearTimeout(typing);
+      typing = setTimeout(() => this.refresh(0), TYPING_MILLISECONDS);
+    });
+    list.addEventListener("focusin", (event) => makeTabStop(event.target.closest("li")));
+    list.addEventListener("keydown", (event) => {
+      if (!Object.hasOwn(ARROWS, event.key)) return;
+      event.preventDefault();
+      event.target.closest("li")?.[ARROWS[event.key]]?.firstChild.focus();
+    });
     for (const [id, step] of Object.entries({ newer: -PAGE, older: PAGE })) {
       byId(id).addEventListener("click", async () => {
         if (byId(id).getAttribute("aria-disabled") === "true") return;
         await this.refresh(Math.max(this.#offset + step, 0));
-        byId("sessions").scrollTop = 0;
+        list.scrollTop = 0;
       });
     }
   }
 
   async refresh(offset = this.#offset) {
-    const asked = Promise.all([get("sessions", { offset, limit: PAGE }), get("approvals")]);
+    const q = search.value.trim();
+    const asked = Promise.all([get("sessions", { offset, limit: PAGE, q }), get("approvals")]);
     this.#latest = asked;
     const [page, approvals, error] = await asked.catch((error) => [null, null, error]);
     if (asked !== this.#latest) return;
     if (error) {
-      const isExplained = error.code === "unreachable" && byId("sessions").children.length;
+      const isExplained = error.code === "unreachable" && list.children.length;
       byId("sessions-note").textContent = isExplained ? "" : inWords(error);
     } else if (offset && !page.data.length) {
       await this.refresh(offset - PAGE);
     } else {
       this.#offset = offset;
-      this.#show(page, new Set(approvals.map((approval) => approval.session_id)));
+      this.#show(page, new Set(approvals.map((approval) => approval.session_id)), q);
     }
   }
 
-  #show({ data, offset, total, has_more }, waiting) {
-    const running = new Map(this.#running().map(({ id, title }) => [id, { id, name: title }]));
-    const unlisted = [...running.values()].filter(({ id }) => !data.some((one) => one.id === id));
-    const rows = [...(offset ? [] : unlisted), ...data].map((session) => {
-      const name = session.name || running.get(session.id)?.name || "Untitled";
-      if (running.has(session.id)) return this.#row(session.id, name, "Running");
-      if (waiting.has(session.id)) return this.#row(session.id, name, "Needs approval", "warn");
-      const about = `${moment(session.last_used)} · ${count(session.turns, "turn")}`;
-      return this.#row(session.id, name, about);
+  #show({ data, offset, total, has_more }, waiting, query) {
+    const { open, running } = this.#chat;
+    const pinned = new Set(query ? [] : [open, ...(offset ? [] : running)].filter(Boolean));
+    const unlisted = [...pinned].filter(({ id }) => !data.some((one) => one.id === id));
+    const rows = [...unlisted, ...data].map(({ id, name, title, last_used, turns }) => {
+      const live = running.find((one) => one.id === id);
+      const shown = name || title || live?.title || "Untitled";
+      if (live) return this.#row(id, shown, "Running");
+      if (waiting.has(id)) return this.#row(id, shown, "Needs approval", "warn");
+      return this.#row(id, shown, last_used ? `${moment(last_used)} · ${count(turns, "turn")}` : "Open");
     });
-    const focused = byId("sessions").querySelector(":focus")?.id;
-    fill(byId("sessions"), rows);
-    if (focused) (byId(focused) ?? byId("sessions-title")).focus();
+    const focused = list.querySelector(":focus")?.id;
+    fill(list, rows);
     markCurrentLink();
+    const current = list.querySelector("[aria-current]")?.parentElement;
+    makeTabStop(current ?? rows[0]);
+    if (focused) (byId(focused) ?? byId("sessions-title")).focus();
+    // Only when it has moved, so that a reader's own scrolling is left alone.
+    const place = `${open?.id} ${rows.indexOf(current)}`;
+    if (place !== this.#shownAt) current?.scrollIntoView({ block: "nearest" });
+    this.#shownAt = place;
 
-    byId("sessions-note").textContent = rows.length ? "" : "No sessions yet.";
+    const nothing = query ? "No session has those words." : "No sessions yet.";
+    byId("sessions-note").textContent = rows.length ? "" : nothing;
     byId("pager").hidden = total <= PAGE;
     const span = `${number(offset + 1)}–${number(offset + data.length)} of ${number(total)}`;
     if (byId("page").textContent !== span) byId("page").textContent = span;
@@ -72,7 +95,7 @@ export class Sessions {
   #row(id, name, about, tone = "") {
     const link = html(
       "a",
-      { id: `open-${id}`, href: chatAddress(id) },
+      { id: `open-${id}`, href: chatAddress(id), title: name },
       html("span", { class: "session-name", dir: "auto" }, name),
       html("span", { class: `session-about ${tone}` }, about),
     );
@@ -94,10 +117,16 @@ export class Sessions {
       act: () => remove(`sessions/${id}`).catch(unlessGone),
     });
     if (!isDeleted) return;
-    this.#onDeleted(id);
+    this.#chat.deleted(id);
     byId("sessions-title").focus();
     announce("The session is deleted.");
     await this.refresh();
+  }
+}
+
+function makeTabStop(row) {
+  for (const control of list.querySelectorAll("a, button")) {
+    control.tabIndex = control.parentElement === row ? 0 : -1;
   }
 }
 

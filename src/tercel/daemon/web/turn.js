@@ -1,13 +1,14 @@
 // One message and all that came of it. An approval splits a turn into several replies.
 
-import { approvalForm } from "./approval.js";
-import { callCard, confidenceNote } from "./call.js";
+import { approvalForm, typedButton } from "./approval.js";
+import { callCard } from "./call.js";
 import { fill, html, icon } from "./dom.js";
 import { count } from "./format.js";
 import { explain, notice } from "./notice.js";
 import { verdictList } from "./verdicts.js";
 
 const LABELS = { blocked: "Blocked by a guard", error: "Ended in an error" };
+const CUT_SHORT = ["cancelled", "interrupted"];
 
 export class Turn {
   #calls = new Map();
@@ -21,6 +22,7 @@ export class Turn {
   #failure = html("div");
 
   constructor(prompt) {
+    this.prompt = prompt;
     this.element = html(
       "li",
       { class: "turn" },
@@ -51,12 +53,22 @@ export class Turn {
     return this.#failure.hasChildNodes();
   }
 
-  /** A request is on its way. */
+  get isAsking() {
+    return this.#approval.hasChildNodes();
+  }
+
+  /** The stored status of a turn that did not get to its end. */
+  get cutShort() {
+    return CUT_SHORT.find((status) => status === this.#reply.status);
+  }
+
+  /** A request is on its way, from here or from elsewhere. */
   begin() {
     this.#isWorking = true;
     this.#approval.firstChild?.setAttribute("disabled", "");
     fill(this.#failure);
     fill(this.#text);
+    this.#drawCalls();
     this.#drawFoot();
   }
 
@@ -85,6 +97,7 @@ export class Turn {
     for (const call of reply.calls) this.#calls.set(call.id, call);
     // Guards check a call again after its approval, and mostly say the same.
     for (const verdict of reply.guards) this.#verdicts.set(JSON.stringify(verdict), verdict);
+    fill(this.#failure, this.cutShort && notice(explain({ code: this.cutShort })));
     this.#drawCalls();
     this.#drawEnd();
   }
@@ -95,18 +108,25 @@ export class Turn {
     this.#drawEnd();
   }
 
+  /** Answer the approval if `text` is a yes or a no, and say whether it was. */
+  answerWith(text) {
+    const pressed = typedButton(this.#approval, text);
+    pressed?.click();
+    return Boolean(pressed);
+  }
+
   dropRetry() {
     this.#failure.querySelector("button")?.remove();
   }
 
   /** The daemon has taken a later message, which ends the wait for approval. */
   withdraw() {
-    if (!this.#approval.hasChildNodes()) return;
+    if (!this.isAsking) return;
     fill(this.#approval);
     this.#drawEnd();
   }
 
-  fail(error, retry) {
+  fail(error, retry, label) {
     this.#isWorking = false;
     for (const call of this.#calls.values()) {
       if (call.state === "running") call.state = "interrupted";
@@ -114,7 +134,7 @@ export class Turn {
     this.#approval.firstChild?.removeAttribute("disabled");
     this.#drawCalls();
     this.#drawFoot();
-    fill(this.#failure, notice(explain(error), retry));
+    fill(this.#failure, notice(explain(error), retry, label));
   }
 
   #about() {
@@ -123,16 +143,21 @@ export class Turn {
 
   #drawCalls() {
     const about = this.#about();
-    fill(this.#cards, [...this.#calls.values()].map((call) => callCard(call, about)));
+    // A call under way is stored as it would have to be read after a crash.
+    const isUnderWay = (call) => this.#isWorking && call.error?.code === "E_INTERRUPTED";
+    const calls = [...this.#calls.values()].map((call) => {
+      return isUnderWay(call) ? { ...call, state: "running" } : call;
+    });
+    fill(this.#cards, calls.map((call) => callCard(call, about)));
   }
 
   #drawEnd() {
     const { status, response, calls } = this.#reply;
     const isOnCards =
       status === "tool" ||
-      this.#approval.hasChildNodes() ||
+      this.isAsking ||
       calls?.some((call) => call.error?.message === response);
-    fill(this.#text, isOnCards ? null : response);
+    fill(this.#text, isOnCards || this.cutShort ? null : response);
     this.#drawFoot();
   }
 
@@ -141,12 +166,11 @@ export class Turn {
       fill(this.#foot, html("span", { class: "working" }, icon("busy"), "Working"));
       return;
     }
-    const { status, confidence, trimmed } = this.#reply;
-    const isAsking = this.#approval.hasChildNodes();
-    const isWithdrawn = status === "approval" && !isAsking;
+    const { status, trimmed } = this.#reply;
+    const isWithdrawn = status === "approval" && !this.isAsking;
     const facts = [
       isWithdrawn ? "No longer waiting for approval" : LABELS[status],
-      !this.hasCalls && !isAsking && confidenceNote(confidence),
+      status && !this.hasCalls && !this.isAsking && "No tool was run",
       trimmed && `${count(trimmed, "earlier message")} did not fit the model's window`,
     ].filter(Boolean);
     const verdicts = this.#about().verdicts.filter((verdict) => !verdict.call_id);

@@ -11,7 +11,7 @@ export const isLocked = () => !byId("unlock").hidden;
 
 /** The page is only hidden, so a message that was being written is still there afterwards. */
 export function lock() {
-  byId("confirm").close();
+  byId("dialog").close();
   byId("app").hidden = true;
   byId("unlock").hidden = false;
   byId("unlock-fault").textContent = currentKey() ? WRONG : "";

@@ -14,6 +14,8 @@ const AMOUNTS = [
   { field: "tokens_in", label: "Tokens in" },
   { field: "tokens_out", label: "Tokens out" },
 ];
+const COUNTED =
+  "A request is one message from any client, with its approvals. Only calls that ran are counted.";
 
 export class Usage {
   constructor() {
@@ -51,6 +53,7 @@ function figures({ days, models }, span) {
   });
   return [
     html("dl", { class: "totals" }, totals),
+    html("p", { class: "facts" }, COUNTED),
     html(
       "div",
       { class: "charts" },
@@ -85,5 +88,5 @@ function table(caption, headings, rows) {
     return html("tr", null, html("th", { scope: "row" }, name), cells);
   });
   const parts = [html("caption", null, caption), html("thead", null, head), html("tbody", null, body)];
-  return html("div", { class: "panel" }, html("table", null, parts));
+  return html("div", { class: "panel" }, html("table", { class: `columns-${headings.length}` }, parts));
 }
