@@ -285,6 +285,28 @@ def test_page_and_daemon_agree_after_a_message_over_an_approval_is_stopped(serve
         page.reload()
 
 
+def test_an_approval_outlasts_a_message_that_was_stopped_in_the_queue(serve, visit, pool, mailbox):
+    model = Talker(["[send(text='hi')]", "...", "Sent."])
+    daemon = serve(model, live=True, options={"concurrency": 1})
+    paused = chat(daemon, "Send it", autonomy="supervised")
+    other = pool.submit(chat, daemon, "Talk")
+    until(lambda: model.talking)
+    page = visit(daemon)
+    page.goto(at(paused))
+    expect(button(page, "Approve")).to_be_visible()
+    say(page, "Never mind")
+    expect(button(page, "Approve")).to_have_count(0)
+
+    button(page, "Stop").click()
+
+    expect(button(page, "Send anew")).to_be_visible()
+    model.let_go.set()
+    other.result()
+    button(page, "Approve").click()
+    settled(page, "Sent.")
+    assert mailbox.sent == ["hi"]
+
+
 def test_some_calls_are_approved_and_their_arguments_are_shown_exactly(serve, visit, mailbox):
     calls = "[send(text='pay \\u202e001'), send(text='b'), add(a=9007199254740993, b=0)]"
     page = visit(serve([calls, "Sent one."], live=True, call_orbitals=[ask()]))
