@@ -49,7 +49,8 @@ def test_rounds_have_the_shape_that_other_sdks_send(client, daemon, add):
     assert len({request.headers["Idempotency-Key"] for request in daemon.seen}) == 3
 
 
-def test_each_failure_goes_to_the_model_and_the_rest_still_run(client, daemon, add, ran):
+def test_each_failure_goes_to_the_model_and_only_reads_follow_it(client, daemon, add, ran):
+    @tool(side_effects=False)
     async def sky(city: str, who: Injected[str]) -> dict:
         await asyncio.sleep(0)
         return {"sky": "曇り", "for": who}
@@ -57,17 +58,18 @@ def test_each_failure_goes_to_the_model_and_the_rest_still_run(client, daemon, a
     def fail() -> None:
         raise OSError("disk full")
 
+    @tool(side_effects=False)
     def essay() -> str:
         return "a" * 2_000_000
 
-    calls = [("nope", {}), ("fail", None), ("add", {"a": "x", "b": 1}), ("sky", '{"city": "Ł"}')]
+    calls = [("fail", None), ("nope", {}), ADD, ("sky", '{"city": "Ł"}')]
     daemon.says(wants(*calls, ("essay", "")), CHAT)
 
     client.chat_with_tools("Go", [add, sky, fail, essay], context={"who": "ann"})
 
     *failed, sky_result, essay_result = daemon.bodies[1]["tool_results"]
     assert [(one["is_error"], one["content"][:7]) for one in failed] == [(True, "error: ")] * 3
-    assert "disk full" in failed[1]["content"]
+    assert "disk full" in failed[0]["content"] and "was not run" in failed[2]["content"]
     assert sky_result["content"] == '{"sky": "曇り", "for": "ann"}'
     assert len(essay_result["content"]) == 4000
     assert ran == []

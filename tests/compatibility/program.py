@@ -92,7 +92,7 @@ def write_samples(folder):
         facts.link(facts.remember("Post the parcel", "task").id, new.id, "depends_on")
         facts.forget(facts.remember("The locker is number 217", "fact").id)
         _write_json(folder / "memory-1.json", facts.export())
-        _write_database(folder / "database-0002.db", database)
+        _write_database(folder / "database-0003.db", database)
     agent(_ADD, "It is 42.", record=folder / "recording-1.jsonl").run(SUM)
     first = agent(_ADD, "It is 42.").run(SUM)
     paused = agent(_REFUND).run(REFUND, history=first.messages).paused

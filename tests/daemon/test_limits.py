@@ -186,7 +186,7 @@ def test_an_orbital_that_counts_turns_is_given_them_all(serve):
     replies = [chat(client, session_id=session_id) for _ in range(2)]
 
     assert [one["response"] == "Hi." for one in replies] == [True, False]
-    assert replies[0]["trimmed"] == 2000 - 128
+    assert replies[0]["trimmed"] == 2000 - 96
 
 
 def test_a_longer_message_costs_no_more_than_its_length(serve):

@@ -11,7 +11,7 @@ from tercel.cli import main
 from tercel.daemon import create_app
 from tercel.memory import Memory
 from tercel.testing import ScriptedBackend
-from tests.daemon.support import AUTH, KEY, chat, messages, new_session, refusal
+from tests.daemon.support import AUTH, KEY, LOOK, chat, messages, new_session, refusal
 from tests.storage.test_scrubbing import READ
 
 FACT = "My locker code is 4471"
@@ -144,6 +144,15 @@ def test_forgetting_reaches_every_session_of_its_scope_and_no_other(served):
     assert ["4471" in prompt for prompt in served.model.prompts[-2:]] == [False, True]
     assert "Weather in Oslo?" in served.model.prompts[-2]
     assert "4471" in str(messages(served, own))
+
+
+def test_a_clients_open_call_is_left_out_with_its_turn(served):
+    session = say(served, FACT, '[look(word="4471")]', tools=[LOOK])
+    served.memory.forget(served.memory.remember(FACT).id)
+
+    say(served, "Hello", "Hi.", session)
+
+    assert not any(text in served.model.prompts[-1] for text in ("4471", "sent no result"))
 
 
 def test_a_dry_run_recalls_from_its_sessions_scope(served):

@@ -61,9 +61,9 @@ def test_a_reader_delays_only_the_scrubbing(database, on_disk, tmp_path):
         assert connection.exec_driver_sql("PRAGMA busy_timeout").scalar() == 30_000
 
 
-@pytest.mark.parametrize(("max_bytes", "remains"), [(1 << 30, False), (1, True)])
-def test_stray_copies_go_by_the_close_unless_the_file_is_large(
-    database, on_disk, tmp_path, monkeypatch, max_bytes, remains
+@pytest.mark.parametrize("max_bytes", [1 << 30, 1])
+def test_stray_copies_go_by_the_close_however_large_the_file(
+    database, on_disk, tmp_path, monkeypatch, max_bytes
 ):
     monkeypatch.setattr(_database, "_MAX_REBUILT_BYTES", max_bytes)
     say(database, "a", "zebra " * 5000)
@@ -72,6 +72,7 @@ def test_stray_copies_go_by_the_close_unless_the_file_is_large(
         careless.execute("DELETE FROM tercel_messages")
 
     Sessions(database).delete("a")
+    until(lambda: database._scrubber._timer is None)
     database.close()
 
-    assert (b"zebra" in on_disk()) == remains
+    assert b"zebra" not in on_disk()

@@ -40,8 +40,7 @@ from tercel.routing._job import Choice
 from tercel.tools import UNKNOWN_EFFECT, Registry, cut, held_back, render_result, without_repeats
 
 if TYPE_CHECKING:
-    from tercel.memory import Memory
-    from tercel.memory._reminder import Reminder
+    from tercel.memory import Memory, Reminder
 
 Steps = Generator[AgentEvent, None, AgentResult]
 Record = Callable[[dict[str, Any]], None]

@@ -81,7 +81,7 @@ class DaemonOptions:
 
 
 def _no_answer(url: str | None) -> TercelError:
-    from tercel.client._endpoint import find_address
+    from tercel.client import find_address
 
     message = "no daemon is running."
     if found := find_address(url):

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from tercel import client as sdk
 from tercel._effects import effects_of
+from tercel._settings import DEFAULT_LIMITS
 from tercel.agent import (
     AgentEvent,
     AgentResult,
@@ -26,8 +27,7 @@ from tercel.agent import (
 )
 from tercel.cli._conversation import Conversation, Events
 from tercel.cli._terminal import Terminal
-from tercel.client._requests import require_id
-from tercel.client._tool_loop import DEFAULT_MAX_RESULT_CHARS
+from tercel.client import require_id
 from tercel.errors import CallError, ErrorInfo, TercelConfigError
 from tercel.evals import as_local, is_cut_answer, read_call, read_usage
 from tercel.messages import CallResult, Message, TextDelta, Usage, as_messages
@@ -225,7 +225,7 @@ def _ending(reply: sdk.ChatResponse) -> AgentResult:
 
 
 def _sent(made: CallResult) -> str:
-    return render_result(made, DEFAULT_MAX_RESULT_CHARS)
+    return render_result(made, DEFAULT_LIMITS.max_result_chars)
 
 
 def _read_error(failure: sdk.CallFailure | None) -> ErrorInfo | None:

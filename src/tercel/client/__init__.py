@@ -1,8 +1,12 @@
-"""The SDK: clients for tercel's daemon, and for any other that speaks the Hawk protocol."""
+"""The SDK: clients for tercel's daemon, and for any other that speaks the Hawk protocol.
+
+The names outside `__all__` are for tercel's other packages.
+"""
 
 from tercel.client._agent import AgentConfig, AsyncRemoteAgent, MemoryConfig, RemoteAgent
 from tercel.client._client import AsyncHawkClient, HawkClient
 from tercel.client._discovery import DaemonInfo, adiscover, discover
+from tercel.client._endpoint import find_address as find_address
 from tercel.client._errors import (
     AuthenticationError,
     BadRequestError,
@@ -17,6 +21,7 @@ from tercel.client._errors import (
     ToolLoopError,
     parse_error,
 )
+from tercel.client._requests import require_id as require_id
 from tercel.client._retry import RetryConfig, with_retry, with_retry_sync
 from tercel.client._stream import AsyncStreamReader, StreamEvent, StreamReader
 from tercel.tools import tool

@@ -51,6 +51,7 @@ from tercel.wire.hawk import (
     SessionSummary,
     StatsResponse,
     UpdateSessionRequest,
+    WireModel,
 )
 
 # A chat may queue behind others, and then take several passes of a model on a CPU.
@@ -301,6 +302,16 @@ def stats(self: BaseClient, days: int | None = None) -> Flow[StatsResponse]:
     return read(StatsResponse, (yield from self._json(Call("GET", "/v1/stats", query=query))))
 
 
+class _Model(WireModel):
+    id: str
+
+
+def models(self: BaseClient) -> Flow[list[str]]:
+    """Name the models that the daemon serves."""
+    listed = read_page(_Model, (yield from self._json(Call("GET", "/v1/models"))))
+    return [model.id for model in listed.data]
+
+
 def metrics(self: BaseClient) -> Flow[str]:
     """Fetch the daemon's metrics in Prometheus's text format."""
     return (yield from self._connection.send(Call("GET", "/v1/metrics"))).whole().text
@@ -449,6 +460,7 @@ class HawkClient(BaseClient):
     messages = blocking(messages)
     delete_session = blocking(delete_session)
     stats = blocking(stats)
+    models = blocking(models)
     metrics = blocking(metrics)
     remember = blocking(remember)
     recall = blocking(recall)
@@ -488,6 +500,7 @@ class AsyncHawkClient(BaseClient):
     messages = awaiting(messages)
     delete_session = awaiting(delete_session)
     stats = awaiting(stats)
+    models = awaiting(models)
     metrics = awaiting(metrics)
     remember = awaiting(remember)
     recall = awaiting(recall)

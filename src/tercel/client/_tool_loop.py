@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tercel import messages
+from tercel._effects import effects_of
 from tercel._runtime import acall
 from tercel._settings import DEFAULT_LIMITS, require_count, require_type
 from tercel.client._connection import Connection
@@ -61,9 +62,17 @@ class ToolLoop:
             )
             error.response = reply
             raise error
-        results = []
+        made: list[messages.CallResult] = []
         for call in reply.tool_calls:
-            results.append((yield from self._run(call)))
+            made.append((yield from self._run(call, reply.session_id, made)))
+        results = [
+            ToolResult(
+                tool_use_id=one.id,
+                content=render_result(one, self._max_result_chars),
+                is_error=one.error is not None,
+            )
+            for one in made
+        ]
         history = [
             *(self.request.messages or ()),
             Message(role="assistant", content=reply.response, tool_use=reply.tool_calls),
@@ -75,18 +84,20 @@ class ToolLoop:
         with _after_effects():
             return (yield from self._connection.send(chat_call(self.request, stream=stream)))
 
-    def _run(self, wanted: ToolCall) -> Flow[ToolResult]:
+    def _run(
+        self, wanted: ToolCall, session_id: str, earlier: list[messages.CallResult]
+    ) -> Flow[messages.CallResult]:
         call = messages.ToolCall(wanted.name, wanted.arguments, wanted.id)
 
         def run() -> messages.CallResult:
             try:
-                return execute(self._tools.get(call.name), call, context=self._context)
+                tool = self._tools.get(call.name)
             except CallError as unknown:
-                return messages.CallResult(call.name, error=unknown.info)
+                return messages.CallResult(call.name, call.arguments, call.id, error=unknown.info)
+            with effects_of((self._connection, session_id)):
+                return execute(tool, call, context=self._context, after=earlier)
 
-        result = yield from either(run, lambda: acall(run))
-        content = render_result(result, self._max_result_chars)
-        return ToolResult(tool_use_id=call.id, content=content, is_error=result.error is not None)
+        return either(run, lambda: acall(run))
 
 
 def runnable(tools: Iterable[ToolLike], context: Mapping[str, Any] | None) -> Registry:

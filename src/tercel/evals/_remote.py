@@ -9,15 +9,11 @@ from functools import cached_property
 
 from tercel import client as sdk
 from tercel.agent import Refusal
-from tercel.client._connection import Call
-from tercel.client._flow import run
-from tercel.client._replies import read_page
 from tercel.errors import CallError, TercelConfigError, TercelError, ToolDefinitionError
 from tercel.messages import Message, ToolCall, Usage
 from tercel.routing import Decision
 from tercel.routing._decision import CUT_ANSWER
 from tercel.tools import Tool
-from tercel.wire.hawk import WireModel
 
 _POLL_SECONDS = 0.2
 _LOADING = "the model is loading"
@@ -34,10 +30,6 @@ _FAULTS_OF_THE_MODEL = {
 }
 
 
-class _Model(WireModel):
-    id: str
-
-
 @dataclass(frozen=True)
 class RemoteRouter:
     """Decides as a `Router` does, and raises as it does. The daemon runs and stores nothing."""
@@ -47,8 +39,7 @@ class RemoteRouter:
 
     @cached_property
     def model(self) -> str:
-        listed = run(self.client._json(Call("GET", "/v1/models")))
-        return ", ".join(model.id for model in read_page(_Model, listed).data)
+        return ", ".join(self.client.models())
 
     def wait_for_model(self) -> None:
         """Return once the model has loaded, or has failed to: a decision then tells why."""

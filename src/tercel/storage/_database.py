@@ -128,16 +128,19 @@ class Database:
                     raise StorageError(message, hint=_SQLITE_HINTS[sqlite3.SQLITE_IOERR]) from error
                 self._syncs_done = self._syncs_begun
 
-    def rebuild(self, max_bytes: float = math.inf) -> None:
-        """Write a SQLite file of up to `max_bytes` anew, by way of its log. Writers wait.
+    def rebuild(self, max_bytes: float = math.inf) -> bool:
+        """Write a SQLite file anew, by way of its log; false if it is over `max_bytes`.
 
         `secure_delete` is not enough: copies of rows stay behind in pages that were split.
+        Writers wait.
         """
         if self._is_file:
             with self._as_writer() as connection:
                 size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-                if connection.exec_driver_sql(size).scalar_one() <= max_bytes:
-                    connection.exec_driver_sql("VACUUM")
+                if connection.exec_driver_sql(size).scalar_one() > max_bytes:
+                    return False
+                connection.exec_driver_sql("VACUUM")
+        return True
 
     def empty_log(self, wait_seconds: float = _BUSY_SECONDS) -> bool:
         """Empty a SQLite file's log, which has old pages; false if another connection keeps it."""
@@ -405,12 +408,13 @@ class Scrubber:
             self._schedule()
 
     def finish(self) -> None:
-        """Make the attempt that is due now, and no more."""
+        """Make the attempt that is due now, and no more. With no turn running, any size will do."""
         with self._lock:
             if self._timer:
                 self._timer.cancel()
+            if self._timer or self._must_rebuild:
                 self._timer = None
-                self._attempt()
+                self._attempt(math.inf)
 
     def _schedule(self) -> None:
         if self._timer is None:
@@ -423,12 +427,12 @@ class Scrubber:
             if self._timer is not threading.current_thread():  # `finish` came first.
                 return
             self._timer, started = None, time.monotonic()
-            is_over = self._attempt()
+            is_over = self._attempt(_MAX_REBUILT_BYTES)
             self._rest_seconds = max(_MIN_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
             if not is_over:
                 self._schedule()
 
-    def _attempt(self) -> bool:
+    def _attempt(self, max_bytes: float) -> bool:
         """False if another connection was in the way."""
         database = self._database
         try:
@@ -436,8 +440,7 @@ class Scrubber:
             if not database.empty_log(_READER_SECONDS):
                 return False
             if self._must_rebuild:
-                self._must_rebuild = False
-                database.rebuild(_MAX_REBUILT_BYTES)
+                self._must_rebuild = not database.rebuild(max_bytes)
             return database.empty_log(_READER_SECONDS)
         except StorageError as error:
             _log.warning("deleted text may remain on the disk: %s", error.message)

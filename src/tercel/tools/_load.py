@@ -15,7 +15,6 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tercel._settings import DEFAULT_LIMITS, Limits
-from tercel._text import decode_text
 from tercel.errors import TercelConfigError, TercelError, ToolDefinitionError
 from tercel.tools._callables import MARK, Mark
 from tercel.tools._registry import within_limit
@@ -65,6 +64,8 @@ def _place(file: object, line: int | None) -> str:
 
 
 def _read_json(file: Path, data: bytes) -> list[Any]:
+    from tercel._text import decode_text  # The client does without its library.
+
     text = decode_text(data, file)
     try:
         document = json.loads(text)

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tercel._text import decode_text
-
 _VERSION = 1  # The original daemon writes the same fields, and no version.
 _INFO = Path("run", "daemon.json")
 _KEY = Path("run", "daemon.key")
@@ -90,9 +88,14 @@ def _read(folder: Path) -> RunFile | None:
             key = None
             if info.get("auth_required", True):
                 with suppress(OSError, ValueError):
-                    key = decode_text((folder / _KEY).read_bytes(), folder / _KEY).strip() or None
+                    key = _read_key(folder / _KEY).strip() or None
             return RunFile(addr, key, info.get("pid") or 0, info.get("started_at") or "")
     return None
+
+
+def _read_key(path: Path) -> str:
+    data = path.read_bytes()  # Not through `tercel._text`, whose library the client does without.
+    return data.decode(json.detect_encoding(data))
 
 
 def _replace(path: Path, text: str) -> None:

@@ -12,7 +12,7 @@ from tercel.daemon._daemon import daemon_of
 from tercel.daemon._http import ApiError, Data, JsonReply, timestamp, to_json
 from tercel.daemon.hawk._chat import check_cwd
 from tercel.daemon.turns import new_session_id, to_wire
-from tercel.memory._checks import scope_name
+from tercel.memory import scope_name
 from tercel.storage import AMOUNTS, Session
 from tercel.tools import cut
 from tercel.wire import hawk as wire

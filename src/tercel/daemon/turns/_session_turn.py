@@ -25,7 +25,7 @@ from tercel.daemon.turns._run_turn import (
     context_of,
     run_turn,
 )
-from tercel.daemon.turns._transcript import SessionWindow, to_stored, unanswered
+from tercel.daemon.turns._transcript import SessionWindow, to_stored
 from tercel.errors import StorageError
 from tercel.messages import Message, as_messages
 from tercel.storage import Hold, HoldLostError, Key, KeyTakenError, Pause, TurnRecord
@@ -37,7 +37,6 @@ STORE_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 0.25
 _MAX_NAME_CHARS = 60
-_NO_RESULT = "error: the client sent no result for this call."
 _ENDINGS = {"cancelled": "Stopped.", "interrupted": "The turn did not finish."}
 
 
@@ -137,10 +136,7 @@ class SessionTurn:
         def take_turn(hold: Hold) -> Data:
             options = self._options(hold, request, asked)
             window = self._window(hold, options, hold.session.message_count)
-            unmade = unanswered(window.history)
-            closing = [Message("tool", _NO_RESULT, call_id=call.id) for call in unmade]
-            window.history += closing
-            window.end += len(closing)
+            closing = window.close_calls()
             labels = request.model_dump(include={"cwd", "agent"})
             return self._run(_Setting(hold, window, labels, closing), options, start)
 

@@ -23,7 +23,8 @@ from tercel.messages import Message, ToolCall, as_messages
 from tercel.storage import Session
 from tercel.wire import hawk as wire
 
-_RECENT_MESSAGES = 128
+_RECENT_MESSAGES = 96
+_NO_RESULT = "error: the client sent no result for this call."
 
 
 def to_stored(message: Message, failed: Collection[str]) -> Data:
@@ -73,6 +74,17 @@ class SessionWindow(Window):
             if is_withheld:
                 window.withheld.add(id(message))
         return window
+
+    def close_calls(self) -> list[Message]:
+        """Add and return results for the calls that a client never answered."""
+        closing = [Message("tool", _NO_RESULT, call_id=one.id) for one in unanswered(self.history)]
+        if self.start == len(self.history):
+            self.start += len(closing)
+        if closing and id(self.history[-1]) in self.withheld:
+            self.withheld.update(map(id, closing))
+        self.history += closing
+        self.end += len(closing)
+        return closing
 
     def shown(self, messages: Sequence[Message]) -> list[Message]:
         return [one for one in super().shown(messages) if id(one) not in self.withheld]
