@@ -8,7 +8,6 @@ which would cut it short.
 from __future__ import annotations
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  (It must register its own exit hook before ours.)
 import contextvars
 import os
 import sys
@@ -105,6 +104,8 @@ def _under_way() -> list[_Effect]:
 # By the time of `atexit`, thread pools refuse work, which would break a tool that uses one. That
 # later hook is for what the program's other threads start after its main thread has ended.
 with suppress(RuntimeError):  # The main thread has ended already.
+    import concurrent.futures.thread  # noqa: F401 - its own hook must be registered before ours
+
     threading._register_atexit(wait_for_effects)  # type: ignore[attr-defined]
 atexit.register(wait_for_effects)
 if hasattr(os, "register_at_fork"):
