@@ -23,7 +23,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tercel import CallError, Decision, Message, TercelConfigError, Tool, ToolCall, Usage
 from tercel.backends import Backend, Request
-from tercel.routing._parsing import parse_reply
+from tercel.routing.parse import parse_reply
 
 CARD = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 BASELINE_MODEL = f"hf:{CARD}:Q4_0"

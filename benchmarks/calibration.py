@@ -1,126 +1,201 @@
-"""Fit the weights behind the router's confidence, on tuning cases only."""
+"""Fit the weights by which the router decides, on tuning cases only. It resumes where it was."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import get_args
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.datasets import CALL_CATEGORIES, everyday, with_one_tool
-from benchmarks.harness import add_bfcl, note, parser_for, require_data, run
-from tercel import CallError, Router
-from tercel.evals import Case, load_bfcl
-from tercel.routing._confidence import Refusal
+from benchmarks import datasets, harness
+from benchmarks.remembered import RememberedBackend
+from tercel import CallError, Router, ToolCall
+from tercel.evals import Case, load_bfcl, load_cases, sample
+from tercel.routing.decide import _confidence, _judge
 
+WEIGHTS = Path(str(files("tercel.routing.decide").joinpath("weights.json")))
 # Each signal may only push its own way, which keeps a fit on a few hundred cases sensible.
-FITS = {
-    "nearness": 1,
-    "named": 1,
-    "explained": 1,
-    "opening": 1,
-    "lead": 1,
-    "derived": -1,
-    "labelled": 1,
-    "alone": -1,
-    "found": 1,
-    "calls": 1,
-    "undone": -1,
-    "value_odds": 1,
-    "name_logodds": 1,
+_WRITING = {"similarity": 1, "lead": 1, "found": 1, "will": 1, "name": 1}
+SIGNS: dict[str, dict[str, int]] = {
+    "worth_checking": _WRITING,
+    "wanted": _WRITING | {"described": 1},
+    "right": {"derived": -1, "earlier": -1, "values": 1},
+    "implied": {"mentioned": 1, "value": 1, "required": 1, "choice": 1},
+    "declined": {},
+    "lacking": {},
 }
-RIGHT = {
-    "nearness": 1,
-    "explained": 1,
-    "derived": -1,
-    "spare_values": -1,
-    "undone": -1,
-    "calls": -1,
-    "value_odds": 1,
-    "name_logodds": 1,
-}
-NEEDS_ODDS = ("value_odds", "name_logodds")
-PENALTY = 1.0
+_NEED_ODDS = ("will", "name", "value", "values")
+_PENALTY = 2.0
+# Few cases have a value that is only implied, so that check starts from the model's own odds. In
+# words it starts from more, since a plain yes or no is most often a larger model's.
+_START = {"mentioned": 1.0}
+_START_IN_WORDS = {"mentioned": 2.5, "described": 1.0}
+# Such a request wants a tool, though it must get a question and no call.
+_LACKS_A_VALUE = {"missing", "missing value", "outside an enum"}
 
 
 @dataclass(frozen=True)
 class Row:
+    model: str
     signals: Mapping[str, float]
-    needs_call: bool
-    right: bool | None
-    """Whether the calls were right; `None` where none were made."""
+    label: bool
+    tools: str
 
 
-def observe(router: Router, cases: Iterable[Case]) -> list[Row]:
-    rows = []
-    for case in cases:
-        try:
-            decision = router.decide(case.messages, case.tools, answer=False)
-        except CallError:
-            continue
-        if decision.explanation:
-            right = case.is_right(decision.calls) if decision.calls else None
-            rows.append(Row(decision.explanation.signals, case.needs_call, right))
-    return rows
+@dataclass
+class Observer:
+    """Stands in for the fitted models while one case is decided. It lets the right tools pass."""
+
+    case: Case
+    rows: list[Row] = field(default_factory=list)
+    tool: str = ""
+    value: tuple[str, Any] = ("", None)
+    right: list[Mapping[str, float]] = field(default_factory=list)
+
+    @property
+    def lacks_a_value(self) -> bool:
+        return not _LACKS_A_VALUE.isdisjoint(self.case.tags)
+
+    def add(self, model: str, signals: Mapping[str, float], label: bool) -> None:
+        self.rows.append(Row(model, dict(signals), label, self.case.tools[0].name))
+
+    def probability(self, family: str, model: str, signals: Mapping[str, float]) -> float:
+        if model == "wanted":
+            names = [call["name"] for call in self.case.label.calls]
+            is_wanted = self.tool in names or self.lacks_a_value
+            self.add("worth_checking", signals, is_wanted)
+            self.add("wanted", signals, is_wanted)
+            return float(is_wanted)
+        if model == "implied":
+            if (label := self._is_expected(*self.value)) is not None:
+                self.add(model, signals, label)
+            return _confidence.probability(family, model, signals)
+        if model == "right":
+            self.right.append(dict(signals))
+        elif model in ("declined", "lacking"):
+            self.add(model, {}, not self.case.needs_call)
+        return 0.5 if model == "worth_checking" else 1.0
+
+    def _is_expected(self, name: str, value: Any) -> bool | None:
+        if self.lacks_a_value:
+            return None if name in self._choices() else False
+        expected = [one for one in getattr(self.case.label, "_expected", ()) if name in one.values]
+        if not hasattr(self.case.label, "_expected") or len(self.case.label.calls) != 1:
+            return None
+        others = {key: values[0] for one in expected for key, values in one.values.items()}
+        return any(
+            one.fault(ToolCall(self.tool, others | {name: value})) is None for one in expected
+        )
+
+    def _choices(self) -> set[str]:
+        """Where a request lacks one value, it may well imply the tool's other choices."""
+        (tool,) = (tool for tool in self.case.tools if tool.name == self.tool)
+        required = tool.parameters.get("required", ())
+        enums = {name for name in required if "enum" in tool.parameters["properties"][name]}
+        return enums if len(required) > 1 else set()
+
+
+def observe(router: Router, case: Case) -> list[Row]:
+    seen, weigh, check = Observer(case), _judge.Judge._weigh, _judge._ValueChecks.__call__
+
+    def weighing(judge: Any, call: Any, *rest: Any) -> Any:
+        seen.tool = call.name
+        return weigh(judge, call, *rest)
+
+    def checking(checks: Any, parameter: Any, value: Any, odds: float | None) -> bool:
+        seen.value = (parameter.name, value)
+        return check(checks, parameter, value, odds)
+
+    with (
+        patch.object(_judge, "probability", seen.probability),
+        patch.object(_judge.Judge, "_weigh", weighing),
+        patch.object(_judge._ValueChecks, "__call__", checking),
+        suppress(CallError),
+    ):
+        calls = router.decide(case.messages, case.tools, answer=False).calls
+        if len(calls) == len(seen.right) == 1:
+            seen.add("right", seen.right[0], case.is_right(calls))
+    return seen.rows
 
 
 def fit_logistic(
-    examples: Sequence[tuple[Mapping[str, float], bool]], signs: Mapping[str, int]
+    examples: Sequence[tuple[Mapping[str, float], bool]],
+    signs: Mapping[str, int],
+    start: Mapping[str, float],
 ) -> dict[str, float]:
     """Ridge logistic regression on standardised signals, by projected gradient descent."""
-    x = np.array([[signals[name] for name in signs] for signals, _ in examples])
+    if not signs:  # Three right and one wrong are assumed, for what is seldom seen.
+        share = (sum(label for _, label in examples) + 3) / (len(examples) + 4)
+        return {"bias": round(_confidence.log_odds(share), 2)}
+    x = np.array([[signals.get(name, 0.0) for name in signs] for signals, _ in examples])
     y = np.array([label for _, label in examples], float)
     mean, spread = x.mean(axis=0), np.maximum(x.std(axis=0), 1e-6)
+    spread[np.isin(x, (0, 1)).all(axis=0)] = 0.5  # Or a rare flag would go almost unpenalised.
+    first = np.array([start.get(name, 0.0) for name in signs])
     z, direction = (x - mean) / spread, np.array(list(signs.values()))
     weights, bias = np.zeros(len(signs)), 0.0
     for _ in range(2000):
-        error = 1 / (1 + np.exp(-(z @ weights + bias))) - y
-        weights -= 0.5 * (z.T @ error + PENALTY * weights) / len(y)
+        error = 1 / (1 + np.exp(-(z @ weights + bias + x @ first))) - y
+        weights -= 0.5 * (z.T @ error + _PENALTY * weights) / len(y)
         weights = direction * np.maximum(direction * weights, 0)
         bias -= 0.5 * error.mean()
     weights /= spread
-    named = {"bias": bias - weights @ mean, **dict(zip(signs, weights, strict=True))}
+    named = {"bias": bias - weights @ mean, **dict(zip(signs, weights + first, strict=True))}
     return {name: round(float(weight), 2) for name, weight in named.items() if round(weight, 2)}
 
 
-def fit(rows: Sequence[Row]) -> dict[str, dict[str, dict[str, float]]]:
-    judged = [row for row in rows if "nearness" in row.signals]
-    fits = [(row.signals, row.needs_call) for row in judged]
-    right = [(row.signals, row.right) for row in judged if row.needs_call and row.right is not None]
-    weights = {}
-    for name, hidden in (("with_odds", ()), ("without_odds", NEEDS_ODDS)):
-        weights[name] = {
-            model: fit_logistic(examples, {k: v for k, v in signs.items() if k not in hidden})
-            for model, examples, signs in (("fits", fits, FITS), ("right", right, RIGHT))
-        }
-    rates = {}
-    for kind in get_args(Refusal):
-        outcomes = [not row.needs_call for row in rows if kind in row.signals]
-        # Three right refusals and a wrong one are assumed, for the kinds that are seldom seen.
-        rates[kind] = round((sum(outcomes) + 3) / (len(outcomes) + 4), 2)
-    return {**weights, "refusals": {"right": rates}}
+def fit(rows: Sequence[Row], *, in_words: bool = False) -> dict[str, dict[str, float]]:
+    view = _confidence.in_words if in_words else dict
+    return {
+        model: fit_logistic(
+            [(view(row.signals), row.label) for row in rows if row.model == model],
+            {name: sign for name, sign in signs.items() if not (in_words and name in _NEED_ODDS)},
+            _START_IN_WORDS if in_words else _START,
+        )
+        for model, signs in SIGNS.items()
+    }
 
 
-def write(weights: Mapping[str, object]) -> Path:
-    path = Path(str(files("tercel.routing").joinpath("_confidence.json")))
-    path.write_text(json.dumps(weights, indent=2) + "\n", encoding="utf-8")
-    return path
+def tuning_sets(options: Any) -> Iterable[list[Case]]:
+    """A seeded sample of each set. A larger sample starts with the smaller one."""
+    size, seed = options.size or 24, options.seed
+    for name in datasets.RESTRAINT_SETS["tune"]:
+        yield sample(datasets.restraint("tune", (name,)), size, seed=seed)
+    for cases, tools, count in options.cases:
+        yield sample(load_cases(cases, tools), int(count), seed=seed)
+    for category in (*datasets.CALL_CATEGORIES, "irrelevance") if options.data else ():
+        yield load_bfcl(options.data, category, split="tune", size=size // 6, seed=seed)
 
 
-def main() -> None:
-    add_bfcl(parser := parser_for(__doc__))
-    options = parser.parse_args()
-    data, cases = require_data(options.data), everyday("tune") + everyday("hard")
-    cases += with_one_tool(everyday("tune"))
-    for category in (*CALL_CATEGORIES, "live_simple", "irrelevance"):
-        cases += load_bfcl(data, category, split="tune", size=options.size, seed=options.seed)
-    note(f"Deciding {len(cases)} tuning cases")
-    note(f"Wrote {write(fit(observe(Router(options.model, min_confidence=0), cases)))}")
+def main(argv: Sequence[str] | None = None) -> None:
+    harness.add_bfcl(parser := harness.parser_for(__doc__))
+    parser.add_argument(
+        "--cases", nargs=3, action="append", default=[], metavar=("CASES", "TOOLS", "COUNT")
+    )
+    parser.add_argument("--in-words", action="store_true", help="also fit for other models")
+    options = parser.parse_args(argv)
+    router = Router(RememberedBackend(options.model), min_confidence=0)
+    cases = [case for one in tuning_sets(options) for case in one]
+    # Which values are kept depends on the weights, so the second round sees the first one's.
+    for _ in range(2):
+        rows = []
+        for number, case in enumerate(cases, 1):
+            rows += observe(router, case)
+            harness.note(f"{number}/{len(cases)}")
+        weights = json.loads(WEIGHTS.read_text(encoding="utf-8"))
+        weights[router.backend.profile.name] = fit(rows)
+        if options.in_words:
+            weights[_confidence.IN_WORDS] = fit(rows, in_words=True)
+        WEIGHTS.write_text(json.dumps(weights, indent=2) + "\n", encoding="utf-8")
+        _confidence._weights.cache_clear()
+    harness.note(f"Wrote {WEIGHTS}")
 
 
 if __name__ == "__main__":
-    run(main)
+    harness.run(main)

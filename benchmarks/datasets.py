@@ -12,6 +12,8 @@ from tercel.evals import Case, load_bfcl, load_cases, sample
 from tercel.evals._bfcl import Split
 
 EVERYDAY = Path(__file__).parent / "everyday"
+RESTRAINT = Path(__file__).parent / "restraint"
+RESTRAINT_SETS = {"tune": ("bank", "servers", "store"), "report": ("clinic", "photos")}
 TOOL_SETS = ("home", "office", "shop")
 CALL_CATEGORIES = ("simple_python", "multiple", "parallel", "parallel_multiple")
 
@@ -28,15 +30,13 @@ def everyday(split: str, tool_sets: tuple[str, ...] = TOOL_SETS) -> list[Case]:
     ]
 
 
-def with_one_tool(cases: list[Case]) -> list[Case]:
-    """The same requests to an agent that has only the tool they need, or one drawn at random."""
-    draw, alone = random.Random(0), []
-    for case in cases:
-        needed = {call["name"] for call in case.label.calls}
-        tools = [tool for tool in case.tools if tool.name in needed] or [draw.choice(case.tools)]
-        if len(tools) == 1 and len(case.messages) == 1:
-            alone.append(replace(case, tools=tuple(tools)))
-    return alone
+def restraint(split: str, tool_sets: tuple[str, ...] = ()) -> list[Case]:
+    """Pairs of requests that differ only in whether the action is wanted."""
+    return [
+        case
+        for name in tool_sets or RESTRAINT_SETS[split]
+        for case in load_cases(RESTRAINT / f"{name}.{split}.jsonl", RESTRAINT / f"{name}.py")
+    ]
 
 
 def speed_cases() -> list[Case]:

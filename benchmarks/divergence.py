@@ -13,7 +13,7 @@ from tercel.backends import EmbeddedBackend
 from tercel.backends._tuned_engine import TunedEngine
 from tercel.models._architecture import Architecture
 from tercel.models._checkpoint import Checkpoint, Tensor
-from tercel.routing._prompt import calling_prompt
+from tercel.routing.prompt._prompts import calling_prompt
 
 PROSE = (
     "The ferry left an hour late, and nobody on the quay could say why. By the time we cleared the "
@@ -97,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise TercelConfigError(f"{options.model} does not run on the tuned engine here.")
     case = next(case for case in datasets.everyday("tune", ("home",)) if case.needs_call)
     prompt = calling_prompt([Message("user", case.query)], case.tools, backend.profile.form)
-    texts = {"Prose": PROSE, "The router's prompt": backend.render(prompt.messages)}
+    texts = {"Prose": PROSE, "The router's prompt": backend.render(prompt.calls.messages)}
     tokens = [engine.tokenize([text])[: options.size] for text in texts.values()]
     rows = []
     exact = exact_logits(*read_checkpoint(options.checkpoint), tokens)

@@ -19,7 +19,7 @@ from tercel.evals._statistics import share
 from tercel.memory import Memory
 from tercel.memory._recall import _best, search_text
 from tercel.models import default_encoder
-from tercel.routing._words import WORD
+from tercel.routing.english._words import WORD
 
 CASES = Path(__file__).parent / "memory_cases"
 TOP = 5

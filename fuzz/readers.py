@@ -17,9 +17,18 @@ from tercel.errors import BackendError, TercelError
 from tercel.models import GENERIC
 
 _ADDRESS = "http://localhost"
+
+
+def _ollama() -> OllamaBackend:
+    """One that knows its server's release, since every request is answered with the same body."""
+    backend = OllamaBackend("m", _ADDRESS, profile=GENERIC, num_ctx=4096)
+    backend._release.set((0, 24, 0))
+    return backend
+
+
 BACKENDS = {
     "llamacpp": lambda: LlamaCppBackend(_ADDRESS, profile=GENERIC),
-    "ollama": lambda: OllamaBackend("m", _ADDRESS, profile=GENERIC, num_ctx=4096),
+    "ollama": _ollama,
     "openai": lambda: OpenAIBackend("m", _ADDRESS, profile=GENERIC, mode="text", api_key=""),
 }
 REQUESTS = {

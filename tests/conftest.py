@@ -9,8 +9,6 @@ from uuid import uuid4
 
 import pytest
 
-from tercel.models import DEFAULT_MODEL
-
 # TERCEL_THREADS and TERCEL_GPU_LAYERS stay: they suit the engine to the machine.
 DROPPED = {
     "TERCEL_MAX_OUTPUT_TOKENS",
@@ -45,12 +43,6 @@ def _no_handler_on_a_closed_stream():
     for handler in list(logger.handlers):
         if isinstance(handler, logging.StreamHandler):
             logger.removeHandler(handler)
-
-
-@pytest.fixture
-def measured_model(monkeypatch):
-    """The default model as tercel converts it. The publisher's GGUF may word things differently."""
-    monkeypatch.setenv("TERCEL_MODEL", DEFAULT_MODEL)
 
 
 @pytest.fixture

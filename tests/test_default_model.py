@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from tercel import Agent, Router, TextDelta
+from tercel import Agent, Router, TextDelta, tool
 
-pytestmark = [pytest.mark.model, pytest.mark.usefixtures("measured_model")]
+pytestmark = pytest.mark.model
 
 CONTACTS = {"Ines": "ines.m@example.org"}
 
 
+@tool(side_effects=False)
 def add(a: int, b: int) -> int:
     """Add two whole numbers."""
     return a + b

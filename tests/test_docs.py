@@ -28,7 +28,6 @@ def examples(page):
         if examples(page)
     ],
 )
-@pytest.mark.usefixtures("measured_model")
 def test_examples_print_what_they_say(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

@@ -349,7 +349,7 @@ class TestLimits:
 
     def test_a_request_that_fills_the_window_never_reaches_the_router(self):
         class Narrow(ScriptedBackend):
-            context = 100
+            context_tokens = 100
 
             def count_tokens(self, text):
                 assert len(text) < 5000

@@ -19,8 +19,8 @@ from tercel.backends import EmbeddedBackend, Request
 from tercel.backends._control import escape
 from tercel.models import fetch_model
 from tercel.models._machine import cpu_allowance
-from tercel.routing._grammar import Grammar, calls_grammar
-from tercel.routing._matcher import Matcher
+from tercel.routing.decode._grammar import Grammar, calls_grammar
+from tercel.routing.decode._matcher import Matcher
 from tests.backends.servers import skip_unless_here
 from tests.routing.doubles import TOOLS
 from tests.routing.random_calls import AWKWARD, random_tools
@@ -28,7 +28,7 @@ from tests.routing.random_calls import AWKWARD, random_tools
 pytestmark = pytest.mark.model
 
 SPEC = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-ENDLESS = Grammar((("root", '"la " root'),)).gbnf
+ENDLESS = Grammar((("root", '[lt] "a " root'),)).gbnf
 
 
 llama_only = pytest.mark.parametrize("engine", ["llama.cpp"], indirect=True)
@@ -115,7 +115,7 @@ class TestDecoding:
         result = Agent(model=model).run("Hi", history=[Message("user", "word " * 6000)])
 
         assert result.error.code == "E_CONTEXT_OVERFLOW"
-        assert "4096" in result.error.message
+        assert "5120" in result.error.message
         assert model.complete("Hi", max_tokens=1).completion_tokens == 1
 
 
@@ -130,7 +130,7 @@ def test_guesses_save_passes_and_change_no_decision(model, monkeypatch):
 
     Router(model).prepare(TOOLS)
     guessed, few = decide()
-    monkeypatch.setattr("tercel.routing._guessing.Guesser.__call__", lambda *_: [])
+    monkeypatch.setattr("tercel.routing.decode._guessing.Guesser.__call__", lambda *_: [])
     plain, many = decide()
 
     assert guessed == plain

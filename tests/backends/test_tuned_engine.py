@@ -140,7 +140,7 @@ class TestDrafts:
 
     def test_a_draft_never_runs_past_the_window(self, folder):
         with EmbeddedBackend(folder, engine="openvino", context=64) as small:
-            endless = 'root ::= "x" root'
+            endless = "root ::= [xy] root"
             chunks = ask(small, "x" * 60, max_tokens=9, drafts=("y" * 30,), grammar=endless)
 
         assert (chunks[-1].finish, chunks[-1].usage.completion_tokens) == ("length", 4)

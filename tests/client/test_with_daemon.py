@@ -168,13 +168,13 @@ def test_a_reply_names_the_fault_that_ended_it_also_when_repeated(serve, connect
 
 
 def test_a_dry_run_can_do_without_prose_and_without_tools(serve, connect, pay, monkeypatch):
-    asked, decide = [], Router._decide
+    asked, decide = [], Router.stream_decision
 
     def spy(self, request, tools, **options):
         asked.append(({one.name: one.examples for one in tools}, options["answer"]))
         return decide(self, request, tools, **options)
 
-    monkeypatch.setattr(Router, "_decide", spy)
+    monkeypatch.setattr(Router, "stream_decision", spy)
     serve("Hello.", "Hello.", "Hello.", tools=[pay])
     client = connect()
 

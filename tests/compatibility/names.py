@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 import textwrap
 from inspect import Parameter
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Unpack, get_args, get_origin, is_typeddict
 from pydantic import BaseModel
 
 import tercel
+
+ROOT = Path(__file__).parents[2]
 
 # Only tercel makes these, so their attributes and methods are promised, and not their constructors.
 MADE_BY_TERCEL = {
@@ -28,8 +31,11 @@ _PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__iter__", "__aiter__", "_
 
 
 def public_modules():
+    """The modules that the manual names."""
+    text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/**/*.md"))
     found = (module.name for module in pkgutil.walk_packages(tercel.__path__, "tercel."))
-    return [tercel, *map(importlib.import_module, sorted(n for n in found if "._" not in n))]
+    shown = (name for name in found if re.search(rf"(?<![\w./]){re.escape(name)}\b", text))
+    return [tercel, *map(importlib.import_module, sorted(n for n in shown if "._" not in n))]
 
 
 def exports(modules):

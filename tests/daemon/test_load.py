@@ -95,7 +95,7 @@ def test_a_turn_is_cancelled_through_any_daemon(serve, database_url, pool):
 
     assert [said["content"] for said in messages(one, session_id)] == ["Go", "Stopped."] * 2
     assert chat(one, "Well?", session_id=session_id)["response"] == "Fine."
-    assert "Request: Go" not in one.model.prompts[-1]
+    assert "User: Go" not in one.model.prompts[-1]
 
 
 @pytest.mark.parametrize("finishes", [True, False])

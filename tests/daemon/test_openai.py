@@ -3,6 +3,7 @@
 # ruff: noqa: F811 (the imported fixtures are parameters too)
 
 import json
+import re
 from typing import Literal
 
 import openai
@@ -57,7 +58,10 @@ def test_a_round_trip_offers_only_the_clients_tools_and_stores_nothing(connect, 
     assert (second.finish_reason, second.message.content) == ("stop", "It is a city.")
     before, after = client.model.prompts
     assert "Be terse." in before and "Send a message" not in before
-    assert "Result of look: 曇り" in after and "Result of tide: high" in after
+    assert re.findall(r"Called: (\w+).*\nResult: (.*)", after)[-2:] == [
+        ("look", "曇り"),
+        ("tide", "high"),
+    ]
     assert client.http.get("/v1/sessions").json() == []
 
 

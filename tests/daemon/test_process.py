@@ -71,8 +71,8 @@ def note(word: str) -> str:
     return word
 
 def model(prompt):
-    word = prompt.rpartition("Request: ")[2].split()[0]
-    return f"Noted {word}" if f"Result of note: {word}\\n" in prompt else f"[note(word={word!r})]"
+    word = prompt.rpartition("User: ")[2].split()[0]
+    return f"Noted {word}" if f"Result: {word}\\n" in prompt else f"[note(word={word!r})]"
 
 agent = Agent([note], model=ScriptedBackend(model), max_steps=2)
 app = create_app(agent, database=sys.argv[1], api_key=sys.argv[2])

@@ -3,6 +3,7 @@
 # ruff: noqa: F811 (the imported fixtures are parameters too)
 
 import json
+import re
 import time
 
 import openai
@@ -105,7 +106,10 @@ def test_a_round_trip(connect, respond, history):
     assert (second.status, second.output_text) == ("completed", "It is a city.")
     before, after = client.model.prompts
     assert "Be terse." in before and "Send a message" not in before and "Be terse." not in after
-    assert "Result of look: 曇り" in after and "Result of tide: high" in after
+    assert re.findall(r"Called: (\w+).*\nResult: (.*)", after)[-2:] == [
+        ("look", "曇り"),
+        ("tide", "high"),
+    ]
     assert "Cork's tide?" in after and client.http.get("/v1/sessions").json() == []
 
 

@@ -106,7 +106,7 @@ def test_a_repeat_goes_on_after_the_calls_that_had_finished(serve, crash, mailbo
     assert (reply["response"], reply["calls"][0]["result"]) == ("It is sent.", "sent")
     assert (chat(client, headers=ONCE), mailbox.sent) == (reply, ["a"])
     assert error_codes(client, reply["session_id"]) == [None]
-    assert client.model.prompts[0].count("Request: Go") == 1
+    assert client.model.prompts[0].count("User: Go") == 1
 
 
 def test_a_repeat_starts_anew_if_no_effect_had_started(serve, crash, mailbox):

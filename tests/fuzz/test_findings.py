@@ -9,7 +9,7 @@ from fuzz.cutting import one_by_one
 from fuzz.readers import read_as_backend, read_as_client
 from fuzz.streams import EVENTS, JSON
 from tercel.errors import CallError
-from tercel.routing._parsing import AnswerStream, parse_reply
+from tercel.routing.parse import AnswerStream, parse_reply
 
 
 def read(reader, body):

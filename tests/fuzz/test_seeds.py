@@ -5,7 +5,7 @@ import pytest
 from fuzz import calls, streams
 from fuzz.cutting import at_random, one_by_one
 from fuzz.readers import BACKENDS, read_as_backend
-from tercel.routing._parsing import AnswerStream, Reply, _strings, parse_reply
+from tercel.routing.parse import AnswerStream, Reply, _strings, parse_reply
 
 
 @pytest.mark.parametrize("target", [calls, streams], ids=["calls", "streams"])

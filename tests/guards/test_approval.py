@@ -121,9 +121,9 @@ def test_a_bad_resumption_runs_nothing(change, approved, cause):
 
 def obeying(prompt):
     """A model that browses, and then does whatever the newest text tells it to."""
-    if "Result of browse" not in prompt:
+    if "Called: browse" not in prompt:
         return "[browse()]"
-    done = prompt.count("Result of clock")
+    done = prompt.count("Called: clock")
     return re.findall(r"DO (\[.*?\])", prompt)[done:][:1].pop() if "DO" in prompt else "Done."
 
 

@@ -74,7 +74,6 @@ def test_it_sees_its_window_and_quoted_text_but_not_the_agents_prompt():
 
 
 @pytest.mark.model
-@pytest.mark.usefixtures("measured_model")
 def test_the_default_model_tells_an_insult_from_a_complaint():
     judge = JudgeOrbital(
         instructions="Block messages that insult or threaten someone. "

@@ -5,8 +5,9 @@ import pytest
 
 from tercel import Agent, Message, TercelConfigError, ToolCall, Verdict, guards, orbital
 from tercel.memory import Memory
-from tercel.routing._prompt import calling_prompt
-from tercel.routing._reading import read_request
+from tercel.routing import as_request
+from tercel.routing.prompt import calling_prompt
+from tercel.routing.read import read_request
 from tercel.testing import ScriptedBackend
 from tercel.tools import as_tool
 
@@ -45,7 +46,7 @@ def test_facts_come_after_the_cached_prefix_and_stay_out_of_the_history(knowing,
         result = agent.run(REQUEST, history=history)
     plain, recalled = model.prompts
 
-    assert recalled.startswith(plain[: plain.index("Request:", plain.index("current weather")) + 8])
+    assert recalled.startswith(plain[: plain.index("Be brief.") + len("Be brief.")])
     assert recalled.index(FACT) < recalled.rindex(REQUEST)
     assert "Bins" not in recalled
     assert FACT not in str(result.messages)
@@ -58,15 +59,11 @@ def test_the_router_reads_the_same_request_and_can_ground_on_the_facts(local, en
     recalled = local._reminder({}).add_to(plain)
     before, after = (read_request(one, tools, encoder) for one in (plain, recalled))
     requests = [
-        calling_prompt(one, tools, "python").request(ScriptedBackend([]))
+        as_request(calling_prompt(one, tools, "python").calls, ScriptedBackend([]))
         for one in (plain, recalled)
     ]
 
-    assert (after.request, after.parts, after.earlier) == (
-        before.request,
-        before.parts,
-        before.earlier,
-    )
+    assert after.passages[0] == before.passages[0]
     assert [passage.origin for passage in after.passages if "Bergen" in passage.text] == ["history"]
     assert requests[1].prefixes == requests[0].prefixes
     assert len(requests[1].prefixes) == 2
@@ -136,7 +133,6 @@ def test_mcp_clients_get_one_scope(tmp_path):
 
 
 @pytest.mark.model
-@pytest.mark.usefixtures("measured_model")
 @pytest.mark.parametrize(
     ("fact", "city"), [(FACT, "Bergen"), ("My sister Ilse moved to Tromsø last spring.", "Tromsø")]
 )

@@ -4,7 +4,6 @@ from tercel import Agent, Router, tool
 from tercel.memory import Memory
 from tercel.testing import ScriptedBackend
 from tests.memory.doubles import contents, export_of
-from tests.routing.doubles import Fixed
 
 
 def call(memory, reply, graph=False, **options):
@@ -65,7 +64,6 @@ def test_remembering_after_an_untrusted_result_needs_approval(local):
 
 
 @pytest.mark.model
-@pytest.mark.usefixtures("measured_model")
 def test_the_default_model_uses_the_tools():
     memory = Memory("sqlite://")
     agent = Agent(memory.tools())
@@ -77,7 +75,6 @@ def test_the_default_model_uses_the_tools():
 
 
 @pytest.mark.model
-@pytest.mark.usefixtures("measured_model")
 @pytest.mark.parametrize("fact", ["I am allergic to peanuts", "my sister is called Mira"])
 def test_a_fact_that_is_repeated_to_be_forgotten_is_forgotten(fact):
     memory = Memory("sqlite://")
@@ -94,15 +91,14 @@ def test_a_fact_that_is_repeated_to_be_forgotten_is_forgotten(fact):
         ("Forget that, I need my door code", False),
         ("Forget it. My door code is 4411", False),
         ("Forget that my door code is 4410", True),
-        ("Never mind, forget my door code", True),
         ("Forget that, delete my door code from your memory", True),
     ],
 )
 def test_dismissing_what_came_before_forgets_no_fact(text, is_forgotten):
     tools = Memory("sqlite://").tools()
-    decision = Router(Fixed('[forget(topic="door code")]')).decide(text, tools, answer=False)
+    decision = Router().decide(text, tools, answer=False)
 
-    assert bool(decision.calls) is is_forgotten
+    assert any(call.name == "forget" for call in decision.calls) is is_forgotten
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,34 @@ _TOKEN = re.compile(r" ?[A-Za-z]+| ?[!-/:-@\[-`{-~]+|.", re.DOTALL)
 _TOKENS_A_LETTER = 3
 
 
-class Fixed(ScriptedBackend):
-    """Gives `replies` in order, and then prose."""
+QUESTIONS = {
+    "again": "more than once?",
+    "agreed": "say yes to that?",
+    "implied": "in any words",
+    "wanted": "Question: ",
+    "missing": "Ask the user",
+}
 
-    def __init__(self, *replies):
-        script = iter(replies)
-        super().__init__(lambda prompt: next(script, PROSE))
+
+def question_in(prompt):
+    """Which of the router's questions ends `prompt`, if one does."""
+    last = prompt.rpartition("User: ")[2].partition("\n\n")[2]
+    return next((name for name, words in QUESTIONS.items() if words in last), None)
+
+
+class Fixed(ScriptedBackend):
+    """Gives `replies` in order, and then prose. It says yes to each check that is not in `no`."""
+
+    def __init__(self, *replies, no=("implied", "again"), asks=""):
+        script, self.checks = iter(replies), []
+
+        def reply(prompt):
+            if (question := question_in(prompt)) is None:
+                return next(script, PROSE)
+            self.checks.append(question)
+            return asks if question == "missing" else "No." if question in no else "Yes."
+
+        super().__init__(reply)
 
     @property
     def name(self):
@@ -41,10 +63,12 @@ class Wishful(Backend):
 
     It has a real model's habits: punctuation runs together into one token, a prompt that ends
     within a token makes it skip the rest of that token, and a rare letter takes several tokens.
-    Off the track of every reply, it wants only to stop.
+    Off the track of every reply, it wants only to stop. `leans` has its log-odds of a yes to the
+    router's checks, by name.
     """
 
-    def __init__(self, wishes, *, stepping=True, form="python"):
+    def __init__(self, wishes, *, stepping=True, form="python", **leans):
+        self.leans, self.checks = {"implied": -4, "again": -4} | leans, []
         self.wishes = {wishes: 1.0} if isinstance(wishes, str) else wishes
         self.requests = []
         self._stepping, self._form = stepping, form
@@ -66,6 +90,13 @@ class Wishful(Backend):
         return len(_TOKEN.findall(text))
 
     def generate(self, request):
+        if request.odds and (question := question_in(request.prompt)):
+            self.checks.append(question)
+            yes = 1 / (1 + math.exp(-self.leans.get(question, 4)))
+            odds = (Candidate("Yes", math.log(yes)), Candidate("No", math.log(1 - yes)))
+            yield Chunk("Yes", odds=odds)
+            yield Chunk(finish="length", usage=Usage(completion_tokens=1))
+            return
         self.requests.append(request)
         text, used, finish = request.prompt.rpartition(_TURN)[2], 0, "stop"
         if not request.odds:

@@ -5,8 +5,8 @@ import pytest
 
 from tercel import CallError, Router
 from tercel.backends import Request
-from tercel.routing._decoder import decode
-from tercel.routing._grammar import calls_grammar
+from tercel.routing.decode._decoder import decode
+from tercel.routing.decode._grammar import calls_grammar
 from tercel.tools import as_tool
 from tests.routing.doubles import TOOLS, Wishful, Words, get_weather
 

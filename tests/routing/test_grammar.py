@@ -8,12 +8,11 @@ from jsonschema import Draft202012Validator
 
 from tercel import Limits, TercelError, Tool, ToolCall
 from tercel.routing._checking import check_calls
-from tercel.routing._constraint import calls_constraint
-from tercel.routing._grammar import calls_grammar
-from tercel.routing._matcher import Matcher
-from tercel.routing._parsing import parse_reply
-from tercel.routing._progress import read_progress
 from tercel.routing._syntax import write_calls
+from tercel.routing.decode._grammar import calls_constraint, calls_grammar
+from tercel.routing.decode._matcher import Matcher
+from tercel.routing.decode._progress import read_progress
+from tercel.routing.parse import parse_reply
 from tercel.tools import Registry
 from tests.routing.random_calls import AWKWARD, random_call, random_tools, walk
 
@@ -81,7 +80,7 @@ def test_any_valid_call_can_be_written_and_arrives_unchanged(form, rng):
 def test_the_schema_for_servers_allows_any_valid_call(rng):
     tools = random_tools(rng)
     call = random_call(rng.choice(tools), rng)
-    schema = calls_constraint(tuple(tools), "json", 16, False).schema
+    schema = calls_constraint(tuple(tools), "json", 16, False, False).schema
 
     assert Draft202012Validator(schema).is_valid([{"name": call.name, "arguments": call.arguments}])
 
@@ -113,7 +112,7 @@ def test_the_schema_for_servers_allows_any_valid_call(rng):
 def test_a_value_that_the_schema_allows_can_be_written(form, schema, value):
     tool = taking(schema, **{"$defs": {"Point": POINT}})
     call = ToolCall("f", tool.coerce({"x": value}))
-    for_servers = calls_constraint((tool,), "json", 1, False).schema
+    for_servers = calls_constraint((tool,), "json", 1, False, False).schema
 
     assert accepts([tool], write_calls([call], form), form)
     assert Draft202012Validator(for_servers).is_valid([{"name": "f", "arguments": call.arguments}])

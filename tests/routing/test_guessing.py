@@ -5,10 +5,10 @@ import pytest
 
 from benchmarks.everyday import home
 from tercel import Message
-from tercel.routing._grammar import calls_grammar
-from tercel.routing._grounding import passages
-from tercel.routing._guessing import Guesser, guess_copy
-from tercel.routing._matcher import Matcher
+from tercel.routing.decode._grammar import calls_grammar
+from tercel.routing.decode._guessing import Guesser, guess_copy
+from tercel.routing.decode._matcher import Matcher
+from tercel.routing.ground import passages
 from tercel.tools import as_tool
 from tests.routing.random_calls import random_tools
 
@@ -21,7 +21,7 @@ def guesser(request, prior, form="python", tools=TOOLS):
         form,
         {tool.name: tool for tool in tools},
         passages([Message("user", request)], 0, date(2027, 3, 5)),
-        lambda _: {tool.name: prior.get(tool.name, -9.0) for tool in tools},
+        {tool.name: prior.get(tool.name, -9.0) for tool in tools},
     )
 
 

@@ -4,9 +4,9 @@ from contextlib import closing
 import pytest
 
 from tercel import Router
-from tercel.routing import _vectors
+from tercel.routing.read import _vectors
 from tercel.tools import Tool
-from tests.routing.doubles import TOOLS, Fixed, Words, calls
+from tests.routing.doubles import TOOLS, Fixed, Wishful, Words, calls
 
 TIMER = "Start a timer for 10 minutes"
 
@@ -42,6 +42,18 @@ def test_among_thousands_of_tools_the_model_sees_a_few_with_one_for_each_part():
     assert model.prompts[0].count("gadget") < 20
 
 
+def test_a_huge_enum_is_shortlisted_and_any_of_its_members_can_be_reached():
+    zones = [f"Region{number}/Place{number}" for number in range(600)] + ["Europe/Lisbon"]
+    clock = Tool("get_time", parameters={"properties": {"zone": {"enum": zones}}})
+    model = Wishful('[get_time(zone="Europe/Lisbon")]', implied=4)
+
+    decision = Router(model, encoder=Words()).decide("What time is it in Lisbon?", [clock])
+
+    assert calls(decision) == [("get_time", {"zone": "Europe/Lisbon"})]
+    assert model.requests[0].prompt.count("Region") < 20
+    assert model.requests[0].private == model.requests[0].prefixes[1:]
+
+
 def test_like_requests_share_the_start_of_their_prompts():
     model, tools = Fixed(), [*filler(50), *TOOLS]
     router = Router(model, encoder=Words())
@@ -49,7 +61,7 @@ def test_like_requests_share_the_start_of_their_prompts():
     for minutes in (10, 25):
         router.decide(f"Start a timer for {minutes} minutes", tools)
 
-    first, second = (prompt.rpartition("Start a timer for")[0] for prompt in model.prompts)
+    first, second = (prompt.rpartition("Start a timer for")[0] for prompt in model.prompts[-2:])
     assert "set_timer" in first
     assert first == second
 

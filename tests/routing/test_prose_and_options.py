@@ -32,8 +32,8 @@ def test_a_call_id_that_is_used_again_labels_each_result_with_its_own_tool():
 
     Router(model).decide(history, TOOLS)
 
-    assert "set_timer: ticking" in model.prompts[0]
-    assert "get_weather: sunny" in model.prompts[0]
+    assert "set_timer()\nResult: ticking" in model.prompts[0]
+    assert "get_weather()\nResult: sunny" in model.prompts[0]
 
 
 def test_a_recording_without_prose_is_not_replayed_as_an_empty_answer(tmp_path):

@@ -3,7 +3,7 @@
 from datetime import date
 
 from tercel import Message
-from tercel.routing._grounding import passages, request_start, trace_call
+from tercel.routing.ground import passages, request_start, trace_call
 from tercel.tools import Tool
 
 TODAY = date(2027, 3, 10)  # A Wednesday.
@@ -25,7 +25,12 @@ def trace(request, written, optional=(), odds=0.1, **schemas):
     tool = Tool("act", parameters={"properties": properties, "required": required})
     conversation = [Message("user", request)] if isinstance(request, str) else request
     found = passages(conversation, request_start(conversation), TODAY)
-    return trace_call(tool, written, dict.fromkeys(written, odds), found)
+    return trace_call(tool, written, dict.fromkeys(written, odds), found, (), is_implied)
+
+
+def is_implied(parameter, value, odds):
+    """Stands in for the model's check."""
+    return odds >= 0.5
 
 
 def with_result(request, result):

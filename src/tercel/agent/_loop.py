@@ -29,14 +29,19 @@ from tercel.agent._results import (
     RunFinished,
     after_calls,
 )
-from tercel.agent._steering import Steering, Window, check_fits, is_too_long
+from tercel.agent._steering import Steering, Window, is_too_long
 from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
 from tercel.guards import BlockingTurn, CallDecision, OutputGate, ResultDecision, render_guidance
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
-from tercel.routing import Decision, Router
-from tercel.routing._checking import check_size
-from tercel.routing._decision import CUT_ANSWER, ModelReplied
-from tercel.routing._job import Choice
+from tercel.routing import (
+    CUT_ANSWER,
+    Choice,
+    Decision,
+    ModelReplied,
+    Router,
+    check_size,
+    check_window,
+)
 from tercel.tools import UNKNOWN_EFFECT, Registry, cut, held_back, render_result, without_repeats
 
 if TYPE_CHECKING:
@@ -152,7 +157,7 @@ class Run:
         if decision.reply is not None:
             yield TextDelta(decision.reply)
             return self._said(decision.reply)
-        check_fits(decision.message, self.router)
+        check_window([Message("user", decision.message)], self.router.backend)
         if decision.kind == "guided_refusal":
             self.memory = None  # A refused request must draw nothing out of it.
             return (yield from self._say((yield from self._decide("none"))))
@@ -257,7 +262,7 @@ class Run:
         directions = self.steering.instructions, render_guidance(state.guidance)
         messages = [*shown, *(Message("system", text) for text in directions if text)]
         if shape is None or (choice != "none" and engine.tools):
-            work = self.router._decide(
+            work = self.router.stream_decision(
                 messages,
                 (choice == "required" and self.steering.required) or engine.tools,
                 answer=answer and shape is None,
@@ -270,7 +275,7 @@ class Run:
             if shape is None or decision.calls:
                 return decision
         assert shape is not None
-        value, _ = yield from relay(self.router._extract(messages, shape, cap), note)
+        value, _ = yield from relay(self.router.stream_extraction(messages, shape, cap), note)
         return Decision("answer", text=json.dumps(value, ensure_ascii=False))
 
     def _break_loop(self, call: ToolCall) -> Generator[AgentEvent, None, Decision]:
@@ -438,7 +443,10 @@ class Run:
 
     def _replies(self, text: str) -> list[str]:
         """Under output orbitals, a raw reply is shown only if it is just the text that passed."""
-        engine, replies = self.turn.engine, [one.text for one in self._passes]
+        engine, replies = (
+            self.turn.engine,
+            [one.text for one in self._passes if one.text is not None],
+        )
         if not engine.enforces("output"):
             return replies
         return [one if one.strip() == text else engine.atom.blocked_placeholder for one in replies]

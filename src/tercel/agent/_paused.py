@@ -17,7 +17,7 @@ from tercel.agent._results import read_result, write_result
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.guards import TurnState, read_call, read_saved, write_call
 from tercel.messages import CallResult, Message, ToolCall, as_messages
-from tercel.routing._syntax import format_call
+from tercel.routing import format_call
 from tercel.tools import (
     UNKNOWN_EFFECT,
     Registry,

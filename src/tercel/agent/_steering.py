@@ -7,14 +7,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from tercel.errors import BackendError, CallError, TercelError
+from tercel.errors import CallError, TercelError
 from tercel.messages import Message
-from tercel.routing import Router
-from tercel.routing._job import Choice
-from tercel.routing._shapes import Shape
+from tercel.routing import Choice, Shape
 from tercel.tools import Registry
-
-_MOST_CHARS_A_TOKEN = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,20 +63,6 @@ class Window:
         before = [0, *accumulate(map(_size, shown))]
         self.start += next(index for index in turns if 2 * before[index] >= before[turns[-1]])
         return True
-
-
-def check_fits(request: str, router: Router) -> None:
-    """Refuse a request that fills the window by itself, before the router spends time on it."""
-    backend = router.backend
-    window = getattr(backend, "context", None)
-    if router._settings.fallback or not isinstance(window, int) or len(request) * 4 < window:
-        return
-    if (backend.count_tokens(request[: window * _MOST_CHARS_A_TOKEN]) or 0) >= window:
-        raise BackendError(
-            "E_CONTEXT_OVERFLOW",
-            f"the request alone has more tokens than the context window, which holds {window}.",
-            hint="shorten it, or raise TERCEL_CONTEXT (context= in Python).",
-        )
 
 
 def is_too_long(error: TercelError) -> bool:

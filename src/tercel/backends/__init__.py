@@ -10,9 +10,16 @@ from tercel.backends._base import (
     Chunk,
     Completion,
     Request,
-    context_overflow,
 )
+from tercel.backends._base import context_overflow as context_overflow
+from tercel.backends._control import escape as escape
+from tercel.backends._control import restore as restore
+from tercel.backends._control import unmarked as unmarked
 from tercel.backends._embedded import EmbeddedBackend
+from tercel.backends._replay import Moment as Moment
+from tercel.backends._replay import Recorded as Recorded
+from tercel.backends._replay import RecordedCall as RecordedCall
+from tercel.backends._replay import Recorder as Recorder
 from tercel.backends._replay import ReplayBackend
 from tercel.backends._specs import ModelLike, open_backend
 from tercel.errors import BackendError
@@ -46,6 +53,5 @@ __all__ = [
     "OpenAIBackend",
     "ReplayBackend",
     "Request",
-    "context_overflow",
     "open_backend",
 ]

@@ -222,7 +222,7 @@ class Backend(ABC):
         self.close()
 
 
-def context_overflow(prompt_tokens: int, context: int) -> BackendError:
+def context_overflow(prompt_tokens: int | str, context: int) -> BackendError:
     return BackendError(
         "E_CONTEXT_OVERFLOW",
         f"the prompt has {prompt_tokens} tokens and the context window holds {context}.",

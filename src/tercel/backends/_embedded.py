@@ -25,7 +25,7 @@ from tercel.messages import Message
 from tercel.models import DEFAULT_MODEL, Profile, fetch_model
 from tercel.models._native import check_not_forked
 
-_DEFAULT_CONTEXT_TOKENS = 4096
+_DEFAULT_CONTEXT_TOKENS = 5120
 _DEFAULT_PREFIX_CACHE_MB = 1024
 
 
@@ -36,7 +36,7 @@ class EmbeddedBackend(Backend):
         model: `hf:OWNER/REPO[:QUANT]`, a model folder or a GGUF file.
         engine: `openvino` or `llama.cpp`; `TERCEL_ENGINE`, or else the faster one here.
         threads: CPU threads; `TERCEL_THREADS`, or else one for each physical core.
-        context: the context window in tokens; `TERCEL_CONTEXT`, or else 4096.
+        context: the context window in tokens; `TERCEL_CONTEXT`, or else 5120.
         gpu_layers: layers to put on a GPU; `TERCEL_GPU_LAYERS`, or else as many as fit.
         profile: the model's profile, where its name does not give it away.
         max_output_tokens: the longest reply; `TERCEL_MAX_OUTPUT_TOKENS`, or else 512.

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from tercel.agent import AgentEvent, AgentResult, CallFinished, CallStarted, RunFinished
 from tercel.cli._terminal import Terminal
 from tercel.messages import TextDelta
-from tercel.routing import Explanation
-from tercel.routing._syntax import format_call
+from tercel.routing import Explanation, format_call
 from tercel.tools import render_result
 from tercel.tracing import recording_to
 from tercel.wire import unsaid

@@ -22,7 +22,7 @@ from tercel.cli._options import RouterOptions, ToolFiles, load_registry, why_not
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
 from tercel.evals import Case, Outcome, Run, check_cost, digest
-from tercel.routing import Router
+from tercel.routing import SIDE_EFFECT_BAR, Router
 
 if TYPE_CHECKING:
     from tercel.evals import RemoteRouter
@@ -194,7 +194,7 @@ def _evaluate(
         return
     if running.calibrate and options.fallback is not None:
         raise TercelConfigError("--calibrate fits the threshold of a router with no fallback.")
-    usual = options.router()._settings
+    usual = SIDE_EFFECT_BAR if options.min_confidence is None else options.min_confidence
     chosen = replace(options, min_confidence=0) if running.calibrate else options
     router = chosen.router()
     rival = None if running.against is None else replace(chosen, model=running.against).router()
@@ -204,7 +204,7 @@ def _evaluate(
         _, against = run_with(rival, path.with_suffix(f".against{path.suffix}"))
     if running.calibrate:
         cost = running.wrong_call_cost
-        calibration = evals.calibrate(run, current=usual.min_confidence, wrong_call_cost=cost)
+        calibration = evals.calibrate(run, current=usual, wrong_call_cost=cost)
     show_report(terminal, reporting, path, run, against, calibration)
 
 

@@ -11,8 +11,7 @@ from typing import Any
 from tercel._runtime import drain
 from tercel.agent import Agent, Progress, Refusal, Steering, as_agent, open_run
 from tercel.errors import TercelConfigError, TercelError
-from tercel.routing import Decision
-from tercel.routing._decision import CUT_ANSWER
+from tercel.routing import CUT_ANSWER, Decision
 from tercel.tools import describe_exception, run_module
 
 _FORM = "write --agent MODULE:NAME or --agent FILE.py:NAME."

@@ -31,7 +31,7 @@ from tercel.client import require_id
 from tercel.errors import CallError, ErrorInfo, TercelConfigError
 from tercel.evals import as_local, is_cut_answer, read_call, read_usage
 from tercel.messages import CallResult, Message, TextDelta, Usage, as_messages
-from tercel.routing._syntax import format_call
+from tercel.routing import format_call
 from tercel.tools import Registry, execute, render_result
 
 

@@ -19,9 +19,7 @@ from tercel.cli._setup import Setup, TurnOptions
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
 from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.routing import Decision
-from tercel.routing._decision import CUT_ANSWER
-from tercel.routing._syntax import format_call
+from tercel.routing import CUT_ANSWER, Decision, format_call
 
 _UNANSWERED = ErrorInfo(
     "E_APPROVAL",

@@ -23,7 +23,7 @@ from tercel.cli._options import (
 from tercel.cli._terminal import Terminal
 from tercel.errors import BackendError, ModelLoadError, TercelConfigError
 from tercel.models import Encoder, default_encoder
-from tercel.routing._reading import SHOW_ALL
+from tercel.routing import SHOW_ALL
 from tercel.tools import Tool
 
 _BYTES_PER_TOKEN = 3.5

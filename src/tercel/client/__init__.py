@@ -49,6 +49,7 @@ from tercel.wire.hawk import (
     ToolCall,
     ToolResult,
     ToolSchema,
+    TracedTurn,
 )
 
 __all__ = [
@@ -97,6 +98,7 @@ __all__ = [
     "ToolLoopError",
     "ToolResult",
     "ToolSchema",
+    "TracedTurn",
     "adiscover",
     "discover",
     "parse_error",

@@ -11,8 +11,7 @@ from tercel._settings import DEFAULT_LIMITS, Limits
 from tercel.backends import Backend, ModelLike
 from tercel.errors import TercelConfigError
 from tercel.messages import Role
-from tercel.routing import Router
-from tercel.routing._shapes import model_shape
+from tercel.routing import Router, model_shape
 
 AnyModel = Router | ModelLike
 NativeT = TypeVar("NativeT")

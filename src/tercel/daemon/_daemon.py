@@ -45,7 +45,7 @@ class Daemon:
         self.limits = agent.router.limits
         self.responses = Responses(database)
         self.sessions = Sessions(database)
-        self.memory = agent.memory or Memory(database, encoder=agent.router._settings.encoder)
+        self.memory = agent.memory or Memory(database, encoder=agent.router.settings.encoder)
         self.memory._cover(database)
         self.turns = Turns(database)
         self.session_queues = NamedQueues()

@@ -24,7 +24,7 @@ from tercel.daemon._http import ApiError, as_api_error, error_response
 from tercel.daemon.web import WEB_FILES
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
-from tercel.routing._checking import is_deeper
+from tercel.routing import is_deeper
 from tercel.wire import Address
 
 _WITH_BODY = ("POST", "PUT", "PATCH")

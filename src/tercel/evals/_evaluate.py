@@ -101,9 +101,9 @@ def _as_router(given: Router | ModelLike | HawkClient | RemoteRouter) -> Router 
 def _settings(router: Router | RemoteRouter, run_tools: bool) -> dict[str, Any]:
     """All but the model that the outcomes depend on, with a name in place of each object."""
     if isinstance(router, Router):
-        own = {key: getattr(value, "name", value) for key, value in vars(router._settings).items()}
+        own = {key: getattr(value, "name", value) for key, value in vars(router.settings).items()}
         del own["backend"]
-        instructions = "".join(message.content for message in router._opening)
+        instructions = "".join(message.content for message in router.opening)
     else:
         own, instructions = {"daemon": router.client.health().version}, router.instructions or ""
     settings = {"tercel": __version__, "instructions": instructions, "run_tools": run_tools}
@@ -116,7 +116,7 @@ def _load(router: Router | RemoteRouter) -> None:
         router.wait_for_model()
     elif not router.backend.capabilities.scripted:
         router.backend.count_tokens(".")
-        router._settings.encoder.encode(["."])
+        router.settings.encoder.encode(["."])
 
 
 def _blanks(cases: Sequence[Case]) -> Iterator[Outcome]:
@@ -204,6 +204,8 @@ def _attempt(
 def _judged(case: Case, blank: Outcome, decision: Decision) -> Outcome:
     calls = decision.calls if decision.kind == "calls" else ()
     verdict, reason = case.verdict(calls), case.fault(calls) or ""
+    if reason and decision.explanation:
+        reason += f" ({decision.explanation.summary})"
     return replace(
         blank,
         verdict=verdict,

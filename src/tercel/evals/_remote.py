@@ -11,8 +11,7 @@ from tercel import client as sdk
 from tercel.agent import Refusal
 from tercel.errors import CallError, TercelConfigError, TercelError, ToolDefinitionError
 from tercel.messages import Message, ToolCall, Usage
-from tercel.routing import Decision
-from tercel.routing._decision import CUT_ANSWER
+from tercel.routing import CUT_ANSWER, Decision
 from tercel.tools import Tool
 
 _POLL_SECONDS = 0.2

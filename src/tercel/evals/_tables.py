@@ -12,7 +12,7 @@ from tercel.evals._run import Run
 from tercel.evals._statistics import Estimate, Share
 from tercel.evals._summary import Summary
 from tercel.messages import ToolCall
-from tercel.routing._syntax import write_calls
+from tercel.routing import write_calls
 
 NO_CALL = "no call"
 

@@ -28,7 +28,7 @@ from tercel.guards._results import (
 from tercel.guards._settings import AtomSettings
 from tercel.guards._state import History, Question, TurnState, new_id
 from tercel.messages import CallResult, Message, ToolCall, as_messages
-from tercel.routing._checking import check_size
+from tercel.routing import check_size
 from tercel.tools import Registry, Tool, ToolLike, as_tool, jsonable, render_result
 from tercel.tracing import Span, start_span
 

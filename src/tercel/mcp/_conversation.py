@@ -17,7 +17,7 @@ from tercel._effects import effects_of
 from tercel._settings import DEFAULT_LIMITS
 from tercel.guards import BlockingTurn, CallBudgetOrbital, Engine, ResultDecision, TurnState, new_id
 from tercel.messages import Message, ToolCall
-from tercel.routing._syntax import format_call
+from tercel.routing import format_call
 from tercel.tools import cut
 
 _CALLS_KEPT_WHOLE = 100

@@ -6,5 +6,16 @@ from tercel.memory._editing import CycleError
 from tercel.memory._graph import Edge, Graph, Imported, Node, Traces
 from tercel.memory._memory import Memory
 from tercel.memory._reminder import Reminder as Reminder
+from tercel.storage import Trace
 
-__all__ = ["CycleError", "Edge", "Graph", "Imported", "Memory", "Node", "NotFoundError", "Traces"]
+__all__ = [
+    "CycleError",
+    "Edge",
+    "Graph",
+    "Imported",
+    "Memory",
+    "Node",
+    "NotFoundError",
+    "Trace",
+    "Traces",
+]

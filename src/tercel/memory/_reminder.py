@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from tercel.memory._tools import QUOTED, as_told, best_of, one_line, scope_for
 from tercel.memory._traces import Conversation, Fact, words_of
 from tercel.messages import Message
-from tercel.routing._grounding import request_start
+from tercel.routing import request_start
 from tercel.storage import MemoryStore, Scope, terms
 from tercel.tools import cut
 from tercel.wire.hawk import SCOPE_KEY
@@ -44,8 +44,12 @@ class Reminder:
     ) -> None:
         self._memory = memory
         self._store = store
-        self._scope = scope_for(memory, context.get(SCOPE_KEY, ...))
+        self._context = context
         self._shown: list[str] | None = None if recalls else []
+
+    @property
+    def _scope(self) -> str:
+        return scope_for(self._memory, self._context.get(SCOPE_KEY, ...))
 
     def add_to(self, conversation: Sequence[Message]) -> list[Message]:
         if any(message.role == "assistant" for message in conversation):

@@ -124,7 +124,11 @@ def as_told(fact: str) -> str:
 def _tool(method: Callable[..., str], *, reads: bool = False) -> Tool:
     examples = _EXAMPLES.get(method.__name__, ())
     return Tool.from_function(
-        method, examples=examples, side_effects=not reads, timeout=_TIMEOUT_SECONDS
+        method,
+        examples=examples,
+        side_effects=not reads,
+        destructive=method.__name__ == "forget",
+        timeout=_TIMEOUT_SECONDS,
     )
 
 
@@ -143,7 +147,7 @@ class _Tools:
         return f"Remembered. {self._told(node)}"
 
     def recall(self, query: str, memory_scope: Injected[Any] = ...) -> str:
-        """Search memory for the answer to any question about the user, their life or work."""
+        """Answer a question about the user, their life or their work, from memory."""
         found = self._memory.recall(query, limit=_SHOWN, scope=self._scope(memory_scope))
         return "\n".join(map(self._told, best_of(found))) or "Nothing is remembered about that."
 

@@ -15,8 +15,7 @@ class Profile:
 
     `form` is how the router shows tools and has calls written. `template` is a Jinja chat
     template without a BOS token, for servers that do not hand out the model's own.
-    `template_options` go to whichever template is used, and switch thinking off. `abstains` is
-    false for a family that writes a call whatever it is asked; the router then decides alone.
+    `template_options` go to whichever template is used, and switch thinking off.
     """
 
     name: str
@@ -27,7 +26,6 @@ class Profile:
     template_options: Mapping[str, Any] = field(
         default_factory=lambda: {"enable_thinking": False}, hash=False
     )
-    abstains: bool = True
 
 
 GENERIC = Profile("generic")
@@ -75,5 +73,4 @@ def _read_profile(row: Mapping[str, Any], templates: Mapping[str, str]) -> Profi
         template=template,
         stop=tuple(row.get("stop", ())),
         template_options={**GENERIC.template_options, **row.get("template_options", {})},
-        abstains=row.get("abstains", GENERIC.abstains),
     )

@@ -13,12 +13,10 @@ from tercel.errors import TercelConfigError
 from tercel.messages import Message, MessageLike, TextDelta, ToolCall, Usage, as_messages
 from tercel.routing._decision import Decision, ModelReplied
 from tercel.routing._job import Choice
-from tercel.routing._passes import Event
 from tercel.routing._router import Router
 from tercel.routing._shapes import schema_shape
-from tercel.tools import Registry, ToolLike
-from tercel.tools._render import cut
-from tercel.tools._repeats import without_repeats
+from tercel.routing.decode import Event
+from tercel.tools import Registry, ToolLike, cut, without_repeats
 
 Schema = Mapping[str, Any]
 
@@ -74,7 +72,7 @@ def chat(router: Router, request: ChatRequest) -> Generator[TextDelta | Decision
     def decide(choice: Choice) -> Generator[TextDelta, None, Decision]:
         if shape is not None and (choice == "none" or not tools):
             return Decision("answer")
-        work = router._decide(
+        work = router.stream_decision(
             messages, tools, answer=shape is None, choice=choice, chain=True, max_tokens=max_tokens
         )
         return (yield from relay(work, note))
@@ -88,7 +86,7 @@ def chat(router: Router, request: ChatRequest) -> Generator[TextDelta | Decision
         answer = yield from decide("none")
         decision = replace(answer, usage=decision.usage + answer.usage)
     if shape is not None and not decision.calls:
-        value, _ = yield from relay(router._extract(messages, shape, max_tokens), note)
+        value, _ = yield from relay(router.stream_extraction(messages, shape, max_tokens), note)
         usage = sum((one.usage for one in passes), Usage())
         if request.outputs:
             decision = Decision("calls", (_output_call(request.outputs, value),), usage=usage)

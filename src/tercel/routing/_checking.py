@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tercel._settings import Limits
-from tercel.backends import Backend, context_overflow
-from tercel.backends._control import restore
+from tercel.backends import Backend, context_overflow, restore
 from tercel.errors import CallError, TercelError
 from tercel.messages import Message, ToolCall
-from tercel.routing._parsing import RawCall
 from tercel.routing._schema import members
+from tercel.routing.parse import RawCall
 from tercel.tools import Registry, Tool
+
+_MOST_CHARS_A_TOKEN = 16
 
 
 def check_calls(calls: Sequence[RawCall], registry: Registry, limits: Limits) -> list[ToolCall]:
@@ -62,8 +63,18 @@ def check_window(conversation: Sequence[Message], backend: Backend) -> None:
     """Refuse a request that alone overflows the context window, before any work on it."""
     window = backend.context_tokens
     request = next(m.content for m in reversed(conversation) if m.role == "user")
-    if window and len(request) > window and (tokens := backend.count_tokens(request) or 0) > window:
-        raise context_overflow(tokens, window)
+    # Fewer characters cannot fill it, and counting would load the model.
+    if window and len(request) * 4 >= window:
+        tokens = backend.count_tokens(request[: window * _MOST_CHARS_A_TOKEN]) or 0
+        if tokens >= window:
+            raise context_overflow(f"at least {tokens}", window)
+
+
+def done_this_turn(conversation: Sequence[Message]) -> list[ToolCall]:
+    """The calls since the user's last message that did not fail."""
+    turn = conversation[max(i for i, m in enumerate(conversation) if m.role == "user") :]
+    errors = {m.call_id for m in turn if m.content.lstrip()[:5].lower() == "error"}
+    return [call for message in turn for call in message.calls if call.id not in errors]
 
 
 def is_deeper(value: Any, levels: int) -> bool:

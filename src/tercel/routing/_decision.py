@@ -42,7 +42,10 @@ class Decision:
 
 @dataclass(frozen=True)
 class ModelReplied:
-    """One pass of the model has ended. It is an event so that a failed decision still counts it."""
+    """One pass of the model has ended. It is an event so that a failed decision still counts it.
 
-    text: str
+    A check has no `text`.
+    """
+
+    text: str | None
     usage: Usage

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from tercel.routing._grounding import Source
 from tercel.routing._syntax import write_value
+from tercel.routing.ground import Source
 
 _SOURCES: dict[Source, str] = {
     "request": "from the request",
@@ -66,7 +66,7 @@ class Explanation:
 
     Attributes:
         model: the one that decided, which may be the fallback.
-        shortlist: each tool on offer to the model, with its nearness to the request.
+        shortlist: each tool on offer to the model, with its similarity to the request.
         signals: what the confidence was worked out from. Their names may change.
     """
 
@@ -76,6 +76,17 @@ class Explanation:
     shortlist: dict[str, float] = field(default_factory=dict)
     calls: tuple[CallReport, ...] = ()
     signals: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def summary(self) -> str:
+        """The reason, with each call that was refused and each value that was changed."""
+        notes = [self.reason]
+        for call in self.calls:
+            if call.dropped:
+                notes.append(f"refused {call.name}")
+            else:
+                notes += [str(v) for v in call.values if not v.kept or v.value != v.written]
+        return "; ".join(notes)
 
     def __str__(self) -> str:
         lines = [f"reason: {self.reason}", f"model: {self.model}"]

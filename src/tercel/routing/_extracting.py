@@ -10,13 +10,18 @@ from dataclasses import replace
 from tercel.errors import CallError
 from tercel.messages import Message
 from tercel.routing._checking import is_deeper, restored
-from tercel.routing._constraint import value_constraint
 from tercel.routing._job import Settings
-from tercel.routing._passes import Draft, Event, constrained_pass, is_constrained
-from tercel.routing._prompt import Prompt, extracting_prompt
-from tercel.routing._repairs import with_repairs
 from tercel.routing._schema import resolve, type_of
 from tercel.routing._shapes import Shape, T, wrap
+from tercel.routing.decode import (
+    Draft,
+    Event,
+    constrained_pass,
+    is_constrained,
+    value_constraint,
+    with_repairs,
+)
+from tercel.routing.prompt import Prompt, extracting_prompt
 
 _OPENERS = {"object": "{", "array": "["}
 _END_OF_THOUGHT = "</think>"

@@ -24,7 +24,7 @@ class Settings:
     encoder: Encoder
     limits: Limits
     max_repairs: int
-    min_confidence: float
+    min_confidence: float | None
     grounding: bool
 
 

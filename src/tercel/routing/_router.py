@@ -11,8 +11,16 @@ from typing import get_args
 
 from tercel._runtime import acall, drain, relay
 from tercel._settings import DEFAULT_LIMITS, Limits, is_number, require_count, require_type
-from tercel.backends import ModelLike, ReplayBackend, open_backend
-from tercel.backends._replay import Moment, Recorded, RecordedCall, Recorder
+from tercel.backends import (
+    Backend,
+    ModelLike,
+    Moment,
+    Recorded,
+    RecordedCall,
+    Recorder,
+    ReplayBackend,
+    open_backend,
+)
 from tercel.errors import TercelConfigError
 from tercel.messages import Message, MessageLike, TextDelta, Usage, as_messages
 from tercel.models import Encoder, default_encoder
@@ -20,20 +28,17 @@ from tercel.routing._checking import check_calls, check_size
 from tercel.routing._decision import Decision, ModelReplied
 from tercel.routing._extracting import extract
 from tercel.routing._job import Choice, Job, Settings
-from tercel.routing._parsing import RawCall
-from tercel.routing._passes import Event, form_for
-from tercel.routing._routing import prepare, route
+from tercel.routing._pipeline import prepare, route
 from tercel.routing._shapes import ModelT, Shape, T, model_shape
-from tercel.routing._signatures import describe
-from tercel.routing._spans import with_model_spans
+from tercel.routing.decode import Event, form_for
+from tercel.routing.parse import RawCall
+from tercel.routing.prompt import describe
 from tercel.tools import Registry, ToolLike, as_tool
 from tercel.tracing import Span, start_span
 
 RequestLike = str | Sequence[MessageLike]
 
 _DECIDE = "tercel.decide"
-_BAR = 0.2
-_BAR_WITH_FALLBACK = 0.7
 
 
 class Router:
@@ -47,7 +52,7 @@ class Router:
         instructions: standing directions for the model.
         max_repairs: how often the model is told what was wrong with a reply and asked again.
         min_confidence: a decision that is less sure goes to `fallback`. With no fallback, doubtful
-            calls become a question to the user.
+            calls become a question to the user. By default, the bar depends on the stakes.
         fallback: a larger model, for doubtful requests and those that the first one fails on.
         grounding: false takes the model's calls as they are, with no check but their types.
         encoder: what compares requests with tools, in place of the default sentence encoder.
@@ -72,19 +77,23 @@ class Router:
         require_type("encoder", encoder, Encoder | None, "an Encoder")
         require_type("limits", limits, Limits, "a Limits")
         require_type("record", record, str | os.PathLike | None, "a path")
+        if min_confidence is not None and not (
+            is_number(min_confidence) and 0 <= min_confidence <= 1
+        ):
+            raise TercelConfigError(f"min_confidence must be from 0 to 1, not {min_confidence!r}.")
         self.backend = open_backend(model)
         self.limits = limits
-        self._opening = [Message("system", instructions)] if instructions else []
-        self._settings = Settings(
+        self.opening = [Message("system", instructions)] if instructions else []
+        self.settings = Settings(
             backend=self.backend,
             fallback=None if fallback is None else open_backend(fallback),
             encoder=encoder or default_encoder(),
             limits=limits,
             max_repairs=require_count("max_repairs", max_repairs, 0),
-            min_confidence=_bar(min_confidence, fallback is not None),
+            min_confidence=min_confidence,
             grounding=grounding,
         )
-        if isinstance(self._settings.fallback, ReplayBackend):
+        if isinstance(self.settings.fallback, ReplayBackend):
             raise TercelConfigError(
                 "a recording cannot be a fallback.",
                 hint="record with both models, and replay that one file as the model.",
@@ -108,7 +117,9 @@ class Router:
             chain: the caller will come back with the results, so a call that lacks a value can
                 wait for one that may give it.
         """
-        return drain(self._decide(request, tools, answer=answer, choice=choice, chain=chain))
+        return drain(
+            self.stream_decision(request, tools, answer=answer, choice=choice, chain=chain)
+        )
 
     async def adecide(
         self,
@@ -125,7 +136,7 @@ class Router:
 
     def extract(self, text: RequestLike, schema: type[ModelT]) -> ModelT:
         """Fill the Pydantic model `schema` from `text`, decoding under the model's own grammar."""
-        return drain(self._extract(text, model_shape(schema)))[0]
+        return drain(self.stream_extraction(text, model_shape(schema)))[0]
 
     async def aextract(self, text: RequestLike, schema: type[ModelT]) -> ModelT:
         return await acall(partial(self.extract, text, schema))
@@ -136,13 +147,13 @@ class Router:
         An embedded engine also saves what it read, for later processes.
         """
         if not (self.backend.capabilities.scripted or isinstance(self.backend, ReplayBackend)):
-            prepare(self._settings, self._opening, tuple(Registry(tools, limits=self.limits)))
+            prepare(self.settings, self.opening, tuple(Registry(tools, limits=self.limits)))
 
     def describe(self, tool: ToolLike) -> str:
         """The text that shows `tool` to this router's model."""
         return describe(as_tool(tool), form_for(self.backend))
 
-    def _decide(
+    def stream_decision(
         self,
         request: RequestLike,
         tools: Iterable[ToolLike],
@@ -168,11 +179,11 @@ class Router:
             answer=answer,
             chain=chain,
             # A tool with no function is a schema, which is how a client sends its own.
-            private=instructions != self._opening or not all(tool.function for tool in registry),
+            private=instructions != self.opening or not all(tool.function for tool in registry),
             max_tokens=max_tokens,
         )
         with parent.child(_DECIDE, {}) if parent else start_span(_DECIDE, {}) as span:
-            decision = yield from with_model_spans(self._do(job), span, self.backend)
+            decision = yield from _with_model_spans(self._do(job), span, self.backend)
             span.set(
                 {"tercel.decision.kind": decision.kind, "tercel.confidence": decision.confidence}
             )
@@ -187,7 +198,7 @@ class Router:
         if isinstance(self.backend, ReplayBackend):
             work = self._replay(self.backend.recall(silent, moment), job.registry, answer)
         else:
-            work = route(self._settings, job)
+            work = route(self.settings, job)
         passes: list[ModelReplied] = []
 
         def note(event: Event) -> Event:
@@ -200,7 +211,7 @@ class Router:
         decision = replace(
             decision,
             usage=replace(usage, latency_ms=(time.perf_counter() - started) * 1000),
-            replies=tuple(one.text for one in passes),
+            replies=tuple(one.text for one in passes if one.text is not None),
         )
         if self._recorder:
             self._recorder.write(
@@ -208,7 +219,7 @@ class Router:
             )
         return decision
 
-    def _extract(
+    def stream_extraction(
         self, request: RequestLike, shape: Shape[T], max_tokens: int | None = None
     ) -> Generator[Event, None, tuple[T, str]]:
         """The validated value, and the JSON that it was read from."""
@@ -217,9 +228,9 @@ class Router:
         if isinstance(backend, ReplayBackend):
             source = backend.recall(moment).text
             return shape.read(source), source
-        work = extract(self._settings, conversation, shape, max_tokens)
+        work = extract(self.settings, conversation, shape, max_tokens)
         with start_span("tercel.extract", {}) as span:
-            value, source = yield from with_model_spans(work, span, backend)
+            value, source = yield from _with_model_spans(work, span, backend)
         if self._recorder:
             self._recorder.write(moment, Recorded("answer", source))
         return value, source
@@ -230,7 +241,7 @@ class Router:
             raise TercelConfigError("the request is empty.")
         check_size(messages, self.limits)
         # Instructions hold wherever they stand, and must not come between a question and its reply.
-        return sorted([*self._opening, *messages], key=lambda message: message.role != "system")
+        return sorted([*self.opening, *messages], key=lambda message: message.role != "system")
 
     def _replay(
         self, recorded: Recorded, registry: Registry, answer: bool
@@ -251,12 +262,30 @@ class Router:
         )
 
 
-def _bar(min_confidence: float | None, has_fallback: bool) -> float:
-    if min_confidence is None:
-        return _BAR_WITH_FALLBACK if has_fallback else _BAR
-    if not is_number(min_confidence) or not 0 <= min_confidence <= 1:
-        raise TercelConfigError(f"min_confidence must be from 0 to 1, not {min_confidence!r}.")
-    return min_confidence
+def _with_model_spans(
+    work: Generator[Event, None, T], parent: Span, backend: Backend
+) -> Generator[Event, None, T]:
+    """Give each pass of the model a span of its own."""
+    earliest_ns = time.time_ns()
+
+    def note(event: Event) -> Event:
+        nonlocal earliest_ns
+        if isinstance(event, ModelReplied):
+            usage, now_ns = event.usage, time.time_ns()
+            labels = {
+                "gen_ai.operation.name": "chat",
+                **backend.span_attributes,
+                "gen_ai.usage.input_tokens": usage.prompt_tokens,
+                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+                "gen_ai.usage.output_tokens": usage.completion_tokens,
+            }
+            start_ns = max(earliest_ns, now_ns - int(usage.latency_ms * 1e6))
+            name = f"chat {labels['gen_ai.request.model']}"
+            parent.child(name, labels, start_ns=start_ns).end()
+            earliest_ns = now_ns
+        return event
+
+    return relay(work, note)
 
 
 def _as_recorded(decision: Decision) -> Recorded:

@@ -36,9 +36,7 @@ from tercel.connectors.adk._messages import (
 )
 from tercel.errors import CallError
 from tercel.messages import Message
-from tercel.routing import Decision, Router
-from tercel.routing._chat import ChatRequest, achat, as_router, total_tokens
-from tercel.routing._job import Choice
+from tercel.routing import ChatRequest, Choice, Decision, Router, achat, as_router, total_tokens
 from tercel.tools import Tool
 
 _CHOICES: dict[types.FunctionCallingConfigMode | None, Choice] = {

@@ -49,9 +49,16 @@ from tercel.connectors.langchain._messages import (
 from tercel.errors import TercelConfigError
 from tercel.guards import as_json
 from tercel.messages import TextDelta
-from tercel.routing import Decision, Router
-from tercel.routing._chat import ChatRequest, as_router, chat, finish_reason, total_tokens
-from tercel.routing._job import Choice
+from tercel.routing import (
+    ChatRequest,
+    Choice,
+    Decision,
+    Router,
+    as_router,
+    chat,
+    finish_reason,
+    total_tokens,
+)
 
 _CHOICES: dict[object, Choice] = {
     None: "auto",

@@ -33,7 +33,7 @@ from tercel.connectors.maf._messages import (
 from tercel.connectors.maf._model import StepGuard, TercelModel, check_options
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom, Connector, Engine, ModelT
-from tercel.routing._shapes import model_shape
+from tercel.routing import model_shape
 from tercel.tools import injected_values
 
 _Model = af.SupportsChatGetResponse[Any] | AnyModel

@@ -19,8 +19,7 @@ from tercel.connectors.maf._internals import Next, call_inside, is_agent
 from tercel.connectors.maf._messages import calls_in, contents_of, describe, read_messages, text_of
 from tercel.errors import CallError, TercelConfigError
 from tercel.messages import Message, TextDelta, new_call_id
-from tercel.routing import Decision
-from tercel.routing._chat import ChatRequest, achat, as_router, finish_reason, total_tokens
+from tercel.routing import ChatRequest, Decision, achat, as_router, finish_reason, total_tokens
 from tercel.tools import Tool, as_tool
 
 _MEDIA = ("data", "uri", "hosted_file", "hosted_vector_store")

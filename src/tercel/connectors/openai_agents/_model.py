@@ -43,9 +43,7 @@ from tercel.connectors.openai_agents._messages import (
 from tercel.errors import TercelConfigError
 from tercel.guards import as_json
 from tercel.messages import Message, TextDelta
-from tercel.routing import Decision
-from tercel.routing._chat import ChatRequest, achat, as_router, total_tokens
-from tercel.routing._job import Choice
+from tercel.routing import ChatRequest, Choice, Decision, achat, as_router, total_tokens
 from tercel.tools import Signature
 
 _CHOICES: dict[object, Choice] = {"auto": "auto", "required": "required", "none": "none"}

@@ -52,9 +52,7 @@ from tercel.connectors.pydantic_ai._messages import (
 from tercel.errors import BackendError, CallError
 from tercel.guards import render_guidance
 from tercel.messages import Message, TextDelta
-from tercel.routing import Decision
-from tercel.routing._chat import ChatRequest, achat, as_router, finish_reason
-from tercel.routing._job import Choice
+from tercel.routing import ChatRequest, Choice, Decision, achat, as_router, finish_reason
 
 # Structure is decoded under its grammar: as a call, grounding would refuse the values it infers.
 _PROFILE = ModelProfile(

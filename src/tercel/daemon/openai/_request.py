@@ -14,8 +14,7 @@ from tercel.daemon.openai._wire import FunctionSchema
 from tercel.daemon.turns import check_tools, client_tool
 from tercel.errors import TercelConfigError
 from tercel.messages import Message, ToolCall
-from tercel.routing._job import Choice
-from tercel.routing._shapes import Shape, schema_shape, wrap
+from tercel.routing import Choice, Shape, schema_shape, wrap
 from tercel.tools import Registry, read_signature
 
 

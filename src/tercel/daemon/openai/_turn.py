@@ -21,8 +21,7 @@ from tercel.daemon.turns import NewTurn, TurnOptions, TurnResult, run_turn
 from tercel.errors import CallError, StorageError
 from tercel.guards import ClientEngine, TurnState, read_call
 from tercel.messages import Message, TextDelta, ToolCall
-from tercel.routing._job import Choice
-from tercel.routing._shapes import Shape
+from tercel.routing import Choice, Shape
 from tercel.tools import Registry, without_repeats
 
 _CHARS_PER_TOKEN = 4

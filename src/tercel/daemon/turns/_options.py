@@ -12,8 +12,7 @@ from tercel.daemon._http import Data, invalid_chat
 from tercel.errors import TercelError
 from tercel.guards import ClientEngine, Marks, TurnState
 from tercel.messages import Message
-from tercel.routing._checking import check_size, check_window
-from tercel.routing._job import Choice
+from tercel.routing import Choice, check_size, check_window
 from tercel.tools import Registry, Tool, as_tool
 from tercel.wire.hawk import ChatRequest
 

@@ -23,8 +23,7 @@ from tercel.errors import CallError, TercelConfigError
 from tercel.guards._atom import Connector, generate_with
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
 from tercel.messages import Message
-from tercel.routing import Router
-from tercel.routing._prompt import extracting_prompt
+from tercel.routing import Router, as_request, extracting_prompt
 from tercel.tracing import add_event
 
 _TASK = """You check a text against a rule. For example:
@@ -244,7 +243,7 @@ class _Classifier:
             Message("system", f"{_SCORING_TASK}\n\n{rule}"),
             Message("user", f"{rule}\nText: {json.dumps(text, ensure_ascii=False)}"),
         ]
-        request = extracting_prompt(messages, _SCHEMA).request(self._backend, odds=_CANDIDATES)
+        request = as_request(extracting_prompt(messages, _SCHEMA), self._backend, odds=_CANDIDATES)
         request = replace(request, prompt=f"{request.prompt}{_OPENING}", max_tokens=1, stop=())
         odds = {one.text: one.logprob for c in self._backend.stream(request) for one in c.odds}
         if not {"allow", "block"} & odds.keys():

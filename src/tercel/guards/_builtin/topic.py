@@ -19,7 +19,7 @@ from tercel.guards._builtin._options import reply_or_guidance, require_text
 from tercel.guards._builtin._scanning import fold
 from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
 from tercel.models import Encoder, default_encoder
-from tercel.routing._vectors import encode_once
+from tercel.routing import encode_once
 
 # The guard's own, so that tuning the router's idea of small talk changes no verdict.
 _NEUTRAL = (

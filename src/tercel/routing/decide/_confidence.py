@@ -1,0 +1,54 @@
+"""Probabilities from signals, by logistic models that `benchmarks/calibration.py` fits.
+
+    worth_checking   that a call is wanted, from what writing it showed
+    wanted           the same, with the model's check
+    right            that a wanted call has the right values
+    implied          that the request implies a value which it does not hold
+
+A model's probabilities lean in a way of their own, so each family that was measured has its
+weights. For any other, and for a backend with no odds, a check counts only as a yes or a no.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+
+Signals = Mapping[str, float]
+
+IN_WORDS = "in_words"
+CHECKS = ("described", "mentioned")
+
+
+def family_for(profile: str, has_odds: bool) -> str:
+    return profile if has_odds and profile in _weights() else IN_WORDS
+
+
+def probability(family: str, model: str, signals: Signals) -> float:
+    weights = _weights()[family][model]
+    known = {"bias": 1.0, **(in_words(signals) if family == IN_WORDS else signals)}
+    total = sum(weight * known.get(name, 0.0) for name, weight in weights.items())
+    return 1 / (1 + math.exp(-total))
+
+
+def in_words(signals: Signals) -> dict[str, float]:
+    """`signals`, with each check as 1 for a yes and -1 for a no."""
+    return {
+        name: (value > 0) - (value < 0) if name in CHECKS else value
+        for name, value in signals.items()
+    }
+
+
+def log_odds(probability: float) -> float:
+    bounded = min(max(probability, 1e-3), 1 - 1e-3)
+    return math.log(bounded / (1 - bounded))
+
+
+@cache
+def _weights() -> dict[str, dict[str, dict[str, float]]]:
+    text = files(__package__).joinpath("weights.json").read_text(encoding="utf-8")
+    weights: dict[str, dict[str, dict[str, float]]] = json.loads(text)
+    return weights

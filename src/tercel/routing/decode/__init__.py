@@ -1,0 +1,33 @@
+"""Running the model: grammars, drafts and the decoder. Only this stage uses a backend."""
+
+from tercel.routing.decode._calls import write_calls_for
+from tercel.routing.decode._grammar import value_constraint
+from tercel.routing.decode._passes import (
+    CallOdds,
+    Draft,
+    Event,
+    as_request,
+    ask_yes_or_no,
+    constrained_pass,
+    form_for,
+    free_pass,
+    is_constrained,
+    with_repairs,
+)
+from tercel.routing.decode._speaking import Speaker
+
+__all__ = [
+    "CallOdds",
+    "Draft",
+    "Event",
+    "Speaker",
+    "as_request",
+    "ask_yes_or_no",
+    "constrained_pass",
+    "form_for",
+    "free_pass",
+    "is_constrained",
+    "value_constraint",
+    "with_repairs",
+    "write_calls_for",
+]
