@@ -1,5 +1,7 @@
 import json
+import queue
 import runpy
+import threading
 
 import pytest
 
@@ -112,3 +114,20 @@ def test_a_turn_that_is_stopped_after_a_call_is_remembered(tercel, script, keys)
     keys("Add them up", "Well?")
     outcome = tercel(*CHAT, "--steps", "3")
     assert (outcome.out, outcome.err.count("> add")) == ("It was 213.\n", 1)
+
+
+def test_the_router_is_prepared_in_the_background_before_the_first_line(tercel, monkeypatch):
+    prepared, may_end = queue.SimpleQueue(), threading.Event()
+
+    def prepare(_router, tools):
+        prepared.put([tool.name for tool in tools])
+        may_end.wait(60)
+
+    def read(_prompt):
+        assert "add" in prepared.get(timeout=60) and not may_end.is_set()
+        may_end.set()
+        raise EOFError
+
+    monkeypatch.setattr("tercel.Router.prepare", prepare)
+    monkeypatch.setattr("builtins.input", read)
+    assert (tercel(*CHAT).code, may_end.is_set()) == (0, True)

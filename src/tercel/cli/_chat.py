@@ -18,9 +18,14 @@ from tercel.cli._options import RouterOptions
 from tercel.cli._setup import Setup, TurnOptions
 from tercel.cli._streams import read_stdin_lines
 from tercel.cli._terminal import Terminal
+from tercel.errors import TercelConfigError, TercelError
 
 _LEAVING = f"{'Ctrl-Z and Enter' if sys.platform == 'win32' else 'Ctrl-D'} or /exit leaves."
-_HELP = f"/clear forgets the conversation, Ctrl-C stops a turn, and {_LEAVING}"
+_WRONG = '/wrong name(city="Oslo") or /wrong none'
+_HELP = (
+    f"/right saves the last decision as a case, and {_WRONG} corrects it.\n"
+    f"/clear forgets the conversation, Ctrl-C stops a turn, and {_LEAVING}"
+)
 _TOO_LONG = ("E_CONTEXT_OVERFLOW", "E_LIMIT")
 
 
@@ -37,7 +42,7 @@ def chat(
 ) -> None:
     """Hold a conversation, one request a line.
 
-    /clear forgets the conversation, Ctrl-C stops a turn, and /exit leaves.
+    /right and /wrong mark a decision, /clear forgets the conversation, and /exit leaves.
     """
     with Setup(turn, options, remote, session).conversation(terminal) as conversation:
         try:
@@ -57,6 +62,9 @@ def _converse(conversation: Conversation) -> None:
         for line in map(str.strip, lines):
             if line in ("/exit", "/quit"):
                 break
+            if line.partition(" ")[0] in ("/right", "/wrong"):
+                has_failed |= not _mark(conversation, line)
+                continue
             try:
                 result = _hear(conversation, line)
             except KeyboardInterrupt as stop:
@@ -79,6 +87,18 @@ def _cut_an_import(stop: KeyboardInterrupt) -> bool:
     """A package such as numpy cannot be imported again after that, so no later turn would work."""
     frames = traceback.walk_tb(stop.__traceback__)
     return any(frame.f_code.co_name == "<module>" for frame, _ in frames)
+
+
+def _mark(conversation: Conversation, line: str) -> bool:
+    command, _, correction = line.partition(" ")
+    try:
+        if (command == "/wrong") != bool(correction):
+            raise TercelConfigError(f"write /right alone, {_WRONG}.", code="E_USAGE")
+        conversation.mark(correction or None)
+    except TercelError as error:
+        conversation.terminal.fail(error.info)
+        return False
+    return True
 
 
 def _hear(conversation: Conversation, line: str) -> AgentResult | None:

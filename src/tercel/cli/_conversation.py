@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from tercel._runtime import spawn
@@ -20,7 +21,9 @@ from tercel.agent import (
 )
 from tercel.cli._display import show_turn, showing_trace
 from tercel.cli._terminal import Terminal
-from tercel.messages import Message
+from tercel.errors import TercelConfigError
+from tercel.messages import Message, ToolCall
+from tercel.routing import format_call
 
 APPROVAL_PROMPT = "[y/N] "
 
@@ -52,6 +55,7 @@ class Conversation(ABC):
         self._explain = explain
         self._trace = trace
         self._paused: dict[str, Any] | None = None
+        self._has_turn = False
 
     @property
     def is_paused(self) -> bool:
@@ -67,7 +71,7 @@ class Conversation(ABC):
 
     def forget(self) -> None:
         self.was_blocked |= self.is_paused
-        self._paused = None
+        self._paused, self._has_turn = None, False
 
     def say(self, request: str) -> AgentResult:
         """Take a turn. Calls that waited for approval are dropped."""
@@ -77,6 +81,17 @@ class Conversation(ABC):
     def answer(self, approved: bool) -> AgentResult:
         return self._show(self._resume(self._paused or {}, approved))
 
+    def mark(self, correction: str | None) -> None:
+        """Store the last request as a case, with the calls that it made or the `correction`."""
+        if not self._has_turn:
+            raise TercelConfigError("there is no decision to mark.", hint="make a request first.")
+        calls = self._mark(correction)
+        shown = [f"{one.name}(…)" if self._is_guarded else format_call(one) for one in calls]
+        self.terminal.note(f"Saved as a case: {'; '.join(shown) or 'no call'}")
+
+    @abstractmethod
+    def _mark(self, correction: str | None) -> list[ToolCall]: ...
+
     @abstractmethod
     def _start(self, request: str) -> Events: ...
 
@@ -85,6 +100,7 @@ class Conversation(ABC):
 
     def _show(self, events: Events) -> AgentResult:
         self._paused = None  # An approval that is interrupted must not be given twice.
+        self._has_turn = False
         with showing_trace(self.terminal, self._trace):
             result = show_turn(
                 self.terminal,
@@ -93,7 +109,7 @@ class Conversation(ABC):
                 is_guarded=self._is_guarded,
                 explain=self._explain,
             )
-        self._paused = result.paused
+        self._paused, self._has_turn = result.paused, True
         self.was_blocked |= result.status == "blocked" or any(map(is_vetoed, result.calls))
         return result
 
@@ -104,7 +120,8 @@ class LocalConversation(Conversation):
         self._is_guarded = agent.engine.enforces("output")
         self._agent = agent
         self._history: list[Message] = []
-        self._progress = Progress([])
+        self._progress, self._first = Progress([]), 0  # The last turn, and where its request is.
+        self._blocked: set[int] = set()  # Where in the history a guard stopped a turn.
 
     def prepare(self) -> None:
         # If it fails, so will the first turn, which says why.
@@ -112,10 +129,22 @@ class LocalConversation(Conversation):
 
     def forget(self) -> None:
         super().forget()
-        self._history = []
+        self._history, self._blocked = [], set()
+
+    def _mark(self, correction: str | None) -> list[ToolCall]:
+        from tercel.evals import PastTurn, mark_turn
+
+        messages = self._progress.messages
+        starts = [at for at, message in enumerate(messages) if message.role == "user"]
+        if len(messages) == self._first:
+            raise TercelConfigError("the last request failed before it was read.")
+        spans = pairwise([*starts, len(messages)])
+        turns = [PastTurn(messages[start:end], start in self._blocked) for start, end in spans]
+        return mark_turn(turns, self._agent.tools, correction, guards_output=self._is_guarded)
 
     def _start(self, request: str) -> Events:
-        self._progress = Progress([*self._history])
+        self._progress, self._first = Progress([*self._history]), len(self._history)
+        self._blocked.discard(self._first)
         return (yield from open_run(self._agent, self._progress, {}).begin(request))
 
     def _resume(self, paused: dict[str, Any], approved: bool) -> Events:
@@ -131,6 +160,8 @@ class LocalConversation(Conversation):
         finally:
             if self._progress.calls:  # Also if it was stopped, or the next would make them again.
                 self._history = self._progress.messages
+        if result.status == "blocked":
+            self._blocked.add(self._first)
         if result.text and not result.paused:
             self._history = result.messages
         return result

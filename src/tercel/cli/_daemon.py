@@ -48,8 +48,7 @@ class DaemonOptions:
 
     def check(self, options: RouterOptions, **flags: object) -> None:
         """Refuse each of `flags` that was given, and each of `options` but the instructions."""
-        usual = vars(RouterOptions(instructions=options.instructions))
-        given = {name: value for name, value in vars(options).items() if value != usual[name]}
+        given = {name: value for name, value in options.given.items() if name != "instructions"}
         given |= {name: value for name, value in flags.items() if value not in (None, False)}
         for name, value in given.items():
             flag = ("--no-" if value is False else "--") + name.replace("_", "-")

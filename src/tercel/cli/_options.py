@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -86,16 +86,25 @@ class RouterOptions:
         Path | None,
         typer.Option(metavar="FILE", help="Append each decision to FILE, for --model replay:FILE."),
     ] = None
+    learned: Annotated[
+        Path | None, typer.Option(metavar="FILE", help='Route with what "tercel learn" wrote.')
+    ] = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        usual = vars(RouterOptions())
+        return {name: value for name, value in vars(self).items() if value != usual[name]}
 
     def router(self) -> Router:
-        return Router(**vars(self))
+        return Router(**self.given)
 
     def agent(
         self, tools: Registry, steps: int = 1, *, ask: bool = False, memory: Memory | None = None
     ) -> Agent:
         require_runnable(tools)
         asking = [guards.ask()] if ask else []
-        return Agent(tools, max_steps=steps, memory=memory, call_orbitals=asking, **vars(self))
+        return Agent(tools, max_steps=steps, memory=memory, call_orbitals=asking, **self.given)
 
 
 def load_registry(files: Iterable[Path] | None) -> Registry:

@@ -30,7 +30,7 @@ from tercel.cli._terminal import Terminal
 from tercel.client import require_id
 from tercel.errors import CallError, ErrorInfo, TercelConfigError
 from tercel.evals import as_local, is_cut_answer, read_call, read_usage
-from tercel.messages import CallResult, Message, TextDelta, Usage, as_messages
+from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage, as_messages
 from tercel.routing import format_call
 from tercel.tools import Registry, execute, render_result
 
@@ -42,6 +42,7 @@ class Session:
     Attributes:
         tools: those that run in this process.
         id: `None` until the daemon has stored something.
+        position: that of the last turn, if it is stored.
     """
 
     client: sdk.HawkClient
@@ -50,6 +51,7 @@ class Session:
     ask: bool
     instructions: str | None
     id: str | None = None
+    position: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,7 @@ class RemoteTurn:
         return self._events(lambda: client.answer_approval_stream(approval_id, approved))
 
     def _events(self, open_stream: Callable[[], sdk.StreamReader]) -> Steps:
-        started, self._usage = time.perf_counter(), Usage()
+        started, self._usage, self._session.position = time.perf_counter(), Usage(), None
         try:
             result = yield from self._follow(open_stream())
         except sdk.HawkAPIError as error:
@@ -152,6 +154,7 @@ class RemoteTurn:
                     session.id = stream.session_id
                 raise
             reply = self._reply = stream.collect()
+        session.position = reply.position
         for call in reply.calls:  # A reply that is fetched again comes without its events.
             if call.id not in self._calls:
                 self._record(call)
@@ -274,6 +277,13 @@ class RemoteConversation(Conversation):
     def forget(self) -> None:
         super().forget()
         self._session.id = None
+
+    def _mark(self, correction: str | None) -> list[ToolCall]:
+        session = self._session
+        if session.id is None or session.position is None:
+            raise TercelConfigError("the last turn failed, so it cannot be marked.")
+        calls = session.client.mark(session.id, session.position, correction, tools=session.tools)
+        return list(map(read_call, calls))
 
     def _start(self, request: str) -> Events:
         self._turn = RemoteTurn(self._session)

@@ -38,6 +38,7 @@ from tercel.wire.hawk import (
     CreateSessionRequest,
     HealthResponse,
     LinkRequest,
+    MarkRequest,
     MemoryEdge,
     MemoryGraph,
     MemoryNode,
@@ -50,6 +51,7 @@ from tercel.wire.hawk import (
     SessionDetail,
     SessionSummary,
     StatsResponse,
+    ToolCall,
     UpdateSessionRequest,
     WireModel,
 )
@@ -282,6 +284,20 @@ def update_session(
     return read(SessionDetail, (yield from self._json(call)))
 
 
+def mark(
+    self: BaseClient,
+    session_id: str,
+    position: int,
+    calls: str | Sequence[Mapping[str, Any]] | None = None,
+    *,
+    tools: Iterable[ToolLike] | None = None,
+) -> Flow[list[ToolCall]]:
+    """Store the turn at a reply's `position` as a case, with the right `calls` or else its own."""
+    offered = chat_request("", {"tools": tools}).tools
+    body = build(MarkRequest, session_id=session_id, position=position, calls=calls, tools=offered)
+    return [read(ToolCall, one) for one in (yield from self._json(Call("POST", "/v1/marks", body)))]
+
+
 def messages(
     self: BaseClient, session_id: str, offset: int = 0, limit: int = 50
 ) -> Flow[PaginatedResponse[Message]]:
@@ -457,6 +473,7 @@ class HawkClient(BaseClient):
     create_session = blocking(create_session)
     session = blocking(session)
     update_session = blocking(update_session)
+    mark = blocking(mark)
     messages = blocking(messages)
     delete_session = blocking(delete_session)
     stats = blocking(stats)
@@ -497,6 +514,7 @@ class AsyncHawkClient(BaseClient):
     create_session = awaiting(create_session)
     session = awaiting(session)
     update_session = awaiting(update_session)
+    mark = awaiting(mark)
     messages = awaiting(messages)
     delete_session = awaiting(delete_session)
     stats = awaiting(stats)

@@ -18,14 +18,18 @@ from tercel.evals._statistics import Bin, Estimate, Share
 from tercel.evals._summary import Confusion, Outcome, Summary, summarise
 
 if TYPE_CHECKING:
+    from tercel.evals._marks import PastTurn as PastTurn
+    from tercel.evals._marks import mark_turn as mark_turn
+    from tercel.evals._marks import marks_file
     from tercel.evals._remote import RemoteRouter as RemoteRouter
     from tercel.evals._remote import as_local as as_local
     from tercel.evals._remote import is_cut_answer as is_cut_answer
     from tercel.evals._remote import read_call as read_call
     from tercel.evals._remote import read_usage as read_usage
-else:  # These need the daemon's client, which is slow to import.
+else:  # These need the daemon's client or the database's library, which are slow to import.
     _REMOTE = ("RemoteRouter", "as_local", "is_cut_answer", "read_call", "read_usage")
-    __getattr__ = lazy_getattr(__name__, dict.fromkeys(_REMOTE, "_remote"))
+    _MARKS = dict.fromkeys(("PastTurn", "mark_turn", "marks_file"), "_marks")
+    __getattr__ = lazy_getattr(__name__, dict.fromkeys(_REMOTE, "_remote") | _MARKS)
 
 __all__ = [
     "BFCL_CATEGORIES",
@@ -51,6 +55,7 @@ __all__ = [
     "load_bfcl",
     "load_cases",
     "load_run",
+    "marks_file",
     "sample",
     "summarise",
 ]

@@ -12,6 +12,7 @@ from tercel.storage._database import (
     read_url,
 )
 from tercel.storage._journal import Journal
+from tercel.storage._marks import drop_marks, marks_file, put_mark
 from tercel.storage._memory import (
     SUPERSEDES,
     Change,
@@ -54,14 +55,17 @@ __all__ = [
     "Turns",
     "batches",
     "data_dir",
+    "drop_marks",
     "fold",
     "is_in_memory",
     "key_terms",
     "labels",
+    "marks_file",
     "names",
     "open_engine",
     "prepare_sqlite",
     "private_file",
+    "put_mark",
     "read_url",
     "strings_in",
     "terms",

@@ -7,6 +7,7 @@ import re
 import time
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import groupby
@@ -15,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 import sqlalchemy as sa
 
 from tercel.storage._database import Database, upsert
+from tercel.storage._marks import drop_marks
 from tercel.storage._tables import keys, messages, pauses, sessions, traces, usage
 from tercel.wire.hawk import is_valid_id
 
@@ -229,12 +231,12 @@ class Sessions:
                     found.append(Trace(name, title, at, first.data["content"]))
         return found
 
-    def erase(self, turns: Iterable[Trace], has_fact: Callable[[str], bool]) -> None:
+    def erase(self, turns: Collection[Trace], has_fact: Callable[[str], bool]) -> None:
         """Take the texts and values out of `turns`, and out of all that was made from them.
 
-        What stays of a turn is who spoke, and which tools ran.
+        What stays of a turn is who spoke, and which tools ran. Its session's marks go.
         """
-        with self._database.write() as connection:
+        with self._removing({turn.session_id for turn in turns}) as connection:
             for session_id, group in groupby(turns, lambda turn: turn.session_id):
                 _erase(connection, session_id, list(group), has_fact)
         self._database.scrub_soon()
@@ -247,10 +249,10 @@ class Sessions:
             add_usage(connection, model, requests, tokens_in, tokens_out, tool_calls)
 
     def delete(self, session_id: str) -> bool:
-        """Remove a session and all of its text, and say whether there was one."""
+        """Remove a session with all of its text and marks, and say whether there was one."""
         if not is_valid_id(session_id):
             return False
-        with self._database.write() as connection:
+        with self._removing([session_id]) as connection:
             found = connection.execute(sessions.delete().where(sessions.c.id == session_id))
             is_its = keys.c.session_id == session_id
             connection.execute(keys.delete().where(is_its, ~keys.c.is_spent))
@@ -290,6 +292,14 @@ class Sessions:
             count, said, called = connection.execute(totals).one()
             rows = connection.execute(spent.order_by(usage.c.day, usage.c.model)).all()
         return Stats(count, said or 0, called or 0, [Spent(*row) for row in rows])
+
+    @contextmanager
+    def _removing(self, session_ids: Collection[str]) -> Iterator[sa.Connection]:
+        """A write that takes these sessions' marks with it."""
+        drop_marks(session_ids)  # First, so that after a failure it can all be done again.
+        with self._database.write() as connection:
+            yield connection
+        drop_marks(session_ids)  # Any that was made meanwhile.
 
 
 def add_usage(connection: sa.Connection, model: str, *amounts: int) -> None:

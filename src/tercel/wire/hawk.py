@@ -197,6 +197,7 @@ class ChatResponse(WireModel):
         error: with the status `error`, the fault of the call that ended the turn.
         calls: the calls that the daemon ran.
         trimmed: how many earlier messages did not fit the model's context.
+        position: in the session, of one of this turn's messages.
     """
 
     session_id: str = ""
@@ -214,6 +215,7 @@ class ChatResponse(WireModel):
     approval_id: Maybe[str] = None
     guards: list[GuardRecord] = Field(default_factory=list)
     trimmed: int = 0
+    position: Maybe[int] = None
 
 
 class HealthResponse(WireModel):
@@ -345,6 +347,20 @@ class ApprovalRequest(WireModel):
     """The answer to an approval: all of its calls, none, or those with the listed ids."""
 
     approved: StrictBool | list[str]
+
+
+class MarkRequest(WireModel):
+    """The right `calls` for the turn that has the message at `position`; by default, its own.
+
+    As text, they are written as in Python. `tools` are the client's, as in a chat.
+    """
+
+    model_config = ConfigDict(extra="forbid")  # Or a misspelt `calls` would mark the turn right.
+
+    session_id: str
+    position: StrictInt
+    calls: Maybe[list[ToolCall] | str] = None
+    tools: Maybe[list[ToolSchema]] = None
 
 
 class ErrorResponse(WireModel):

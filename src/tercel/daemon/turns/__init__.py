@@ -15,6 +15,7 @@ from tercel.daemon.turns._run_turn import run_turn as run_turn
 from tercel.daemon.turns._session_turn import SessionTurn as SessionTurn
 from tercel.daemon.turns._session_turn import new_session_id as new_session_id
 from tercel.daemon.turns._session_turn import no_session as no_session
+from tercel.daemon.turns._transcript import from_stored as from_stored
 from tercel.daemon.turns._transcript import from_wire as from_wire
 from tercel.daemon.turns._transcript import to_wire as to_wire
 

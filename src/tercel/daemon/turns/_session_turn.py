@@ -240,6 +240,7 @@ class SessionTurn:
             raise failure  # It came to nothing, and is undone.
         record = self._record(setting, result, is_new, may_have_acted=has_acted)
         reply = {"session_id": hold.session.id, **result.reply}
+        reply["position"] = hold.session.message_count + len(setting.closing)
         reply["calls"] = [*setting.untold, *reply["calls"]]
         if record.pause and record.pause.kind == "approval":
             reply["approval_id"] = record.pause.id

@@ -39,6 +39,16 @@ def to_stored(message: Message, failed: Collection[str]) -> Data:
     return {"role": message.role, "content": message.content, **present}
 
 
+def from_stored(data: Data) -> Message:
+    return Message(
+        data["role"],
+        data["content"],
+        calls=tuple(map(read_call, data.get("calls", ()))),
+        call_id=data.get("call_id"),
+        untrusted=data.get("untrusted", False),
+    )
+
+
 @dataclass
 class SessionWindow(Window):
     """A session's history, as far back as a turn needs it, and what the model is shown of that.
@@ -111,14 +121,7 @@ def _as_history(stored: Sequence[Data], offset: int) -> Iterator[tuple[int, Mess
     roles = ["", *(data["role"] for data in stored), "user"]
     for index, data in enumerate(stored):
         if not data.get("note") or roles[index] == roles[index + 2] == "user":
-            message = Message(
-                data["role"],
-                data["content"],
-                calls=tuple(map(read_call, data.get("calls", ()))),
-                call_id=data.get("call_id"),
-                untrusted=data.get("untrusted", False),
-            )
-            yield offset + index, message
+            yield offset + index, from_stored(data)
 
 
 def unanswered(messages: Sequence[Message]) -> list[ToolCall]:

@@ -65,7 +65,7 @@ async def web_file(request: Request, name: str) -> Response:
 async def describe_agent(request: Request) -> Response:
     """The agent's own tools, and whether output orbitals check what a person is shown."""
     engine = daemon_of(request).agent.engine
-    shown = ("name", "description", "side_effects", "examples")
+    shown = ("name", "description", "parameters", "side_effects", "examples")
     return JsonReply(
         {
             "tools": [{name: getattr(tool, name) for name in shown} for tool in engine.tools],

@@ -142,6 +142,7 @@ export class Conversation {
     if (last?.cutShort && session.running) last.begin();
     else if (approval) this.#offer(last, approval);
     else if (last?.cutShort) this.#offerAnew(last, last.cutShort);
+    else this.#offerMark(last);
   }
 
   /** The whole turns among the last messages before `end`. */
@@ -155,7 +156,7 @@ export class Conversation {
       if (!page.has_more) break;
     }
     const start = offset && Math.max(data.findIndex((message) => message.role === "user"), 0);
-    return { offset: offset + start, turns: Turn.from(data.slice(start)) };
+    return { offset: offset + start, turns: Turn.from(data.slice(start), offset + start) };
   }
 
   #prepend({ offset, turns }) {
@@ -244,6 +245,10 @@ export class Conversation {
     turn.ask(approval, (approved) => this.isRunning || this.#answer(turn, approval, approved));
   }
 
+  #offerMark(turn) {
+    turn?.offerMark((position, calls) => post("marks", { session_id: this.id, position, calls }));
+  }
+
   /** Resolves to the failure, if there is one. The conversation is running until `#end`. */
   async #play(turn, path, body, idempotencyKey) {
     const run = (this.#run = { controller: new AbortController() });
@@ -270,6 +275,7 @@ export class Conversation {
         const [approval] = await get("approvals", { session_id: this.id });
         if (approval?.id === reply.approval_id) this.#offer(turn, approval);
       }
+      this.#offerMark(turn);
       announce(spoken(reply));
       return null;
     } catch (error) {

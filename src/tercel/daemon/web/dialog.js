@@ -26,6 +26,7 @@ export function confirmed({ title, text, fields, verb, kind = "danger", act }) {
     );
     if (await attempt) dialog.close();
   };
+  byId("dialog-form").oninput = () => fill(fault);
   byId("dialog-no").onclick = () => dialog.close();
   dialog.showModal();
   return new Promise((resolve) => {

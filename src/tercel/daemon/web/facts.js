@@ -34,7 +34,7 @@ export async function eraseFact(node) {
   const earlier = versions.filter(({ id }) => id !== node.id).length;
   const what = `“${nameOf(node)}”${earlier ? ` and ${count(earlier, "earlier version")}` : ""}`;
   const box = html("input", { type: "checkbox" });
-  const offer = `Also delete the ${count(turns.length, "turn")} that told it`;
+  const offer = `Also delete the ${count(turns.length, "turn")} that told it, and the marks of those chats`;
   const told = turns.map(({ name, prompt }) => {
     const said = html("bdi", null, shorten(prompt, MAX_PROMPT_CHARACTERS));
     const isTitle = prompt.startsWith(name.replace(/…$/, ""));

@@ -27,6 +27,8 @@ export function explain(error) {
       const text = "It was answered or withdrawn somewhere else.";
       return { title: "That approval was no longer waiting", text, tone: "warn" };
     }
+    case "E_BAD_CASE":
+      return { title: "That call does not fit its tool", text: said, tone: "warn" };
     case "E_NOT_FOUND":
       return { title: "That node is gone", text: "It was forgotten somewhere else.", tone: "warn" };
     default:

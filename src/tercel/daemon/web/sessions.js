@@ -112,7 +112,7 @@ export class Sessions {
   async #delete(id, name) {
     const isDeleted = await confirmed({
       title: "Delete this session?",
-      text: `“${name}” and all of its messages will be gone for good.`,
+      text: `“${name}” and all of its messages and marks will be gone for good.`,
       verb: "Delete",
       act: () => remove(`sessions/${id}`).catch(unlessGone),
     });

@@ -4,6 +4,7 @@ import { approvalForm, typedButton } from "./approval.js";
 import { callCard } from "./call.js";
 import { fill, html, icon } from "./dom.js";
 import { count } from "./format.js";
+import { markControls } from "./mark.js";
 import { explain, notice } from "./notice.js";
 import { verdictList } from "./verdicts.js";
 
@@ -20,6 +21,7 @@ export class Turn {
   #approval = html("div");
   #foot = html("div", { class: "turn-foot" });
   #failure = html("div");
+  #marking = html("div", { class: "marking" });
 
   constructor(prompt) {
     this.prompt = prompt;
@@ -29,18 +31,19 @@ export class Turn {
       html("h2", { class: "unseen" }, "You"),
       html("p", { class: "prompt", dir: "auto" }, prompt),
       html("h2", { class: "unseen" }, "Agent"),
-      [this.#cards, this.#text, this.#approval, this.#foot, this.#failure],
+      [this.#cards, this.#text, this.#approval, this.#foot, this.#failure, this.#marking],
     );
   }
 
-  /** The turns that stored `messages` make. */
-  static from(messages) {
+  /** The turns that stored `messages` make, the first of which is at `offset`. */
+  static from(messages, offset) {
     const turns = [];
-    for (const message of messages) {
+    for (const [index, message] of messages.entries()) {
       const isPrompt = message.role === "user";
       if (isPrompt || !turns.length) turns.push(new Turn(isPrompt ? message.content : ""));
       if (!message.status) continue;
-      turns.at(-1).settle({ ...message, response: message.content, tool_calls: message.tool_use });
+      const { content, tool_use } = message;
+      turns.at(-1).settle({ ...message, response: content, tool_calls: tool_use, position: offset + index });
     }
     return turns;
   }
@@ -68,6 +71,7 @@ export class Turn {
     this.#approval.firstChild?.setAttribute("disabled", "");
     fill(this.#failure);
     fill(this.#text);
+    fill(this.#marking);
     this.#drawCalls();
     this.#drawFoot();
   }
@@ -106,6 +110,14 @@ export class Turn {
   ask(approval, answer) {
     fill(this.#approval, approvalForm(approval.calls, this.#about(), answer));
     this.#drawEnd();
+  }
+
+  /** Offer to mark the decision. `store` gets the turn's position, and the right calls or null. */
+  offerMark(store) {
+    const { status, position } = this.#reply;
+    if (!status || this.cutShort || this.isAsking || (status === "blocked" && !this.hasCalls)) return;
+    const [firstCall] = this.#calls.values();
+    fill(this.#marking, markControls((calls) => store(position, calls), firstCall));
   }
 
   /** Answer the approval if `text` is a yes or a no, and say whether it was. */
