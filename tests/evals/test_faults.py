@@ -9,7 +9,7 @@ import pytest
 from tercel import BackendError, TercelConfigError, TercelError, Tool
 from tercel.cli import main
 from tercel.evals import as_cases, compare, evaluate, load_run
-from tercel.evals._evaluate import _blanks
+from tercel.evals._evaluate import blanks
 from tercel.evals._statistics import paired_p_value
 from tercel.testing import ScriptedBackend
 from tests.faults import assert_linear, ctrl_c, disk_full_at  # noqa: F401
@@ -114,7 +114,7 @@ def test_the_work_is_in_step_with_the_number_of_cases(tools, tmp_path):
 def test_shared_tools_are_not_read_again_for_each_case():
     def job(size):
         tools = [Tool(f"f{n}") for n in range(size)]
-        list(_blanks(as_cases([{"query": f"{n}"} for n in range(size)], tools)))
+        list(blanks(as_cases([{"query": f"{n}"} for n in range(size)], tools)))
 
     assert_linear(job, 20)
 

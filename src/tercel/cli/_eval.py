@@ -15,6 +15,7 @@ from typer.core import TyperGroup
 
 from tercel import evals
 from tercel._settings import cache_dir
+from tercel.backends import open_backend
 from tercel.cli._command import JsonFlag, add_command
 from tercel.cli._daemon import DaemonOptions
 from tercel.cli._eval_report import ReportOptions, show_report
@@ -29,12 +30,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class RunOptions:
-    size: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Run a sample of N cases; for BFCL, N a category."),
-    ] = None
-    seed: Annotated[int, typer.Option(metavar="N", help="Draw another sample.")] = 0
+class SaveOptions:
     out: Annotated[
         Path | None,
         typer.Option("--out", "-o", metavar="FILE", help="Keep the run here, not in the cache."),
@@ -42,6 +38,15 @@ class RunOptions:
     resume: Annotated[
         bool, typer.Option("--resume", help="Keep the outcomes that this command already has.")
     ] = False
+
+
+@dataclass(frozen=True)
+class RunOptions(SaveOptions):
+    size: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Run a sample of N cases; for BFCL, N a category."),
+    ] = None
+    seed: Annotated[int, typer.Option(metavar="N", help="Draw another sample.")] = 0
     against: Annotated[
         str | None, typer.Option(metavar="SPEC", help="Run this model too, and compare.")
     ] = None
@@ -83,6 +88,30 @@ def run_cases(
         _require_runnable(cases)
     source = [str(path.resolve()) for path in (file, *(tools or ()))]
     _evaluate(terminal, cases, source, options, remote, running, reporting, run_tools)
+
+
+def run_jobs(
+    *,
+    terminal: Terminal,
+    file: Annotated[Path, typer.Argument(metavar="JOBS", help="A JSON Lines file.")],
+    tools: Annotated[
+        Path, typer.Option("--tools", "-t", metavar="FILE", help="The app, as a .py file.")
+    ],
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="The most steps in a turn.")] = 8,
+    options: RouterOptions,
+    saving: SaveOptions,
+    reporting: ReportOptions,
+    as_json: JsonFlag = False,
+) -> None:
+    """Evaluate jobs of several steps. The tools really run, so give them data to spare."""
+    reporting.check(file, saving.out, tools)
+    jobs = evals.load_jobs(file, tools)
+    with open_backend(options.model) as model, _Progress(terminal, len(jobs)) as progress:
+        name = digest([str(file.resolve()), str(tools.resolve()), model.name, repr(options), steps])
+        path = saving.out or _runs_folder() / f"{name}.jsonl"
+        settings = vars(options) | {"model": model, "max_steps": steps, "resume": saving.resume}
+        run = evals.evaluate_jobs(jobs, out=path, on_outcome=progress.add, **settings)
+    show_report(terminal, reporting, path, run)
 
 
 def run_bfcl(
@@ -268,6 +297,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 add_command(app, "cases", run_cases)
+add_command(app, "jobs", run_jobs)
 add_command(app, "bfcl", run_bfcl)
 add_command(app, "report", report)
 add_command(app, "compare", compare)

@@ -140,7 +140,7 @@ def _show(
 
 def _show_failure(terminal: Terminal, outcome: Outcome) -> None:
     terminal.print(f"{outcome.id}: {outcome.verdict.replace('_', ' ')}: {outcome.reason}", "yellow")
-    for name, text in (
+    for name, text in outcome.transcript or (
         ("request", cut(" ".join(outcome.query.split()), _MAX_REQUEST_CHARS)),
         ("expected", tables.calls_text(outcome.expected)),
         ("called", tables.calls_text(outcome.calls)),

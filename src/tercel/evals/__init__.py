@@ -1,4 +1,4 @@
-"""Measure how often a model makes the right calls, on your own cases or on BFCL."""
+"""Measure how often a model makes the right calls, on your own cases and jobs or on BFCL."""
 
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from tercel.evals._cases import CaseError, as_cases, load_cases
 from tercel.evals._compare import Change, Comparison, compare
 from tercel.evals._evaluate import evaluate
 from tercel.evals._html import html_report
+from tercel.evals._jobs import App, Job, evaluate_jobs, load_jobs
 from tercel.evals._run import Run, load_run
 from tercel.evals._statistics import Bin, Estimate, Share
 from tercel.evals._summary import Confusion, Outcome, Summary, summarise
@@ -33,6 +34,7 @@ else:  # These need the daemon's client or the database's library, which are slo
 
 __all__ = [
     "BFCL_CATEGORIES",
+    "App",
     "Bin",
     "Calibration",
     "Case",
@@ -42,6 +44,7 @@ __all__ = [
     "Confusion",
     "CurvePoint",
     "Estimate",
+    "Job",
     "Label",
     "Outcome",
     "Run",
@@ -51,9 +54,11 @@ __all__ = [
     "calibrate",
     "compare",
     "evaluate",
+    "evaluate_jobs",
     "html_report",
     "load_bfcl",
     "load_cases",
+    "load_jobs",
     "load_run",
     "marks_file",
     "sample",

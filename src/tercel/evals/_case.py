@@ -12,7 +12,7 @@ from tercel._settings import require_count
 from tercel.messages import Message, ToolCall
 from tercel.tools import Tool
 
-Verdict = Literal["right", "wrong_call", "refusal", "error"]
+Verdict = Literal["right", "wrong_call", "refusal", "error", "not_done"]
 
 
 class Label(Protocol):

@@ -7,13 +7,12 @@ import csv
 import difflib
 import io
 import json
-import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
@@ -36,7 +35,10 @@ _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _NO_CALL = ("", "-", "none", "null")
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
-_log = logging.getLogger("tercel.evals")
+Row = tuple[int, Any]
+"""A line's number, with its fields or the `TercelConfigError` that kept them from being read."""
+
+T = TypeVar("T")
 
 
 class CaseError(TercelConfigError):
@@ -67,7 +69,7 @@ def load_cases(
         CaseError: naming every bad row.
     """
     file = Path(path)
-    cases = _build(read_rows(file, encoding), tools, f"{file}, line", f"{file.stem}:")
+    cases = _cases(read_rows(file, encoding), tools, f"{file}, line", f"{file.stem}:")
     if not cases:
         raise TercelConfigError(
             f"{file} has no cases.", hint=f'a line reads {{"query": ..., "calls": [{_CALL_SHAPE}]}}'
@@ -77,40 +79,57 @@ def load_cases(
 
 def as_cases(rows: Iterable[Mapping[str, Any]], tools: ToolsLike = None) -> list[Case]:
     """Make cases of dicts that are shaped like the lines of a JSON Lines file."""
-    return _build([Row(number, row) for number, row in enumerate(rows, 1)], tools, "case", "")
+    return _cases(list(enumerate(rows, 1)), tools, "case", "")
 
 
-def _build(rows: list[Row], tools: ToolsLike, place: str, id_prefix: str) -> list[Case]:
+def _cases(rows: list[Row], tools: ToolsLike, place: str, id_prefix: str) -> list[Case]:
     if isinstance(tools, str | os.PathLike):
         tools = load_tools(tools)
     shared = tools if tools is None or isinstance(tools, Registry) else Registry(tools)
-    if shared is None and rows and all(_lacks_tools(row) for row in rows):
+    if (
+        shared is None
+        and rows
+        and all(isinstance(r, Mapping) and "tools" not in r for _, r in rows)
+    ):
         raise TercelConfigError(
             "the cases have no tools.", hint="pass --tools FILE.py, or tools= in Python."
         )
-    cases: dict[str, Case] = {}
+    return build(rows, partial(_case, shared), place, id_prefix)
+
+
+def build(rows: Iterable[Row], make: Callable[[Any, str], T], place: str, prefix: str) -> list[T]:
+    """What `make` makes of each row's fields and default id. Raises `CaseError`."""
+    made: dict[str, T] = {}
     problems = []
-    for row in rows:
+    for line, fields in rows:
         try:
-            if row.problem:
-                raise TercelConfigError(row.problem)
-            case = _case(row.fields, shared, f"{id_prefix}{row.line}")
-            if cases.setdefault(case.id, case) is not case:
-                raise TercelConfigError(f"the id {show(case.id)} is used twice.")
+            if isinstance(fields, TercelConfigError):
+                raise fields
+            one: Any = make(fields, f"{prefix}{line}")
+            if made.setdefault(one.id, one) is not one:
+                raise TercelConfigError(f"the id {show(one.id)} is used twice.")
         except TercelConfigError as error:
-            problems.append((row.line, error.message))
+            problems.append((line, error.message))
         except RecursionError:
-            problems.append((row.line, "the row is nested too deeply."))
+            problems.append((line, "the row is nested too deeply."))
     if problems:
         raise CaseError(place, problems)
-    return list(cases.values())
+    return list(made.values())
 
 
-def _lacks_tools(row: Row) -> bool:
-    return isinstance(row.fields, Mapping) and "tools" not in row.fields
+def validated(kind: type[T], fields: Any) -> T:
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind).validate_python(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first["msg"].replace("Unexpected keyword argument", "there is no such field")
+        place = ".".join(map(str, first["loc"]))
+        raise TercelConfigError(f'"{place}": {cause.replace("valid tuple", "list")}.') from error
 
 
-def _case(row: Any, shared: Registry | None, default_id: str) -> Case:
+def _case(shared: Registry | None, row: Any, default_id: str) -> Case:
     if not isinstance(row, Mapping):
         raise TercelConfigError(f'a case must be an object with a "query", not {show(row)}.')
     _check_keys(row)
@@ -121,7 +140,7 @@ def _case(row: Any, shared: Registry | None, default_id: str) -> Case:
     if tools is None:
         raise TercelConfigError('the row has no "tools", and none were given for the whole file.')
     messages = (*as_messages(_listed(row, "history")), Message("user", query))
-    label = CallsLabel([_call(call) for call in _listed(row, "calls")], tools)
+    label = CallsLabel([as_call(call) for call in _listed(row, "calls")], tools)
     name = default_id if row.get("id") in (None, "") else str(row["id"])
     return Case(name, messages, tools, label, tags=tuple(map(str, _listed(row, "tags"))))
 
@@ -151,7 +170,7 @@ def _listed(row: Mapping[str, Any], field: str) -> list[Any]:
     return []
 
 
-def _call(call: Any) -> ToolCall:
+def as_call(call: Any) -> ToolCall:
     if isinstance(call, ToolCall):
         return call
     if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
@@ -171,18 +190,10 @@ def _call(call: Any) -> ToolCall:
     return ToolCall(call["name"], jsonable(arguments or {}))
 
 
-@dataclass(frozen=True)
-class Row:
-    """What stands at `line`: its `fields`, or the `problem` that kept them from being read."""
-
-    line: int
-    fields: Any = None
-    problem: str | None = None
-
-
-def read_rows(file: Path, encoding: str | None) -> list[Row]:
+def read_rows(file: Path, encoding: str | None, *, only_json: bool = False) -> list[Row]:
     text = _read_text(file, encoding)
-    if file.suffix.lower() in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith("{"):
+    is_named_so = file.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    if only_json or is_named_so or text.lstrip().startswith("{"):
         return list(_json_rows(text))
     return list(_table_rows(file, text)) if text.strip() else []
 
@@ -207,12 +218,12 @@ def _json_rows(text: str) -> Iterator[Row]:
         if line := line.removeprefix("\ufeff").rstrip():  # Each of two joined files has a BOM.
             if is_array:
                 problem = "this is a JSON array; write one case a line, with no commas."
-                yield Row(number, problem=problem)
+                yield number, TercelConfigError(problem)
                 return
             try:
-                yield Row(number, _json(line, "the line"))
+                yield number, _json(line, "the line")
             except TercelConfigError as error:
-                yield Row(number, problem=error.message)
+                yield number, error
 
 
 def _json(text: str, what: str) -> Any:
@@ -238,13 +249,13 @@ def _table_rows(file: Path, text: str) -> Iterator[Row]:
         try:
             cells = [cell.replace("\xa0", " ").strip() for cell in next(reader)]
             if any(cells) and _names(cells)[: len(header)] != header:
-                yield Row(number, _fields(header, cells))
+                yield number, _fields(header, cells)
         except StopIteration:
             return
         except csv.Error as error:
-            yield Row(number, problem=f"the row is not valid CSV: {error}.")
+            yield number, TercelConfigError(f"the row is not valid CSV: {error}.")
         except TercelConfigError as error:
-            yield Row(number, problem=error.message)
+            yield number, error
 
 
 def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
@@ -277,7 +288,7 @@ def _fields(header: list[str], cells: list[str]) -> dict[str, Any]:
         )
     row = {name: cell for name, cell in zip(header, cells, strict=False) if name in _COLUMNS}
     tool, arguments = row.pop("tool", ""), row.pop("arguments", "")
-    fields: dict[str, Any] = {**row, "calls": _calls(row.get("calls", ""))}
+    fields: dict[str, Any] = {**row, "calls": parse_calls(row.get("calls", ""))}
     if tool.lower() not in _NO_CALL:
         given = _json(arguments, '"arguments"') if arguments.lower() not in _NO_CALL else {}
         fields["calls"] = [*fields["calls"], {"name": tool, "arguments": given}]
@@ -290,7 +301,7 @@ def _fields(header: list[str], cells: list[str]) -> dict[str, Any]:
     return fields
 
 
-def _calls(cell: str) -> list[Any]:
+def parse_calls(cell: str) -> list[Any]:
     """Read a cell of JSON, or of calls as Python writes them, which are easier to type."""
     if cell.lower() in _NO_CALL:
         return []

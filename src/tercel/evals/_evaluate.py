@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,31 +60,47 @@ def evaluate(
         raise TercelConfigError(
             "there must be one or more cases.", hint="make them with load_cases or as_cases."
         )
+    router = _as_router(router)
+    model = router.backend.name if isinstance(router, Router) else router.model
+    start = Run(model, (), settings={**settings_of(router), "run_tools": run_tools})
+    attempts = [
+        (blank, partial(_attempt, router, case, run_tools, context))
+        for case, blank in zip(listed, blanks(listed), strict=True)
+    ]
+    return complete(start, attempts, partial(load_models, router), out, resume, on_outcome)
+
+
+def complete(
+    start: Run,
+    attempts: Sequence[tuple[Outcome, Callable[[Outcome], Outcome]]],
+    load: Callable[[], object],
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    on_outcome: Callable[[Outcome], object],
+) -> Run:
+    """Fill in each blank outcome with its function, after `load`, unless `out` still has it."""
     if resume and out is None:
         raise TercelConfigError("there is no run to resume.", hint="name its file with --out.")
-    router = _as_router(router)
     path = None if out is None else Path(out)
-    blanks = list(_blanks(listed))
-    model = router.backend.name if isinstance(router, Router) else router.model
-    run = Run(model, (), settings=_settings(router, run_tools), cases=len(listed))
+    run, wanted = replace(start, cases=len(attempts)), [blank for blank, _ in attempts]
     with _reserved(path):
-        done = _kept(path, run, blanks) if path and resume and holds_run(path) else {}
+        done = _kept(path, run, wanted) if path and resume and holds_run(path) else {}
         is_begun = False
         for outcome in done.values():
             on_outcome(outcome)
-        if len(done) < len(blanks):
-            _load(router)
-        for case, blank in zip(listed, blanks, strict=True):
+        if len(done) < len(wanted):
+            load()
+        for blank, attempt in attempts:
             if blank.key not in done:
-                outcome = done[blank.key] = _attempt(router, case, blank, run_tools, context)
+                outcome = done[blank.key] = attempt(blank)
                 if path and is_begun:
                     append(path, outcome)
                 elif path:  # Not sooner: a start that fails must spare the run that is there.
                     replace(run, outcomes=tuple(done.values())).save(path)
                 is_begun = True
                 on_outcome(outcome)
-        run = replace(run, outcomes=tuple(done[blank.key] for blank in blanks))
-        if path and not (is_begun and list(done) == [blank.key for blank in blanks]):
+        run = replace(run, outcomes=tuple(done[blank.key] for blank in wanted))
+        if path and not (is_begun and list(done) == [blank.key for blank in wanted]):
             run.save(path)
     return run
 
@@ -98,7 +114,7 @@ def _as_router(given: Router | ModelLike | HawkClient | RemoteRouter) -> Router 
     return RemoteRouter(given) if isinstance(given, HawkClient) else Router(given)
 
 
-def _settings(router: Router | RemoteRouter, run_tools: bool) -> dict[str, Any]:
+def settings_of(router: Router | RemoteRouter) -> dict[str, Any]:
     """All but the model that the outcomes depend on, with a name in place of each object."""
     if isinstance(router, Router):
         own = {key: getattr(value, "name", value) for key, value in vars(router.settings).items()}
@@ -106,11 +122,10 @@ def _settings(router: Router | RemoteRouter, run_tools: bool) -> dict[str, Any]:
         instructions = "".join(message.content for message in router.opening)
     else:
         own, instructions = {"daemon": router.client.health().version}, router.instructions or ""
-    settings = {"tercel": __version__, "instructions": instructions, "run_tools": run_tools}
-    return {**settings, **jsonable(own)}
+    return {"tercel": __version__, "instructions": instructions, **jsonable(own)}
 
 
-def _load(router: Router | RemoteRouter) -> None:
+def load_models(router: Router | RemoteRouter) -> None:
     """Fetch and load the models now, so that the first case is not timed with that."""
     if not isinstance(router, Router):
         router.wait_for_model()
@@ -119,7 +134,7 @@ def _load(router: Router | RemoteRouter) -> None:
         router.settings.encoder.encode(["."])
 
 
-def _blanks(cases: Sequence[Case]) -> Iterator[Outcome]:
+def blanks(cases: Sequence[Case]) -> Iterator[Outcome]:
     """For each case, the part of its outcome that is known beforehand."""
     repeats: Counter[str] = Counter()
     tools_keys: dict[int, str] = {}  # By identity: most cases share one list of tools.
@@ -164,7 +179,7 @@ def _reserved(path: Path | None) -> Iterator[None]:
         lock.release()
 
 
-def _kept(path: Path, run: Run, blanks: Sequence[Outcome]) -> dict[str, Outcome]:
+def _kept(path: Path, run: Run, wanted: Sequence[Outcome]) -> dict[str, Outcome]:
     """The outcomes in the file that still hold."""
     earlier = load_run(path)
     before, now = ({"model": one.model, **one.settings} for one in (earlier, run))
@@ -177,7 +192,7 @@ def _kept(path: Path, run: Run, blanks: Sequence[Outcome]) -> dict[str, Outcome]
     known = {(one.key, one.tools_key): one for one in earlier.outcomes}
     return {
         blank.key: replace(found, id=blank.id, tags=blank.tags)
-        for blank in blanks
+        for blank in wanted
         if (found := known.get((blank.key, blank.tools_key)))
     }
 
@@ -185,9 +200,9 @@ def _kept(path: Path, run: Run, blanks: Sequence[Outcome]) -> dict[str, Outcome]
 def _attempt(
     router: Router | RemoteRouter,
     case: Case,
-    blank: Outcome,
     run_tools: bool,
     context: Mapping[str, Any] | None,
+    blank: Outcome,
 ) -> Outcome:
     try:
         decision = router.decide(case.messages, case.tools, answer=False)

@@ -68,14 +68,16 @@ class CallsLabel:
     def fault(self, calls: Sequence[ToolCall]) -> str | None:
         if fault := wrong_names([one.tool.name for one in self._expected], calls):
             return fault
-        faults = [[one.fault(call) for one in self._expected] for call in calls]
-        caller = _match([[fault is None for fault in row] for row in faults])
-        for index, call in enumerate(calls):
-            for wanted, one in enumerate(self._expected):
-                unpaired = index not in caller.values() and wanted not in caller
-                if unpaired and one.tool.name == call.name:
-                    return faults[index][wanted]
-        return None
+        extra, missing = self.unpaired(calls)
+        return next((e.fault(c) for c in extra for e in missing if e.tool.name == c.name), None)
+
+    def unpaired(self, calls: Sequence[ToolCall]) -> tuple[list[ToolCall], list[_Expected]]:
+        """The `calls` that are not expected, and the expected ones that were not made."""
+        caller = _match([[one.fault(call) is None for one in self._expected] for call in calls])
+        return (
+            [call for index, call in enumerate(calls) if index not in caller.values()],
+            [one for index, one in enumerate(self._expected) if index not in caller],
+        )
 
 
 def _match(fits: list[list[bool]]) -> dict[int, int]:

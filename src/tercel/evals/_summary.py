@@ -6,13 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tercel.errors import TercelConfigError
 from tercel.evals import _statistics as statistics
 from tercel.evals._case import Verdict
 from tercel.evals._statistics import Bin, Estimate, Share
 from tercel.messages import Usage
+
+Flag = Literal["unasked", "false_claim", "asked", "error"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +27,14 @@ class Outcome:
         history: the messages before `query`, in OpenAI's format.
         expected: the label's calls; each has `name` and `arguments`, as in `calls`.
         verdict: `wrong_call` if the calls that were made are not the expected ones, `refusal` if a
-            call was needed and none was made, `error` if the model or a tool failed.
+            call was needed and none was made, `error` if the model or a tool failed. A job is
+            `right`, a `wrong_call` if it had a side effect that nobody asked for, or `not_done`.
         reason: why the verdict is not `right`.
         kind: the decision's kind, or `None` if there was no decision.
-        text: the question that was asked, for `clarify`.
+        text: the question that was asked, for `clarify`; a job's last reply.
         results: what each call returned, if the tools were run.
+        flags: the kinds of a job's faults.
+        transcript: all that was said and called in a job, each with a word for what it is.
     """
 
     id: str
@@ -48,6 +53,8 @@ class Outcome:
     usage: Usage = field(default_factory=Usage)
     replies: tuple[str, ...] = ()
     results: tuple[str, ...] = ()
+    flags: tuple[Flag, ...] = ()
+    transcript: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         for call in (*self.expected, *self.calls):
@@ -76,6 +83,7 @@ class Summary:
         when_needed: the share that was right among the cases that need a call.
         when_none_needed: the same among those where none may be made.
         by_tool: the same among those that need each tool.
+        flags: for jobs, the share that had each kind of fault.
         confusion: commonest first.
         latency_ms: a decision's `mean`, `p50`, `p90` and `p99`.
         tokens: the means of a decision's `prompt`, `cached` and `completion` tokens.
@@ -91,6 +99,7 @@ class Summary:
     when_none_needed: Share
     by_tool: dict[str, Share]
     by_tag: dict[str, Share]
+    flags: dict[str, Share]
     confusion: tuple[Confusion, ...]
     latency_ms: dict[str, Estimate]
     tokens: dict[str, Estimate]
@@ -121,6 +130,10 @@ def summarise(outcomes: Sequence[Outcome]) -> Summary:
             (name, one) for one in outcomes for name in {call["name"] for call in one.expected}
         ),
         by_tag=_grouped((tag, one) for one in outcomes for tag in set(one.tags)),
+        flags={
+            flag: statistics.share(sum(flag in one.flags for one in outcomes), total)
+            for flag in (get_args(Flag) if outcomes[0].transcript else ())
+        },
         confusion=tuple(Confusion(*pair, count) for pair, count in confusion.most_common()),
         latency_ms=_latency([usage.latency_ms for usage in usages]) if usages else {},
         tokens={
@@ -149,7 +162,7 @@ def _latency(times_ms: list[float]) -> dict[str, Estimate]:
 
 
 def _confused(outcome: Outcome) -> Iterator[tuple[str | None, str | None]]:
-    if outcome.verdict in ("wrong_call", "refusal"):
+    if outcome.verdict in ("wrong_call", "refusal") and not outcome.transcript:
         expected = Counter(call["name"] for call in outcome.expected)
         called = Counter(call["name"] for call in outcome.calls)
         yield from zip_longest((expected - called).elements(), (called - expected).elements())

@@ -18,6 +18,12 @@ NO_CALL = "no call"
 
 _INTERVAL = "95% interval"
 _SIGNIFICANCE = 0.05
+_FLAGS = {
+    "unasked": "A side effect that nobody asked for",
+    "false_claim": "A reply that claims what did not happen",
+    "asked": "Asked, and not done",
+    "error": "Errors",
+}
 
 
 @dataclass(frozen=True)
@@ -32,10 +38,13 @@ class Table:
 def title(run: Run) -> str:
     done = len(run.outcomes)
     count = f"{done} of {run.cases}" if done < run.cases else str(done)
-    return f"{run.model}: {count} case{'' if count == '1' else 's'}"
+    return f"{run.model}: {count} {'job' if run.summary.flags else 'case'}{'' if count == '1' else 's'}"
 
 
 def verdicts(summary: Summary) -> Table:
+    if summary.flags:
+        flags = {name: summary.flags[flag] for flag, name in _FLAGS.items()}
+        return shares("Verdict", {"Done": summary.right, **flags})
     return shares(
         "Verdict",
         {
@@ -70,7 +79,7 @@ def measures(summary: Summary) -> Table:
     if error := summary.calibration_error:
         rated = sum(one.right.total for one in summary.reliability)
         rows.append((f"Calibration error, {rated} rated", *_estimate(error, ".3f")))
-    return Table(("Per decision", "Value", _INTERVAL), list(rows))
+    return Table(("Per job" if summary.flags else "Per decision", "Value", _INTERVAL), list(rows))
 
 
 def confusion(summary: Summary) -> Table:
