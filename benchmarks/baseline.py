@@ -131,7 +131,7 @@ class ServerPeer:
             cached_tokens=reply.timings["cache_n"],
             completion_tokens=reply.usage.completion_tokens,
         )
-        return Decision("calls" if calls else "answer", calls, usage=usage)
+        return Decision("calls" if calls else "answer", calls, text=message.content, usage=usage)
 
 
 def baseline_for(spec: str, backend: Backend) -> Baseline:

@@ -38,7 +38,8 @@ class Table:
 def title(run: Run) -> str:
     done = len(run.outcomes)
     count = f"{done} of {run.cases}" if done < run.cases else str(done)
-    return f"{run.model}: {count} {'job' if run.summary.flags else 'case'}{'' if count == '1' else 's'}"
+    noun = "job" if run.summary.flags else "case"
+    return f"{run.model}: {count} {noun}{'' if count == '1' else 's'}"
 
 
 def verdicts(summary: Summary) -> Table:

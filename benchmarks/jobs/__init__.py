@@ -1,0 +1,1 @@
+"""Jobs of several steps, on small working apps."""
