@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tercel.errors import CallError, TercelConfigError
 from tercel.evals._case import digest
-from tercel.evals._cases import CaseError, _calls, as_cases
+from tercel.evals._cases import CaseError, as_cases, parse_calls
 from tercel.messages import Message, ToolCall
 from tercel.storage import marks_file as marks_file
 from tercel.storage import put_mark, strings_in
@@ -84,7 +84,7 @@ def mark_turn(
 
 def _checked(query: str, given: Correction, tools: Registry) -> list[ToolCall]:
     """The calls with the values that their tools would get. The file must be able to load them."""
-    row = {"query": query, "calls": _calls(given.strip()) if isinstance(given, str) else given}
+    row = {"query": query, "calls": parse_calls(given.strip()) if isinstance(given, str) else given}
     try:
         named = [(one["name"], one["arguments"]) for one in as_cases([row], tools)[0].label.calls]
         return [ToolCall(name, tools.get(name).coerce(arguments)) for name, arguments in named]
