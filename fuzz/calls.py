@@ -8,8 +8,8 @@ from contextlib import suppress
 from fuzz.cutting import Cut, at_random
 from tercel.errors import CallError
 from tercel.routing.parse import AnswerStream, RawCall, Reply, parse_reply
-from tercel.routing.parse._markers import MARKERS, THINK_TAGS
-from tercel.routing.parse._scanner import Scanner
+from tercel.routing.parse._calls import MARKERS, THINK_TAGS
+from tercel.routing.parse._reply import Scanner
 
 NAMES = ("f", "add", "files.read", "crm:find", "天気")
 MAX_BYTES = 200

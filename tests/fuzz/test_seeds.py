@@ -5,7 +5,7 @@ import pytest
 from fuzz import calls, streams
 from fuzz.cutting import at_random, one_by_one
 from fuzz.readers import BACKENDS, read_as_backend
-from tercel.routing.parse import AnswerStream, Reply, _strings, parse_reply
+from tercel.routing.parse import AnswerStream, Reply, _values, parse_reply
 
 
 @pytest.mark.parametrize("target", [calls, streams], ids=["calls", "streams"])
@@ -35,7 +35,7 @@ def test_the_seeds_reach_past_the_first_refusal():
     ("target", "owner", "name", "broken"),
     [
         (calls, AnswerStream, "feed", lambda self, chunk: chunk),
-        (calls, _strings, "_unescape", lambda match: match[0]),
+        (calls, _values, "_unescape", lambda match: match[0]),
         (streams, streams, "ndjson", lambda chunks: b"\n".join(chunks).split()),
     ],
     ids=["shows calls", "keeps escapes", "ends lines at cuts"],

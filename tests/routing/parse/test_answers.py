@@ -50,6 +50,13 @@ PROSE = [
     "```python\nadd(a=1, b=2)\n```\nThat adds them.",
     "```python\nadd(a, b)\n```",
     "```js\nwipe()\n```",
+    "```js\n[wipe()]",
+    "You could write ```python\n[wipe()]",
+    '```js\n{"name": "Ada"}',
+    f"For example:\n```json\n{WIPE}",
+    f"Sending ```json {WIPE}``` would erase it.",
+    f"A log:\n```text\n{WIPE}\nExit code 0\n```",
+    f"If I sent ```json\n{WIPE}\nthen the disk would be erased.",
     "Qwen writes `<tool_call>` and `</think>`.",
     f"{'A long explanation. ' * 20}\n{WIPE}",
 ]

@@ -1,7 +1,7 @@
 import pytest
 
 from tercel.errors import CallError
-from tercel.routing.parse import RawCall, Reply, parse_reply
+from tercel.routing.parse import AnswerStream, RawCall, Reply, parse_reply
 
 NAMES = {"f", "g", "uptime", "files.read", "crm:find", "get-rate", "3d", "天気"}
 F = '{"name":"f","arguments":{"x":"a"}}'
@@ -240,3 +240,14 @@ def test_a_reply_that_ends_inside_a_call_is_never_closed_for_it(text):
     with pytest.raises(CallError) as raised:
         parse_reply(text, NAMES)
     assert raised.value.code == "E_TRUNCATED"
+
+
+@pytest.mark.parametrize("chatter", ["", "Sure:\n", "On it. ", "Let me look that up ", "Okay,"])
+@pytest.mark.parametrize("name", ["json", "JSON", " json", "tool-call", "function_call", "js", "f"])
+@pytest.mark.parametrize("ending", ["", "\n", "\n``", "\n```", "<|im_end|>", "\nOne moment."])
+def test_a_json_call_is_read_in_a_fence_of_any_name_closed_or_not(chatter, name, ending):
+    for call in (F, f"[\n  {F}\n]"):
+        text = f"{chatter}```{name}\n{call}{ending}"
+
+        assert parse_reply(text, NAMES) == Reply("", (CALL_F,))
+        assert "".join(map(AnswerStream(NAMES).feed, text)) == chatter.strip()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tercel.errors import CallError
 from tercel.routing.parse import AnswerStream, RawCall, Reply, parse_reply
-from tercel.routing.parse._reader import Reader
+from tercel.routing.parse._values import Reader
 
 NAMES = ["f", "wipe", "files.read", "crm:find", "get-rate", "3d", "天気"]
 MARKERS = [

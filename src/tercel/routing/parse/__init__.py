@@ -2,14 +2,9 @@
 
 The parser is tolerant where the meaning is certain and never guesses where it is not. It knows
 the names of the tools and nothing else about them, and it evaluates nothing.
-
-From the bottom up: `_strings` and `_reader` read values; `_envelopes` and `_formats` read calls;
-`_untagged` tells a call with no tag from prose; `_scanner` walks a reply, whole or in part, for
-both `parse_reply` and `AnswerStream`.
 """
 
-from tercel.routing.parse._reply import parse_reply
-from tercel.routing.parse._stream import AnswerStream
-from tercel.routing.parse._types import RawCall, Reply
+from tercel.routing.parse._calls import RawCall
+from tercel.routing.parse._reply import AnswerStream, Reply, parse_reply
 
 __all__ = ["AnswerStream", "RawCall", "Reply", "parse_reply"]

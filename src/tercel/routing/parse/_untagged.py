@@ -3,35 +3,31 @@
 Running a tool that the model only spoke of is worse than missing a call, so a call must both
 look like one and stand where one would:
 
-- It opens the reply, or follows a short lead of prose at the start of a line or of a sentence.
-  The lead is not code, a list item or the announcement of an example.
+- It opens the reply, or follows a short lead of prose, in a code fence or at the start of a line
+  or of a sentence. The lead is not code, a list item or the announcement of an example.
 - No sentence runs on through it.
 - A bare `f(x=1)` is also how prose and code speak of a function. It must name a known tool and
   have its lines to itself, and after a lead it must end the reply.
+- A JSON call may be in a fence of any name, closed or not.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tercel.errors import CallError
-from tercel.routing.parse import _envelopes
-from tercel.routing.parse._faults import BAD_SYNTAX, TRUNCATED, truncated
-from tercel.routing.parse._formats import FENCE, GEMMA_PREFIX, NAME, read_item, skip_separator
-from tercel.routing.parse._markers import MARKER, MARKERS, Marker, unfinished_marker
-from tercel.routing.parse._reader import BARE_KEY, Reader
-from tercel.routing.parse._types import RawCall
+from tercel.routing.parse import _calls
+from tercel.routing.parse._calls import ARGUMENT_KEYS, GEMMA_PREFIX, MARKER, NAME, RawCall
+from tercel.routing.parse._values import BARE_KEY, truncated
 
-MAX_LEAD_CHARS = 300
-
-# How far past a fault to look for signs that a call was meant.
-_LOOKAHEAD_CHARS = 300
+_LOOKAHEAD_CHARS = 300  # How far past a fault to look for signs that a call was meant.
 _PHI_PREFIX = "functools"
 _CALL_LANGUAGES = ("tool_code", "tool_call", "tool_calls", "tool")
 _CODE_LANGUAGES = ("python", "py")
 _DATA_LANGUAGES = ("", "json", "jsonc", "json5", "xml", "text", "plaintext")
+_LANGUAGES = _CALL_LANGUAGES + _CODE_LANGUAGES + _DATA_LANGUAGES
 
 # The end of a line or of a sentence, but not the "1." of a list.
 _BREAK = re.compile(r"(?:\n[ \t]*|[^\d\s][.!?…][ \t]+|[:：。！][ \t]*)\Z")
@@ -42,35 +38,26 @@ _NOT_A_LEAD = re.compile(
     r"|(?i:\b(?:examples?|instance|e\.g\.|usage|syntax|like this|like so)[:,]\s*\Z)",
     re.MULTILINE,
 )
+_OPEN_FENCE = re.compile(r"`{1,2}\Z|```[ \t]*+[\w-]*+\s*+(?:\[\s*+)?\Z")
 _ARGUMENTS_START = re.compile(r"[({]|\[(?:ARGS|CALL_ID)\]")
 _KEYWORD = re.compile(rf"\(\s*+{BARE_KEY.pattern}\s*+=")
 _CLEAR_ARGUMENTS = re.compile(rf"""\(\s*+["'{{)]|{_KEYWORD.pattern}""")
 _OPEN_ARGUMENTS = re.compile(rf"\(\s*+(?:{BARE_KEY.pattern}\s*+)?\Z")
 _LINK = re.compile(r"\[[^\[\]\n]*+\]\(")
 _WHOLE_LINE_CALL = re.compile(r"(?:[^)]*+\)\]?|[^(]*\})\s*+")
-_LEFTOVERS = re.compile(r"[\s.\]}]*+")
-_SPACES_AND_QUOTES = re.compile(r"""[\s"']""")
+_LEFTOVERS = re.compile(r"(?:\s*+;)?[\s.\]}]*+")
 
-
-def _key(keys: tuple[str, ...]) -> str:
-    return rf"""[{{,]\s*+["']?(?:{"|".join(keys)})["']?\s*+:\s*+"""
-
-
-_JSON_NAME = re.compile(rf"""{_key(_envelopes.NAME_KEYS)}["']?({NAME.pattern})""")
-_JSON_ARGUMENTS = re.compile(rf"{_key(('arguments',))}|{_key(_envelopes.ARGUMENT_KEYS)}\{{")
-# How a call can open before it names a tool, as skeletons.
+_JSON_START = re.compile(r"(?:\[\s*+)?\{")
+_KEY = r"""[{,]\s*+["']?(?:%s)["']?\s*+:\s*+"""
+_JSON_NAME = re.compile(_KEY % "|".join(_calls.NAME_KEYS) + rf"""["']?({NAME.pattern})""")
+_JSON_ARGUMENTS = re.compile(rf"{_KEY % 'arguments'}|{_KEY % '|'.join(ARGUMENT_KEYS)}\{{")
+# How a call can open before it names a tool, without its spaces and quotes.
 _JSON_OPENINGS = (
-    *(f"{{{key}:{{" for key in _envelopes.ARGUMENT_KEYS),
-    *(f"{{{key}:{start}name:" for key in _envelopes.WRAPPER_KEYS for start in ("{", "[{")),
+    *(f"{{{key}:{{" for key in ARGUMENT_KEYS),
+    *(f"{{{key}:{start}name:" for key in _calls.WRAPPER_KEYS for start in ("{", "[{")),
     "{type:function,function:{name:",
     "{tool_calls:",
 )
-
-
-@dataclass(frozen=True)
-class Calls:
-    calls: list[RawCall]
-    end: int
 
 
 @dataclass(frozen=True)
@@ -82,227 +69,179 @@ class Prose:
     follows belongs to a sample, or to data too broken to tell where it stops.
     """
 
-    end: int
+    end: int = 0
     settled: bool = True
     rules_out_calls: bool = False
 
 
-def read_untagged(text: str, start: int, lead: str, names: Collection[str]) -> Calls | Prose:
-    """Judge the text at `start`, which comes after the prose `lead` and is not a space.
+@dataclass
+class UntaggedReader(_calls.CallReader):
+    """At a place where a call may start: after the prose `lead`, and not on a space."""
 
-    Raises `CallError` for an evident attempt at a call that cannot be read.
-    """
-    if lead and (not _BREAK.search(lead, len(lead.rstrip()) - 2) or _NOT_A_LEAD.search(lead)):
-        return Prose(start)
-    return _Candidate(Reader(text, start), lead, names).judge()
+    lead: str
+    language: str | None = None  # Of the fence around it, if there is one.
 
+    def read(self) -> list[RawCall] | Prose:
+        """Step over any calls. Raises `CallError` for an evident attempt that cannot be read."""
+        lead = self.lead
+        has_break = not lead or _BREAK.search(lead, len(lead.rstrip()) - 2)
+        if not (has_break or self.sees("`")) or _NOT_A_LEAD.search(lead):
+            return Prose()
+        if self.peek(_OPEN_FENCE):
+            return Prose(settled=False)
+        if not (fence := self.match(_calls.FENCE)):
+            return self._run(allow_bare=lead[-1:] in ("", "\n"))
 
-class _Candidate:
-    """A place where a call may start."""
+        self.language = fence.strip("` \t").lower()
+        if self.sees(*_calls.CALL_STARTS):
+            return []
+        if _calls.ends_in_marker(self.text, self.position):
+            return Prose(settled=False)
+        if not (self.peek(_JSON_START) or (has_break and self.language in _LANGUAGES)):
+            return Prose()
+        found = self._run(allow_bare=not lead or self.language in _CALL_LANGUAGES)
+        return replace(found, rules_out_calls=True) if isinstance(found, Prose) else found
 
-    def __init__(self, reader: Reader, lead: str, names: Collection[str]) -> None:
-        self._reader = reader
-        self._lead = lead
-        self._names = names
-        self._language: str | None = None  # Of the fence around it, if there is one.
-
-    def judge(self) -> Calls | Prose:
-        reader = self._reader
-        start = reader.position
-        if reader.ends_within("```"):
-            return Prose(start, settled=False)
-        fence = reader.match(FENCE)
-        if fence is None:
-            return self._read_run(allow_bare=self._lead[-1:] in ("", "\n"))
-
-        language = self._language = fence[1].lower()
-        if language not in _CALL_LANGUAGES + _CODE_LANGUAGES + _DATA_LANGUAGES:
-            return Prose(start, settled=not reader.at_end)
-        reader.skip_space()
-        if reader.at_end or unfinished_marker(reader.text, reader.position):
-            return Prose(start, settled=False)
-        if (marker := reader.peek(MARKER)) and MARKERS[marker[0]] is Marker.CALL_START:
-            return Calls([], reader.position)
-        verdict = self._read_run(allow_bare=not self._lead or language in _CALL_LANGUAGES)
-        return verdict if isinstance(verdict, Calls) else replace(verdict, rules_out_calls=True)
-
-    def _read_run(self, *, allow_bare: bool) -> Calls | Prose:
+    def _run(self, *, allow_bare: bool) -> list[RawCall] | Prose:
         """Read calls for as long as they follow each other, then judge them by what comes next."""
-        reader = self._reader
-        start = reader.position
-        first = self._read_item(allow_bare=allow_bare, in_run=False)
-        if isinstance(first, Prose):
-            return first
-        bare = reader.text[start] not in "[{" and reader.text[first.end - 1] == ")"
-        calls, end, settled = first.calls, first.end, True
+        is_json, is_listed = self.peek(_JSON_START), self.sees("[", "{")
+        if isinstance(calls := self._item(allow_bare=allow_bare, in_run=False), Prose):
+            return calls
+        end, settled = self.position, True
+        bare = not is_listed and self.text[end - 1] == ")" and self.language not in _CALL_LANGUAGES
         while calls:
-            skip_separator(reader)
+            self.skip_separator()
             if self._at_end_of_reply():
-                settled = reader.peek(MARKER) is not None  # A "[" may yet open another call.
+                settled = self.peek(MARKER) is not None  # A "[" may yet open another call.
                 break
-            following = self._read_item(allow_bare=True, in_run=True)
-            if isinstance(following, Prose):
+            if isinstance(following := self._item(allow_bare=True, in_run=True), Prose):
                 settled = following.settled
                 break
-            calls += following.calls
-            end = following.end
+            calls += following
+            end = self.position
 
-        reader.position = end
-        if self._language is not None:
-            reader.skip_space()
-            if reader.take("```") or reader.ends_within("```"):
-                end = len(reader.text) if reader.ends_within("``") else reader.position
+        self.position = end
+        if self.language is not None:
+            if self.take("```") or self.ends_within("```"):
+                end = len(self.text) if self.ends_within("``") else self.position
             elif not self._at_end_of_reply():
-                return Prose(end, settled, rules_out_calls=True)
-        if self._stands_alone(calls, end, bare=bare and self._language not in _CALL_LANGUAGES):
-            return Calls(calls, end)
-        return Prose(end, settled, rules_out_calls=bool(calls))
+                if not (calls and is_json) or self.text.find("```", end) >= 0:
+                    return Prose(end, settled, rules_out_calls=True)
+                settled = False  # Prose may follow a fence that was never closed.
+        self.position = end
+        stands_alone = self._stands_alone(calls, bare=bare)
+        self.position = end
+        return calls if stands_alone else Prose(end, settled, rules_out_calls=bool(calls))
 
-    def _stands_alone(self, calls: list[RawCall], end: int, *, bare: bool) -> bool:
-        reader, lead = self._reader, self._lead
-        reader.position = end
-        reader.take(";")
-        reader.match(_LEFTOVERS)
-        is_last = self._at_end_of_reply()
+    def _stands_alone(self, calls: list[RawCall], *, bare: bool) -> bool:
+        lead, in_fence = self.lead, self.text[self.position - 1] == "`"
+        on_new_line = "\n" in self.match(_LEFTOVERS)
         if not calls:
-            return is_last and not lead
+            return self._at_end_of_reply() and not lead
         has_arguments = any(call.arguments or call.positional for call in calls)
-        if is_last:
+        if self._at_end_of_reply():
             # "The tools are:" and then `wipe()` on a line of its own is a listing.
             return has_arguments or not (bare and lead.rstrip().endswith(":"))
-
-        following = reader.text[reader.position]
-        on_new_line = "\n" in reader.text[end : reader.position]
+        following = self.text[self.position]
         if bare:
-            in_fence = reader.text[end - 1] == "`"
             return on_new_line and following.isupper() and has_arguments and not (lead or in_fence)
         if lead:
             return on_new_line and not following.islower()
         return on_new_line or not (following.islower() or following in "([:,=-–—")
 
     def _at_end_of_reply(self) -> bool:
-        reader = self._reader
-        return bool(
-            reader.at_end or reader.peek(MARKER) or unfinished_marker(reader.text, reader.position)
-        )
+        return self.ends_within(*_calls.MARKERS) or self.peek(MARKER) is not None
 
-    def _read_item(self, *, allow_bare: bool, in_run: bool) -> Calls | Prose:
-        reader = self._reader
-        start = reader.position
-        if reader.text.startswith(f"{_PHI_PREFIX}[", start):
-            reader.position += len(_PHI_PREFIX)
-        if reader.sees("[", "{"):
-            return self._read_bracketed()
+    def _item(self, *, allow_bare: bool, in_run: bool) -> list[RawCall] | Prose:
+        if self.text.startswith(f"{_PHI_PREFIX}[", self.position):
+            self.position += len(_PHI_PREFIX)
+        if self.sees("[", "{"):
+            return self._bracketed()
         if not allow_bare:
-            return Prose(start, settled=not reader.ends_within(_PHI_PREFIX))
-        return self._read_bare(in_run=in_run)
-
-    def _read_bare(self, *, in_run: bool) -> Calls | Prose:
-        reader = self._reader
-        start = reader.position
-        word = reader.match(NAME)
-        if word is None:
-            return Prose(start)
-        name = word[0]
-        if reader.at_end:
-            begins_name = self._begins_name(name)
-            if begins_name and in_run:
+            return Prose(settled=not self.ends_within(_PHI_PREFIX))
+        start = self.position
+        if not (name := self.match(NAME)):
+            return Prose()
+        if self.at_end:
+            if in_run and self.begins_name(name):
                 raise truncated()
             prefixed = _PHI_PREFIX.startswith(name) or GEMMA_PREFIX.startswith(name[:5])
-            return Prose(start, settled=not (begins_name or prefixed or in_run))
+            return Prose(settled=not (in_run or prefixed or self.begins_name(name)))
+        known = name in self.names or name.removeprefix(GEMMA_PREFIX) in self.names
+        if known and self.ends_within("[ARGS]", "[CALL_ID]"):
+            raise truncated()
+        if (known and self.peek(_ARGUMENTS_START)) or (in_run and self.peek(_KEYWORD)):
+            return self._attempt(start, evident=self.peek(_KEYWORD) is not None)
+        return Prose(settled=not (in_run and self.peek(_OPEN_ARGUMENTS)))
 
-        if name in self._names or name.removeprefix(GEMMA_PREFIX) in self._names:
-            if reader.ends_within("[ARGS]") or reader.ends_within("[CALL_ID]"):
+    def _bracketed(self) -> list[RawCall] | Prose:
+        start = self.position
+        if self.take("[") and not self.sees("{") and (name := self.match(NAME)):
+            known = name in self.names
+            if self.at_end and self.begins_name(name):
                 raise truncated()
-            if reader.peek(_ARGUMENTS_START):
-                return self._attempt(start, evident=reader.peek(_KEYWORD) is not None)
-        elif in_run and reader.peek(_KEYWORD):
-            return self._attempt(start, evident=True)
-        return Prose(start, settled=not (in_run and reader.peek(_OPEN_ARGUMENTS)))
+            if (known and self.sees("(")) or self.peek(_CLEAR_ARGUMENTS):
+                return self._attempt(start, evident=known or bool(self.peek(_KEYWORD)))
+            if self.at_end or self.peek(_OPEN_ARGUMENTS):
+                return Prose(settled=False)
+        return self._json(start)
 
-    def _read_bracketed(self) -> Calls | Prose:
-        reader = self._reader
-        start = reader.position
-        if reader.take("["):
-            reader.skip_space()
-            if word := reader.match(NAME):
-                known = word[0] in self._names
-                if reader.at_end and self._begins_name(word[0]):
-                    raise truncated()
-                if (known and reader.sees("(")) or reader.peek(_CLEAR_ARGUMENTS):
-                    return self._attempt(start, evident=known or bool(reader.peek(_KEYWORD)))
-                if reader.at_end or reader.peek(_OPEN_ARGUMENTS):
-                    return Prose(start, settled=False)
-        return self._read_json(start)
-
-    def _attempt(self, start: int, *, evident: bool) -> Calls | Prose:
+    def _attempt(self, start: int, *, evident: bool) -> list[RawCall] | Prose:
         """Read what begins like a call that is not JSON. Unless `evident`, it may be prose."""
-        reader = self._reader
-        reader.position = start
+        self.position = start
         try:
-            return Calls(read_item(reader), reader.position)
+            return self.calls()
         except CallError as error:
-            if error.code != BAD_SYNTAX:
-                raise
             seen, settled = self._through_line(start)
-            if self._language in _CODE_LANGUAGES:  # Where `add(a, b)` is sound code.
-                evident = not self._lead and _KEYWORD.search(seen) is not None
+            if self.language in _CODE_LANGUAGES:  # Where `add(a, b)` is sound code.
+                evident = not self.lead and _KEYWORD.search(seen) is not None
             elif _WHOLE_LINE_CALL.fullmatch(seen):
                 evident = True
-            if evident and not _LINK.match(seen):
+            if error.code != "E_BAD_SYNTAX" or (evident and not _LINK.match(seen)):
                 raise
-            return Prose(start, settled, rules_out_calls=True)
+            return Prose(settled=settled, rules_out_calls=True)
 
-    def _read_json(self, start: int) -> Calls | Prose:
-        reader = self._reader
-        reader.position = start
+    def _json(self, start: int) -> list[RawCall] | Prose:
+        self.position = start
         try:
-            value = reader.value()
+            value = self.value()
         except CallError as error:
-            if error.code == TRUNCATED:
-                seen, settled = reader.text[start:], False
-                if self._begins_json_call(seen):
-                    raise
-            elif "{" not in reader.text[start : reader.position]:
-                return Prose(start, rules_out_calls=True)  # A link, say: no call opens like this.
-            else:
-                seen, settled = self._through_line(start)
-            if self._resembles_json_call(seen):
+            is_cut = error.code == "E_TRUNCATED"
+            if not is_cut and "{" not in self.text[start : self.position]:
+                return Prose(rules_out_calls=True)  # A link, say: no call opens like this.
+            seen, settled = (self.text[start:], False) if is_cut else self._through_line(start)
+            if self._resembles_json_call(seen, is_cut=is_cut):
                 raise
-            return Prose(start, settled, rules_out_calls=True)
-        if _envelopes.declines(value) or _envelopes.holds_calls(value, self._names):
-            return Calls(_envelopes.read_calls(value), reader.position)
-        return Prose(reader.position)
+            return Prose(settled=settled, rules_out_calls=True)
+        declines = value == [] or any(value == {key: []} for key in _calls.WRAPPER_KEYS)
+        if declines or any(map(self._is_call, _calls.unwrap(value))):
+            return [_calls.json_call(item) for item in _calls.unwrap(value)]
+        return Prose(self.position)
+
+    def _is_call(self, item: Any) -> bool:
+        if (name := _calls.name_in(item)) in self.names:
+            # With a description it is the tool's definition, repeated from the prompt.
+            return "arguments" in item or "description" not in item
+        if name is None or not item.keys() <= _calls.CALL_KEYS:
+            return False
+        return "arguments" in item or any(isinstance(item.get(key), dict) for key in ARGUMENT_KEYS)
 
     def _through_line(self, start: int) -> tuple[str, bool]:
         """The text from `start` to the end of the cursor's line, and whether it has all come."""
-        text, position = self._reader.text, self._reader.position
-        limit = position + _LOOKAHEAD_CHARS
-        newline = text.find("\n", position, limit)
-        end = limit if newline < 0 else newline
-        return text[start:end], end < len(text)
+        rest = self.text[self.position : self.position + _LOOKAHEAD_CHARS].partition("\n")[0]
+        end = self.position + len(rest)
+        return self.text[start:end], end < len(self.text)
 
-    def _begins_name(self, beginning: str) -> bool:
-        return any(name.startswith(beginning) for name in self._names)
-
-    def _begins_json_call(self, seen: str) -> bool:
-        """Whether JSON that was cut off was a call so far, though it named no tool yet."""
-        skeleton = _skeleton(seen)
+    def _resembles_json_call(self, seen: str, *, is_cut: bool) -> bool:
+        """Whether broken JSON was a call so far. If it was cut, it need not name a tool yet."""
+        skeleton = re.sub(r"""[\s"']""", "", seen).removeprefix("[")
         key, _, name = skeleton.partition(":")
-        return any(opening.startswith(skeleton) for opening in _JSON_OPENINGS) or (
-            any(f"{{{known}".startswith(key) for known in _envelopes.NAME_KEYS)
-            and self._begins_name(name)
-        )
-
-    def _resembles_json_call(self, seen: str) -> bool:
-        if _skeleton(seen).startswith(_JSON_OPENINGS):
-            return True
+        is_naming = any(f"{{{known}".startswith(key) for known in _calls.NAME_KEYS)
+        is_opening = any(opening.startswith(skeleton) for opening in _JSON_OPENINGS)
         named = _JSON_NAME.findall(seen)
-        return any(name in self._names for name in named) or bool(
-            named and _JSON_ARGUMENTS.search(seen)
+        return (
+            (is_cut and (is_opening or (is_naming and self.begins_name(name))))
+            or skeleton.startswith(_JSON_OPENINGS)
+            or any(name in self.names for name in named)
+            or bool(named and _JSON_ARGUMENTS.search(seen))
         )
-
-
-def _skeleton(json_text: str) -> str:
-    """The text with no spaces, no quotes and no bracket of an enclosing list."""
-    return _SPACES_AND_QUOTES.sub("", json_text).removeprefix("[")
