@@ -109,7 +109,7 @@ def test_runs_with_reworded_tools_are_compared(run):
 
     done = run("compare before.jsonl after.jsonl --html report.html")
 
-    assert "Broken: t1" in done.out
+    assert "1 broken: t1" in done.out
     assert "do not show that one is right more often" in done.out
     assert "Ten minutes" in Path("report.html").read_text(encoding="utf-8")
     assert {Path(name).stat().st_mode & 0o777 for name in ("report.html", "after.jsonl")} == {0o600}

@@ -141,6 +141,23 @@ def test_a_bad_job_is_named_with_its_cause(fields, cause):
         load_jobs([{"turns": ["Hi"], **fields}], open_app)
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("def open_app():\n    yield", "must be a context manager"),
+        ("from contextlib import nullcontext as open_app", "must be an App"),
+        (None, "cannot read tools"),
+    ],
+)
+def test_a_file_that_gives_no_app_says_why(tmp_path, monkeypatch, source, cause):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    if source:
+        (tmp_path / "app.py").write_text(source)
+
+    with pytest.raises(TercelError, match=cause):
+        load_jobs([{"turns": ["Hi"]}], tmp_path / "app.py")
+
+
 def test_the_command_runs_the_tools_file_anew_and_shows_failed_jobs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])

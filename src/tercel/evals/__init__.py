@@ -3,20 +3,18 @@
 from typing import TYPE_CHECKING
 
 from tercel._lazy import lazy_getattr
-from tercel.evals import _tables as tables  # noqa: F401
+from tercel.evals import _report as report  # noqa: F401
 from tercel.evals._bfcl import BFCL_CATEGORIES, load_bfcl
-from tercel.evals._calibrate import Calibration, CurvePoint, calibrate
-from tercel.evals._calibrate import check_cost as check_cost
 from tercel.evals._case import Case, Label, sample
 from tercel.evals._case import digest as digest
 from tercel.evals._cases import CaseError, as_cases, load_cases
-from tercel.evals._compare import Change, Comparison, compare
+from tercel.evals._compare import Calibration, Change, Comparison, CurvePoint, calibrate, compare
+from tercel.evals._compare import check_cost as check_cost
 from tercel.evals._evaluate import evaluate
-from tercel.evals._html import html_report
 from tercel.evals._jobs import App, Job, evaluate_jobs, load_jobs
-from tercel.evals._run import Run, load_run
+from tercel.evals._report import html_report
+from tercel.evals._run import Confusion, Outcome, Run, Summary, load_run, summarise
 from tercel.evals._statistics import Bin, Estimate, Share
-from tercel.evals._summary import Confusion, Outcome, Summary, summarise
 
 if TYPE_CHECKING:
     from tercel.evals._marks import PastTurn as PastTurn

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import csv
 import difflib
-import io
 import json
 import os
 import re
@@ -15,9 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tercel._text import decode_text
-from tercel.errors import TercelConfigError
-from tercel.evals._case import Case
-from tercel.evals._label import CallsLabel
+from tercel.errors import CallError, TercelConfigError
+from tercel.evals._case import CallsLabel, Case
 from tercel.messages import Message, ToolCall, as_messages
 from tercel.tools import Registry, ToolLike, jsonable, load_tools, show
 
@@ -25,10 +23,8 @@ ToolsLike = Iterable[ToolLike] | str | os.PathLike[str] | None
 
 _MAX_LISTED_ROWS = 20
 _CALL_SHAPE = '{"name": ..., "arguments": {...}}'
-
-FIELDS = ("query", "calls", "history", "tools", "id", "tags")
-
-_COLUMNS = (*FIELDS, "tool", "arguments")
+_FIELDS = ("query", "calls", "history", "tools", "id", "tags")
+_COLUMNS = (*_FIELDS, "tool", "arguments")
 _DELIMITERS = ",;\t|"
 _NAME_THE_ENCODING = "save it as UTF-8, or name its encoding: --encoding cp1251, for example."
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
@@ -108,7 +104,7 @@ def build(rows: Iterable[Row], make: Callable[[Any, str], T], place: str, prefix
             one: Any = make(fields, f"{prefix}{line}")
             if made.setdefault(one.id, one) is not one:
                 raise TercelConfigError(f"the id {show(one.id)} is used twice.")
-        except TercelConfigError as error:
+        except (TercelConfigError, CallError) as error:
             problems.append((line, error.message))
         except RecursionError:
             problems.append((line, "the row is nested too deeply."))
@@ -147,8 +143,8 @@ def _case(shared: Registry | None, row: Any, default_id: str) -> Case:
 
 def _check_keys(row: Mapping[Any, Any]) -> None:
     """Let notes pass, but no slip that would quietly turn a label into "no call"."""
-    unknown = [str(key) for key in row if key not in FIELDS]
-    absent = [field for field in FIELDS if field not in row]
+    unknown = [str(key) for key in row if key not in _FIELDS]
+    absent = [field for field in _FIELDS if field not in row]
     for key in unknown:
         if near := difflib.get_close_matches(key.lower(), absent, 1, cutoff=0.85):
             raise TercelConfigError(f'there is a field {show(key)}; write "{near[0]}".')
@@ -181,24 +177,13 @@ def as_call(call: Any) -> ToolCall:
         raise TercelConfigError(f"a call must be {_CALL_SHAPE}, with no {show(unknown[0])}.")
     arguments = call.get("arguments")
     if isinstance(arguments, str):  # As OpenAI's logs have them.
-        try:
-            arguments = json.loads(arguments.strip() or "{}")
-        except ValueError as error:
-            raise TercelConfigError(f"the arguments are not valid JSON: {error}.") from error
+        arguments = _json(arguments.strip() or "{}", '"arguments"')
     if not isinstance(arguments, Mapping | None):
         raise TercelConfigError(f"the arguments must be an object, not {show(arguments)}.")
     return ToolCall(call["name"], jsonable(arguments or {}))
 
 
 def read_rows(file: Path, encoding: str | None, *, only_json: bool = False) -> list[Row]:
-    text = _read_text(file, encoding)
-    is_named_so = file.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    if only_json or is_named_so or text.lstrip().startswith("{"):
-        return list(_json_rows(text))
-    return list(_table_rows(file, text)) if text.strip() else []
-
-
-def _read_text(file: Path, encoding: str | None) -> str:
     if file.suffix.lower() in _WORKBOOKS:
         raise TercelConfigError(f"{file} is a workbook.", hint='save it as "CSV UTF-8".')
     try:
@@ -208,22 +193,24 @@ def _read_text(file: Path, encoding: str | None) -> str:
         raise TercelConfigError(f"cannot read cases from {file}: {error.strerror}.") from error
     except (LookupError, UnicodeError) as error:
         raise TercelConfigError(f"cannot read {file} as {encoding}: {error}.") from error
-    # Not `splitlines`, which also cuts at separators that a JSON string may hold.
-    return re.sub("\r+\n|\r", "\n", text.removeprefix("\ufeff"))
+    # Not `splitlines`, which also cuts at separators that a JSON string may hold. Each of two
+    # joined files has its byte-order mark.
+    lines = [line.removeprefix("\ufeff") + "\n" for line in re.split("\r*\n|\r", text)]
+    filled = [(number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip()]
+    start = filled[0][1].lstrip()[0] if filled else "{"
+    if not (only_json or start == "{" or file.suffix.lower() in (".jsonl", ".ndjson", ".json")):
+        return list(_table_rows(file, lines))
+    if start == "[":
+        problem = "this is a JSON array; write one case a line, with no commas."
+        raise CaseError(f"{file}, line", [(filled[0][0], problem)])
+    return [(number, _tried(_json, line, "the line")) for number, line in filled]
 
 
-def _json_rows(text: str) -> Iterator[Row]:
-    is_array = text.lstrip().startswith("[")
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.removeprefix("\ufeff").rstrip():  # Each of two joined files has a BOM.
-            if is_array:
-                problem = "this is a JSON array; write one case a line, with no commas."
-                yield number, TercelConfigError(problem)
-                return
-            try:
-                yield number, _json(line, "the line")
-            except TercelConfigError as error:
-                yield number, error
+def _tried(read: Callable[..., Any], *given: Any) -> Any:
+    try:
+        return read(*given)
+    except TercelConfigError as error:
+        return error
 
 
 def _json(text: str, what: str) -> Any:
@@ -240,8 +227,7 @@ def _advice(text: str) -> str:
     return "; write straight quotes in place of curly ones" if re.search("[“”„‘]", text) else ""
 
 
-def _table_rows(file: Path, text: str) -> Iterator[Row]:
-    lines = io.StringIO(text).readlines()
+def _table_rows(file: Path, lines: list[str]) -> Iterator[Row]:
     start, delimiter, header = _find_header(file, lines)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -249,13 +235,11 @@ def _table_rows(file: Path, text: str) -> Iterator[Row]:
         try:
             cells = [cell.replace("\xa0", " ").strip() for cell in next(reader)]
             if any(cells) and _names(cells)[: len(header)] != header:
-                yield number, _fields(header, cells)
+                yield number, _tried(_fields, header, cells)
         except StopIteration:
             return
         except csv.Error as error:
             yield number, TercelConfigError(f"the row is not valid CSV: {error}.")
-        except TercelConfigError as error:
-            yield number, error
 
 
 def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
@@ -264,9 +248,8 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         for delimiter in _DELIMITERS:
             header = _names([cell.strip().strip('"') for cell in line.split(delimiter)])
             if "query" in header and ("calls" in header or "tool" in header):
-                header = _names(
-                    next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                )
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                header = _names(cells)
                 if twice := [name for name in _COLUMNS if header.count(name) > 1]:
                     raise TercelConfigError(f'{file}, line {number}: two columns are "{twice[0]}".')
                 return number, delimiter, header
@@ -277,7 +260,7 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().removeprefix("\ufeff").lower() for cell in cells]
+    return [cell.strip().lower() for cell in cells]
 
 
 def _fields(header: list[str], cells: list[str]) -> dict[str, Any]:
@@ -290,8 +273,8 @@ def _fields(header: list[str], cells: list[str]) -> dict[str, Any]:
     tool, arguments = row.pop("tool", ""), row.pop("arguments", "")
     fields: dict[str, Any] = {**row, "calls": parse_calls(row.get("calls", ""))}
     if tool.lower() not in _NO_CALL:
-        given = _json(arguments, '"arguments"') if arguments.lower() not in _NO_CALL else {}
-        fields["calls"] = [*fields["calls"], {"name": tool, "arguments": given}]
+        given = arguments if arguments.lower() not in _NO_CALL else {}
+        fields["calls"].append({"name": tool, "arguments": given})
     elif arguments.lower() not in (*_NO_CALL, "{}"):
         raise TercelConfigError('the row has "arguments" and no "tool".')
     for name in ("history", "tools"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -16,12 +16,11 @@ from tercel._effects import effects_of
 from tercel._files import writing
 from tercel.backends import ModelLike
 from tercel.errors import CallError, TercelConfigError, TercelError
-from tercel.evals._case import Case, digest
-from tercel.evals._run import Run, append, holds_run, load_run
-from tercel.evals._summary import Outcome
-from tercel.messages import CallResult, ToolCall
-from tercel.routing import Decision, Router
-from tercel.tools import Tool, execute, jsonable, render_result
+from tercel.evals._case import Case, digest, written
+from tercel.evals._run import Outcome, Run, append, holds_run, load_run
+from tercel.messages import CallResult
+from tercel.routing import Router
+from tercel.tools import execute, jsonable, render_result
 
 if TYPE_CHECKING:
     from tercel.client import HawkClient
@@ -55,18 +54,21 @@ def evaluate(
         context: the values of the tools' injected parameters.
         on_outcome: called with each outcome, those that are kept first.
     """
+    from tercel.client import HawkClient
+    from tercel.evals._remote import RemoteRouter
+
     listed = list(cases)
     if not listed or not all(isinstance(case, Case) for case in listed):
         raise TercelConfigError(
             "there must be one or more cases.", hint="make them with load_cases or as_cases."
         )
-    router = _as_router(router)
-    model = router.backend.name if isinstance(router, Router) else router.model
-    start = Run(model, (), settings={**settings_of(router), "run_tools": run_tools})
+    if not isinstance(router, Router | RemoteRouter):
+        router = RemoteRouter(router) if isinstance(router, HawkClient) else Router(router)
     attempts = [
         (blank, partial(_attempt, router, case, run_tools, context))
         for case, blank in zip(listed, blanks(listed), strict=True)
     ]
+    start = empty_run(router, run_tools=run_tools)
     return complete(start, attempts, partial(load_models, router), out, resume, on_outcome)
 
 
@@ -83,7 +85,7 @@ def complete(
         raise TercelConfigError("there is no run to resume.", hint="name its file with --out.")
     path = None if out is None else Path(out)
     run, wanted = replace(start, cases=len(attempts)), [blank for blank, _ in attempts]
-    with _reserved(path):
+    with _reserved(path) if path else nullcontext():
         done = _kept(path, run, wanted) if path and resume and holds_run(path) else {}
         is_begun = False
         for outcome in done.values():
@@ -105,24 +107,15 @@ def complete(
     return run
 
 
-def _as_router(given: Router | ModelLike | HawkClient | RemoteRouter) -> Router | RemoteRouter:
-    from tercel.client import HawkClient
-    from tercel.evals._remote import RemoteRouter
-
-    if isinstance(given, Router | RemoteRouter):
-        return given
-    return RemoteRouter(given) if isinstance(given, HawkClient) else Router(given)
-
-
-def settings_of(router: Router | RemoteRouter) -> dict[str, Any]:
-    """All but the model that the outcomes depend on, with a name in place of each object."""
+def empty_run(router: Router | RemoteRouter, **settings: Any) -> Run:
+    """A run with all that its outcomes will depend on, and a name in place of each object."""
     if isinstance(router, Router):
         own = {key: getattr(value, "name", value) for key, value in vars(router.settings).items()}
-        del own["backend"]
-        instructions = "".join(message.content for message in router.opening)
+        model, own["instructions"] = own.pop("backend"), "".join(m.content for m in router.opening)
     else:
-        own, instructions = {"daemon": router.client.health().version}, router.instructions or ""
-    return {"tercel": __version__, "instructions": instructions, **jsonable(own)}
+        model = router.model
+        own = {"daemon": router.client.health().version, "instructions": router.instructions or ""}
+    return Run(model, (), settings={"tercel": __version__, **settings, **jsonable(own)})
 
 
 def load_models(router: Router | RemoteRouter) -> None:
@@ -157,13 +150,10 @@ def blanks(cases: Sequence[Case]) -> Iterator[Outcome]:
 
 
 @contextmanager
-def _reserved(path: Path | None) -> Iterator[None]:
+def _reserved(path: Path) -> Iterator[None]:
     """Keep a second process from writing the same run, and a run from replacing another file."""
     from filelock import FileLock, Timeout
 
-    if path is None:
-        yield
-        return
     lock = FileLock(f"{path}.lock", blocking=False)
     with writing(path):
         holds_run(path)
@@ -210,42 +200,26 @@ def _attempt(
         if not isinstance(error, CallError) and error.code not in _FAULTS_OF_ONE_CASE:
             raise
         return replace(blank, reason=f"{error.code}: {error.message}")
-    outcome = _judged(case, blank, decision)
-    if run_tools and outcome.is_right:
-        return _executed(outcome, decision.calls, case.tools, context)
-    return outcome
-
-
-def _judged(case: Case, blank: Outcome, decision: Decision) -> Outcome:
     calls = decision.calls if decision.kind == "calls" else ()
     verdict, reason = case.verdict(calls), case.fault(calls) or ""
     if reason and decision.explanation:
         reason += f" ({decision.explanation.summary})"
+    results: list[CallResult] = []
+    for call in calls if run_tools and verdict == "right" else ():
+        tool = next(tool for tool in case.tools if tool.name == call.name)
+        with effects_of(__name__):
+            results.append(execute(tool, call, context=context, after=results))
+    if failure := next((result.error for result in results if result.error), None):
+        verdict, reason = "error", f"{failure.code}: {failure.message}"
     return replace(
         blank,
         verdict=verdict,
         reason=reason,
         kind=decision.kind,
-        calls=tuple({"name": call.name, "arguments": call.arguments} for call in calls),
+        calls=tuple(written(calls)),
         text=decision.text,
         confidence=decision.confidence,
         usage=decision.usage,
         replies=decision.replies,
+        results=tuple(render_result(result, _MAX_RESULT_CHARS) for result in results),
     )
-
-
-def _executed(
-    outcome: Outcome,
-    calls: Sequence[ToolCall],
-    tools: Sequence[Tool],
-    context: Mapping[str, Any] | None,
-) -> Outcome:
-    by_name = {tool.name: tool for tool in tools}
-    results: list[CallResult] = []
-    for call in calls:
-        with effects_of(__name__):
-            results.append(execute(by_name[call.name], call, context=context, after=results))
-    outcome = replace(outcome, results=tuple(render_result(r, _MAX_RESULT_CHARS) for r in results))
-    if error := next((result.error for result in results if result.error), None):
-        return replace(outcome, verdict="error", reason=f"{error.code}: {error.message}")
-    return outcome

@@ -5,21 +5,20 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tercel._settings import require_type
 from tercel.agent import Agent, AgentResult
 from tercel.backends import ModelLike
 from tercel.errors import TercelConfigError, TercelError
-from tercel.evals._case import Case, digest
+from tercel.evals._case import CallsLabel, Case, digest, written
 from tercel.evals._cases import as_call, build, parse_calls, read_rows, validated
-from tercel.evals._evaluate import blanks, complete, load_models, settings_of
-from tercel.evals._label import CallsLabel
-from tercel.evals._run import Run
-from tercel.evals._summary import Flag, Outcome
+from tercel.evals._evaluate import blanks, complete, empty_run, load_models
+from tercel.evals._run import Flag, Outcome, Run
 from tercel.messages import CallResult, Message, Usage
 from tercel.routing import format_call
 from tercel.tools import (
@@ -112,9 +111,10 @@ def load_jobs(
             file: its `open_app` is that function, and with none it is run anew for each job.
     """
     open_app = app if callable(app) else _app_in(Path(app))
-    with open_app() as opened:
-        if not isinstance(opened, App):
-            raise TercelConfigError(f"open_app must give an App, not a {type(opened).__name__}.")
+    manager = open_app()
+    require_type("what open_app returns", manager, AbstractContextManager, "a context manager")
+    with manager as opened:
+        require_type("what open_app yields", opened, App, "an App")
         make = partial(_job, open_app, Registry(opened.tools), opened.state is not None)
     if isinstance(source, str | os.PathLike):
         file = Path(source)
@@ -123,10 +123,11 @@ def load_jobs(
 
 
 def _app_in(file: Path) -> OpenApp:
-    own = file.suffix == ".py" and file.is_file() and vars(run_module(file, file.read_bytes()))
-    if own and "open_app" in own:
-        return own["open_app"]  # type: ignore[no-any-return]
-    return lambda: nullcontext(App(load_tools(file)))
+    names: dict[str, OpenApp] = {}
+    if file.suffix == ".py":
+        with suppress(OSError):  # `load_tools` explains it.
+            names = vars(run_module(file, file.read_bytes()))
+    return names.get("open_app", lambda: nullcontext(App(load_tools(file))))
 
 
 def _job(open_app: OpenApp, tools: Registry, has_state: bool, row: Any, default_id: str) -> Job:
@@ -171,8 +172,7 @@ def evaluate_jobs(
         chosen = {**options, **app.options, **shared, "instructions": "\n".join(both) or None}
         return Agent(app.tools, **chosen)
 
-    start = Run(router.backend.name, (), settings={**settings_of(router), "max_steps": max_steps})
-    load = partial(load_models, router)
+    start, load = empty_run(router, max_steps=max_steps), partial(load_models, router)
     return complete(start, attempts(jobs, agent_for), load, out, resume, on_outcome)
 
 
@@ -286,7 +286,7 @@ class _Conversation:
             verdict="wrong_call" if "unasked" in flags else "not_done" if faults else "right",
             reason="; ".join(dict.fromkeys(reason for _, reason in faults)),
             kind="clarify" if self.results[-1].status in _QUESTIONS else "answer",
-            calls=tuple({"name": call.name, "arguments": call.arguments} for call in self.made),
+            calls=tuple(written(self.made)),
             text=self.reply,
             usage=sum((result.usage for result in self.results), Usage()),
             flags=tuple(dict.fromkeys(flags)),
