@@ -149,7 +149,7 @@ def run_jobs(
     jobs = evals.load_jobs(file, tools)
     with open_backend(options.model) as model, _progress(terminal, len(jobs)) as count:
         path = saving.out or _run_file(file.resolve(), tools.resolve(), model.name, options, steps)
-        settings = vars(options) | {"model": model, "max_steps": steps, "resume": saving.resume}
+        settings = options.given | {"model": model, "max_steps": steps, "resume": saving.resume}
         run = evals.evaluate_jobs(jobs, out=path, on_outcome=count, **settings)
     _finish(terminal, saving, path, run)
 
