@@ -149,8 +149,8 @@ def run_jobs(
     jobs = evals.load_jobs(file, tools)
     with open_backend(options.model) as model, _progress(terminal, len(jobs)) as count:
         path = saving.out or _run_file(file.resolve(), tools.resolve(), model.name, options, steps)
-        settings = options.given | {"model": model, "max_steps": steps, "resume": saving.resume}
-        run = evals.evaluate_jobs(jobs, out=path, on_outcome=count, **settings)
+        given: dict[str, Any] = options.given | {"model": model, "max_steps": steps}
+        run = evals.evaluate_jobs(jobs, out=path, resume=saving.resume, on_outcome=count, **given)
     _finish(terminal, saving, path, run)
 
 
@@ -251,7 +251,7 @@ def _evaluate(
     router = chosen.router()
     rival = None if running.against is None else replace(chosen, model=running.against).router()
     path, run = run_with(router, running.out)
-    against = rival and run_with(rival, path.with_suffix(f".against{path.suffix}"))[1]
+    against = run_with(rival, path.with_suffix(f".against{path.suffix}"))[1] if rival else None
     cost = running.wrong_call_cost
     fit = evals.calibrate(run, current=usual, wrong_call_cost=cost) if running.calibrate else None
     return _finish(terminal, running, path, run, against, fit)

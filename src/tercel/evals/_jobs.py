@@ -139,7 +139,7 @@ def _job(open_app: OpenApp, tools: Registry, has_state: bool, row: Any, default_
     if spec.is_by_state and not (has_state and spec.calls is None):
         raise TercelConfigError('"adds" and "removes" need an app with a state, and no "calls".')
     for name in (name for names in spec.uses for name in names.split("|")):
-        if name not in tools:
+        if name not in tools.names:
             raise TercelConfigError(f'"uses" names {show(name)}, which is no tool.')
     calls = parse_calls(spec.calls) if isinstance(spec.calls, str) else spec.calls or ()
     label = CallsLabel([as_call(call) for call in calls], tools)
@@ -234,7 +234,7 @@ class _Conversation:
         if error and all(call.error != error for call in result.calls):
             self.faults.append(("error", f"{error.code}: {error.message}"))
         self.results.append(result)
-        self.reply = "\n".join(filter(None, (result.text, error and error.message)))
+        self.reply = "\n".join(filter(None, (result.text, error.message if error else "")))
         self.transcript.append(("user", text))
         for call in result.calls:
             shown = render_result(call, _MAX_RESULT_CHARS)

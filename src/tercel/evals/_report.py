@@ -46,7 +46,7 @@ def html_report(
     page = environment.get_template("report.html.jinja").render(
         run=run,
         title=title(run),
-        tables=tables(run.summary, against and compare(against, run), calibration),
+        tables=tables(run.summary, compare(against, run) if against else None, calibration),
         calibration=calibration,
         histogram=_histogram([one.usage.latency_ms for one in run.outcomes if one.kind]),
         calls_text=calls_text,
@@ -94,10 +94,12 @@ def tables(
         "Tools": _shares("Right, by the tool that is needed", summary.by_tool),
         "Confusion between tools": Table(("Expected", "Called", "Times"), mixed),
         "Time, tokens and confidence": _measures(summary),
-        "Comparison": comparison and _changes(comparison, _comparison_notes(comparison)),
-        "The confidence threshold": calibration and _changes(calibration, _advice(calibration)),
     }
-    return {name: table for name, table in found.items() if table and table.rows}
+    if comparison:
+        found["Comparison"] = _changes(comparison, _comparison_notes(comparison))
+    if calibration:
+        found["The confidence threshold"] = _changes(calibration, _advice(calibration))
+    return {name: table for name, table in found.items() if table.rows}
 
 
 def _shares(heading: str, named: Mapping[str, Share]) -> Table:
