@@ -11,8 +11,7 @@ from benchmarks import datasets, harness
 from tercel import Message, TercelConfigError
 from tercel.backends import EmbeddedBackend
 from tercel.backends._tuned_engine import TunedEngine
-from tercel.models._architecture import Architecture
-from tercel.models._checkpoint import Checkpoint, Tensor
+from tercel.models._checkpoint import Architecture, Checkpoint, Tensor
 from tercel.routing.prompt._prompts import calling_prompt
 
 PROSE = (

@@ -15,11 +15,11 @@ from time import perf_counter
 from benchmarks import datasets, harness
 from benchmarks.baseline import BASELINE_MODEL, ServerPeer, baseline_for
 from tercel import CallError, Decision, Router, Usage
+from tercel._machine import usable_cpus
 from tercel.backends import Backend, open_backend
 from tercel.evals import Case
 from tercel.evals._statistics import ratio_of_means
 from tercel.models import fetch_model
-from tercel.models._machine import usable_cpus
 from tests.backends.servers import llama_server
 
 _NEW_TOOL_CASES = 20

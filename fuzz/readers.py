@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +9,7 @@ from typing import Any
 import httpx2
 
 from tercel.backends import LlamaCppBackend, OllamaBackend, OpenAIBackend, Request
-from tercel.backends._refusals import Hints
-from tercel.backends._transport import Call, Deadline, Transport
+from tercel.backends._transport import Transport
 from tercel.client import AsyncStreamReader, HawkAPIError, StreamReader
 from tercel.errors import BackendError, TercelError
 from tercel.models import GENERIC
@@ -22,7 +20,7 @@ _ADDRESS = "http://localhost"
 def _ollama() -> OllamaBackend:
     """One that knows its server's release, since every request is answered with the same body."""
     backend = OllamaBackend("m", _ADDRESS, profile=GENERIC, num_ctx=4096)
-    backend._release.set((0, 24, 0))
+    backend._facts["release"] = (0, 24, 0)
     return backend
 
 
@@ -49,11 +47,7 @@ class Outcome:
 
 @dataclass
 class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    """Serves as the client's stream of bytes, and as a backend's exchange."""
-
     pieces: list[bytes]
-    content_type: str
-    task: Future[None] = field(default_factory=Future)
 
     def __iter__(self) -> Iterator[bytes]:
         return iter(self.pieces)
@@ -64,25 +58,26 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
 
 class _Played(Transport):
-    """Answers every request with one body."""
+    """Answers every request with one response."""
 
-    def __init__(self, real: Transport, body: _Body) -> None:
-        hints = Hints(unreachable="", no_model="", overflow="")
-        super().__init__(real.address, hints, api_key=None, timeout_seconds=1, max_reply_bytes=1)
-        self._body = body
-        body.task.set_result(None)
+    response: httpx2.Response
 
-    def deadline(self, seconds: float | None = None) -> Deadline:
-        return Deadline(self.timeout_seconds)
+    def _client(self) -> Any:
+        return None
 
-    @contextmanager
-    def _exchange(self, call: Call) -> Iterator[Any]:
-        yield self._body
+    async def _run(self, *_: object) -> None:
+        pass
+
+    def _receive(self, exchange: Any) -> Iterator[bytes]:
+        exchange.response = self.response
+        return iter(self.response.stream)
 
 
 def read_as_backend(name: str, request: str, content_type: str, pieces: list[bytes]) -> Outcome:
     backend, outcome = BACKENDS[name](), Outcome()
-    backend._transport = _Played(backend._transport, _Body(pieces, content_type))
+    real = backend._transport
+    backend._transport = played = _Played(real.address, real.hints, None, 1, 1)
+    played.response = _response(200, content_type, pieces)
     try:
         for chunk in backend.stream(REQUESTS[request]):
             outcome.items.append(chunk)
@@ -122,4 +117,4 @@ def _noting(reader: StreamReader | AsyncStreamReader) -> Iterator[Outcome]:
 
 def _response(status: int, content_type: str, pieces: list[bytes]) -> httpx2.Response:
     headers = {"Content-Type": content_type}
-    return httpx2.Response(status, headers=headers, stream=_Body(pieces, content_type))
+    return httpx2.Response(status, headers=headers, stream=_Body(pieces))

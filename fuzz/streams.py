@@ -10,7 +10,7 @@ from functools import partial
 
 from fuzz.cutting import Cut, at_random, whole
 from fuzz.readers import REQUESTS, Outcome, read_as_async_client, read_as_backend, read_as_client
-from tercel.backends._framing import ndjson, sse
+from tercel.backends._replies import ndjson, sse
 from tercel.client import StreamError
 from tercel.wire import event_source
 

@@ -17,13 +17,13 @@ from benchmarks.baseline import ServerPeer
 from benchmarks.jobs import calendar, desk, git, memory, servers
 from benchmarks.jobs.peer import Decide, PlainLoop
 from benchmarks.remembered import RememberedBackend
+from tercel._machine import usable_cpus
 from tercel.backends import open_backend
 from tercel.evals import Job, Outcome, Run, evaluate_jobs, load_jobs
 from tercel.evals._evaluate import complete
 from tercel.evals._jobs import attempts
 from tercel.evals._statistics import ratio_of_means
 from tercel.models import fetch_model
-from tercel.models._machine import usable_cpus
 from tests.backends.servers import llama_server
 
 FOLDER = Path(__file__).parent

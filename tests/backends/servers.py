@@ -11,14 +11,14 @@ from pathlib import Path
 import httpx2
 import pytest
 
+from tercel._machine import suits_tuned_engine
 from tercel.backends import EmbeddedBackend
-from tercel.models._machine import suits_tuned_engine
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT_TOKENS = 2048
 THREADS = os.environ.get("TERCEL_THREADS") or "1"
 INSTALLED = Path(__file__).parents[2] / ".servers"
-START_SECONDS = 120
+START_SECONDS = 600
 
 
 def embedded(engine, **options):
@@ -35,7 +35,7 @@ def find(program):
     folders = [*map(str, sorted(INSTALLED.glob("*/bin"))), os.environ.get("PATH", "")]
     if path := shutil.which(program, path=os.pathsep.join(folders)):
         return path
-    reason = f"{program} is neither in .servers nor on PATH; docs/backends.md says how to get it"
+    reason = f"{program} is neither in .servers nor on PATH; docs/tested.md says how to get it"
     if os.environ.get("TERCEL_REQUIRE_SERVERS"):
         pytest.fail(reason)
     pytest.skip(reason)
@@ -91,7 +91,7 @@ def llama_server(program, model, home, key, threads=THREADS, context=CONTEXT_TOK
 
 
 @contextmanager
-def ollama(program, model, home, name):
+def ollama(program, model, home, name, settings=""):
     url = f"http://127.0.0.1:{free_port()}"
     environment = private_environment(home) | {
         "OLLAMA_HOST": url,
@@ -99,7 +99,7 @@ def ollama(program, model, home, name):
         "OLLAMA_NO_CLOUD": "1",
         "OLLAMA_CONTEXT_LENGTH": str(CONTEXT_TOKENS),
     }
-    (home / "Modelfile").write_text(f'FROM "{model}"\nPARAMETER num_thread {THREADS}\n')
+    (home / "Modelfile").write_text(f'FROM "{model}"\nPARAMETER num_thread {THREADS}\n{settings}')
     with running([program, "serve"], environment, f"{url}/api/version", home / "log"):
         create = [program, "create", name, "--file", home / "Modelfile"]
         made = subprocess.run(create, env=environment, capture_output=True, timeout=START_SECONDS)

@@ -15,10 +15,10 @@ import pytest
 from pydantic import BaseModel, RootModel
 
 from tercel import Agent, Message, Router, TextDelta, Tool
+from tercel._machine import cpu_allowance
 from tercel.backends import EmbeddedBackend, Request
 from tercel.backends._control import escape
 from tercel.models import fetch_model
-from tercel.models._machine import cpu_allowance
 from tercel.routing.decode._grammar import Grammar, calls_grammar
 from tercel.routing.decode._matcher import Matcher
 from tests.backends.servers import skip_unless_here
@@ -295,7 +295,7 @@ class TestProcesses:
         done = python(
             """
             import _thread, signal, sys, xllamacpp
-            from tercel.backends import EmbeddedBackend, _llama_engine, _loading
+            from tercel.backends import EmbeddedBackend, _embedded, _llama_engine
 
             def load(params, real=xllamacpp.Server):
                 server = real(params)
@@ -311,7 +311,7 @@ class TestProcesses:
             try:
                 EmbeddedBackend(sys.argv[1], context=64).complete("Hi", max_tokens=64)
             except KeyboardInterrupt:
-                with _loading._starting:
+                with _embedded._starting:
                     print(routes[0])
             """,
             weights,

@@ -49,7 +49,7 @@ def test_damage_in_the_cache_names_the_command_that_mends_it(garbage, tmp_path, 
 
 
 def test_a_model_that_may_not_fit_is_warned_of_before_it_loads(garbage, monkeypatch, caplog):
-    monkeypatch.setattr("tercel.backends._loading.available_memory_bytes", lambda: 1000)
+    monkeypatch.setattr("tercel._machine.available_memory_bytes", lambda: 1000)
     monkeypatch.setenv("GGML_NO_BACKTRACE", "1")
 
     error = Agent(model=garbage).run("Hi").error

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tercel.backends import Request, _openai_reply
-from tercel.backends._framing import ndjson, parse, sse
-from tercel.backends._openai_reply import read_reply
+from tercel.backends import Request, _openai
+from tercel.backends._openai import read_reply
+from tercel.backends._replies import ndjson, parse, sse
 
 REQUEST = Request(max_tokens=512)
 END = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
@@ -49,7 +49,7 @@ def test_work_grows_no_faster_than_the_reply(job, monkeypatch):
         return parse(text)
 
     job(1)  # Imports are not part of the work.
-    monkeypatch.setattr(_openai_reply, "parse", count_characters)
+    monkeypatch.setattr(_openai, "parse", count_characters)
     tracer = sys.gettrace()
     for size in (50, 500):
         counts.append(0)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tercel.backends._prefix_cache import PrefixCache
+from tercel.backends._engine import PrefixCache
 
 
 @pytest.fixture

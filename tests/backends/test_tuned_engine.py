@@ -8,12 +8,12 @@ import pytest
 
 from benchmarks.divergence import divergence, exact_logits, read_checkpoint
 from tercel import Agent, Message, Router, TercelConfigError, Tool
+from tercel._machine import suits_tuned_engine
 from tercel.backends import EmbeddedBackend, Request
-from tercel.backends._loading import choose_engine
+from tercel.backends._embedded import choose_engine
 from tercel.models import fetch_model
 from tercel.models._cache import TunedFiles
 from tercel.models._int8 import Int8Model
-from tercel.models._machine import suits_tuned_engine
 from tests.models import tiny
 from tests.routing.doubles import Words, set_timer
 
@@ -260,15 +260,15 @@ class TestChoice:
         return choose_engine(path, EmbeddedBackend(path, **options)._settings)
 
     def test_a_converted_model_on_a_cpu_takes_the_tuned_engine(self, folder):
-        assert self.choice(fetch_model(folder), gpu_layers=0).name == "openvino"
+        assert self.choice(fetch_model(folder), gpu_layers=0)[0] == "openvino"
 
     def test_a_gpu_takes_llama_cpp(self, folder, monkeypatch):
-        monkeypatch.setattr("tercel.backends._loading.is_on_cpu", lambda _: False)
+        monkeypatch.setattr("tercel.backends._embedded.is_on_cpu", lambda _: False)
 
         assert self.choice(fetch_model(folder)) == ("llama.cpp", "it can use this machine's GPU")
 
     def test_a_cpu_without_avx2_takes_llama_cpp(self, folder, monkeypatch):
-        monkeypatch.setattr("tercel.backends._loading.has_avx2", lambda: False)
+        monkeypatch.setattr("tercel._machine.has_avx2", lambda: False)
 
         assert self.choice(fetch_model(folder)) == ("llama.cpp", "this CPU has no AVX2")
 
@@ -277,7 +277,7 @@ class TestChoice:
 
         result = Agent(model=EmbeddedBackend(copy, engine="openvino")).run("Hi")
 
-        assert self.choice(copy).name == "llama.cpp"
+        assert self.choice(copy)[0] == "llama.cpp"
         assert "cannot run on OpenVINO" in result.error.message
 
 

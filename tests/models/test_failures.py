@@ -269,7 +269,7 @@ def test_room_for_the_download_and_the_conversion_is_asked_for_at_once(hub, tmp_
 @pytest.mark.parametrize("files", [{"m.gguf": MODEL}, tiny.checkpoint()], ids=["gguf", "converted"])
 def test_a_machine_with_too_little_memory_is_told_before_the_download(hub, monkeypatch, files):
     hub.repos["acme/tiny"] = files
-    monkeypatch.setattr("tercel.models._machine.total_memory_bytes", lambda *_: 500_000_000)
+    monkeypatch.setattr("tercel._machine.total_memory_bytes", lambda *_: 500_000_000)
 
     error = failure()
 
@@ -279,7 +279,7 @@ def test_a_machine_with_too_little_memory_is_told_before_the_download(hub, monke
 
 
 def test_memory_that_is_only_in_use_gets_a_warning_before_the_download(monkeypatch, capsys):
-    monkeypatch.setattr("tercel.models._machine.available_memory_bytes", lambda: 500_000_000)
+    monkeypatch.setattr("tercel._machine.available_memory_bytes", lambda: 500_000_000)
 
     assert fetch_model(SPEC).is_file()
     assert "only 500 MB is free" in capsys.readouterr().err.splitlines()[0]

@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tercel._runtime import check_cancelled
+from tercel._settings import env_count, require_count
 from tercel.errors import BackendError, TercelConfigError
 from tercel.messages import Message, ToolCall, Usage
 from tercel.models import GENERIC, Profile, render_chat
@@ -17,8 +18,6 @@ from tercel.models import GENERIC, Profile, render_chat
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-DEFAULT_MAX_OUTPUT_TOKENS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +127,7 @@ class Backend(ABC):
     tercel's async API calls them from a thread, so they must be safe to call from several.
     """
 
-    max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS
+    max_output_tokens: int = 512
 
     @property
     def name(self) -> str:
@@ -176,7 +175,11 @@ class Backend(ABC):
 
     def stream(self, request: Request) -> Generator[Chunk, None, None]:
         """`generate`, timed, and checked to end with a finished chunk."""
-        self._check_max_tokens(request.max_tokens)
+        if isinstance(cap := request.max_tokens, bool) or not isinstance(cap, int):
+            raise TypeError(f"max_tokens must be an int, not {type(cap).__name__}.")
+        if not 1 <= cap <= self.max_output_tokens:
+            most = f"{self.max_output_tokens} (the backend's max_output_tokens)"
+            raise ValueError(f"max_tokens must be from 1 to {most}, not {cap}.")
         started = time.perf_counter()
         with closing(self.generate(request)) as chunks:
             for chunk in chunks:
@@ -185,11 +188,9 @@ class Backend(ABC):
                     break
                 yield chunk
             else:
-                raise BackendError(
-                    "E_BACKEND_PROTOCOL",
-                    "the reply ended without its end marker.",
-                    hint="check the server's address, and read its log: it may have given up.",
-                )
+                detail = "the reply ended without its end marker."
+                hint = "check the server's address, and read its log: it may have given up."
+                raise BackendError("E_BACKEND_PROTOCOL", detail, hint=hint)
         latency_ms = (time.perf_counter() - started) * 1000
         usage = replace(chunk.usage or Usage(), model_calls=1, latency_ms=latency_ms)
         yield replace(chunk, usage=usage)
@@ -198,22 +199,15 @@ class Backend(ABC):
         """Continue `prompt` greedily, with no template where the server allows that."""
         if not isinstance(prompt, str):
             raise TypeError(f"prompt must be a str, not {type(prompt).__name__}.")
-        if not prompt:
-            raise ValueError("prompt must not be empty.")
-        request = Request(prompt=prompt, max_tokens=max_tokens, stop=_check_stop(stop))
-        chunks = list(self.stream(request))
+        is_list = isinstance(stop, Sequence) and not isinstance(stop, str | bytes)
+        if not is_list or not all(isinstance(word, str) for word in stop):
+            raise TypeError(f"stop must be a list of strings, not {stop!r:.80}.")
+        if not prompt or not all(stop):
+            raise ValueError(f"{'a stop word' if prompt else 'prompt'} must not be empty.")
+        chunks = list(self.stream(Request(prompt=prompt, max_tokens=max_tokens, stop=tuple(stop))))
         usage = chunks[-1].usage or Usage()
         text = "".join(chunk.text for chunk in chunks)
         return Completion(text, usage.prompt_tokens, usage.completion_tokens, usage.latency_ms)
-
-    def _check_max_tokens(self, max_tokens: object) -> None:
-        if isinstance(max_tokens, bool) or not isinstance(max_tokens, int):
-            raise TypeError(f"max_tokens must be an int, not {type(max_tokens).__name__}.")
-        if not 1 <= max_tokens <= self.max_output_tokens:
-            raise ValueError(
-                f"max_tokens must be from 1 to {self.max_output_tokens} "
-                f"(the backend's max_output_tokens), not {max_tokens}."
-            )
 
     def __enter__(self) -> Self:
         return self
@@ -223,19 +217,13 @@ class Backend(ABC):
 
 
 def context_overflow(prompt_tokens: int | str, context: int) -> BackendError:
-    return BackendError(
-        "E_CONTEXT_OVERFLOW",
-        f"the prompt has {prompt_tokens} tokens and the context window holds {context}.",
-        hint="shorten the history or the tools, or raise TERCEL_CONTEXT (context= in Python).",
-    )
+    detail = f"the prompt has {prompt_tokens} tokens and the context window holds {context}."
+    hint = "shorten the history or the tools, or raise TERCEL_CONTEXT (context= in Python)."
+    return BackendError("E_CONTEXT_OVERFLOW", detail, hint=hint)
 
 
-def _check_stop(stop: object) -> tuple[str, ...]:
-    if isinstance(stop, str | bytes) or not isinstance(stop, Sequence):
-        raise TypeError(f"stop must be a list of strings, not {type(stop).__name__}.")
-    for word in stop:
-        if not isinstance(word, str):
-            raise TypeError(f"stop must hold only strings, not {type(word).__name__}.")
-        if not word:
-            raise ValueError("stop must not hold an empty string.")
-    return tuple(stop)
+def count_setting(name: str, value: int | None, minimum: int = 1, variable: str = "") -> int | None:
+    """`value` if it is given, or else what the environment has for it."""
+    if value is None:
+        return env_count(variable or f"TERCEL_{name.upper()}", minimum)
+    return require_count(name, value, minimum)

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tercel.models._architecture import Architecture
-from tercel.models._int8 import Floats
+from tercel.models import Architecture, Floats
 
 # Attention reads all the room that there is, and changing it is a copy.
 _ROOM_STEP = 64

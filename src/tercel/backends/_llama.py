@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from tercel.backends._base import Candidate, Capabilities, Request
-from tercel.backends._framing import logprob, malformed, objects, optional, required
+from tercel.backends._replies import Json, logprob, malformed, objects, optional, required
 from tercel.errors import ModelLoadError
 from tercel.messages import Message
 from tercel.models import Profile, find_profile, render_chat
 
 CAPABILITIES = Capabilities(raw=True, odds=True, stepping=True, grammar=True, schema=True)
+# In words that Ollama and most other servers share. A model's files may override any default.
+GREEDY = {"temperature": 0, "top_k": 1, "top_p": 1, "repeat_penalty": 1.0}
 
 
 def own_template_profile(*hints: str) -> Profile:
@@ -25,35 +26,23 @@ def own_template_profile(*hints: str) -> Profile:
 
 
 def render_prompt(
-    messages: Sequence[Message], profile: Profile, properties: Mapping[str, Any], adds_bos: bool
+    messages: Sequence[Message], profile: Profile, model: Json, adds_bos: bool
 ) -> str:
-    """Apply the profile's template, or else the model's own from the server's `/props`."""
-    template = profile.template or properties.get("chat_template")
-    if not template:
-        raise ModelLoadError(
-            "the model has no chat template.",
-            hint="use an instruction-tuned model, or pass profile= with a template.",
-        )
-    bos = properties.get("bos_token") or ""
-    prompt = render_chat(
-        template,
-        messages,
-        options=profile.template_options,
-        bos_token=bos,
-        eos_token=properties.get("eos_token") or "",
-    )
-    return prompt.removeprefix(bos) if adds_bos else prompt
+    """Apply the profile's template, or else the model's own. `model` is as `/props` gives it."""
+    if not (template := profile.template or model.get("chat_template")):
+        hint = "use an instruction-tuned model, or pass profile= with a template."
+        raise ModelLoadError("the model has no chat template.", hint=hint)
+    tokens = {name: model.get(name) or "" for name in ("bos_token", "eos_token")}
+    prompt = render_chat(template, messages, options=profile.template_options, **tokens)
+    return prompt.removeprefix(tokens["bos_token"]) if adds_bos else prompt
 
 
-def sampling_fields(request: Request, seed: int) -> dict[str, Any]:
-    """Every field of a greedy completion but its prompt. A model file may override defaults."""
-    fields: dict[str, Any] = {
+def sampling_fields(request: Request, seed: int) -> Json:
+    """Every field of a greedy completion but its prompt."""
+    fields: Json = {
         "n_predict": request.max_tokens,
         "stop": [] if request.odds else list(request.stop),
-        "temperature": 0,
-        "top_k": 1,
-        "top_p": 1,
-        "repeat_penalty": 1.0,
+        **GREEDY,
         "seed": seed,
         "cache_prompt": True,
     }
@@ -66,22 +55,20 @@ def sampling_fields(request: Request, seed: int) -> dict[str, Any]:
     return fields
 
 
-def read_odds(entry: Mapping[str, Any]) -> tuple[Candidate, ...]:
+def read_odds(entry: Json) -> tuple[Candidate, ...]:
     """Read one entry of a `logprobs` list: the token that was written, then its rivals.
 
     A letter that takes several tokens arrives as one entry, whose rivals are those of its last
     byte. They are no alternatives to the letter, and neither is any rival that is half of one.
     """
-    chosen = _candidate(entry)
-    rivals = [_candidate(rival) for rival in objects(entry, "top_logprobs")]
-    if chosen is None:
+    if (chosen := _candidate(entry)) is None:
         return ()
-    if not any(rival and rival.text == chosen.text for rival in rivals):
-        return (chosen,)
-    return (chosen, *(rival for rival in rivals if rival and rival.text != chosen.text))
+    top = list(filter(None, map(_candidate, objects(entry, "top_logprobs"))))
+    rivals = [rival for rival in top if rival.text != chosen.text]
+    return (chosen, *rivals) if len(rivals) < len(top) else (chosen,)
 
 
-def _candidate(entry: Mapping[str, Any]) -> Candidate | None:
+def _candidate(entry: Json) -> Candidate | None:
     data = optional(entry, "bytes", list)
     try:
         text = bytes(data).decode() if data else required(entry, "token", str)

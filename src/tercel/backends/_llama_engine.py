@@ -1,4 +1,11 @@
-"""The llama.cpp engine, in this process."""
+"""The llama.cpp engine, in this process.
+
+A hybrid model, or one with a sliding window, cannot cut its KV cache back to any token. The engine
+can only return to a checkpoint, which it makes four tokens before the end of every prompt. So a
+prefix is always read by itself, and the engine is asked to thin out checkpoints that lie close
+together, as those of a reply's steps do, before it drops the oldest. If the prefix is lost all the
+same, the engine's first report shows that, and it is restored or read again.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +18,30 @@ import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from tercel._machine import check_not_exiting, cpu_allowance, exiting, must_stop, native_lock
 from tercel._runtime import check_cancelled, holding, spawn
 from tercel.backends._base import Chunk, Request, context_overflow
 from tercel.backends._control import pieces
-from tercel.backends._engine import Engine, EngineSettings
+from tercel.backends._engine import Engine, EngineSettings, PrefixCache
 from tercel.backends._llama import read_odds, sampling_fields
-from tercel.backends._prefix_cache import PrefixCache
+from tercel.backends._replies import Json
 from tercel.errors import BackendError
 from tercel.messages import Usage
-from tercel.models._machine import cpu_allowance
-from tercel.models._native import check_not_exiting, exiting, must_stop, native_lock
 
 logger = logging.getLogger("tercel")
 
 # The engine reports progress, and can be stopped, only between batches.
 _CPU_BATCH_TOKENS = 64
 _POLL_SECONDS = 0.05
+# One checkpoint can take 100 MB. Their gap is less than a batch, since the engine makes another
+# one batch before a prompt's end, and would keep that in place of the last.
+_MAX_CHECKPOINTS = 16
+_CHECKPOINT_GAP_TOKENS = 48
+_MAX_REREAD_TOKENS = _CHECKPOINT_GAP_TOKENS + 8
 
 
 class LlamaEngine(Engine):
@@ -42,6 +54,7 @@ class LlamaEngine(Engine):
         super().__init__(path, (xllamacpp.__version__, settings.gpu_layers), settings)
         self._running = native_lock()
         self._held = ""
+        self._counted = ("", 0)  # The latest prefix, and its length in tokens.
         key = secrets.token_urlsafe(32)
         self._server = xllamacpp.Server(_parameters(path, settings, key, self._disk))
         self._http = httpx2.Client(
@@ -64,44 +77,47 @@ class LlamaEngine(Engine):
         return tokens
 
     def generate(self, prompt: str, request: Request) -> Generator[Chunk, None, None]:
+        tokens_read, prefix = 0, request.prefixes[-1] if request.prefixes else ""
         with holding(self.lock):
-            tokens_read = self._warm(request)
-            events = self._start(prompt, sampling_fields(request, seed=0))
+            for may_retry in (True, False):
+                tokens_read += self._warm(request)
+                if not self._holds(prefix):
+                    tokens_read += self._read_prefix(prefix)
+                events = self._complete(prompt, sampling_fields(request, seed=0))
+                first = list(islice(events, 1))
+                if not (may_retry and prefix and first and self._has_lost(prefix, first[0])):
+                    break
+                events.close()
+                self._held = ""
         with closing(events):
-            for event in events:
+            for event in chain(first, events):
                 if "prompt_progress" not in event:
                     yield _read_event(event, tokens_read)
 
-    def _start(self, prompt: str, fields: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
-        """Begin a completion and return its events. Closing them stops the model.
+    def _complete(self, prompt: str, fields: Json) -> Generator[Json, None, None]:
+        """Yield the events of a completion. Closing them stops the model.
 
         The work goes on in a thread of its own, so that Ctrl-C is heard at once, and a reader who
         pauses or walks away holds nobody else up.
         """
         parts = pieces(prompt)
-        body = {
-            **fields,
-            "prompt": parts[0] if len(parts) == 1 else self.tokenize(parts),
-            "stream": True,
-            "return_progress": True,
-        }
-        events: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-        begun, abandoned = threading.Event(), threading.Event()
+        body = fields | {"stream": True, "return_progress": True}
+        body["prompt"] = parts[0] if len(parts) == 1 else self.tokenize(parts)
+        events: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        abandoned = threading.Event()
         # Work that the main thread left unread before the exit began must stop too.
         outlasts_exit = exiting.is_set() and not must_stop()
 
         def is_unwanted() -> bool:
             return abandoned.is_set() or (exiting.is_set() and not outlasts_exit)
 
-        def receive(event: dict[str, Any]) -> bool:
+        def receive(event: Json) -> bool:
             events.put(event)
             return is_unwanted()
 
         def work() -> None:
             try:
-                # Taken here, so that no failure of the caller's can leave it held.
-                with self._running:
-                    begun.set()
+                with self._running:  # Here, so that no failure of the caller's can leave it held.
                     if not is_unwanted():
                         self._server.handle_completions(body, receive)
             except Exception as error:
@@ -109,57 +125,46 @@ class LlamaEngine(Engine):
             finally:
                 events.put(None)
 
-        def read() -> Generator[dict[str, Any], None, None]:
-            try:
-                while True:
-                    check_cancelled()
-                    with suppress(queue.Empty):
-                        if (event := events.get(timeout=_POLL_SECONDS)) is None:
-                            check_not_exiting()
-                            return
-                        if "error" in event:
-                            raise _engine_error(event["error"])
-                        yield event
-            finally:
-                abandoned.set()
-
         try:
             run_aside(work)
-            while not begun.wait(_POLL_SECONDS):
+            self._held = prompt
+            while True:
                 check_cancelled()
-        except BaseException:
+                with suppress(queue.Empty):
+                    if (event := events.get(timeout=_POLL_SECONDS)) is None:
+                        check_not_exiting()
+                        return
+                    if "error" in event:
+                        raise _engine_error(event["error"])
+                    yield event
+        finally:
             abandoned.set()
-            raise
-        self._held = prompt
-        return read()
 
     def _holds(self, prefix: str) -> bool:
         return self._held.startswith(prefix)
 
+    def _has_lost(self, prefix: str, first_event: Json) -> bool:
+        if self._counted[0] != prefix:
+            self._counted = prefix, len(self.tokenize(pieces(prefix)))
+        return int(first_event["prompt_progress"]["cache"]) < self._counted[1] - _MAX_REREAD_TOKENS
+
+    def _read_prefix(self, prefix: str) -> int:
+        *_, last = self._complete(prefix, {"n_predict": 1, "cache_prompt": True})
+        return int(last["timings"]["prompt_n"])
+
     def _save(self, prefix: str, path: Path) -> bool:
-        return self._slot("save", path.name)
+        return self._slot("save", prefix, path)
 
     def _restore(self, prefix: str, path: Path) -> bool:
         with holding(self._running):  # The engine would queue us too, but past cancelling.
-            pass
-        self._held = prefix
-        return self._slot("restore", path.name)
+            return self._slot("restore", prefix, path)
 
-    def _read_prefix(self, prefix: str) -> int:
-        try:
-            last = list(self._start(prefix, {"n_predict": 1, "cache_prompt": True}))[-1]
-        except BaseException:
-            self._held = ""
-            raise
-        return int(last["timings"]["prompt_n"])
-
-    def _slot(self, action: str, filename: str) -> bool:
-        try:
-            self._call("POST", f"/slots/0?action={action}", {"filename": filename})
-        except BackendError:
-            self._held = ""
-            return False
-        return True
+    def _slot(self, action: str, prefix: str, path: Path) -> bool:
+        self._held = ""
+        with suppress(BackendError):
+            self._call("POST", f"/slots/0?action={action}", {"filename": path.name})
+            self._held = prefix
+        return self._held == prefix
 
     def _call(self, method: str, route: str, body: object = None) -> Any:
         import httpx2
@@ -181,11 +186,9 @@ def run_aside(work: Callable[[], None]) -> Future[None]:
     try:
         return spawn(work)
     except RuntimeError as error:
-        raise BackendError(
-            "E_BACKEND_UNREACHABLE",
-            f"the embedded engine cannot run: {error}.",
-            hint="free some memory, or raise this process's limit on memory or on threads.",
-        ) from error
+        detail = f"the embedded engine cannot run: {error}."
+        hint = "free some memory, or raise this process's limit on memory or on threads."
+        raise BackendError("E_BACKEND_UNREACHABLE", detail, hint=hint) from error
 
 
 def _parameters(path: Path, settings: EngineSettings, key: str, cache: PrefixCache | None) -> Any:
@@ -201,6 +204,8 @@ def _parameters(path: Path, settings: EngineSettings, key: str, cache: PrefixCac
     params.warmup = False
     params.cache_ram_mib = 0
     params.n_threads_http = 2
+    params.n_ctx_checkpoints = _MAX_CHECKPOINTS
+    params.checkpoint_min_step = _CHECKPOINT_GAP_TOKENS
     if cache is not None:
         params.slot_save_path = f"{cache.folder}{os.sep}"
     if threads := settings.threads or cpu_allowance():
@@ -224,15 +229,14 @@ def is_on_cpu(settings: EngineSettings) -> bool:
     return not any("GPU" in device["type"].name for device in devices)
 
 
-def _engine_error(error: dict[str, Any]) -> BackendError:
+def _engine_error(error: Json) -> BackendError:
     if error.get("type") == "exceed_context_size_error":
         return context_overflow(error["n_prompt_tokens"], error["n_ctx"])
-    return BackendError(
-        "E_BACKEND_HTTP", f"the embedded engine failed: {error.get('message') or error['type']}"
-    )
+    reason = error.get("message") or error["type"]
+    return BackendError("E_BACKEND_HTTP", f"the embedded engine failed: {reason}")
 
 
-def _read_event(event: dict[str, Any], tokens_read: int) -> Chunk:
+def _read_event(event: Json, tokens_read: int) -> Chunk:
     (choice,) = event["choices"]
     if choice["finish_reason"] is None:
         entries = (choice["logprobs"] or {}).get("content")

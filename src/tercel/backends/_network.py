@@ -18,10 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from tercel._machine import cpu_settings, import_openvino
 from tercel.backends._kv_cache import KVCache
-from tercel.models._architecture import Architecture
-from tercel.models._int8 import ZERO_POINT, Floats, Int8Model, rotation
-from tercel.models._openvino import cpu_settings, import_openvino
+from tercel.models import ZERO_POINT, Architecture, Floats, Int8Model, rotation
 
 ov = import_openvino()
 op = ov.opset13

@@ -9,39 +9,26 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Unpack
 
-from tercel._settings import env_count, require_count
-from tercel.backends._base import Candidate, Capabilities, Chunk, Request
-from tercel.backends._framing import (
-    Json,
-    logprob,
-    ndjson,
-    objects,
-    optional,
-    required,
-    until_value_ends,
-)
-from tercel.backends._refusals import Hints, Refusal
-from tercel.backends._server import (
-    Learned,
-    ServerBackend,
-    ServerReport,
-    environment,
-    require_name,
-)
-from tercel.backends._transport import Call, Deadline
+from tercel.backends import _replies
+from tercel.backends._base import Candidate, Capabilities, Chunk, Request, count_setting
+from tercel.backends._llama import GREEDY
+from tercel.backends._replies import Json, Refusal, logprob, objects, optional, required
+from tercel.backends._server import ServerBackend, ServerOptions, ServerReport, environment
+from tercel.backends._transport import Deadline
 from tercel.errors import BackendError
 from tercel.messages import Message, Usage
 from tercel.models import GENERIC, Profile, find_profile
-from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address
+from tercel.wire import Address
 
 logger = logging.getLogger("tercel")
 
-_DEFAULT_PORT = 11434
 _MAX_RIVALS = 20
 _FIRST_WITH_ODDS = (0, 12, 11)
 # From here on, a request whose `shift` differs from the last one's reloads the model.
 _FIRST_WITH_FIXED_SHIFT = (0, 30, 0)
+_START = "start it with `ollama serve`, or correct OLLAMA_HOST."
 _UPGRADE = "upgrade Ollama: this release reports no odds, and may cut a long prompt silently."
 _OVERFLOW = "shorten the history or the tools, or raise TERCEL_CONTEXT (num_ctx= in Python)."
 _BROKEN = "\ufffd"
@@ -70,13 +57,8 @@ class OllamaBackend(ServerBackend):
     Args:
         model: the model's name, as `ollama list` shows it.
         host: the server's address; `OLLAMA_HOST`, or else port 11434 of this machine.
-        timeout: seconds for one whole call; `TERCEL_BACKEND_TIMEOUT`, or else 300.
         num_ctx: the context window in tokens; `TERCEL_CONTEXT`, or else the server's choice.
         keep_alive: how long the model stays loaded, such as `"30m"`; by default five minutes.
-        api_key: for a proxy in front of the server; `TERCEL_BACKEND_API_KEY`, or else none.
-        profile: the model's profile, where neither its name nor its metadata gives it away.
-        max_output_tokens: the longest reply; `TERCEL_MAX_OUTPUT_TOKENS`, or else 512.
-        max_reply_bytes: the most that is read from the server for one request.
     """
 
     _PROVIDER = "ollama"
@@ -86,39 +68,17 @@ class OllamaBackend(ServerBackend):
         model: str,
         host: str | None = None,
         *,
-        timeout: float | None = None,
-        seed: int = 0,
         num_ctx: int | None = None,
         keep_alive: str | float | None = None,
-        api_key: str | None = None,
-        profile: Profile | None = None,
-        max_output_tokens: int | None = None,
-        max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
+        **options: Unpack[ServerOptions],
     ) -> None:
-        self.model = require_name(model)
-        self._num_ctx = (
-            env_count("TERCEL_CONTEXT") if num_ctx is None else require_count("num_ctx", num_ctx)
-        )
+        self.model = self._require_name(model)
+        self._num_ctx = count_setting("num_ctx", num_ctx, variable="TERCEL_CONTEXT")
         self._keep_alive = keep_alive
         host = environment("OLLAMA_HOST") if host is None else host
-        super().__init__(
-            Address.parse(host, default_port=_DEFAULT_PORT, drop=("/v1", "/api")),
-            Hints(
-                unreachable="start it with `ollama serve`, or correct OLLAMA_HOST.",
-                no_model=f"run `ollama pull {self.model}`.",
-                overflow=_OVERFLOW,
-            ),
-            api_key=api_key,
-            timeout=timeout,
-            seed=seed,
-            profile=profile,
-            max_output_tokens=max_output_tokens,
-            max_reply_bytes=max_reply_bytes,
-        )
-        self._shown: Learned[_Shown] = Learned()
-        self._has_odds: Learned[bool] = Learned()
-        self._release: Learned[tuple[int, ...]] = Learned()
-        self._window: Learned[int] = Learned()
+        address = Address.parse(host, default_port=11434, drop=("/v1", "/api"))
+        hints = _replies.Hints(_START, f"run `ollama pull {self.model}`.", _OVERFLOW)
+        super().__init__(address, hints, options)
 
     @property
     def name(self) -> str:
@@ -128,7 +88,7 @@ class OllamaBackend(ServerBackend):
     def capabilities(self) -> Capabilities:
         if self.profile.template is None or self._show().is_remote:
             return Capabilities(schema=True)
-        return Capabilities(raw=True, odds=self._has_odds.get(self._ask_for_odds), schema=True)
+        return Capabilities(raw=True, odds=self._learn("odds", self._ask_for_odds), schema=True)
 
     @property
     def profile(self) -> Profile:
@@ -139,72 +99,57 @@ class OllamaBackend(ServerBackend):
 
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
         chunks = self._generate(request)
-        return chunks if request.schema is None else until_value_ends(chunks)
+        return chunks if request.schema is None else _replies.until_value_ends(chunks)
 
     def check(self, timeout: float | None = None) -> ServerReport:
-        deadline = self._transport.deadline(timeout)
-        version = self._version(deadline)
+        version = self._version(deadline := self._transport.deadline(timeout))
         shown = self._ask_about_model(deadline)
-        advice = []
-        if (release := _read_release(version)) and release < _FIRST_WITH_ODDS:
-            advice.append(_UPGRADE)
+        advice = [_UPGRADE] if () < _read_release(version) < _FIRST_WITH_ODDS else []
         if shown.is_remote:
             advice.append("this model runs off the machine: pull a local one to keep prompts here.")
         server = f"Ollama {version}".strip()
         summary = f"{server} at {self.base_url} has {self.model}; profile {shown.profile.name}"
-        return ServerReport(summary, tuple(advice))
+        return ServerReport(summary, advice)
 
     def models(self) -> list[str]:
         """The names of the models that the server has."""
-        reply = self._transport.fetch(Call("/api/tags", None, self._transport.deadline()))
-        return [required(model, "name", str) for model in objects(reply, "models")]
-
-    def close(self) -> None:
-        for fact in (self._shown, self._has_odds, self._release, self._window):
-            fact.set(None)
-        super().close()
+        models = objects(self._transport.fetch("/api/tags"), "models")
+        return [required(model, "name", str) for model in models]
 
     def _generate(self, request: Request) -> Generator[Chunk, None, None]:
         ends = self.profile.stop if request.odds else ()
         deadline = self._transport.deadline()
         with closing(self._events(request, deadline)) as events:
             for event in events:
-                done = required(event, "done", bool)
-                text = _text(event)
+                done, text = required(event, "done", bool), _text(event)
                 if request.odds and (entries := objects(event, "logprobs")):
                     yield from _split_tokens(text, entries, ends)
                 elif request.odds and text:
-                    raise self._without_odds()
+                    self._facts["odds"] = False
+                    detail = "the server left out the odds that its version promises."
+                    hint = "try again: this backend now uses a JSON Schema instead."
+                    raise BackendError("E_BACKEND_PROTOCOL", detail, hint=hint)
                 elif text:
                     yield Chunk(text)
                 if done:
                     yield self._last_chunk(event, deadline)
 
     def _events(self, request: Request, deadline: Deadline) -> Generator[Json, None, None]:
-        options: Json = {
-            "temperature": 0,
-            "top_k": 1,
-            "top_p": 1,
-            "repeat_penalty": 1.0,
-            "presence_penalty": 0,
-            "frequency_penalty": 0,
-            "seed": self._seed,
-            "num_predict": request.max_tokens,
-            "stop": [] if request.odds else list(request.stop),
-        }
-        think = False
+        options: Json = {**GREEDY, "presence_penalty": 0, "frequency_penalty": 0}
+        options |= {"seed": self._seed, "num_predict": request.max_tokens}
+        options["stop"] = [] if request.odds else list(request.stop)
+        if self._num_ctx is not None:
+            options["num_ctx"] = self._num_ctx
+        route, body = _conversation(request)
+        body |= {"model": self.model, "options": options, "stream": True}
+        body |= {"think": False, "truncate": False}
         if request.prompt is None:
             shown = self._show(deadline)
             # Ours replace the stop words that the template relies on.
             options["stop"] = list(dict.fromkeys([*request.stop, *shown.stop]))
             # Ollama sets reasoning apart only if it was asked for. A schema leaves no room for any.
-            think = shown.always_thinks and request.schema is None
-        if self._num_ctx is not None:
-            options["num_ctx"] = self._num_ctx
-        route, body = _conversation(request)
-        body |= {"model": self.model, "options": options, "stream": True, "think": think}
-        body["truncate"] = False
-        if self._known_release(deadline) < _FIRST_WITH_FIXED_SHIFT:
+            body["think"] = shown.always_thinks and request.schema is None
+        if self._release(deadline) < _FIRST_WITH_FIXED_SHIFT:
             body["shift"] = False
         if request.schema is not None:
             body["format"] = request.schema
@@ -212,41 +157,26 @@ class OllamaBackend(ServerBackend):
             body |= {"logprobs": True, "top_logprobs": min(request.odds, _MAX_RIVALS)}
         if self._keep_alive is not None:
             body["keep_alive"] = self._keep_alive
-        call = Call(route, body, deadline)
-        return self._transport.events(call, ndjson, lambda event: event.get("done") is True)
+        return self._transport.events(route, deadline, body, _replies.ndjson, "done")
 
     def _last_chunk(self, event: Json, deadline: Deadline) -> Chunk:
-        usage = Usage(
-            prompt_tokens=optional(event, "prompt_eval_count", int),
-            completion_tokens=optional(event, "eval_count", int),
-        )
-        self._check_window(usage, deadline)
+        """Raises if the server dropped part of the prompt, which it does not report."""
+        read, written = (optional(event, n, int) for n in ("prompt_eval_count", "eval_count"))
+        release, window = self._release(deadline), self._num_ctx
+        shifts = release >= _FIRST_WITH_FIXED_SHIFT
+        if shifts or () < release < _FIRST_WITH_ODDS:
+            window = self._learn("window", lambda: self._ask_for_window(deadline)) or window
+        # A release that ignores `truncate` cuts the prompt to exactly the window.
+        if window and read + (written if shifts else 1) > window:
+            detail = f"the prompt and the reply overflow the context window of {window} tokens."
+            raise BackendError("E_CONTEXT_OVERFLOW", detail, hint=_OVERFLOW)
+        usage = Usage(prompt_tokens=read, completion_tokens=written)
         cut = optional(event, "done_reason", str) == "length"
         return Chunk(finish="length" if cut else "stop", usage=usage)
 
-    def _check_window(self, usage: Usage, deadline: Deadline) -> None:
-        """Notice that the server dropped part of the prompt, which it does not report."""
-        release, window = self._known_release(deadline), self._num_ctx
-        shifts = release >= _FIRST_WITH_FIXED_SHIFT
-        if shifts or () < release < _FIRST_WITH_ODDS:
-            window = self._window.get(lambda: self._ask_for_window(deadline)) or window
-        # A release that ignores `truncate` cuts the prompt to exactly the window.
-        needed = usage.prompt_tokens + (usage.completion_tokens if shifts else 1)
-        if window and needed > window:
-            detail = f"the prompt and the reply overflow the context window of {window} tokens."
-            raise BackendError("E_CONTEXT_OVERFLOW", detail, hint=_OVERFLOW)
-
-    def _without_odds(self) -> BackendError:
-        self._has_odds.set(False)
-        return BackendError(
-            "E_BACKEND_PROTOCOL",
-            "the server left out the odds that its version promises.",
-            hint="try again: this backend now uses a JSON Schema instead.",
-        )
-
     def _ask_for_odds(self) -> bool:
         # A trial would push the tools out of the server's cache, so the version is asked first.
-        release = self._known_release(deadline := self._transport.deadline())
+        release = self._release(deadline := self._transport.deadline())
         if release and (release < _FIRST_WITH_ODDS or self._show().is_gguf):
             return release >= _FIRST_WITH_ODDS
         trial = Request(prompt="1, 2, 3,", max_tokens=2, odds=1)
@@ -261,31 +191,26 @@ class OllamaBackend(ServerBackend):
         """The context window of the model as it is loaded, or 0 if the server does not say."""
         names = {self.model.lower(), f"{self.model}:latest".lower()}
         with suppress(Refusal):  # A gateway may keep this route to itself.
-            for model in objects(self._transport.fetch(Call("/api/ps", None, deadline)), "models"):
+            for model in objects(self._transport.fetch("/api/ps", deadline), "models"):
                 if optional(model, "name", str).lower() in names:
                     return optional(model, "context_length", int)
         return 0
 
-    def _known_release(self, deadline: Deadline) -> tuple[int, ...]:
-        return self._release.get(lambda: _read_release(self._version(deadline)))
+    def _release(self, deadline: Deadline) -> tuple[int, ...]:
+        return self._learn("release", lambda: _read_release(self._version(deadline)))
 
     def _version(self, deadline: Deadline) -> str:
-        return optional(self._describe(Call("/api/version", None, deadline)), "version", str)
+        return optional(self._describe("/api/version", deadline), "version", str)
 
     def _show(self, deadline: Deadline | None = None) -> _Shown:
-        return self._shown.get(
-            lambda: self._ask_about_model(deadline or self._transport.deadline())
-        )
+        return self._learn("model", lambda: self._ask_about_model(deadline))
 
-    def _ask_about_model(self, deadline: Deadline) -> _Shown:
-        reply = self._describe(Call("/api/show", {"model": self.model}, deadline))
+    def _ask_about_model(self, deadline: Deadline | None) -> _Shown:
+        reply = self._describe("/api/show", deadline, {"model": self.model})
         details, info = optional(reply, "details", dict), optional(reply, "model_info", dict)
-        name, basename, finetune, architecture = (
-            optional(info, f"general.{key}", str)
-            for key in ("name", "basename", "finetune", "architecture")
-        )
-        is_remote = bool(optional(reply, "remote_host", str))
-        if is_remote:
+        keys = ("name", "basename", "finetune", "architecture")
+        name, basename, finetune, architecture = (optional(info, f"general.{k}", str) for k in keys)
+        if is_remote := bool(optional(reply, "remote_host", str)):
             logger.warning("prompts leave this machine: Ollama runs %s elsewhere.", self.model)
         hints = (self.model, name, f"{basename}-{finetune}".strip("-"), architecture)
         sized = f"{architecture}@{optional(details, 'parameter_size', str)}"
@@ -296,17 +221,17 @@ class OllamaBackend(ServerBackend):
         lacks_bos = architecture == "gemma4" and not info.get("tokenizer.ggml.add_bos_token")
         return _Shown(
             profile=self._profile or profile,
-            stop=_stop_words(optional(reply, "parameters", str)),
+            stop=tuple(_stop_words(optional(reply, "parameters", str))),
             is_gguf=optional(details, "format", str) == "gguf",
             is_remote=is_remote,
             always_thinks=always_thinks,
             bos="<bos>" if lacks_bos else "",
         )
 
-    def _describe(self, call: Call) -> Json:
+    def _describe(self, route: str, deadline: Deadline | None, body: Json | None = None) -> Json:
         """Ask a route that a gateway in front of Ollama might not pass on."""
         try:
-            return self._transport.fetch(call)
+            return self._transport.fetch(route, deadline, body)
         except Refusal as error:
             if not error.no_route:
                 raise
@@ -316,12 +241,12 @@ class OllamaBackend(ServerBackend):
 def _conversation(request: Request) -> tuple[str, Json]:
     if request.prompt is not None:
         return "/api/generate", {"prompt": request.prompt, "raw": True}
-    turns = [{"role": message.role, "content": message.content} for message in request.messages]
     match request.messages:
-        case [user] if user.role == "user":
+        case [Message(role="user") as user]:
             return "/api/generate", {"prompt": user.content}
-        case [system, user] if (system.role, user.role) == ("system", "user"):
+        case [Message(role="system") as system, Message(role="user") as user]:
             return "/api/generate", {"system": system.content, "prompt": user.content}
+    turns = [{"role": message.role, "content": message.content} for message in request.messages]
     return "/api/chat", {"messages": turns}
 
 
@@ -349,12 +274,10 @@ def _read_release(version: str) -> tuple[int, ...]:
     return numbers if any(numbers) else ()
 
 
-def _stop_words(parameters: str) -> tuple[str, ...]:
-    words = []
+def _stop_words(parameters: str) -> Iterator[str]:
     for quoted in re.findall(r'^stop +(".+")$', parameters, re.MULTILINE):
         with suppress(ValueError):
-            words.append(json.loads(quoted))
-    return tuple(words)
+            yield json.loads(quoted)
 
 
 def _split_tokens(text: str, entries: list[Json], ends: Collection[str]) -> Iterator[Chunk]:

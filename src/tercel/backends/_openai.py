@@ -1,42 +1,36 @@
 """The backend for servers that speak OpenAI's API: vLLM, LM Studio and many more.
 
-No two take quite the same requests. Each request is first sent in its fullest form; when the
-server refuses, the dialect gives way on the point at fault, and the one that works is remembered.
+No two take quite the same requests. Each request is first sent in its fullest form. When the
+server refuses, the feature at fault is left out, and what was refused is remembered.
 """
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping, Set
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Unpack, get_args
 
+from tercel.backends import _replies
 from tercel.backends._base import Capabilities, Chunk, Request
-from tercel.backends._framing import Json, objects, required, sse, until_value_ends
-from tercel.backends._openai_reply import read_reply
-from tercel.backends._refusals import Hints, Refusal
-from tercel.backends._server import (
-    Learned,
-    ServerBackend,
-    ServerReport,
-    environment,
-    require_name,
-)
-from tercel.backends._transport import Call, Deadline
+from tercel.backends._llama import GREEDY
+from tercel.backends._replies import Json, Refusal, malformed, objects, optional, parse, required
+from tercel.backends._server import ServerBackend, ServerOptions, ServerReport, environment
+from tercel.backends._transport import Deadline
 from tercel.errors import TercelConfigError
-from tercel.messages import Message
+from tercel.messages import Message, ToolCall, Usage, new_call_id, well_formed
 from tercel.models import Profile, find_profile
-from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address
+from tercel.wire import Address, read_json
 
 Mode = Literal["auto", "schema", "tools", "text"]
 
-_DEFAULT_PORT = 8000
 _OPENAI = "https://api.openai.com"
 _MAX_LISTED_MODELS = 8
-# The statuses with which servers turn down a request's form; 200 is an error inside a reply.
-_REJECTED = (200, 400, 415, 422, 500, 501)
+# What a server may refuse, beside fields: the route for raw text, and a schema that is no object.
+_RAW, _ANY_ROOT = "/completions", "any root"
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _WRAPPER = re.compile(r'\s*\{\s*"value"\s*:\s*')
 
@@ -46,37 +40,13 @@ _SCHEMA_TRIAL = Request(
     schema={"type": "array", "items": {"enum": ["zq"]}, "minItems": 1, "maxItems": 1},
     max_tokens=24,
 )
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 _TOOLS_TRIAL = Request(
     messages=(Message("user", "Call the ping function."),),
-    tools=(
-        {
-            "name": "ping",
-            "description": "Send a ping.",
-            "parameters": {"type": "object", "properties": {}},
-        },
-    ),
+    tools=({"name": "ping", "description": "Send a ping.", "parameters": _NO_PARAMETERS},),
     max_tokens=64,
 )
 _TEXT_TRIAL = Request(messages=(Message("user", "Hello."),), max_tokens=1)
-
-
-@dataclass(frozen=True)
-class _Dialect:
-    """How one server departs from the fullest form of a request.
-
-    `thinks` is for one that has sent `reasoning_content` in spite of `chat_template_kwargs`. Only
-    that gets `reasoning_effort`, which makes Ollama pass off a model's reasoning as its answer.
-    """
-
-    unknown_fields: frozenset[str] = frozenset()
-    cap_field: str = "max_tokens"
-    needs_object: bool = False
-    chat_only: bool = False
-    takes_strict: bool = True
-    thinks: bool = False
-
-    def wraps(self, request: Request) -> bool:
-        return self.needs_object and _has_other_root(request)
 
 
 class OpenAIBackend(ServerBackend):
@@ -85,14 +55,9 @@ class OpenAIBackend(ServerBackend):
     Args:
         model: the model's name, as the server lists it.
         base_url: the API's address, or else `OPENAI_BASE_URL`. With no path, `/v1` is added.
-        api_key: the server's key. By default `OPENAI_API_KEY` if that is meant for this server,
-            and otherwise `TERCEL_BACKEND_API_KEY`.
-        timeout: seconds for one whole call; `TERCEL_BACKEND_TIMEOUT`, or else 300.
         mode: how calls are asked for: under a JSON Schema, as native tools, or as plain text.
             `auto` tries them in that order, once. By default `TERCEL_OPENAI_MODE`, or else `auto`.
-        profile: the model's profile, where its name does not give it away.
-        max_output_tokens: the longest reply; `TERCEL_MAX_OUTPUT_TOKENS`, or else 512.
-        max_reply_bytes: the most that is read from the server for one request.
+        options: `api_key` is by default `OPENAI_API_KEY`, if that is meant for this server.
     """
 
     _PROVIDER = "openai"
@@ -102,37 +67,23 @@ class OpenAIBackend(ServerBackend):
         model: str,
         base_url: str | None = None,
         *,
-        api_key: str | None = None,
-        timeout: float | None = None,
-        seed: int = 0,
         mode: Mode | None = None,
-        profile: Profile | None = None,
-        max_output_tokens: int | None = None,
-        max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
+        **options: Unpack[ServerOptions],
     ) -> None:
-        self.model = require_name(model)
-        self._choice = mode or environment("TERCEL_OPENAI_MODE") or "auto"
-        if self._choice not in get_args(Mode):
-            raise TercelConfigError(
-                f"the mode must be one of {', '.join(get_args(Mode))}, not {self._choice!r}."
-            )
+        self.model = self._require_name(model)
+        self._mode = mode or environment("TERCEL_OPENAI_MODE") or "auto"
+        if self._mode not in get_args(Mode):
+            modes = ", ".join(get_args(Mode))
+            raise TercelConfigError(f"the mode must be one of {modes}, not {self._mode!r}.")
         address = _address(environment("OPENAI_BASE_URL") if base_url is None else base_url)
-        super().__init__(
-            address,
-            Hints(
-                unreachable="start the server, or correct the address.",
-                no_model=f"use one of the names listed at {address}/models.",
-                overflow="shorten the history or the tools, or give the server a larger context.",
-            ),
-            api_key=_openai_key(address) if api_key is None else api_key,
-            timeout=timeout,
-            seed=seed,
-            profile=profile,
-            max_output_tokens=max_output_tokens,
-            max_reply_bytes=max_reply_bytes,
+        hints = _replies.Hints(
+            unreachable="start the server, or correct the address.",
+            no_model=f"use one of the names listed at {address}/models.",
+            overflow="shorten the history or the tools, or give the server a larger context.",
         )
-        self._dialect = _Dialect()
-        self._mode: Learned[str] = Learned()
+        if options.get("api_key") is None:
+            options["api_key"] = _openai_key(address)
+        super().__init__(address, hints, options)
 
     @property
     def name(self) -> str:
@@ -140,7 +91,7 @@ class OpenAIBackend(ServerBackend):
 
     @property
     def capabilities(self) -> Capabilities:
-        mode = self._mode.get(self._find_mode) if self._choice == "auto" else self._choice
+        mode = self._learn("mode", self._find_mode) if self._mode == "auto" else self._mode
         return Capabilities(schema=mode == "schema", tools=mode == "tools")
 
     @property
@@ -152,101 +103,87 @@ class OpenAIBackend(ServerBackend):
 
     def check(self, timeout: float | None = None) -> ServerReport:
         names = self._list(self._transport.deadline(timeout))
-        advice = []
-        if self.model not in names:
-            listed = ", ".join(names[:_MAX_LISTED_MODELS]) or "no models"
-            advice.append(f"the server does not list {self.model}; it lists {listed}.")
-        return ServerReport(f"{self.base_url} answers; profile {self.profile.name}", tuple(advice))
+        listed = ", ".join(names[:_MAX_LISTED_MODELS]) or "no models"
+        absent = f"the server does not list {self.model}; it lists {listed}."
+        summary = f"{self.base_url} answers; profile {self.profile.name}"
+        return ServerReport(summary, [] if self.model in names else [absent])
 
     def models(self) -> list[str]:
         """The names of the models that the server lists."""
-        return self._list(self._transport.deadline())
+        return self._list(None)
 
-    def close(self) -> None:
-        self._dialect = _Dialect()
-        self._mode.set(None)
-        super().close()
-
-    def _list(self, deadline: Deadline) -> list[str]:
-        reply = self._transport.fetch(Call("/models", None, deadline))
+    def _list(self, deadline: Deadline | None) -> list[str]:
+        reply = self._transport.fetch("/models", deadline)
         return [required(model, "id", str) for model in objects(reply, "data")]
 
     def _generate(self, request: Request, deadline: Deadline) -> Generator[Chunk, None, None]:
-        dialect = self._dialect
+        refused = self._facts.get("refused", frozenset())
         while True:
-            route, body = self._write(request, dialect)
-            with closing(self._transport.events(Call(route, body, deadline), sse)) as events:
+            route, body = self._write(request, refused)
+            with closing(self._transport.events(route, deadline, body, _replies.sse)) as events:
                 try:
                     first = list(islice(events, 1))
                 except Refusal as error:
-                    dialect = self._give_way(dialect, request, body, error)
+                    refused = refused | self._blame(error, request, body, refused)
                     continue
-                self._dialect = dialect
-                chunks = read_reply(chain(first, events), request, self._note_thinking)
+                self._facts["refused"] = refused
+                chunks = read_reply(chain(first, events), request, self._facts)
                 if request.schema is not None:
-                    chunks = until_value_ends(chunks)
-                yield from _unwrap(chunks) if dialect.wraps(request) else chunks
+                    chunks = _replies.until_value_ends(chunks)
+                is_wrapped = _ANY_ROOT in refused and _has_other_root(request)
+                yield from _unwrap(chunks) if is_wrapped else chunks
                 return
 
-    def _note_thinking(self) -> None:
-        if self.profile.template_options.get("enable_thinking") is False:
-            self._dialect = replace(self._dialect, thinks=True)
-
-    def _write(self, request: Request, dialect: _Dialect) -> tuple[str, Json]:
-        body: Json = {"model": self.model, dialect.cap_field: request.max_tokens, "stream": True}
-        body |= {k: v for k, v in self._extras(dialect).items() if k not in dialect.unknown_fields}
+    def _write(self, request: Request, refused: Set[str]) -> tuple[str, Json]:
+        is_raw = request.prompt is not None and _RAW not in refused
+        cap = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
+        body: Json = {"model": self.model, cap: request.max_tokens, "stream": True}
+        body |= {k: v for k, v in self._extras(chat=not is_raw).items() if k not in refused}
         if request.stop:
             body["stop"] = list(request.stop)
-        if request.schema is not None:
-            schema = _wrap(request.schema) if dialect.wraps(request) else request.schema
+        if (schema := request.schema) is not None:
+            schema = _wrap(schema) if _ANY_ROOT in refused and _has_other_root(request) else schema
             named: Json = {"name": "reply", "schema": schema}
-            if dialect.takes_strict and schema.get("type") == "object":
+            if "strict" not in refused and schema.get("type") == "object":
                 with suppress(_NotStrict):
                     named |= {"schema": _strict(schema), "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
         if request.tools:
             body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
-        if request.prompt is not None and not dialect.chat_only:
-            body.pop("chat_template_kwargs", None)
-            body.pop("reasoning_effort", None)
-            return "/completions", body | {"prompt": request.prompt}
+        if is_raw:
+            return _RAW, body | {"prompt": request.prompt}
         messages = request.messages if request.prompt is None else [Message("user", request.prompt)]
         return "/chat/completions", body | {"messages": [m.to_dict() for m in messages]}
 
-    def _extras(self, dialect: _Dialect) -> Json:
-        """The fields that a request can do without. A model's files may override any default."""
-        return {
-            "temperature": 0,
-            "top_p": 1,
-            "top_k": 1,
-            "repeat_penalty": 1.0,
-            "repetition_penalty": 1.0,
-            "seed": self._seed,
-            "stream_options": {"include_usage": True},
-            "chat_template_kwargs": dict(self.profile.template_options),
-            **({"reasoning_effort": "none"} if dialect.thinks else {}),
-        }
+    def _extras(self, *, chat: bool) -> Json:
+        """The fields that a request can do without."""
+        extras: Json = {**GREEDY, "repetition_penalty": 1.0, "seed": self._seed}
+        if chat:
+            extras["chat_template_kwargs"] = dict(self.profile.template_options)
+        # Only for a server that has reasoned in spite of those: given this field, Ollama passes off
+        # a model's reasoning as its answer.
+        is_off = self.profile.template_options.get("enable_thinking") is False
+        if chat and is_off and self._facts.get("thinks"):
+            extras["reasoning_effort"] = "none"
+        return extras | {"stream_options": {"include_usage": True}}
 
-    def _give_way(
-        self, dialect: _Dialect, request: Request, body: Json, error: Refusal
-    ) -> _Dialect:
-        """The dialect to try after `error`, which is raised if there is none."""
-        raw = request.prompt is not None and not dialect.chat_only
-        if raw and error.no_route:
-            return replace(dialect, chat_only=True)
-        if not _is_rejection(error):
+    def _blame(self, error: Refusal, request: Request, body: Json, refused: Set[str]) -> Set[str]:
+        """What to leave out after `error`, which is raised if there is nothing."""
+        if "prompt" in body and error.no_route:
+            return {_RAW}
+        if not error.is_rejection:
             raise error
-        if unknown := error.fields.intersection(self._extras(dialect)):
-            return replace(dialect, unknown_fields=dialect.unknown_fields | unknown)
+        if unknown := error.fields & self._extras(chat=True).keys():
+            return unknown
         if error.fields >= {"max_tokens", "max_completion_tokens"}:
-            return replace(dialect, cap_field="max_completion_tokens")
-        if _has_other_root(request) and not dialect.needs_object:
-            return replace(dialect, needs_object=True)
-        # A refusal of either of these need not name its field.
+            return {"max_tokens"}
+        # A refusal of any of these need not name it.
+        if _has_other_root(request) and _ANY_ROOT not in refused:
+            return {_ANY_ROOT}
         if "reasoning_effort" in body:
-            return replace(dialect, unknown_fields=dialect.unknown_fields | {"reasoning_effort"})
+            return {"reasoning_effort"}
         if "strict" in body.get("response_format", {}).get("json_schema", ()):
-            return replace(dialect, takes_strict=False)
+            return {"strict"}
         raise error
 
     def _find_mode(self) -> str:
@@ -266,22 +203,16 @@ class OpenAIBackend(ServerBackend):
         try:
             return list(self._generate(trial, deadline))
         except Refusal as error:
-            if not _is_rejection(error):
+            if not error.is_rejection:
                 raise
             return []
 
 
-def _is_rejection(error: Refusal) -> bool:
-    return error.status in _REJECTED and error.code == "E_BACKEND_HTTP" and not error.no_model
-
-
 def _address(text: str) -> Address:
     if isinstance(text, str) and not text.strip():
-        raise TercelConfigError(
-            "an OpenAI-compatible server needs an address.",
-            hint="write openai:NAME@URL, pass base_url=, or set OPENAI_BASE_URL.",
-        )
-    address = Address.parse(text, default_port=_DEFAULT_PORT, drop=("/chat/completions",))
+        hint = "write openai:NAME@URL, pass base_url=, or set OPENAI_BASE_URL."
+        raise TercelConfigError("an OpenAI-compatible server needs an address.", hint=hint)
+    address = Address.parse(text, default_port=8000, drop=("/chat/completions",))
     return replace(address, path=address.path or "/v1")
 
 
@@ -334,14 +265,115 @@ def _wrap(schema: Mapping[str, Any]) -> Json:
     return {**wrapper, "additionalProperties": False, **definitions}
 
 
-def _unwrap(chunks: Generator[Chunk, None, None]) -> Generator[Chunk, None, None]:
-    parts = []
-    for chunk in chunks:
-        parts.append(chunk.text)
-        if chunk.finish is None:
-            continue
-        text = "".join(parts)
+def _unwrap(chunks: Iterable[Chunk]) -> Generator[Chunk, None, None]:
+    whole = list(chunks)
+    text = "".join(chunk.text for chunk in whole)
+    for last in whole[-1:]:
         if opening := _WRAPPER.match(text):
             text = text[opening.end() :]
-            text = text.removesuffix("}").rstrip() if chunk.finish == "stop" else text
-        yield replace(chunk, text=text)
+            text = text.removesuffix("}").rstrip() if last.finish == "stop" else text
+        yield replace(last, text=text)
+
+
+@dataclass
+class _PartialCall:
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    scanner: _replies.ValueScanner = field(default_factory=_replies.ValueScanner)
+    is_closed: bool = False
+
+    def is_continued_by(self, id: str, name: str) -> bool:
+        """Some servers give every call the index 0, and some repeat the name in every piece."""
+        if id and self.id and id != self.id:
+            return not name
+        if not (name and self.name):
+            return True
+        return name == self.name and not self.is_closed
+
+
+def read_reply(
+    events: Iterable[Json], request: Request, facts: Json
+) -> Generator[Chunk, None, None]:
+    """Yield the text as it comes, and the calls at the end. Reasoning is left out.
+
+    LM Studio holds a thinking model to a schema from its first token, and then reports the value
+    as reasoning. So under a schema, reasoning that is one JSON value stands in for a missing text.
+    `facts` learns that the server thinks.
+    """
+    thoughts: list[str] = []
+    calls: list[_PartialCall] = []
+    latest: dict[int, _PartialCall] = {}  # By the index that the server gives.
+    reason, usage, pieces, is_blank = "", None, 0, True
+    for event in events:
+        if counts := optional(event, "usage", dict):
+            usage = _usage(counts)
+        for choice in objects(event, "choices")[:1]:
+            whole = "message" in choice and "delta" not in choice
+            delta = optional(choice, "message" if whole else "delta", dict)
+            if whole and not delta:
+                raise malformed('has no valid "message"')
+            for piece in objects(delta, "tool_calls"):
+                index = optional(piece, "index", int)
+                latest[index] = _add(calls, None if whole else latest.get(index), piece)
+            if thought := optional(delta, "reasoning_content", str):
+                facts["thinks"] = True
+                thoughts.append(thought)
+            elif isinstance(delta.get("reasoning"), str):  # Gateways put objects there too.
+                thoughts.append(delta["reasoning"])
+            text = optional(delta, "content", str) or optional(delta, "refusal", str)
+            if text := text or optional(choice, "text", str):
+                pieces, is_blank = pieces + 1, is_blank and text.isspace()
+                yield Chunk(text)
+            reason = optional(choice, "finish_reason", str) or reason
+    if not reason:
+        return
+    if reason in ("error", "abort"):
+        raise malformed("was abandoned by the server")
+    usage = usage or Usage(completion_tokens=pieces)
+    if request.schema is not None and is_blank:
+        with suppress(ValueError):
+            read_json(value := "".join(thoughts))
+            yield Chunk(well_formed(value))
+    # Some servers report a call that the cap cut short as if it were whole.
+    at_cap = calls and usage.completion_tokens >= request.max_tokens
+    cut = reason == "length" or (at_cap and parse("".join(calls[-1].pieces)) is None)
+    yield replace(_finished(calls), finish="length" if cut else "stop", usage=usage)
+
+
+def _add(calls: list[_PartialCall], call: _PartialCall | None, piece: Json) -> _PartialCall:
+    """Add `piece` to `call`, the latest of its index, or else to a new one, and return that."""
+    function = optional(piece, "function", dict)
+    id, name = optional(piece, "id", str), optional(function, "name", str)
+    arguments = function.get("arguments")
+    text = (arguments or "") if isinstance(arguments, str | None) else json.dumps(arguments)
+    if call is None or not ((id and id == call.id and not text) or call.is_continued_by(id, name)):
+        calls.append(call := _PartialCall())
+    call.id, call.name = call.id or id, call.name or name
+    call.pieces.append(text)
+    call.is_closed = call.is_closed or call.scanner.find_end(text) is not None
+    return call
+
+
+def _finished(calls: list[_PartialCall]) -> Chunk:
+    whole: dict[str, ToolCall] = {}
+    for call in calls:
+        text = "".join(call.pieces)
+        arguments = {} if text.strip() in ("", "null") else parse(text)
+        if not call.name or arguments is None:
+            # That is the model's fault, which the router can repair if it gets the text.
+            return Chunk("".join(map(_as_text, calls)))
+        id = call.id if call.id and call.id not in whole else new_call_id()
+        whole[id] = ToolCall(call.name, arguments, id)
+    return Chunk(calls=tuple(whole.values()))
+
+
+def _as_text(call: _PartialCall) -> str:
+    written = {"name": call.name, "arguments": "".join(call.pieces)}
+    return f"<tool_call>{json.dumps(written, ensure_ascii=False)}</tool_call>"
+
+
+def _usage(counts: Json) -> Usage:
+    cached = optional(optional(counts, "prompt_tokens_details", dict), "cached_tokens", int)
+    read, written = (optional(counts, f"{part}_tokens", int) for part in ("prompt", "completion"))
+    return Usage(prompt_tokens=read, cached_tokens=cached, completion_tokens=written)

@@ -130,11 +130,9 @@ class ReplayBackend(Backend):
         raise self._unrecorded()
 
     def _unrecorded(self) -> BackendError:
-        return BackendError(
-            "E_BACKEND_PROTOCOL",
-            f"{self._path.name} holds no reply to this request.",
-            hint="record it first, with record= or --record on a real model.",
-        )
+        detail = f"{self._path.name} holds no reply to this request."
+        hint = "record it first, with record= or --record on a real model."
+        return BackendError("E_BACKEND_PROTOCOL", detail, hint=hint)
 
 
 def _read(path: Path, *, only_utf8: bool = False) -> dict[Moment, Recorded]:

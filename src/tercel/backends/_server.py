@@ -7,51 +7,50 @@ import os
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Generator
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from contextlib import closing, suppress
+from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar, cast
 
 from tercel._runtime import holding
-from tercel._settings import env_count, require_count
-from tercel.backends._base import DEFAULT_MAX_OUTPUT_TOKENS, Backend, Chunk, Request
-from tercel.backends._refusals import Hints
+from tercel._settings import require_count
+from tercel.backends._base import Backend, Chunk, Request, count_setting
+from tercel.backends._replies import Hints
 from tercel.backends._transport import Transport
 from tercel.errors import BackendError, TercelConfigError
 from tercel.models import Profile
-from tercel.wire import Address, require_header, require_seconds
+from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address, require_header, require_seconds
 
 T = TypeVar("T")
 
 logger = logging.getLogger("tercel")
 
 # Loading a model, reading 4,000 tokens at 30 a second and writing 512 at 5 all fit in this.
-DEFAULT_TIMEOUT_SECONDS = 300.0
+_DEFAULT_TIMEOUT_SECONDS = 300.0
 
 
-@dataclass(frozen=True)
-class ServerReport:
+class ServerOptions(TypedDict, total=False):
+    """The keywords that every server's backend takes.
+
+    Attributes:
+        timeout: seconds for one whole call; `TERCEL_BACKEND_TIMEOUT`, or else 300.
+        api_key: a bearer token; `TERCEL_BACKEND_API_KEY`, or else none.
+        profile: the model's profile, where neither its name nor its metadata gives it away.
+        max_output_tokens: the longest reply; `TERCEL_MAX_OUTPUT_TOKENS`, or else 512.
+        max_reply_bytes: the most that is read from the server for one request.
+    """
+
+    timeout: float | None
+    seed: int
+    api_key: str | None
+    profile: Profile | None
+    max_output_tokens: int | None
+    max_reply_bytes: int
+
+
+class ServerReport(NamedTuple):
     """What a working server said of itself, and what would make it work better."""
 
     summary: str
-    advice: tuple[str, ...] = ()
-
-
-class Learned(Generic[T]):
-    """A fact about a server, asked for by one thread when first needed. Failures are not kept."""
-
-    def __init__(self) -> None:
-        self._value: T | None = None
-        self._lock = threading.Lock()
-
-    def get(self, ask: Callable[[], T]) -> T:
-        if (value := self._value) is None:
-            with holding(self._lock):
-                if (value := self._value) is None:
-                    value = self._value = ask()
-        return value
-
-    def set(self, value: T | None) -> None:
-        self._value = value
+    advice: list[str]
 
 
 class ServerBackend(Backend):
@@ -59,35 +58,29 @@ class ServerBackend(Backend):
 
     _PROVIDER: ClassVar[str]
 
-    def __init__(
-        self,
-        address: Address,
-        hints: Hints,
-        *,
-        api_key: str | None,
-        timeout: float | None,
-        seed: int,
-        profile: Profile | None,
-        max_output_tokens: int | None,
-        max_reply_bytes: int,
-    ) -> None:
-        if not isinstance(profile, Profile | None):
-            raise TercelConfigError(
-                f"profile must be a Profile, not {type(profile).__name__}.",
-                hint="tercel.models.find_profile(name) gives one.",
-            )
-        self._profile = profile
-        self._seed = require_count("seed", seed, 0)
-        if max_output_tokens is None:
-            max_output_tokens = env_count("TERCEL_MAX_OUTPUT_TOKENS") or DEFAULT_MAX_OUTPUT_TOKENS
-        self.max_output_tokens = require_count("max_output_tokens", max_output_tokens)
+    def __init__(self, address: Address, hints: Hints, options: ServerOptions) -> None:
+        if unknown := options.keys() - ServerOptions.__optional_keys__:
+            raise TypeError(f"{type(self).__name__} takes no keyword {min(unknown)!r}.")
+        self._profile = options.get("profile")
+        if not isinstance(self._profile, Profile | None):
+            message = f"profile must be a Profile, not {type(self._profile).__name__}."
+            raise TercelConfigError(message, hint="tercel.models.find_profile(name) gives one.")
+        self._seed = require_count("seed", options.get("seed", 0), 0)
+        longest = count_setting("max_output_tokens", options.get("max_output_tokens"))
+        self.max_output_tokens = longest or self.max_output_tokens
+        if (key := options.get("api_key")) is None:
+            key = environment("TERCEL_BACKEND_API_KEY")
+        key = require_header("the API key", key)
+        most_bytes = options.get("max_reply_bytes", DEFAULT_MAX_REPLY_BYTES)
         self._transport = Transport(
             address,
             hints,
-            api_key=_read_key(api_key),
-            timeout_seconds=_read_timeout(timeout),
-            max_reply_bytes=require_count("max_reply_bytes", max_reply_bytes),
+            authorization=f"Bearer {key}" if key else address.basic_auth,
+            timeout_seconds=_read_timeout(options.get("timeout")),
+            max_reply_bytes=require_count("max_reply_bytes", most_bytes),
         )
+        self._facts: dict[str, Any] = {}  # What has been learned about the server.
+        self._asking = threading.RLock()
         if not address.is_loopback:
             clear = ", unencrypted" if address.scheme == "http" else ""
             logger.warning("prompts leave this machine%s: the server is %s.", clear, address.origin)
@@ -104,12 +97,11 @@ class ServerBackend(Backend):
 
     @property
     def span_attributes(self) -> dict[str, Any]:
-        address = self._transport.address
         return {
             "gen_ai.provider.name": self._PROVIDER,
             "gen_ai.request.model": getattr(self, "model", self.name),
-            "server.address": address.host,
-            "server.port": address.port,
+            "server.address": self._transport.address.host,
+            "server.port": self._transport.address.port,
         }
 
     def stream(self, request: Request) -> Generator[Chunk, None, None]:
@@ -130,40 +122,38 @@ class ServerBackend(Backend):
 
     @abstractmethod
     def check(self, timeout: float | None = None) -> ServerReport:
-        """Make sure that the server is there and has the model, or raise `BackendError`.
-
-        No text is generated, and no model is loaded.
-        """
+        """Raise `BackendError` unless the server is there and has the model, which is not run."""
 
     def close(self) -> None:
+        self._facts.clear()
         self._transport.close()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+    @staticmethod
+    def _require_name(model: object) -> str:
+        if not isinstance(model, str) or not model.strip():
+            raise TercelConfigError(f"model must be the name of a model, not {model!r}.")
+        return model.strip()
+
+    def _learn(self, fact: str, ask: Callable[[], T]) -> T:
+        """A fact that one thread asks for when it is first needed. A failure is not kept."""
+        if (value := self._facts.get(fact)) is None:
+            with holding(self._asking):
+                if (value := self._facts.get(fact)) is None:
+                    value = self._facts[fact] = ask()
+        return cast(T, value)
 
 
 def environment(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def require_name(model: object) -> str:
-    if not isinstance(model, str) or not model.strip():
-        raise TercelConfigError(f"model must be the name of a model, not {model!r}.")
-    return model.strip()
-
-
-def _read_key(key: object) -> str | None:
-    if key is None:
-        key = environment("TERCEL_BACKEND_API_KEY")
-    return require_header("the API key", key) or None
-
-
 def _read_timeout(timeout: object) -> float:
-    name = "timeout"
-    if timeout is None:
-        name = "TERCEL_BACKEND_TIMEOUT"
-        try:
-            timeout = float(environment(name) or DEFAULT_TIMEOUT_SECONDS)
-        except ValueError:
-            timeout = environment(name)
-    return require_seconds(name, timeout)
+    if timeout is not None:
+        return require_seconds("timeout", timeout)
+    seconds: str | float = environment("TERCEL_BACKEND_TIMEOUT") or _DEFAULT_TIMEOUT_SECONDS
+    with suppress(ValueError):
+        seconds = float(seconds)
+    return require_seconds("TERCEL_BACKEND_TIMEOUT", seconds)

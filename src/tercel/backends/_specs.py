@@ -22,18 +22,9 @@ _SPECS = (
 )
 _SERVER_SCHEMES = ("ollama", "llamacpp", "openai")
 # What a server's backend reads when it is made. With other values, a spec is another backend.
-_SERVER_SETTINGS = (
-    "OLLAMA_HOST",
-    "OPENAI_API_KEY",
-    "OPENAI_BASE_URL",
-    "TERCEL_BACKEND_API_KEY",
-    "TERCEL_BACKEND_TIMEOUT",
-    "TERCEL_CONTEXT",
-    "TERCEL_MAX_OUTPUT_TOKENS",
-    "TERCEL_OPENAI_MODE",
-)
+_SERVER_SETTINGS = re.compile(r"OLLAMA_|OPENAI_|TERCEL_(BACKEND|CONTEXT|MAX_OUTPUT|OPENAI)")
 
-_shared: dict[tuple[str | None, ...], Backend] = {}
+_shared: dict[object, Backend] = {}
 _shared_lock = threading.Lock()
 
 
@@ -47,9 +38,8 @@ def open_backend(model: ModelLike = None) -> Backend:
     if model is None:
         model = os.environ.get("TERCEL_MODEL", "").strip() or DEFAULT_MODEL
     if not isinstance(model, str | os.PathLike):
-        raise TercelConfigError(
-            f"model must be a spec or a Backend, not {type(model).__name__}.", hint=f"use {_SPECS}."
-        )
+        message = f"model must be a spec or a Backend, not {type(model).__name__}."
+        raise TercelConfigError(message, hint=f"use {_SPECS}.")
     spec = os.fspath(model).strip()
     scheme, _, rest = spec.partition(":")
     if scheme == "replay":
@@ -57,7 +47,8 @@ def open_backend(model: ModelLike = None) -> Backend:
     on_server = scheme in _SERVER_SCHEMES and scheme != spec
     if not on_server and scheme != "hf":
         spec = _local_model(spec)
-    key = (spec, *map(os.environ.get, _SERVER_SETTINGS if on_server else ()))
+    settings = (pair for pair in os.environ.items() if _SERVER_SETTINGS.match(pair[0]))
+    key = (spec, frozenset(settings if on_server else ()))
     with _shared_lock:
         if key not in _shared:
             _shared[key] = _server_backend(scheme, rest) if on_server else EmbeddedBackend(spec)
@@ -77,9 +68,7 @@ def _server_backend(scheme: str, rest: str) -> Backend:
     )
     name, address = (match[1], match[2]) if match else (rest, None)
     if not name or "://" in name:
-        raise TercelConfigError(
-            f"the {scheme}: spec names no model.", hint=f"write {scheme}:NAME@URL."
-        )
+        raise TercelConfigError("the spec names no model.", hint=f"write {scheme}:NAME@URL.")
     return OllamaBackend(name, address) if scheme == "ollama" else OpenAIBackend(name, address)
 
 

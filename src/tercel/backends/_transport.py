@@ -11,325 +11,246 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import re
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import NamedTuple
+
+import httpx2
+from httpx2 import AsyncClient, Response
 
 from tercel._redaction import private_texts, redact
 from tercel._runtime import check_cancelled, settle, submit, wait
-from tercel.backends._framing import Framing, Json, malformed, parse
-from tercel.backends._refusals import Hints, Refusal, holds_error, is_loading, refusal
+from tercel.backends._replies import Hints, Json, Refusal, malformed, parse, refusal
 from tercel.errors import BackendError
 from tercel.messages import well_formed
 from tercel.wire import CONNECT_SECONDS, Address, open_client, retry_delay
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
+Framing = Callable[[Iterable[bytes]], Iterable[str | bytes]]
+"""Cuts a stream of bytes into JSON texts."""
 
-    import httpx2
-
+_LOADING = re.compile(rb"(?i)loading model|model is loading")
 _LOADING_POLL_SECONDS = 0.1
 # A connection can be used again only once its reply has been read to the end.
 _DRAIN_SECONDS = 0.1
 _MAX_RETRIES = 2
 _MAX_ERROR_BYTES = 1 << 16
-_END_OF_EVENTS = "[DONE]"
 
 
-@dataclass(frozen=True)
-class Deadline:
+class Deadline(NamedTuple):
+    """All the requests of one generation share one. `end` is on the monotonic clock."""
+
     seconds: float
-    started: float = field(default_factory=time.monotonic)
-
-    @property
-    def seconds_left(self) -> float:
-        return self.started + self.seconds - time.monotonic()
+    end: float
 
 
-@dataclass(frozen=True)
-class Call:
-    """One request: a POST if it has a `body`, otherwise a GET.
-
-    Attributes:
-        deadline: from `Transport.deadline`; all the requests of one generation share one.
-        private: text that errors must not repeat, beyond what is in `body`.
-    """
+@dataclass
+class _Exchange:
+    """A POST if it has a `body`, otherwise a GET, and what the I/O loop has of the reply."""
 
     route: str
     body: Json | None
     deadline: Deadline
-    private: Sequence[str] = ()
+    prompt: str
+    queue: asyncio.Queue[bytes | Exception | None] = field(default_factory=asyncio.Queue)
+    response: Response | None = None
+    complaint: bytes = b""
 
 
-class _Exchange:
-    """A reply on its way from the I/O loop to the caller."""
-
-    task: Future[None]
-
-    def __init__(self) -> None:
-        self.queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue()
-        self.content_type = ""
-        self.loading = False
-
-    def __iter__(self) -> Iterator[bytes]:
-        while (item := wait(self.queue.get(), io=True)) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield item
-
-
+@dataclass(eq=False, repr=False)
 class Transport:
     """The pooled connections to one server. Every failure is a `BackendError`."""
 
-    def __init__(
-        self,
-        address: Address,
-        hints: Hints,
-        *,
-        api_key: str | None,
-        timeout_seconds: float,
-        max_reply_bytes: int,
-    ) -> None:
-        self.address = address
-        self.timeout_seconds = timeout_seconds
-        self._hints = hints
-        self._api_key = api_key
-        self._max_reply_bytes = max_reply_bytes
-        self._pools: dict[int, _Pool] = {}  # By process: a forked child must not share sockets.
+    address: Address
+    hints: Hints
+    authorization: str | None
+    timeout_seconds: float
+    max_reply_bytes: int
+
+    def __post_init__(self) -> None:
+        # By process: a forked child must not share sockets.
+        self._clients: dict[int, AsyncClient] = {}
         self._lock = threading.Lock()
 
     def deadline(self, seconds: float | None = None) -> Deadline:
-        self._pool()  # Loading the HTTP library is not the server's time.
-        return Deadline(seconds or self.timeout_seconds)
+        self._client()  # Loading certificates is not the server's time.
+        seconds = seconds or self.timeout_seconds
+        return Deadline(seconds, time.monotonic() + seconds)
 
-    def fetch(self, call: Call) -> Json:
-        """Send `call`, and return the object that answers it."""
-        with self._exchange(call) as exchange:
-            return self._read(call, b"".join(exchange))
+    def fetch(self, route: str, deadline: Deadline | None = None, body: Json | None = None) -> Json:
+        """Send a request, and return the object that answers it."""
+        (reply,) = self.events(route, deadline, body, lambda chunks: [b"".join(chunks)])
+        return reply
 
     def events(
-        self, call: Call, framing: Framing, is_last: Callable[[Json], bool] = lambda _: False
+        self,
+        route: str,
+        deadline: Deadline | None,
+        body: Json | None,
+        framing: Framing,
+        last_field: str | None = None,
+        prompt: str = "",
     ) -> Generator[Json, None, None]:
-        """Send `call`, and yield each object of the reply. Closing this drops the connection."""
-        with self._exchange(call) as exchange:
-            for text in _texts(exchange, framing):
-                event = None if text == _END_OF_EVENTS else self._read(call, text)
-                if last := event is None or is_last(event):
-                    settle(exchange.task, _DRAIN_SECONDS)
-                if event is not None:
-                    yield event
-                if last:
+        """Send a request, and yield each object of the reply. Closing this drops the connection.
+
+        The reply ends at `[DONE]`, or with the object whose `last_field` is true. No error repeats
+        what is in `body`, or a `prompt` that was sent as tokens.
+        """
+        check_cancelled()
+        exchange = _Exchange(route, body, deadline or self.deadline(), prompt)
+        content = well_formed(json.dumps(body, ensure_ascii=False, default=dict)).encode()
+        task = submit(self._run(self._client(), exchange, content if body else None), io=True)
+        try:
+            for text in self._texts(exchange, framing):
+                if text == "[DONE]":
+                    settle(task, _DRAIN_SECONDS)
                     return
+                if (event := parse(text)) is None:
+                    raise malformed("is not a JSON object in UTF-8")
+                if event.get("error") not in (None, False) or event.get("object") == "error":
+                    raise self._refusal(exchange, 200, event)
+                if is_last := last_field and event.get(last_field) is True:
+                    settle(task, _DRAIN_SECONDS)
+                yield event
+                if is_last:
+                    return
+        finally:
+            task.cancel()
 
     def close(self) -> None:
-        if pool := self._pools.pop(os.getpid(), None):
-            wait(pool.client.aclose(), io=True)
+        if client := self._clients.pop(os.getpid(), None):
+            wait(client.aclose(), io=True)
 
-    def _read(self, call: Call, text: str | bytes) -> Json:
-        if (event := parse(text)) is None:
-            raise malformed("is not a JSON object in UTF-8")
-        if holds_error(event):
-            raise self._refusal(call, 200, event)
-        return event
-
-    def _refusal(self, call: Call, status: int, reply: Json | bytes) -> Refusal:
-        return refusal(status, reply, self._hints, call.body or (), self._private(call))
-
-    def _private(self, call: Call) -> list[str]:
-        keys = [self._authorization() or "", *(self.address.credentials or ())]
-        return [*private_texts(call.body), *call.private, *keys]
-
-    def _authorization(self) -> str | None:
-        return f"Bearer {self._api_key}" if self._api_key else self.address.basic_auth
-
-    def _pool(self) -> _Pool:
+    def _client(self) -> AsyncClient:
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        headers |= {"Authorization": self.authorization} if self.authorization else {}
+        timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
         with self._lock:
-            if (pool := self._pools.get(os.getpid())) is None:
-                pool = self._pools[os.getpid()] = _Pool(self.address, self._authorization())
-            return pool
+            if (client := self._clients.get(os.getpid())) is None:
+                client = open_client(AsyncClient, self.address, headers=headers, timeout=timeout)
+                self._clients[os.getpid()] = client
+                weakref.finalize(self, wait(_closer(client), io=True)).atexit = False
+            return client
 
-    @contextmanager
-    def _exchange(self, call: Call) -> Iterator[_Exchange]:
-        check_cancelled()
-        content = None
-        if call.body is not None:
-            content = well_formed(json.dumps(call.body, ensure_ascii=False, default=dict)).encode()
-        exchange = _Exchange()
-        exchange.task = submit(self._run(self._pool(), call, content, exchange), io=True)
-        try:
-            yield exchange
-        except _Refused as refused:
-            raise self._refusal(call, refused.status, refused.body) from None
-        finally:
-            exchange.task.cancel()
+    def _texts(self, exchange: _Exchange, framing: Framing) -> Iterable[str | bytes]:
+        """The JSON texts of a reply. A server may answer a request for a stream with one object."""
+        chunks = self._receive(exchange)
+        first = next(chunks, b"")
+        kind = exchange.response.headers.get("Content-Type", "") if exchange.response else ""
+        if not kind.lower().startswith("application/json"):
+            return framing(chain([first], chunks))
+        whole = b"".join([first, *chunks])
+        return framing([whole]) if parse(whole) is None else [whole]
 
-    async def _run(
-        self, pool: _Pool, call: Call, content: bytes | None, exchange: _Exchange
-    ) -> None:
-        response = None
+    def _receive(self, exchange: _Exchange) -> Iterator[bytes]:
+        while isinstance(item := wait(exchange.queue.get(), io=True), bytes):
+            yield item
+        # Explained here, since the I/O loop has no time to search a prompt.
+        if item is not None:
+            raise self._explain(exchange, item)
+        if exchange.response and not exchange.response.is_success:
+            reply = parse(said := exchange.complaint) or {"error": said.decode(errors="replace")}
+            raise self._refusal(exchange, exchange.response.status_code, reply)
+
+    async def _run(self, client: AsyncClient, exchange: _Exchange, data: bytes | None) -> None:
         try:
-            async with asyncio.timeout(call.deadline.seconds_left):
-                response = await self._open(pool.client, call, content, exchange)
-                exchange.content_type = response.headers.get("Content-Type", "").lower()
-                if _declared_bytes(response) > self._max_reply_bytes:
-                    await response.aclose()
-                    raise self._too_large()
-                size = 0
-                async with aclosing(_body(response)) as chunks:
-                    async for chunk in chunks:
-                        if (size := size + len(chunk)) > self._max_reply_bytes:
-                            raise self._too_large()
-                        exchange.queue.put_nowait(chunk)
-        except (BackendError, _Refused) as error:
-            exchange.queue.put_nowait(error)
-        except TimeoutError:
-            exchange.queue.put_nowait(self._too_slow(call.deadline, exchange.loading))
+            async with asyncio.timeout(exchange.deadline.end - time.monotonic()):
+                await self._send(client, exchange, data)
         except Exception as error:
-            exchange.queue.put_nowait(self._broken(call, error, answered=response is not None))
+            exchange.queue.put_nowait(error)
         finally:
             exchange.queue.put_nowait(None)
 
-    async def _open(
-        self, client: httpx2.AsyncClient, call: Call, content: bytes | None, exchange: _Exchange
-    ) -> httpx2.Response:
+    async def _send(self, client: AsyncClient, exchange: _Exchange, data: bytes | None) -> None:
         """Send the request until the server takes it. A generation is safe to repeat."""
-        method, url = "GET" if content is None else "POST", f"{self.address}{call.route}"
+        method, url = "POST" if data else "GET", f"{self.address}{exchange.route}"
         retries = 0
         while True:
+            exchange.response = None
             try:
-                request = client.build_request(method, url, content=content)
-                response = await client.send(request, stream=True)
+                async with client.stream(method, url, content=data) as response:
+                    exchange.response, exchange.complaint = response, b""
+                    if response.is_success:
+                        return await self._relay(exchange, response)
+                    await _read_complaint(exchange, response)
             except Exception as error:
                 # llama-server offers to keep a connection after a stream, and then closes it.
-                if retries == _MAX_RETRIES or not _was_dropped(error):
+                if exchange.response or retries == _MAX_RETRIES or not _was_dropped(error):
                     raise
                 retries += 1
                 continue
-            if response.is_success:
-                exchange.loading = False
-                return response
-            body = await _error_body(response)
-            exchange.loading = is_loading(response.status_code, body)
-            if exchange.loading:
+            if response.status_code == 503 and _LOADING.search(exchange.complaint):
                 await asyncio.sleep(_LOADING_POLL_SECONDS)
                 continue
             delay = retry_delay(response.headers.get("Retry-After"), retries)
-            in_time = delay < call.deadline.seconds_left
+            in_time = time.monotonic() + delay < exchange.deadline.end
             if response.status_code not in (429, 503) or retries == _MAX_RETRIES or not in_time:
-                raise _Refused(response.status_code, body)
+                return None
             retries += 1
             await asyncio.sleep(delay)
 
-    def _too_large(self) -> BackendError:
-        return BackendError(
-            "E_LIMIT",
-            f"the server's reply is larger than {self._max_reply_bytes} bytes.",
-            hint="check the address, or raise the backend's max_reply_bytes.",
-        )
+    async def _relay(self, exchange: _Exchange, response: Response) -> None:
+        declared, size = response.headers.get("Content-Length", ""), 0
+        self._check_size(int(declared) if declared.isdecimal() else 0)
+        async for chunk in response.aiter_bytes():
+            self._check_size(size := size + len(chunk))
+            exchange.queue.put_nowait(chunk)
 
-    def _too_slow(self, deadline: Deadline, loading: bool) -> BackendError:
-        state = "was still loading its model after" if loading else "did not finish within"
-        return BackendError(
-            "E_BACKEND_TIMEOUT",
-            f"{self.address} {state} {deadline.seconds:g} s.",
-            hint="raise TERCEL_BACKEND_TIMEOUT (timeout= in Python), or use a smaller model.",
-        )
+    def _check_size(self, size: int) -> None:
+        if size > self.max_reply_bytes:
+            detail = f"the server's reply is larger than {self.max_reply_bytes} bytes."
+            hint = "check the address, or raise the backend's max_reply_bytes."
+            raise BackendError("E_LIMIT", detail, hint=hint)
 
-    def _broken(self, call: Call, error: Exception, *, answered: bool) -> BackendError:
-        import httpx2
-
+    def _explain(self, exchange: _Exchange, error: Exception) -> BackendError:
+        if isinstance(error, BackendError):
+            return error
+        if isinstance(error, TimeoutError):
+            is_loading = _LOADING.search(exchange.complaint)
+            state = "was still loading its model" if is_loading else "had not finished"
+            detail = f"{self.address} {state} after {exchange.deadline.seconds:g} s."
+            hint = "raise TERCEL_BACKEND_TIMEOUT (timeout= in Python), or use a smaller model."
+            return BackendError("E_BACKEND_TIMEOUT", detail, hint=hint)
         # Once a request is out, an error may quote the reply, so it is not chained.
-        if answered:
+        if exchange.response:
             return malformed(f"broke off or could not be decoded ({type(error).__name__})")
         if isinstance(error, httpx2.RemoteProtocolError) and not _was_dropped(error):
             return malformed("is not HTTP")
         unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
-        reason = redact(str(error), () if unsent else self._private(call)) or type(error).__name__
-        failure = BackendError(
-            "E_BACKEND_UNREACHABLE",
-            f"cannot reach {self.address}: {reason}",
-            hint=self._hints.unreachable,
-        )
+        reason = redact(str(error), () if unsent else self._private(exchange))
+        detail = f"cannot reach {self.address}: {reason or type(error).__name__}"
+        failure = BackendError("E_BACKEND_UNREACHABLE", detail, hint=self.hints.unreachable)
         failure.__cause__ = error if unsent else None
         return failure
 
+    def _refusal(self, exchange: _Exchange, status: int, reply: Json) -> Refusal:
+        return refusal(status, reply, self.hints, exchange.body or {}, self._private(exchange))
 
-class _Refused(Exception):
-    """An error status, on its way to the calling thread, which has the time to explain it."""
-
-    def __init__(self, status: int, body: bytes) -> None:
-        self.status = status
-        self.body = body
-
-
-class _Pool:
-    """An HTTP client that closes its connections when its last user lets go."""
-
-    def __init__(self, address: Address, authorization: str | None) -> None:
-        import httpx2
-
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        if authorization:
-            headers["Authorization"] = authorization
-        timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
-        self.client = open_client(httpx2.AsyncClient, address, headers=headers, timeout=timeout)
-        loop = wait(_running_loop(), io=True)
-        weakref.finalize(self, _close_later, self.client, loop, os.getpid()).atexit = False
+    def _private(self, exchange: _Exchange) -> list[str]:
+        keys = [self.authorization or "", *(self.address.credentials or ())]
+        return [*private_texts(exchange.body), exchange.prompt, *keys]
 
 
-async def _running_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.get_running_loop()
+async def _closer(client: AsyncClient) -> Callable[[], object]:
+    """Closes `client` from a finaliser, which may run anywhere and so must take no lock."""
+    loop, pid = asyncio.get_running_loop(), os.getpid()
+    return lambda: pid == os.getpid() and asyncio.run_coroutine_threadsafe(client.aclose(), loop)
 
 
-def _close_later(client: httpx2.AsyncClient, loop: asyncio.AbstractEventLoop, pid: int) -> None:
-    if pid == os.getpid() and not client.is_closed:
-        asyncio.run_coroutine_threadsafe(client.aclose(), loop)
-
-
-def _declared_bytes(response: httpx2.Response) -> int:
-    with suppress(ValueError):
-        return int(response.headers.get("Content-Length", 0))
-    return 0
-
-
-async def _body(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
-    try:
+async def _read_complaint(exchange: _Exchange, response: Response) -> None:
+    with suppress(Exception):  # The status says enough.
         async for chunk in response.aiter_bytes():
-            yield chunk
-    finally:
-        await response.aclose()
-
-
-async def _error_body(response: httpx2.Response) -> bytes:
-    import httpx2
-
-    body = b""
-    with suppress(httpx2.HTTPError):  # The status says enough.
-        async with aclosing(_body(response)) as chunks:
-            async for chunk in chunks:
-                if len(body := body + chunk) >= _MAX_ERROR_BYTES:
-                    break
-    return body[:_MAX_ERROR_BYTES]
+            exchange.complaint = (exchange.complaint + chunk)[:_MAX_ERROR_BYTES]
+            if len(exchange.complaint) == _MAX_ERROR_BYTES:
+                break
 
 
 def _was_dropped(error: Exception) -> bool:
-    import httpx2
-
     if isinstance(error, httpx2.RemoteProtocolError):
         return str(error).startswith("Server disconnected")
     return isinstance(error, httpx2.ReadError | httpx2.WriteError)
-
-
-def _texts(exchange: _Exchange, framing: Framing) -> Iterator[str | bytes]:
-    """The JSON texts of a reply. A server may answer a request for a stream with one object."""
-    chunks = iter(exchange)
-    first = next(chunks, b"")
-    if not exchange.content_type.startswith("application/json"):
-        return framing(chain([first], chunks))
-    whole = b"".join([first, *chunks])
-    return iter([whole]) if parse(whole) is not None else framing([whole])

@@ -18,6 +18,7 @@ from typing import Any, Literal
 import numpy as np
 from tokenizers import Tokenizer
 
+from tercel._machine import check_not_exiting, cpu_allowance, native_lock
 from tercel._runtime import check_cancelled, holding, spawn
 from tercel.backends._base import Candidate, Chunk, Request, context_overflow
 from tercel.backends._control import pieces
@@ -26,10 +27,7 @@ from tercel.backends._kv_cache import KVCache, KVCaches, shared_length
 from tercel.backends._network import Network, Segment, ov
 from tercel.errors import BackendError, TercelConfigError
 from tercel.messages import Usage
-from tercel.models._cache import TunedFiles
-from tercel.models._int8 import Floats, Int8Model
-from tercel.models._machine import cpu_allowance
-from tercel.models._native import check_not_exiting, native_lock
+from tercel.models import Floats, Int8Model, TunedFiles
 
 _MAX_PASS_TOKENS = 256
 _MAX_DRAFT_TOKENS = 64

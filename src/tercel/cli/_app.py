@@ -15,11 +15,11 @@ from typing import Annotated
 import typer
 
 from tercel import __version__
+from tercel._machine import is_out_of_memory
 from tercel.cli._command import add_command
 from tercel.cli._streams import abandon_stdout, prepare_streams
 from tercel.cli._terminal import Terminal
 from tercel.errors import ErrorInfo, TercelConfigError, TercelError
-from tercel.models._machine import is_out_of_memory
 from tercel.tools import describe_exception
 
 # Each command's module, and its function there or its group of commands.

@@ -15,21 +15,31 @@ from typing import Annotated, Literal
 
 import typer
 
+from tercel._machine import available_memory_bytes, format_size, usable_cpus
 from tercel._settings import cache_dir, env_count
-from tercel.backends import EmbeddedBackend, OllamaBackend, OpenAIBackend, open_backend
-from tercel.backends._loading import choose_engine
-from tercel.backends._server import ServerBackend, environment
+from tercel.backends import (
+    EmbeddedBackend,
+    OllamaBackend,
+    OpenAIBackend,
+    ServerBackend,
+    choose_engine,
+    open_backend,
+)
 from tercel.cli._command import JsonFlag
 from tercel.cli._options import ModelSpec
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelError
-from tercel.models import default_encoder, list_models
-from tercel.models._cache import verify_model
-from tercel.models._gguf_files import check_file
-from tercel.models._machine import available_memory_bytes, usable_cpus
-from tercel.models._progress import format_size
-from tercel.models._specs import ENCODER_PREFIX, HUB_PREFIX, SMALLER, encoder_spec
-from tercel.models._store import cached_model
+from tercel.models import (
+    ENCODER_PREFIX,
+    HUB_PREFIX,
+    SMALLER,
+    cached_model,
+    check_file,
+    default_encoder,
+    encoder_spec,
+    list_models,
+    verify_model,
+)
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -91,7 +101,7 @@ def _examine(model: str | None, timeout_seconds: float) -> Iterator[Finding]:
         except TercelError as error:
             yield _failure(subject, "error", error)
     for variable, kind in (("OLLAMA_HOST", OllamaBackend), ("OPENAI_BASE_URL", OpenAIBackend)):
-        if environment(variable):
+        if os.environ.get(variable, "").strip():
             yield _other_server(variable, kind, timeout_seconds)
 
 

@@ -7,16 +7,23 @@ from typing import Annotated
 
 import typer
 
+from tercel._machine import format_size
 from tercel._settings import cache_dir
 from tercel.backends import EmbeddedBackend, open_backend
 from tercel.cli._command import JsonFlag, add_command
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
-from tercel.models import SentenceEncoder, default_encoder, fetch_model, list_models, remove_model
-from tercel.models._cache import verify_model
-from tercel.models._progress import format_size
-from tercel.models._specs import ENCODER_PREFIX, encoder_spec
-from tercel.models._store import cached_model
+from tercel.models import (
+    ENCODER_PREFIX,
+    SentenceEncoder,
+    cached_model,
+    default_encoder,
+    encoder_spec,
+    fetch_model,
+    list_models,
+    remove_model,
+    verify_model,
+)
 
 _NOT_STORED = re.compile(r"(ollama|llamacpp|openai|replay):")
 

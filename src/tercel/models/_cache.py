@@ -19,23 +19,24 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, asdict, dataclass, field
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from tercel import _machine
+from tercel._machine import format_size
 from tercel._runtime import check_cancelled
 from tercel._settings import cache_dir
 from tercel.errors import ModelLoadError
-from tercel.models._progress import announce, format_size
+from tercel.models._progress import announce
 from tercel.models._specs import SMALLER
-
-T = TypeVar("T")
-
-DEFAULT_QUANT = "Q8_0"
 
 _MANIFEST = "manifest.json"
 _MANIFEST_VERSION = 1
 _LOCK_POLL_SECONDS = 0.2
 _WINDOWS_FILE_IN_USE = 32
+# Beside the weights: the interpreter, the encoder and the KV cache.
+_WORKING_BYTES = 700_000_000
 _FREE_SPACE = "free some space, or set TERCEL_CACHE to a folder on a larger disk."
 
 
@@ -75,10 +76,14 @@ class Manifest:
     spec: str
     files: dict[str, int]
     source: str
-    quant: str | None
-    converted: bool
+    quant: str | None = None
+    converted: bool = False
     sha256: dict[str, str] = field(default_factory=dict)
     version: int = _MANIFEST_VERSION
+
+    @property
+    def main(self) -> str:
+        return next(iter(self.files))
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ class Entry:
     def at(cls, key: str) -> Entry:
         label = re.sub(r"[^\w.]+", "-", re.split(r"[/\\]", key)[-1], flags=re.ASCII)
         digest = hashlib.sha256(os.fsencode(key)).hexdigest()
-        return cls(_root() / f"{label.strip('.-')[:60]}-{digest[:12]}")
+        return cls(cache_dir() / "models" / f"{label.strip('.-')[:60]}-{digest[:12]}")
 
     @property
     def work(self) -> Path:
@@ -106,25 +111,22 @@ class Entry:
                 return manifest
         return None
 
-    def describe(self, manifest: Manifest) -> StoredModel:
-        path = self.folder / next(iter(manifest.files))
-        return StoredModel(
-            manifest.spec,
-            path,
-            size_bytes=sum(manifest.files.values()),
-            converted=manifest.converted,
-        )
+    def model(self) -> StoredModel | None:
+        if (found := self.read()) is None:
+            return None
+        path, size_bytes = self.folder / found.main, sum(found.files.values())
+        return StoredModel(found.spec, path, size_bytes=size_bytes, converted=found.converted)
 
-    def ensure(self, spec: str, find: Callable[[], T | None], make: Callable[[], T]) -> T:
-        """What `find` gives, or else what `make` does, which only one process runs at a time."""
-        if (found := find()) is not None:
-            return found
-        with self._locked(spec):
-            if (found := find()) is not None:
-                return found
-            if (self.folder / _MANIFEST).exists() and not self.read():
-                announce(f"The cached copy of {spec} is damaged; getting it again")
-            return make()
+    def ensure(
+        self, spec: str, find: Callable[[Entry], Manifest | None], make: Callable[[], Manifest]
+    ) -> Path:
+        """The file to load. If `find` gives none, `make` is run, by one process at a time."""
+        if (found := find(self)) is None:
+            with self._locked(spec):
+                if (self.folder / _MANIFEST).exists() and not self.read():
+                    announce(f"The cached copy of {spec} is damaged; getting it again")
+                found = find(self) or make()
+        return self.folder / found.main
 
     @contextmanager
     def _locked(self, spec: str) -> Iterator[None]:
@@ -132,40 +134,24 @@ class Entry:
         from filelock import FileLock, Timeout
 
         try:
-            locks = self.folder.parent / ".locks"
-            locks.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(locks / self.folder.name)
-            waiting = False
-            while not lock.is_locked:
-                try:
-                    lock.acquire(timeout=_LOCK_POLL_SECONDS)
-                except Timeout:
-                    check_cancelled()
-                    if not waiting:
-                        announce(f"Waiting for another process that is fetching {spec}")
-                    waiting = True
-            try:
-                yield
-            finally:
-                lock.release()
+            lock = FileLock(self.folder.parent / ".locks" / self.folder.name)
+            for attempt in count():
+                with suppress(Timeout), lock.acquire(timeout=_LOCK_POLL_SECONDS):
+                    yield
+                    return
+                check_cancelled()
+                if not attempt:
+                    announce(f"Waiting for another process that is fetching {spec}")
         except OSError as error:
             raise _explain(error, spec) from error
 
-    def commit(
-        self,
-        spec: str,
-        files: Mapping[str, Path],
-        *,
-        source: str,
-        quant: str | None = None,
-        converted: bool = False,
-    ) -> Manifest:
+    def commit(self, spec: str, files: Mapping[str, Path], **origin: Any) -> Manifest:
         """Make `files` the model and discard `work`. Files from outside `work` stay in place."""
         self.work.mkdir(parents=True, exist_ok=True)
         staged = {name: self._stage(path) for name, path in files.items()}
         sizes = {name: path.stat().st_size for name, path in staged.items()}
         hashes = {name: file_sha256(path) for name, path in staged.items()}
-        manifest = Manifest(spec, sizes, source, quant, converted, hashes)
+        manifest = Manifest(spec, sizes, sha256=hashes, **origin)
         staged[_MANIFEST] = self.work / _MANIFEST
         with staged[_MANIFEST].open("w", encoding="utf-8") as file:
             json.dump(asdict(manifest), file, indent=2)
@@ -184,14 +170,11 @@ class Entry:
         if not self.folder.is_dir():
             return None
         with self._locked(spec):
-            if not self.folder.is_dir():
-                return None
-            if manifest := self.read():
-                removed = self.describe(manifest)
-            else:
-                size = sum(p.stat().st_size for p in self.folder.rglob("*") if p.is_file())
-                removed = StoredModel(spec, self.folder, size_bytes=size, converted=False)
-            shutil.rmtree(self.folder)
+            size_bytes = sum(p.stat().st_size for p in self.folder.rglob("*") if p.is_file())
+            leftovers = StoredModel(spec, self.folder, size_bytes=size_bytes, converted=False)
+            removed = self.model() or leftovers
+            with suppress(FileNotFoundError):  # Another process was first.
+                shutil.rmtree(self.folder)
             return removed
 
     def _stage(self, path: Path) -> Path:
@@ -209,9 +192,8 @@ class Entry:
 
 def list_models() -> list[StoredModel]:
     """List the whole models in tercel's cache, encoders included."""
-    entries = (Entry(path.parent) for path in _root().glob(f"*/{_MANIFEST}"))
-    models = [entry.describe(manifest) for entry in entries if (manifest := entry.read())]
-    return sorted(models, key=lambda model: model.spec.lower())
+    models = (Entry(path.parent).model() for path in cache_dir().glob(f"models/*/{_MANIFEST}"))
+    return sorted(filter(None, models), key=lambda model: model.spec.lower())
 
 
 def verify_model(path: Path) -> None:
@@ -227,10 +209,9 @@ def verify_model(path: Path) -> None:
         except OSError as error:
             fault = f"cannot be read ({error.strerror})"
         if fault:
-            raise ModelLoadError(
-                f"{name} in the cached copy of {manifest.spec} {fault}.",
-                hint=f'run "tercel models rm {manifest.spec}" to have it fetched again.',
-            )
+            hint = f'run "tercel models rm {manifest.spec}" to have it fetched again.'
+            message = f"{name} in the cached copy of {manifest.spec} {fault}."
+            raise ModelLoadError(message, hint=hint)
 
 
 def file_sha256(path: Path) -> str:
@@ -241,8 +222,7 @@ def file_sha256(path: Path) -> str:
 def require_space(folder: Path, size_bytes: int) -> None:
     """Create `folder`, and fail now if `size_bytes` more will not fit in it."""
     folder.mkdir(parents=True, exist_ok=True)
-    free_bytes = shutil.disk_usage(folder).free
-    if free_bytes < size_bytes:
+    if (free_bytes := shutil.disk_usage(folder).free) < size_bytes:
         raise ModelLoadError(
             f"the disk that holds {cache_dir()} is too full: {format_size(size_bytes)} "
             f"is needed and {format_size(free_bytes)} is free.",
@@ -250,21 +230,23 @@ def require_space(folder: Path, size_bytes: int) -> None:
         )
 
 
-def _root() -> Path:
-    return cache_dir() / "models"
+def require_memory(model: str, weights_bytes: int) -> None:
+    """Before a download: refuse a model that can never fit, and warn of one that does not now."""
+    needed = weights_bytes + _WORKING_BYTES
+    need = f"{model} needs about {format_size(needed)} of memory"
+    if (total := _machine.total_memory_bytes() or needed) < needed:
+        hint = f"use a smaller model or a server. {SMALLER}"
+        raise ModelLoadError(f"{need}, and this machine has {format_size(total)}.", hint=hint)
+    if (free := _machine.available_memory_bytes() or needed) < needed:
+        announce(f"{need}, and only {format_size(free)} is free. {SMALLER}")
 
 
 def _explain(error: OSError, spec: str) -> ModelLoadError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ModelLoadError(
-            f"the disk that holds {cache_dir()} filled up while storing {spec}.", hint=_FREE_SPACE
-        )
+        message = f"the disk that holds {cache_dir()} filled up while storing {spec}."
+        return ModelLoadError(message, hint=_FREE_SPACE)
     if getattr(error, "winerror", None) == _WINDOWS_FILE_IN_USE:
-        return ModelLoadError(
-            f"another program has the cached copy of {spec} open.",
-            hint="stop that program, and try again.",
-        )
-    return ModelLoadError(
-        f"cannot write to the cache at {cache_dir()} for {spec}: {error}.",
-        hint="set TERCEL_CACHE to a folder that you can write to.",
-    )
+        message = f"another program has the cached copy of {spec} open."
+        return ModelLoadError(message, hint="stop that program, and try again.")
+    message = f"cannot write to the cache at {cache_dir()} for {spec}: {error}."
+    return ModelLoadError(message, hint="set TERCEL_CACHE to a folder that you can write to.")

@@ -5,17 +5,22 @@ from __future__ import annotations
 import json
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+from tercel._machine import (
+    check_not_exiting,
+    cpu_allowance,
+    cpu_settings,
+    import_openvino,
+    is_out_of_memory,
+    native_lock,
+)
 from tercel._runtime import check_cancelled, holding
 from tercel.errors import ModelLoadError, TercelConfigError
 from tercel.messages import well_formed
 from tercel.models._cache import Entry, Manifest
-from tercel.models._machine import cpu_allowance, is_out_of_memory
-from tercel.models._native import check_not_exiting, native_lock
-from tercel.models._openvino import cpu_settings, import_openvino
 from tercel.models._specs import ENCODER_PREFIX, REPO, encoder_spec
 
 if TYPE_CHECKING:
@@ -74,10 +79,9 @@ class SentenceEncoder:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            raise ModelLoadError(
-                f"there is too little memory to run the encoder {self.name}.",
-                hint="free some memory, or raise this process's limit.",
-            ) from error
+            message = f"there is too little memory to run the encoder {self.name}."
+            hint = "free some memory, or raise this process's limit."
+            raise ModelLoadError(message, hint=hint) from error
 
 
 _shared: dict[str, SentenceEncoder] = {}
@@ -95,7 +99,9 @@ class _Network:
 
         tokenizer = Tokenizer.from_file(folder / _TOKENIZER)
         tokenizer.padding = None
-        tokenizer.truncation = Truncation(_max_tokens(folder))
+        files = ((folder / name, key) for name, key in _LENGTH_SETTINGS.items())
+        limits = [json.loads(path.read_bytes()).get(key) for path, key in files if path.is_file()]
+        tokenizer.truncation = Truncation(int(min([_MAX_TOKENS, *filter(None, limits)])))
         self._tokenizer = tokenizer.compile()
         self._running = native_lock()
         with self._running:
@@ -103,20 +109,21 @@ class _Network:
             core = import_openvino().Core()
             self._graph = core.compile_model(graph, "CPU", cpu_settings(cpu_allowance()))
             self._request = self._graph.create_infer_request()
-        self._width = self._embed([self._tokenize("a")]).shape[1]
+        self._width = self._embed([[0]]).shape[1]
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
         import numpy as np
 
-        tokens = [self._tokenize(text) for text in texts]
+        tokens = [self._tokenizer.encode(well_formed(text)).ids or [0] for text in texts]
         vectors = np.empty((len(tokens), self._width), np.float32)
-        for batch in _batches([len(ids) for ids in tokens]):
+        # Texts of like length go together, so that little of a batch is padding.
+        waiting = sorted(range(len(tokens)), key=lambda index: -len(tokens[index]))
+        while waiting:
             check_cancelled()
+            batch = waiting[: _BATCH_TOKENS // len(tokens[waiting[0]])]
+            del waiting[: len(batch)]
             vectors[batch] = self._embed([tokens[index] for index in batch])
         return vectors
-
-    def _tokenize(self, text: str) -> list[int]:
-        return self._tokenizer.encode(well_formed(text)).ids or [0]
 
     def _embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         import numpy as np
@@ -137,39 +144,19 @@ class _Network:
         return np.asarray(pooled / np.maximum(lengths, 1e-12), np.float32)
 
 
-def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """Group the indices of texts of like length, so that little of a batch is padding."""
-    batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > _BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
-
-
-def _max_tokens(folder: Path) -> int:
-    limits = [
-        json.loads((folder / name).read_bytes()).get(key)
-        for name, key in _LENGTH_SETTINGS.items()
-        if (folder / name).is_file()
-    ]
-    return int(min([_MAX_TOKENS, *filter(None, limits)]))
-
-
 def _load(model: str) -> _Network:
-    repo = encoder_spec(model).removeprefix(ENCODER_PREFIX)
+    spec = encoder_spec(model)
+    repo = spec.removeprefix(ENCODER_PREFIX)
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 - Path's raises for an unknown user
     hint = _NEEDED_FILES
     if not os.path.isdir(folder):  # noqa: PTH112 - Path's raises for a name that is too long
         if not REPO.fullmatch(repo):
-            raise ModelLoadError(
-                f"the encoder {model!r} is neither a folder nor a hub repository.",
-                hint=f'give a folder, or OWNER/REPO as in "{DEFAULT_ENCODER}".',
-            )
-        folder = _fetch(repo)
-        hint = f'run "tercel models rm {encoder_spec(model)}" to have it downloaded again.'
+            hint = f'give a folder, or OWNER/REPO as in "{DEFAULT_ENCODER}".'
+            message = f"the encoder {model!r} is neither a folder nor a hub repository."
+            raise ModelLoadError(message, hint=hint)
+        folder = (entry := Entry.at(spec.lower())).folder
+        entry.ensure(spec, Entry.read, lambda: _download(repo, spec, entry))
+        hint = f'run "tercel models rm {spec}" to have it downloaded again.'
     graph = next((folder / name for name in _GRAPHS if (folder / name).is_file()), None)
     if graph is None or not (folder / _TOKENIZER).is_file():
         raise ModelLoadError(f"there is no encoder in {folder}.", hint=_NEEDED_FILES)
@@ -183,23 +170,13 @@ def _load(model: str) -> _Network:
         raise ModelLoadError(f"cannot load the encoder {model}: {error}", hint=hint) from error
 
 
-def _fetch(name: str) -> Path:
-    spec = encoder_spec(name)
-    entry = Entry.at(spec.lower())
-    entry.ensure(spec, entry.read, lambda: _download(name, spec, entry))
-    return entry.folder
-
-
 def _download(name: str, spec: str, entry: Entry) -> Manifest:
     from tercel.models._hub import open_repo
 
-    repo = open_repo(name)
+    repo = open_repo(name, entry.work)
     graph = next((path for path in _GRAPHS if path in repo.files), None)
     if graph is None or _TOKENIZER not in repo.files:
         raise repo.offline or ModelLoadError(f"there is no encoder in {name}.", hint=_NEEDED_FILES)
-    files = {
-        PurePosixPath(path).name: repo.fetch(path, entry.work)
-        for path in (graph, f"{graph}_data", _TOKENIZER, *_LENGTH_SETTINGS)
-        if path in repo.files
-    }
+    wanted = (graph, f"{graph}_data", _TOKENIZER, *_LENGTH_SETTINGS)
+    files = {path.split("/")[-1]: repo.fetch(path) for path in wanted if path in repo.files}
     return entry.commit(spec, files, source=repo.source)

@@ -21,8 +21,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tercel.models._architecture import Architecture
-from tercel.models._checkpoint import Tensor
+from tercel.models._checkpoint import Architecture, Tensor
 
 Floats = NDArray[np.float32]
 

@@ -1,12 +1,27 @@
-"""Model families, read from `profiles.toml`."""
+"""How to prompt a model: each family's profile, from `profiles.toml`, and chat templates.
+
+A template is rendered as its publisher expects. It is a download, so it is not trusted.
+"""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cache
-from typing import Any, Literal
+from datetime import datetime
+from functools import cache, lru_cache, partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from tercel.errors import ModelLoadError
+from tercel.messages import Message
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_PROBE = "tercel0probe"
 
 
 @dataclass(frozen=True)
@@ -38,17 +53,10 @@ def find_profile(*hints: str) -> Profile:
     `general.basename` or `general.architecture`. Pass all that are known: a fine-tune's name in
     one of them overrules its base's in the others.
     """
-    names = [_normalise(hint) for hint in hints if hint]
-    for pattern, profile in _profiles():
-        if any(pattern.search(name) for name in names):
-            return profile
-    return GENERIC
-
-
-def _normalise(hint: str) -> str:
     # Owners and folders are left out: "/home/hermes/" says nothing about a model.
-    name = re.split(r"[/\\]", hint.strip().rstrip("/\\"))[-1]
-    return re.sub(r"[\s_-]+", "-", name.lower())
+    ends = (re.split(r"[/\\]", hint.strip().rstrip("/\\"))[-1] for hint in hints if hint)
+    names = [re.sub(r"[\s_-]+", "-", end.lower()) for end in ends]
+    return next((found for match, found in _profiles() if any(map(match.search, names))), GENERIC)
 
 
 @cache
@@ -57,20 +65,88 @@ def _profiles() -> list[tuple[re.Pattern[str], Profile]]:
     from importlib.resources import files
 
     data = tomllib.loads(files("tercel.models").joinpath("profiles.toml").read_text("utf-8"))
-    return [
-        (re.compile(row["match"]), _read_profile(row, data["templates"]))
-        for row in data["profiles"]
-    ]
+    profiles = []
+    for row in data["profiles"]:
+        template = data["templates"][row["template"]] if "template" in row else None
+        if "empty_thought" in row:
+            template = f"{template}{{{{ {row['empty_thought']!r} }}}}"
+        form, stop = row.get("form", GENERIC.form), tuple(row.get("stop", ()))
+        profile = Profile(row["name"], form=form, template=template, stop=stop)
+        profiles.append((re.compile(row["match"]), profile))
+    return profiles
 
 
-def _read_profile(row: Mapping[str, Any], templates: Mapping[str, str]) -> Profile:
-    template = templates[row["template"]] if "template" in row else None
-    if "empty_thought" in row:
-        template = f"{template}{{{{ {row['empty_thought']!r} }}}}"
-    return Profile(
-        name=row["name"],
-        form=row.get("form", GENERIC.form),
-        template=template,
-        stop=tuple(row.get("stop", ())),
-        template_options={**GENERIC.template_options, **row.get("template_options", {})},
+def render_chat(
+    template: str,
+    messages: Sequence[Message],
+    *,
+    options: Mapping[str, Any] = MappingProxyType({}),
+    bos_token: str = "",
+    eos_token: str = "",
+) -> str:
+    """Write the prompt for the assistant's next turn, from each message's role and content.
+
+    When the template refuses the conversation or drops a system message, system text moves into
+    the first user message and neighbours of one role are joined.
+    """
+    variables = {"tools": None, "documents": None, **options, "add_generation_prompt": True}
+    variables |= {"bos_token": bos_token, "eos_token": eos_token}
+
+    def render(turns: Sequence[Message]) -> str:
+        plain = [{"role": turn.role, "content": turn.content} for turn in turns]
+        return _compile(template).render(variables, messages=plain)
+
+    # A template is a program, and can raise anything.
+    with suppress(Exception):
+        # Looking for the real text would misjudge a template that edits it, or a user's quote.
+        probe = [Message(m.role, _PROBE if m.role == "system" else "") for m in messages]
+        count = sum(message.role == "system" for message in messages)
+        if not count or render(probe).count(_PROBE) >= count:
+            return render(messages)
+    try:
+        return render(_alternate(messages))
+    except Exception as error:
+        raise ModelLoadError(
+            f"the model's chat template failed: {type(error).__name__}: {error}",
+            hint="use another build of this model, or one with a corrected template.",
+        ) from error
+
+
+def _alternate(messages: Sequence[Message]) -> list[Message]:
+    system = [Message("user", m.content) for m in messages if m.role == "system" and m.content]
+    turns: list[Message] = []
+    for message in (*system, *(m for m in messages if m.role != "system")):
+        if turns and turns[-1].role == message.role:
+            turns[-1] = Message(message.role, f"{turns[-1].content}\n\n{message.content}")
+        else:
+            turns.append(message)
+    return turns
+
+
+@lru_cache(maxsize=32)
+def _compile(template: str) -> Template:
+    from jinja2 import TemplateError, nodes
+    from jinja2.ext import Extension, loopcontrols
+    from jinja2.parser import Parser
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(Extension):
+        """`{% generation %}` marks the assistant's text for training; here it does nothing."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Parser) -> list[nodes.Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def raise_exception(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation]
     )
+    # Jinja's own filter sorts keys and escapes for HTML, which no model was trained on.
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(template)

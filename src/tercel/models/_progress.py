@@ -5,66 +5,49 @@ from __future__ import annotations
 import shutil
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
+from tercel._machine import format_size
 from tercel._runtime import check_cancelled
 
 _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 10.0
 
 
-def format_size(size_bytes: int) -> str:
-    for unit, scale, digits in (("GB", 1e9, 1), ("MB", 1e6, 0), ("kB", 1e3, 0)):
-        if size_bytes >= scale:
-            return f"{size_bytes / scale:.{digits}f} {unit}"
-    return f"{size_bytes} B"
-
-
-def announce(text: str) -> None:
-    _write(f"{text}\n")
-
-
-def _write(text: str) -> None:
+def announce(text: str, end: str = "\n") -> None:
     # A closed or missing stderr is no reason to lose a download.
     with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(text)
+        sys.stderr.write(text + end)
         sys.stderr.flush()
 
 
-class Progress:
-    """Reports one long step. Each `update` is also where a cancelled caller stops it."""
+@contextmanager
+def progress(label: str, total_bytes: int, quiet: bool = False) -> Iterator[Callable[[int], None]]:
+    """Report one long step, through a function of the bytes done that stops a cancelled caller."""
+    redraws, shown_at = False, 0.0
+    with suppress(ValueError, AttributeError):
+        redraws = sys.stderr.isatty() and not quiet
 
-    def __init__(self, label: str, total_bytes: int, *, quiet: bool = False) -> None:
-        self._label = label
-        self._total_bytes = total_bytes
-        self._quiet = quiet
-        self._shown_at = time.monotonic()
-        self._redraws = False
-        with suppress(ValueError, AttributeError):
-            self._redraws = sys.stderr.isatty()
+    def show(done_bytes: int) -> None:
+        nonlocal shown_at
+        shown_at = time.monotonic()
+        percent = 100 * done_bytes // max(total_bytes, 1)
+        line = f"{label}: {percent:3}% of {format_size(total_bytes)}"
+        if redraws:  # A line that wraps cannot be redrawn.
+            announce(f"\r{line[1 - shutil.get_terminal_size().columns :]}", end="")
+        elif not quiet:
+            announce(line)
 
-    def __enter__(self) -> Progress:
-        self._show(0)
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
-            self._show(self._total_bytes)
-        if self._redraws and not self._quiet:
-            _write("\n")
-
-    def update(self, done_bytes: int) -> None:
+    def update(done_bytes: int) -> None:
         check_cancelled()
-        interval = _REDRAW_SECONDS if self._redraws else _LOG_SECONDS
-        if time.monotonic() - self._shown_at >= interval:
-            self._show(done_bytes)
+        if time.monotonic() - shown_at >= (_REDRAW_SECONDS if redraws else _LOG_SECONDS):
+            show(done_bytes)
 
-    def _show(self, done_bytes: int) -> None:
-        if self._quiet:
-            return
-        self._shown_at = time.monotonic()
-        percent = 100 * done_bytes // max(self._total_bytes, 1)
-        line = f"{self._label}: {percent:3}% of {format_size(self._total_bytes)}"
-        # A line that wraps cannot be redrawn.
-        width = shutil.get_terminal_size().columns - 1
-        _write(f"\r{line[-width:]}" if self._redraws else f"{line}\n")
+    try:
+        show(0)
+        yield update
+        show(total_bytes)
+    finally:
+        if redraws:
+            announce("")

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tercel.models._machine import (
+from tercel._machine import (
     available_memory_bytes,
     can_allocate,
     cpu_allowance,
