@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tercel import Agent, BackendError, Message, Router, TercelConfigError
+from tercel import Agent, BackendError, Message, Router, TercelConfigError, ToolCall
 from tercel.backends import Capabilities, OpenAIBackend, Request
 from tests.backends.stub import openai_says, whole
 
@@ -331,3 +331,18 @@ def test_broken_arguments_are_the_models_fault_and_are_repaired(stub, broken):
     first, second = stub.bodies(CHAT)
     assert first["tools"][0]["function"]["name"] == "get_tide"
     assert len(second["messages"]) > len(first["messages"])
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [("smollm3", '<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>'), ("qwen3", "")],
+)
+def test_earlier_call_is_also_text_for_a_template_that_would_drop_it(stub, model, text):
+    stub.on(CHAT, openai_says("a"))
+    called = Message("assistant", calls=(ToolCall("f", {"n": 1}, "c"),))
+    request = Request(messages=(*HI, called, Message("tool", "2", call_id="c")), max_tokens=9)
+
+    list(OpenAIBackend(model, stub.url).stream(request))
+
+    sent = stub.seen[0].body["messages"][1]
+    assert (sent["content"] or "", len(sent["tool_calls"])) == (text, 1)

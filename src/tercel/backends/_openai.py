@@ -153,6 +153,8 @@ class OpenAIBackend(ServerBackend):
         if is_raw:
             return _RAW, body | {"prompt": request.prompt}
         messages = request.messages if request.prompt is None else [Message("user", request.prompt)]
+        if not self.profile.template_shows_calls:
+            messages = [replace(m, content=m.content + _as_text(m.calls)) for m in messages]
         return "/chat/completions", body | {"messages": [m.to_dict() for m in messages]}
 
     def _extras(self, *, chat: bool) -> Json:
@@ -355,22 +357,21 @@ def _add(calls: list[_PartialCall], call: _PartialCall | None, piece: Json) -> _
     return call
 
 
-def _finished(calls: list[_PartialCall]) -> Chunk:
-    whole: dict[str, ToolCall] = {}
-    for call in calls:
+def _finished(partial: list[_PartialCall]) -> Chunk:
+    calls: dict[str, ToolCall] = {}
+    for call in partial:
         text = "".join(call.pieces)
-        arguments = {} if text.strip() in ("", "null") else parse(text)
-        if not call.name or arguments is None:
-            # That is the model's fault, which the router can repair if it gets the text.
-            return Chunk("".join(map(_as_text, calls)))
-        id = call.id if call.id and call.id not in whole else new_call_id()
-        whole[id] = ToolCall(call.name, arguments, id)
-    return Chunk(calls=tuple(whole.values()))
+        arguments: Any = {} if text.strip() in ("", "null") else parse(text)
+        id = call.id if call.id and call.id not in calls else new_call_id()
+        calls[id] = ToolCall(call.name, text if arguments is None else arguments, id)
+    if all(call.name and isinstance(call.arguments, dict) for call in calls.values()):
+        return Chunk(calls=tuple(calls.values()))
+    return Chunk(_as_text(calls.values()))  # The model's fault, which the router can repair.
 
 
-def _as_text(call: _PartialCall) -> str:
-    written = {"name": call.name, "arguments": "".join(call.pieces)}
-    return f"<tool_call>{json.dumps(written, ensure_ascii=False)}</tool_call>"
+def _as_text(calls: Iterable[ToolCall]) -> str:
+    written = ({"name": call.name, "arguments": call.arguments} for call in calls)
+    return "".join(f"<tool_call>{json.dumps(w, ensure_ascii=False)}</tool_call>" for w in written)
 
 
 def _usage(counts: Json) -> Usage:

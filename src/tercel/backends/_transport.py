@@ -31,8 +31,7 @@ from tercel.errors import BackendError
 from tercel.messages import well_formed
 from tercel.wire import CONNECT_SECONDS, Address, open_client, retry_delay
 
-Framing = Callable[[Iterable[bytes]], Iterable[str | bytes]]
-"""Cuts a stream of bytes into JSON texts."""
+Framing = Callable[[Iterable[bytes]], Iterable[str | bytes]]  # Cuts bytes into JSON texts.
 
 _LOADING = re.compile(rb"(?i)loading model|model is loading")
 _LOADING_POLL_SECONDS = 0.1

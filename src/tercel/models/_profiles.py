@@ -30,7 +30,8 @@ class Profile:
 
     `form` is how the router shows tools and has calls written. `template` is a Jinja chat
     template without a BOS token, for servers that do not hand out the model's own.
-    `template_options` go to whichever template is used, and switch thinking off.
+    `template_options` go to whichever template is used, and switch thinking off. Without
+    `template_shows_calls`, a server is also given each earlier call as text, or it would be lost.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Profile:
     form: Literal["python", "json"] = "json"
     template: str | None = None
     stop: tuple[str, ...] = ()
+    template_shows_calls: bool = True
     template_options: Mapping[str, Any] = field(
         default_factory=lambda: {"enable_thinking": False}, hash=False
     )
@@ -67,12 +69,11 @@ def _profiles() -> list[tuple[re.Pattern[str], Profile]]:
     data = tomllib.loads(files("tercel.models").joinpath("profiles.toml").read_text("utf-8"))
     profiles = []
     for row in data["profiles"]:
-        template = data["templates"][row["template"]] if "template" in row else None
-        if "empty_thought" in row:
-            template = f"{template}{{{{ {row['empty_thought']!r} }}}}"
-        form, stop = row.get("form", GENERIC.form), tuple(row.get("stop", ()))
-        profile = Profile(row["name"], form=form, template=template, stop=stop)
-        profiles.append((re.compile(row["match"]), profile))
+        match, thought = re.compile(row.pop("match")), row.pop("empty_thought", "")
+        if "template" in row:
+            ending = f"{{{{ {thought!r} }}}}" if thought else ""
+            row["template"] = data["templates"][row["template"]] + ending
+        profiles.append((match, Profile(**row | {"stop": tuple(row.get("stop", ()))})))
     return profiles
 
 
