@@ -1,10 +1,9 @@
 import asyncio
-import time
 
 import httpx2
 import pytest
 
-from tercel.client import AsyncHawkClient, HawkClient, _flow
+from tercel.client import AsyncHawkClient, HawkClient
 from tests.backends.stub import silent_url, stub
 from tests.client.support import Daemon, Driven
 
@@ -24,12 +23,10 @@ def waits(monkeypatch):
     """The waits between attempts, which take no time."""
     seconds = []
 
-    async def asleep(delay):
+    async def sleep(delay, is_async):
         seconds.append(delay)
 
-    monkeypatch.setattr(_flow, "_asleep", asleep)
-    monkeypatch.setattr(_flow, "time", type(time)("time"))
-    _flow.time.sleep = seconds.append
+    monkeypatch.setattr("tercel.client._connection.sleep", sleep)
     return seconds
 
 

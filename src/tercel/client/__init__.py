@@ -5,8 +5,9 @@ The names outside `__all__` are for tercel's other packages.
 
 from tercel.client._agent import AgentConfig, AsyncRemoteAgent, MemoryConfig, RemoteAgent
 from tercel.client._client import AsyncHawkClient, HawkClient
+from tercel.client._connection import RetryConfig, with_retry, with_retry_sync
 from tercel.client._discovery import DaemonInfo, adiscover, discover
-from tercel.client._endpoint import find_address as find_address
+from tercel.client._discovery import find_address as find_address
 from tercel.client._errors import (
     AuthenticationError,
     BadRequestError,
@@ -22,7 +23,6 @@ from tercel.client._errors import (
     parse_error,
 )
 from tercel.client._requests import require_id as require_id
-from tercel.client._retry import RetryConfig, with_retry, with_retry_sync
 from tercel.client._stream import AsyncStreamReader, StreamEvent, StreamReader
 from tercel.tools import tool
 from tercel.wire.hawk import (

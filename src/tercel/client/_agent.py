@@ -7,24 +7,24 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from tercel._settings import require_count, require_type
-from tercel.client import _client as routes
 from tercel.client._client import AsyncHawkClient, HawkClient
-from tercel.client._connection import Call
-from tercel.client._flow import Flow, awaiting, blocking
 from tercel.client._requests import (
+    DEFAULT_MAX_ROUNDS,
+    ToolLoop,
     approval_call,
     chat_call,
     chat_request,
     require_id,
     require_label,
 )
-from tercel.client._stream import Stream, awaiting_stream, blocking_stream
-from tercel.client._tool_loop import DEFAULT_MAX_ROUNDS, ToolLoop, runnable
+from tercel.client._stream import Reader, blocking_stream, opening, reader_of
+from tercel.client._twins import blocking
 from tercel.errors import TercelConfigError
-from tercel.tools import ToolLike
-from tercel.wire.hawk import SCOPE_KEY, ChatRequest, ChatResponse, Message
+from tercel.tools import Registry, ToolLike
+from tercel.wire.hawk import SCOPE_KEY, ChatResponse, Message
 
-_PAGE_MESSAGES = 500
+_PAGE_SIZE = 500
+_SENT_AS_THEY_ARE = ("model", "system_prompt", "temperature", "top_p", "tool_choice", "autonomy")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,9 @@ class AgentConfig:
 
 
 class _Conversation:
-    _client_type: ClassVar[type[routes.BaseClient]]
+    """`session_id` is that of the latest turn."""
+
+    _client_type: ClassVar[type]
 
     def __init__(
         self,
@@ -94,98 +96,81 @@ class _Conversation:
         require_type("config", config, AgentConfig | None, "an AgentConfig")
         self.config = config = replace(config or AgentConfig(), **settings)
         require_type("memory", config.memory, MemoryConfig | None, "a MemoryConfig")
-        if config.max_rounds is not None:
-            require_count("max_rounds", config.max_rounds)
-        self._client: routes.BaseClient = client
+        self._client: Any = client
         self._memory = config.memory or MemoryConfig()
-        self._tools = runnable(config.tools, config.context)
-        names = ("model", "system_prompt", "temperature", "top_p", "tool_choice", "autonomy")
-        options = {name: getattr(config, name) for name in names}
-        self._settings = chat_request("", options | {"max_turns": config.max_rounds})
-        self._session_id = self._memory.session_id
+        self.session_id = self._memory.session_id
         self._approval_id: str | None = None
-
-    @property
-    def session_id(self) -> str | None:
-        """The session of the latest turn."""
-        return self._session_id
+        self._tools = Registry(config.tools)
+        self._rounds("")  # So that a mistake in the settings raises now.
 
     def reset(self) -> None:
         """Start a new conversation. The old one stays in the daemon."""
-        self._session_id = self._approval_id = None
+        self.session_id = self._approval_id = None
 
-    def _begin(self, message: str) -> Flow[tuple[ChatRequest, ToolLoop | None]]:
+    async def _begin(self, message: str) -> ToolLoop:
         require_type("message", message, str, "text")
-        session_id = self._session_id if self._memory.enabled else None
+        session_id = self.session_id if self._memory.enabled else None
         if session_id is None and self._memory.scope is not None:
             metadata = {SCOPE_KEY: self._memory.scope}
-            session = yield from routes.create_session(self._client, metadata=metadata)
-            session_id = self._session_id = session.id
-        return self._request(message, session_id)
+            session = await AsyncHawkClient.create_session(self._client, metadata=metadata)
+            session_id = self.session_id = session.id
+        return self._rounds(message, session_id)
 
-    def _request(self, message: str, session_id: str | None) -> tuple[ChatRequest, ToolLoop | None]:
-        request = self._settings.model_copy(update={"prompt": message, "session_id": session_id})
-        if not self._tools:
-            return request, None
-        loop = ToolLoop(
-            self._client._connection,
-            request,
-            self._tools,
-            max_rounds=self.config.max_rounds or DEFAULT_MAX_ROUNDS,
-            context=self.config.context,
+    def _rounds(self, message: str, session_id: str | None = None) -> ToolLoop:
+        config = self.config
+        rounds = DEFAULT_MAX_ROUNDS if config.max_rounds is None else config.max_rounds
+        options = {name: getattr(config, name) for name in _SENT_AS_THEY_ARE}
+        options |= {"max_turns": config.max_rounds, "session_id": session_id}
+        request, connection = chat_request(message, options), self._client._connection
+        return ToolLoop(
+            connection, request, self._tools, config.context, rounds, on_reply=self._remember
         )
-        return loop.request, loop
-
-    def _turn(self, call: Call, loop: ToolLoop | None) -> Flow[ChatResponse]:
-        reply = yield from self._client._chat(call)
-        self._remember(reply)  # At once, since a later round may fail.
-        if loop:
-            reply = yield from loop.finish(reply)
-            self._remember(reply)
-        return reply
 
     def _remember(self, reply: ChatResponse) -> None:
-        self._session_id = reply.session_id or self._session_id
+        self.session_id = reply.session_id or self.session_id
         self._approval_id = reply.approval_id
 
 
-def chat(self: _Conversation, message: str) -> Flow[ChatResponse]:
-    """Take the next turn, and run the agent's tools as the model asks for them."""
-    request, loop = yield from self._begin(message)
-    return (yield from self._turn(chat_call(request), loop))
+class AsyncRemoteAgent(_Conversation):
+    """One conversation through an `AsyncHawkClient`, one turn at a time."""
 
+    _client_type = AsyncHawkClient
 
-def chat_stream(self: _Conversation, message: str) -> Flow[Stream]:
-    """Take the next turn as one stream. The agent's tools run while it is being read."""
-    request, loop = yield from self._begin(message)
-    stream = yield from self._client._stream(chat_call(request, stream=True), loop)
-    self._remember(ChatResponse(session_id=stream.session_id))
-    stream.on_done = self._remember
-    return stream
+    async def chat(self, message: str) -> ChatResponse:
+        """Take the next turn, and run the agent's tools as the model asks for them."""
+        loop = await self._begin(message)
+        return await loop.finish(await self._client._chat(chat_call(loop.request)))
 
+    @opening
+    async def chat_stream(self, message: str) -> Reader:
+        """Take the next turn as one stream. The agent's tools run while it is being read."""
+        loop = await self._begin(message)
+        reply = await self._client._connection.send(chat_call(loop.request, stream=True))
+        self._remember(ChatResponse(session_id=reply.session_id))
+        return reader_of(reply, loop)
 
-def resume(self: _Conversation, approved: bool | Iterable[str]) -> Flow[ChatResponse]:
-    """Answer the approval that the latest turn waits for, and finish that turn."""
-    if self._approval_id is None:
-        raise TercelConfigError(
-            "the latest turn does not wait for approval.",
-            hint="client.approvals() lists the turns that do.",
-        )
-    _, loop = self._request("", self._session_id if self._memory.enabled else None)
-    return self._turn(approval_call(self._approval_id, approved, None), loop)
+    async def resume(self, approved: bool | Iterable[str]) -> ChatResponse:
+        """Answer the approval that the latest turn waits for, and finish that turn."""
+        if self._approval_id is None:
+            raise TercelConfigError(
+                "the latest turn does not wait for approval.",
+                hint="client.approvals() lists the turns that do.",
+            )
+        loop = self._rounds("", self.session_id if self._memory.enabled else None)
+        call = approval_call(self._approval_id, approved, None)
+        return await loop.finish(await self._client._chat(call))
 
-
-def history(self: _Conversation) -> Flow[list[Message]]:
-    """Fetch the session's messages, oldest first."""
-    found: list[Message] = []
-    offset, most = 0, self._memory.max_messages
-    while self._session_id:
-        page = yield from routes.messages(self._client, self._session_id, offset, _PAGE_MESSAGES)
-        found += page.data
-        if not (page.has_more and page.data):
-            break
-        offset = max(offset + len(page.data), page.total - most if most else 0)
-    return found[-most:] if most else found
+    async def history(self) -> list[Message]:
+        """Fetch the session's messages, oldest first."""
+        found: list[Message] = []
+        offset, most = 0, self._memory.max_messages
+        while self.session_id:
+            page = await AsyncHawkClient.messages(self._client, self.session_id, offset, _PAGE_SIZE)
+            found += page.data
+            if not (page.has_more and page.data):
+                break
+            offset = max(offset + len(page.data), page.total - most if most else 0)
+        return found[-most:] if most else found
 
 
 class RemoteAgent(_Conversation):
@@ -193,18 +178,7 @@ class RemoteAgent(_Conversation):
 
     _client_type = HawkClient
 
-    chat = blocking(chat)
-    chat_stream = blocking_stream(chat_stream)
-    resume = blocking(resume)
-    history = blocking(history)
-
-
-class AsyncRemoteAgent(_Conversation):
-    """`RemoteAgent` for an `AsyncHawkClient`."""
-
-    _client_type = AsyncHawkClient
-
-    chat = awaiting(chat)
-    chat_stream = awaiting_stream(chat_stream)
-    resume = awaiting(resume)
-    history = awaiting(history)
+    chat = blocking(AsyncRemoteAgent.chat)
+    chat_stream = blocking_stream(AsyncRemoteAgent.chat_stream)
+    resume = blocking(AsyncRemoteAgent.resume)
+    history = blocking(AsyncRemoteAgent.history)

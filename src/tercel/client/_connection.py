@@ -7,35 +7,32 @@ idempotency key and the daemon's health says that it honours keys. Health is ask
 
 from __future__ import annotations
 
+import inspect
 import json
 import logging
+import math
+import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeVar
 
 import httpx2
 
-from tercel._settings import require_count, require_type
-from tercel.client._endpoint import announced_key
+from tercel._settings import is_number, require_count, require_type
 from tercel.client._errors import AuthenticationError, HawkAPIError, HawkConnectionError
-from tercel.client._flow import Flow, either, sleep
-from tercel.client._replies import Reply, read, receive
-from tercel.client._retry import RetryConfig
+from tercel.client._replies import Reply, read
+from tercel.client._twins import run, sleep
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
-from tercel.wire import (
-    CONNECT_SECONDS,
-    DEFAULT_MAX_REPLY_BYTES,
-    Address,
-    open_client,
-    require_seconds,
-)
+from tercel.wire import CONNECT_SECONDS, Address, backoff, open_client, require_seconds
 from tercel.wire.hawk import EXTENSIONS_HEADER, IDEMPOTENCY_HEADER, HealthResponse, WireModel
 
+T = TypeVar("T")
 Transport = httpx2.BaseTransport | httpx2.AsyncBaseTransport
 
+_UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _UNREACHABLE, _TIMEOUT = "E_DAEMON_UNREACHABLE", "E_DAEMON_TIMEOUT"
 _IN_PROGRESS, _INCOMPLETE = "idempotency_in_progress", "idempotency_incomplete"
 # No cap, since each open stream holds a connection. An idle one is dropped well before the 5 s
@@ -46,54 +43,119 @@ _log = logging.getLogger("tercel.client")
 
 
 @dataclass(frozen=True)
+class RetryConfig:
+    """How often a request is sent again, with backoffs in seconds. `max_retries=0` means never."""
+
+    max_retries: int = 3
+    _: KW_ONLY
+    initial_backoff: float = 1.0
+    max_backoff: float = 30.0
+    backoff_multiplier: float = 2.0
+    retryable_statuses: Collection[int] = frozenset({429, 500, 502, 503, 504})
+
+    def __post_init__(self) -> None:
+        require_count("max_retries", self.max_retries, 0)
+        for name, least in (("initial_backoff", 0), ("max_backoff", 0), ("backoff_multiplier", 1)):
+            value = getattr(self, name)
+            if not is_number(value) or not least <= value < math.inf:
+                raise TercelConfigError(f"{name} must be a number from {least}, not {value!r}.")
+        require_type("retryable_statuses", self.retryable_statuses, Iterable, "a list of statuses")
+        statuses = frozenset(require_count("a status", one, 100) for one in self.retryable_statuses)
+        object.__setattr__(self, "retryable_statuses", statuses)
+
+    def delay(self, retries: int, retry_after: float | None = None) -> float:
+        """The seconds to wait after `retries` earlier retries, at most `max_backoff`.
+
+        That is `retry_after` if the daemon gave one, and otherwise a random share of the backoff,
+        so that clients who failed together do not return together.
+        """
+        if retry_after is not None:
+            return max(0.0, min(retry_after, self.max_backoff))
+        longest = backoff(retries, self.initial_backoff, self.max_backoff, self.backoff_multiplier)
+        return random.uniform(0, longest)
+
+    def _covers(self, error: HawkAPIError) -> bool:
+        is_network = isinstance(error, HawkConnectionError)
+        return is_network or error.status_code in self.retryable_statuses
+
+
+def with_retry_sync(function: Callable[[], T], config: RetryConfig | None = None) -> T:
+    """Call `function` until it succeeds, and raise its last error if it never does.
+
+    Only a `HawkAPIError` is retried: one that is `safe_to_repeat`, and has one of the
+    `retryable_statuses` or comes from the network.
+    """
+    result: T = run(_retrying(function, config, is_async=False))
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TercelConfigError("the function is async.", hint="await with_retry(function).")
+    return result
+
+
+async def with_retry(function: Callable[[], Awaitable[T]], config: RetryConfig | None = None) -> T:
+    """As `with_retry_sync`, for a function whose result must be awaited."""
+    result: T = await _retrying(function, config, is_async=True)
+    return result
+
+
+async def _retrying(function: Callable[[], Any], config: RetryConfig | None, is_async: bool) -> Any:
+    if not callable(function):
+        raise TercelConfigError(
+            f"a {type(function).__name__} cannot be called again.",
+            hint="pass the function, not its result: lambda: client.stats().",
+        )
+    require_type("config", config, RetryConfig | None, "a RetryConfig")
+    config = config or RetryConfig()
+    for retries in range(config.max_retries):
+        try:
+            return await function() if is_async else function()
+        except HawkAPIError as error:
+            if not (error.safe_to_repeat and config._covers(error)):
+                raise
+            await sleep(config.delay(retries, error.retry_after), is_async)
+    return await function() if is_async else function()
+
+
+@dataclass(frozen=True)
 class Call:
     """One request.
 
     Attributes:
-        repeatable: whether a second one does no harm; by default, all but a POST.
+        repeatable: whether a second POST does no harm, as a second of any other method does not.
         stream: whether to ask for events, and leave their reply open.
-        accepted: error statuses whose JSON is an answer on this route.
+        accepted: an error status whose JSON is an answer on this route.
     """
 
     method: str
     path: str
     body: WireModel | None = None
-    query: Mapping[str, str | int | None] = field(default_factory=dict)
+    query: Mapping[str, object] = field(default_factory=dict)
     idempotency_key: str | None = None
     repeatable: bool = False
     stream: bool = False
-    accepted: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "repeatable", self.repeatable or self.method != "POST")
-
-
-_HEALTH = Call("GET", "/v1/health")
+    accepted: int | None = None
 
 
 class Connection:
     """The pooled connections to one daemon. Every failure is a `HawkAPIError`.
 
-    With no `api_key` the run file's is used, and `""` sends none.
+    `find_key` is asked again after a 401, since a restarted daemon has a new key.
     """
 
     def __init__(
         self,
         address: Address,
-        *,
-        is_async: bool,
-        api_key: str | None,
+        find_key: Callable[[], str | None],
         retry: RetryConfig,
         timeout: float | None,
         transport: Transport | None,
-        max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
+        max_reply_bytes: int,
+        is_async: bool,
     ) -> None:
-        self.address = address
-        self.retry = retry
-        self.max_reply_bytes = require_count("max_reply_bytes", max_reply_bytes)
+        self.address, self.retry, self.is_async = address, retry, is_async
+        self._find_key, self._key = find_key, find_key()
+        self._max_reply_bytes = require_count("max_reply_bytes", max_reply_bytes)
         self._timeout = None if timeout is None else require_seconds("timeout", timeout)
-        self._given_key = api_key
-        self._key = announced_key(address) if api_key is None else api_key
         self._features: list[str] | None = None
         base = httpx2.AsyncBaseTransport if is_async else httpx2.BaseTransport
         require_type("transport", transport, base | None, f"an httpx2.{base.__name__}")
@@ -109,58 +171,55 @@ class Connection:
         if self._key and transport is None and address.scheme == "http" and not address.is_loopback:
             _log.warning("the key and the prompts go to %s unencrypted.", address.origin)
 
-    def close(self) -> Flow[None]:
-        yield from either(lambda: self._http.close(), lambda: self._http.aclose())
+    async def close(self) -> None:
+        await self._http.aclose() if self.is_async else self._http.close()
 
-    def health(self, *, retrying: bool = True) -> Flow[HealthResponse]:
-        reply = yield from (self.send(_HEALTH) if retrying else self._attempt(_HEALTH))
+    async def health(self, *, retrying: bool = True) -> HealthResponse:
+        reply = await (self.send if retrying else self._attempt)(Call("GET", "/v1/health"))
         health = read(HealthResponse, reply.json())
         self._features = health.features
         return health
 
-    def send(self, call: Call) -> Flow[Reply]:
+    async def send(self, call: Call) -> Reply:
         doubt: HawkAPIError | None = None  # The first failure after which it may have acted.
-        retries = 0
+        retries, is_harmless = 0, call.repeatable or call.method != "POST"
         while True:
             try:
-                return (yield from self._authorized(call))
+                return await self._authorized(call)
             except HawkAPIError as error:
                 if doubt and call.method == "DELETE" and error.status_code == 404:
-                    return Reply(httpx2.Response(204))
+                    return Reply(httpx2.Response(204), self.is_async)
                 if doubt and error.code == _INCOMPLETE and (doubt.status_code or 0) >= 500:
                     raise doubt from None  # It says why the run died, which the 409 does not.
                 doubt = doubt or (error if _may_have_acted(error) else None)
-                error.safe_to_repeat = call.repeatable or doubt is None
-                if retries == self.retry.max_retries or not (yield from self._again(call, error)):
+                error.safe_to_repeat = is_harmless or doubt is None
+                is_last = retries == self.retry.max_retries
+                if is_last or not await self._may_resend(call, error, is_harmless):
                     raise
                 delay = self.retry.delay(retries, error.retry_after)
                 _log.info("%s %s: %s; again in %.2f s", call.method, call.path, error.code, delay)
-            yield from sleep(delay)
+            await sleep(delay, self.is_async)
             retries += 1
 
-    def _again(self, call: Call, error: HawkAPIError) -> Flow[bool]:
-        if error.code == _IN_PROGRESS:
-            return True
+    async def _may_resend(self, call: Call, error: HawkAPIError, is_harmless: bool) -> bool:
         if not self.retry._covers(error):
-            return False
-        if call.repeatable or not _may_have_acted(error):
+            return error.code == _IN_PROGRESS
+        if is_harmless or not _may_have_acted(error):
             return True
         # Hanging up at the timeout has stopped the run, so there is no reply to come back for.
         if call.idempotency_key is None or error.code == _TIMEOUT:
             return False
         if self._features is None:
             with suppress(HawkAPIError):
-                yield from self.health(retrying=False)
+                await self.health(retrying=False)
         return "idempotency" in (self._features or ())
 
-    def _authorized(self, call: Call) -> Flow[Reply]:
-        """One attempt, and one more if a restarted daemon has put a new key in its run file."""
+    async def _authorized(self, call: Call) -> Reply:
         sent_key = self._key
         try:
-            return (yield from self._attempt(call))
+            return await self._attempt(call)
         except AuthenticationError as error:
-            if self._given_key is None:
-                self._key = announced_key(self.address) or self._key
+            self._key = self._find_key() or self._key
             if self._key == sent_key:
                 error.hint = (
                     "check api_key= and HAWK_API_KEY, which win over the run file's key."
@@ -169,55 +228,48 @@ class Connection:
                     "for the very address in that file."
                 )
                 raise
-        return (yield from self._attempt(call))
+        return await self._attempt(call)
 
-    def _attempt(self, call: Call) -> Flow[Reply]:
+    async def _attempt(self, call: Call) -> Reply:
         if self._http.is_closed:
             raise TercelConfigError("the client is closed.", hint="use it inside its with block.")
-        request = self._request(call)
-
-        def send() -> Any:
-            return self._http.send(request, stream=True)
-
         try:
-            response: httpx2.Response = yield from either(send, send)
-            limit = self.max_reply_bytes
-            return (yield from receive(response, limit, stream=call.stream, accepted=call.accepted))
-        except httpx2.RequestError as error:
-            raise self._broken(error) from error
-
-    def _request(self, call: Call) -> httpx2.Request:
-        headers = {"Accept": "text/event-stream" if call.stream else "application/json"}
-        if basic := self.address.basic_auth:  # For a proxy in front of the daemon.
-            headers["Authorization"] = basic
-            if self._key:
-                headers["X-API-Key"] = self._key
-        elif self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
-        if call.idempotency_key:
-            headers[IDEMPOTENCY_HEADER] = call.idempotency_key
-        if call.body is not None:
-            headers["Content-Type"] = "application/json"
-        _add_trace_context(headers)
-        query = {name: value for name, value in call.query.items() if value is not None}
-        try:
-            request: httpx2.Request = self._http.build_request(
-                call.method,
-                f"{self.address}{call.path}",
-                params=query or None,
-                headers=headers,
-                content=None if call.body is None else _encode(call.body),
+            sent = self._http.send(self._request(call), stream=True)
+            reply = Reply(
+                await sent if self.is_async else sent, self.is_async, self._max_reply_bytes
             )
+            await reply.receive(stream=call.stream, accepted=call.accepted)
         except httpx2.InvalidURL as error:
             raise TercelConfigError(f"the request's URL cannot be written: {error}.") from None
-        return request
+        except httpx2.RequestError as error:
+            raise self._broken(error) from error
+        return reply
+
+    def _request(self, call: Call) -> Any:
+        headers = {
+            "Accept": "text/event-stream" if call.stream else "application/json",
+            "Content-Type": call.body and "application/json",
+            "Authorization": self._key and f"Bearer {self._key}",
+            IDEMPOTENCY_HEADER: call.idempotency_key,
+        }
+        if basic := self.address.basic_auth:  # For a proxy in front of the daemon.
+            headers |= {"Authorization": basic, "X-API-Key": self._key}
+        # Whoever has a span has imported the API. Other programs need not have it installed.
+        if sys.modules.get("opentelemetry.trace"):
+            from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+            TraceContextTextMapPropagator().inject(headers)
+        return self._http.build_request(
+            call.method,
+            f"{self.address}{call.path}",
+            params=call.query or None,
+            headers={name: value for name, value in headers.items() if value},
+            content=call.body and _encode(call.body),
+        )
 
     def _broken(self, error: httpx2.RequestError) -> HawkConnectionError:
         reason = str(error).rstrip(".") or type(error).__name__
-        unsent = (
-            httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout | httpx2.ProxyError
-        )
-        if isinstance(error, unsent):
+        if isinstance(error, _UNSENT):
             return HawkConnectionError(
                 f"cannot reach {self.address}: {reason}.",
                 hint='start a daemon with "tercel serve", or check the address.',
@@ -248,11 +300,3 @@ def _encode(body: WireModel) -> bytes:
     except (TypeError, ValueError, RecursionError) as error:
         raise TercelConfigError(f"the request cannot be written as JSON: {error}.") from None
     return well_formed(text).encode()
-
-
-def _add_trace_context(headers: dict[str, str]) -> None:
-    # Whoever has a span has imported the API. Other programs need not have it installed.
-    if sys.modules.get("opentelemetry.trace"):
-        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-        TraceContextTextMapPropagator().inject(headers)

@@ -1,29 +1,25 @@
-"""Find a daemon that is running."""
+"""Which daemon to talk to, and with which key."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
+from urllib.parse import unquote
 
 from tercel._settings import require_count, require_type
-from tercel.client._connection import Connection, Transport
-from tercel.client._endpoint import (
-    DEFAULT_PORT,
-    Source,
-    announced_key,
-    find_address,
-    given_key,
-    loopback,
-)
+from tercel.client._connection import Connection, RetryConfig, Transport
 from tercel.client._errors import HawkAPIError
-from tercel.client._flow import Flow, arun, run
-from tercel.client._retry import RetryConfig
+from tercel.client._twins import run
 from tercel.errors import TercelConfigError
-from tercel.wire import Address
+from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address, read_run_file, require_header
 from tercel.wire.hawk import HealthResponse
 
-_MAX_PORT = 65535
-_TIMEOUT_SECONDS = 2.0
+Source = Literal["argument", "environment", "run_file", "port"]
+
+_PORT, _MAX_PORT = 4590, 65535
 
 
 @dataclass(frozen=True)
@@ -41,8 +37,8 @@ def discover(
     base_url: str | None = None,
     api_key: str | None = None,
     *,
-    ports: Iterable[int] = (DEFAULT_PORT,),
-    timeout: float = _TIMEOUT_SECONDS,
+    ports: Iterable[int] = (_PORT,),
+    timeout: float = 2.0,
     transport: Transport | None = None,
 ) -> DaemonInfo | None:
     """Return the first daemon whose health is good, or `None`. No key is sent on the way.
@@ -58,60 +54,86 @@ async def adiscover(
     base_url: str | None = None,
     api_key: str | None = None,
     *,
-    ports: Iterable[int] = (DEFAULT_PORT,),
-    timeout: float = _TIMEOUT_SECONDS,
+    ports: Iterable[int] = (_PORT,),
+    timeout: float = 2.0,
     transport: Transport | None = None,
 ) -> DaemonInfo | None:
     """`discover` for asyncio."""
-    return await arun(_discover(base_url, api_key, ports, timeout, transport, is_async=True))
+    return await _discover(base_url, api_key, ports, timeout, transport, is_async=True)
 
 
-def _discover(
+async def _discover(
     base_url: str | None,
     api_key: str | None,
     ports: Iterable[int],
     timeout: float,
     transport: Transport | None,
-    *,
     is_async: bool,
-) -> Flow[DaemonInfo | None]:
-    key = given_key(api_key, base_url)
-    for address, source in _candidates(base_url, ports).items():
+) -> DaemonInfo | None:
+    require_type("ports", ports, Iterable, "a list of ports")
+    guesses, found = list(map(loopback, ports)), find_address(base_url)
+    candidates = dict([found] if found else [])
+    for address in guesses if found is None or found[1] == "run_file" else ():
+        candidates.setdefault(address, "port")
+    for address, source in candidates.items():
+        key, once = find_key(address, base_url, api_key), RetryConfig(max_retries=0)
         connection = Connection(
-            address,
-            is_async=is_async,
-            api_key="",
-            retry=RetryConfig(max_retries=0),
-            timeout=timeout,
-            transport=transport,
+            address, lambda: None, once, timeout, transport, DEFAULT_MAX_REPLY_BYTES, is_async
         )
         try:
-            health = yield from connection.health()
+            health = await connection.health()
         except HawkAPIError:
             continue
         finally:
             if transport is None:  # The caller's own stays open.
-                yield from connection.close()
+                await connection.close()
         # Many servers say {"status": "ok"}. On a port that is only a guess, that is not enough.
         is_daemon = source != "port" or health.model_fields_set & {"uptime", "active_sessions"}
         if health.status == "ok" and is_daemon:
-            found_key = announced_key(address) if key is None else key
-            return DaemonInfo(str(address), api_key=found_key, source=source, health=health)
+            return DaemonInfo(str(address), api_key=key, source=source, health=health)
     return None
 
 
-def _candidates(base_url: str | None, ports: Iterable[int]) -> dict[Address, Source]:
-    require_type("ports", ports, Iterable, "a list of ports")
-    guesses = [loopback(_require_port(port)) for port in ports]
-    found = find_address(base_url)
-    candidates = dict([found] if found else [])
-    if found is None or found[1] == "run_file":
-        for address in guesses:
-            candidates.setdefault(address, "port")
-    return candidates
-
-
-def _require_port(port: int) -> int:
+def loopback(port: int = _PORT) -> Address:
     if require_count("a port", port) > _MAX_PORT:
         raise TercelConfigError(f"a port must be at most {_MAX_PORT}, not {port}.")
-    return port
+    return Address("http", "127.0.0.1", port)
+
+
+def find_address(base_url: str | None) -> tuple[Address, Source] | None:
+    if base_url is not None:
+        return _read_link("base_url", base_url)[0], "argument"
+    if link := os.environ.get("HAWK_BASE_URL", "").strip():
+        return _read_link("HAWK_BASE_URL", link)[0], "environment"
+    return next(((address, "run_file") for address in _announced()), None)
+
+
+def find_key(address: Address, base_url: str | None, api_key: str | None) -> str | None:
+    """The user's key, where `""` sends none; or else the run file's, if this is its address."""
+    if api_key is not None:
+        return require_header("api_key", api_key)
+    link = os.environ.get("HAWK_BASE_URL", "").strip() if base_url is None else base_url
+    if link and (linked := _read_link("base_url", link))[0] == address and linked[1]:
+        return linked[1]
+    key = require_header("HAWK_API_KEY", os.environ.get("HAWK_API_KEY", ""))
+    return key or _announced().get(address)
+
+
+def _announced() -> dict[Address, str | None]:
+    with suppress(TercelConfigError):  # A damaged file is no file.
+        if file := read_run_file():
+            return {_read_link("addr", file.addr)[0]: require_header("key", file.key or "") or None}
+    return {}
+
+
+def _read_link(name: str, link: str) -> tuple[Address, str]:
+    """An address, and the key after it in the link that `tercel serve` prints."""
+    require_type(name, link, str, "text")
+    url, _, key = link.strip().strip("\"'").partition("#key=")
+    try:
+        if not url.strip().rpartition("://")[2].partition("/")[0]:
+            raise TercelConfigError("the address has no host.", hint="write http://HOST:PORT.")
+        address = Address.parse(url, default_port=_PORT, drop=("/v1",))
+        return address, require_header("its key", unquote(key))
+    except TercelConfigError as error:
+        raise TercelConfigError(f"{name}: {error.message}", hint=error.hint) from None

@@ -104,18 +104,18 @@ class ToolLoopError(HawkAPIError):
     response: ChatResponse
 
 
-_BY_STATUS = {
-    kind.status_code: kind
-    for kind in (
-        BadRequestError,
-        AuthenticationError,
-        ForbiddenError,
-        NotFoundError,
-        RateLimitError,
-        InternalServerError,
-        ServiceUnavailableError,
-    )
-}
+_BY_STATUS = {kind.status_code: kind for kind in HawkAPIError.__subclasses__()}
+
+
+def malformed(
+    what: str,
+    code: str = "E_DAEMON_PROTOCOL",
+    hint: str = "check that the address belongs to a daemon, and read its log.",
+) -> HawkAPIError:
+    """The error for a reply that cannot be used. `what` must not quote it: it may be private."""
+    error = HawkAPIError(f"the daemon's reply {what}.", code=code, hint=hint)
+    error.safe_to_repeat = False
+    return error
 
 
 def parse_error(response: httpx2.Response) -> HawkAPIError:

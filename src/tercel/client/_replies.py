@@ -1,35 +1,68 @@
-"""From a reply to a value of a known type. No error here quotes the reply, which may be private."""
+"""From an HTTP response to a value of a known type."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterable
 from typing import Any, TypeVar
 
 import httpx2
 from pydantic import ValidationError
 
-from tercel.client._errors import HawkAPIError, parse_error
-from tercel.client._flow import Flow, either
-from tercel.wire import library_of, read_json
+from tercel.client._errors import malformed, parse_error
+from tercel.wire import DEFAULT_MAX_REPLY_BYTES, library_of, read_json
 from tercel.wire.hawk import SESSION_HEADER, ChatResponse, PaginatedResponse, WireModel
 
 M = TypeVar("M", bound=WireModel)
 
-_SESSION_HEADERS = (SESSION_HEADER, "X-Rho-Session-ID")
 
-
-@dataclass(frozen=True)
 class Reply:
-    """`body` is `None` while the `response` is an open stream."""
+    """A response of a blocking client or an async one. `body` is `None` until it has been read."""
 
-    response: httpx2.Response
-    body: bytes | None = b""
+    def __init__(
+        self, response: httpx2.Response, is_async: bool, max_bytes: int = DEFAULT_MAX_REPLY_BYTES
+    ) -> None:
+        self.response, self.is_async, self.max_bytes = response, is_async, max_bytes
+        headers = response.headers
+        self.session_id = headers.get(SESSION_HEADER) or headers.get("X-Rho-Session-ID") or ""
+        self.chunks = response.aiter_bytes() if is_async else _as_async(response.iter_bytes())
+        self.body: bytes | None = None
 
-    @property
-    def session_id(self) -> str:
-        return next(filter(None, map(self.response.headers.get, _SESSION_HEADERS)), "")
+    async def receive(self, *, stream: bool, accepted: int | None = None) -> None:
+        """Read the body, or raise the error that it stands for. A broken one raises its library's.
+
+        Args:
+            stream: leave it unread if it holds events.
+            accepted: an error status whose JSON is an answer.
+        """
+        response = self.response
+        is_json = response.headers.get("Content-Type", "").lower().startswith("application/json")
+        is_answer = response.is_success or (response.status_code == accepted and is_json)
+        if self.body is not None or (is_answer and stream and not is_json):
+            return
+        body = bytearray()
+        try:
+            async for chunk in self.chunks:
+                body += chunk
+                if len(body) > self.max_bytes:
+                    break
+        except library_of(response).RequestError:
+            if is_answer:  # Otherwise the status says enough.
+                raise
+        finally:
+            await self.close()
+        self.body = bytes(body)
+        if not is_answer:
+            raise parse_error(self.whole())
+        if len(body) > self.max_bytes:
+            hint = "ask for less, or raise the client's max_reply_bytes."
+            raise malformed(f"is larger than {self.max_bytes} bytes", "E_LIMIT", hint)
+
+    async def close(self) -> None:
+        # Left to the collector, the generator would be closed later, perhaps with no loop.
+        if not getattr(self.chunks, "ag_running", False):
+            await self.chunks.aclose()
+        if not self.response.is_closed:
+            await self.response.aclose() if self.is_async else self.response.close()
 
     def whole(self) -> httpx2.Response:
         """The response as if it had been read, which it was in pieces to bound its size."""
@@ -53,35 +86,9 @@ class Reply:
         return reply
 
 
-def receive(
-    response: httpx2.Response, max_bytes: int, *, stream: bool, accepted: Collection[int] = ()
-) -> Flow[Reply]:
-    """Read a response, or raise the error that it stands for. A broken one raises its library's.
-
-    Args:
-        stream: leave it open if it holds events.
-        accepted: error statuses whose JSON is an answer.
-    """
-    is_json = response.headers.get("Content-Type", "").lower().startswith("application/json")
-    is_answer = response.is_success or (response.status_code in accepted and is_json)
-    if is_answer and stream and not is_json:
-        return Reply(response, None)
-    body = bytearray()
-    try:
-        yield from either(
-            lambda: _read_body(response, body, max_bytes),
-            lambda: _aread_body(response, body, max_bytes),
-        )
-    except library_of(response).RequestError:
-        if is_answer:  # Otherwise the status says enough.
-            raise
-    reply = Reply(response, bytes(body))
-    if not is_answer:
-        raise parse_error(reply.whole())
-    if len(body) > max_bytes:
-        hint = "ask for less, or raise the client's max_reply_bytes."
-        raise malformed(f"is larger than {max_bytes} bytes", code="E_LIMIT", hint=hint)
-    return reply
+async def _as_async(chunks: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
+    for chunk in chunks:
+        yield chunk
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -112,37 +119,3 @@ def first_fault(error: ValidationError) -> tuple[str, str]:
     """Where a value is wrong, and how."""
     fault = error.errors()[0]
     return ".".join(map(str, fault["loc"])), fault["msg"]
-
-
-def malformed(
-    what: str,
-    *,
-    code: str = "E_DAEMON_PROTOCOL",
-    hint: str = "check that the address belongs to a daemon, and read its log.",
-) -> HawkAPIError:
-    error = HawkAPIError(f"the daemon's reply {what}.", code=code, hint=hint)
-    error.safe_to_repeat = False
-    return error
-
-
-def _read_body(response: httpx2.Response, body: bytearray, max_bytes: int) -> None:
-    try:
-        for chunk in response.iter_bytes():
-            body += chunk
-            if len(body) > max_bytes:
-                break
-    finally:
-        if not response.is_closed:
-            response.close()
-
-
-async def _aread_body(response: httpx2.Response, body: bytearray, max_bytes: int) -> None:
-    try:
-        async with aclosing(response.aiter_bytes()) as chunks:
-            async for chunk in chunks:
-                body += chunk
-                if len(body) > max_bytes:
-                    break
-    finally:
-        if not response.is_closed:
-            await response.aclose()

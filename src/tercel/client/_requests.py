@@ -1,31 +1,46 @@
-"""From a caller's arguments to a request. A mistake raises before anything is sent."""
+"""From a caller's arguments to requests, and a turn whose tools run in this process.
+
+A mistake raises before anything is sent.
+"""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypedDict
 
 from pydantic import ValidationError
 
-from tercel._settings import require_names, require_type
-from tercel.client._connection import Call
-from tercel.client._replies import first_fault
-from tercel.errors import TercelConfigError
-from tercel.messages import well_formed
-from tercel.tools import Tool, ToolLike, as_tool
+from tercel._effects import effects_of
+from tercel._runtime import acall
+from tercel._settings import DEFAULT_LIMITS, require_count, require_names, require_type
+from tercel.client._connection import Call, Connection
+from tercel.client._errors import HawkAPIError, ToolLoopError
+from tercel.client._replies import M, Reply, first_fault
+from tercel.errors import CallError, TercelConfigError
+from tercel.messages import CallResult, ToolCall, well_formed
+from tercel.tools import (
+    Registry,
+    ToolLike,
+    as_tool,
+    execute,
+    no_function,
+    read_context,
+    render_result,
+)
 from tercel.wire import require_header
 from tercel.wire.hawk import (
     ApprovalRequest,
     ChatRequest,
+    ChatResponse,
     Message,
     ToolResult,
     ToolSchema,
-    WireModel,
     is_valid_id,
 )
 
-M = TypeVar("M", bound=WireModel)
+DEFAULT_MAX_ROUNDS = 10
 
 
 class TurnOptions(TypedDict, total=False):
@@ -69,9 +84,11 @@ def chat_request(prompt: str | ChatRequest, options: Mapping[str, Any]) -> ChatR
             f'a chat has no option "{unknown[0]}".',
             hint=f"the options are {', '.join(ChatOptions.__annotations__)}.",
         )
-    fields = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
+    fields: dict[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
     fields |= {name: value for name, value in options.items() if value is not None}
-    request = build(ChatRequest, **(fields | {"tools": _schemas(fields.get("tools"))}))
+    if fields.get("tools") is not None:
+        fields["tools"] = _schemas(fields["tools"])
+    request = build(ChatRequest, **fields)
     # The original daemon rejects a field that it does not know even when that is empty.
     for name in ("session_id", "tool_results", "messages", "dry_run"):
         setattr(request, name, getattr(request, name) or None)
@@ -114,20 +131,21 @@ def require_label(name: str, value: str | None) -> str | None:
 
 
 def _key(given: str | None) -> str:
-    chosen = "" if given is None else require_header("idempotency_key", given)
-    return chosen or secrets.token_hex(16)
+    return require_header("idempotency_key", given or "") or secrets.token_hex(16)
 
 
-def _schemas(tools: Any) -> list[Any] | None:
-    if tools is None:
-        return None
+def _schemas(tools: Any) -> list[Any]:
     if isinstance(tools, str | Mapping | ToolSchema) or not isinstance(tools, Iterable):
         raise TercelConfigError(f"tools must be a list, not a {type(tools).__name__}.")
-    return [tool if _is_schema(tool) else _describe(as_tool(tool)) for tool in tools]
+    return list(map(_schema, tools))
 
 
-def _describe(tool: Tool) -> dict[str, Any]:
-    """Options at their defaults are left out, for daemons that do not know them."""
+def _schema(source: Any) -> Any:
+    """A tool in the wire's form. Defaults are left out, for daemons that do not know them."""
+    is_flat = isinstance(source, Mapping) and source.keys() <= ToolSchema.model_fields.keys()
+    if is_flat or isinstance(source, ToolSchema):
+        return source
+    tool = as_tool(source)
     return tool.to_dict() | {
         "untrusted": tool.untrusted or None,
         "side_effects": None if tool.side_effects else False,
@@ -135,8 +153,74 @@ def _describe(tool: Tool) -> dict[str, Any]:
     }
 
 
-def _is_schema(tool: object) -> bool:
-    """Whether `tool` is in the wire's form already, and can go as it is."""
-    if isinstance(tool, Mapping):
-        return tool.keys() <= ToolSchema.model_fields.keys()
-    return isinstance(tool, ToolSchema)
+class ToolLoop:
+    """The rounds of one turn. A round is one reply of the daemon, and the calls in it."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        request: ChatRequest,
+        tools: Iterable[ToolLike],
+        context: Mapping[str, Any] | None,
+        max_rounds: int,
+        max_result_chars: int = DEFAULT_LIMITS.max_result_chars,
+        on_reply: Callable[[ChatResponse], None] = lambda _: None,
+    ) -> None:
+        self._connection, self.on_reply = connection, on_reply
+        self._tools = Registry(tools)
+        for tool in self._tools:
+            if tool.function is None:
+                raise no_function(tool)
+        self._context = read_context(self._tools, context)
+        self._max_rounds = require_count("max_rounds", max_rounds)
+        self._max_result_chars = require_count("max_result_chars", max_result_chars)
+        self._rounds = 0
+        self.request = chat_request(request, {"tools": self._tools})
+
+    async def finish(self, reply: ChatResponse) -> ChatResponse:
+        """Go on from `reply` to the one that asks for nothing more."""
+        while answer := await self.answer(reply):
+            reply = answer.chat()
+        return reply
+
+    async def answer(self, reply: ChatResponse, *, stream: bool = False) -> Reply | None:
+        """Run the calls of `reply` and send their results; `None` if it ends the turn."""
+        self.on_reply(reply)  # At once, since a later round may fail.
+        is_over = not (reply.tool_calls and self._tools) or reply.finish_reason == "stop"
+        if is_over or self.request.dry_run:
+            return None
+        self._rounds += 1
+        if self._rounds >= self._max_rounds:  # Nobody would hear of these calls' effects.
+            error = ToolLoopError(
+                f"the model still wants tools after {self._rounds} rounds.",
+                hint="raise max_rounds, or pass this error's response to chat_with_tools.",
+            )
+            error.response = reply
+            raise error
+        work = partial(self._run, reply)
+        results = await acall(work) if self._connection.is_async else work()
+        history = [
+            *(self.request.messages or ()),
+            Message(role="assistant", content=reply.response, tool_use=reply.tool_calls),
+            Message(role="tool", tool_results=results),
+        ]
+        self.request = self.request.model_copy(
+            update={"prompt": "", "tool_results": results, "messages": history}
+        )
+        try:
+            return await self._connection.send(chat_call(self.request, stream=stream))
+        except HawkAPIError as failure:
+            failure.safe_to_repeat = False  # Starting the turn again would run its tools again.
+            raise
+
+    def _run(self, reply: ChatResponse) -> list[ToolResult]:
+        made: list[CallResult] = []
+        with effects_of((self._connection, reply.session_id)):
+            for one in reply.tool_calls:
+                try:
+                    tool, call = self._tools.get(one.name), ToolCall(**dict(one))
+                    made.append(execute(tool, call, context=self._context, after=made))
+                except CallError as unknown:
+                    made.append(CallResult(**dict(one), error=unknown.info))
+        show = partial(render_result, max_chars=self._max_result_chars)
+        return [ToolResult(tool_use_id=r.id, content=show(r), is_error=bool(r.error)) for r in made]

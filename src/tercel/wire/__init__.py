@@ -3,39 +3,20 @@
 The protocol's types are in `tercel.wire.hawk`, which loads pydantic.
 """
 
-from tercel.wire._address import Address
-from tercel.wire._http import (
-    CONNECT_SECONDS,
-    DEFAULT_MAX_REPLY_BYTES,
-    backoff,
-    event_source,
-    library_of,
-    open_client,
-    parse_retry_after,
-    read_json,
-    require_header,
-    require_seconds,
-    retry_delay,
-    unsaid,
-)
-from tercel.wire._run_file import RunFile, read_run_file, remove_run_file, write_run_file
-
-__all__ = [
-    "CONNECT_SECONDS",
-    "DEFAULT_MAX_REPLY_BYTES",
-    "Address",
-    "RunFile",
-    "backoff",
-    "event_source",
-    "library_of",
-    "open_client",
-    "parse_retry_after",
-    "read_json",
-    "read_run_file",
-    "remove_run_file",
-    "require_header",
-    "require_seconds",
-    "retry_delay",
-    "unsaid",
-    "write_run_file",
-]
+from tercel.wire._http import CONNECT_SECONDS as CONNECT_SECONDS
+from tercel.wire._http import DEFAULT_MAX_REPLY_BYTES as DEFAULT_MAX_REPLY_BYTES
+from tercel.wire._http import Address as Address
+from tercel.wire._http import backoff as backoff
+from tercel.wire._http import event_source as event_source
+from tercel.wire._http import library_of as library_of
+from tercel.wire._http import open_client as open_client
+from tercel.wire._http import parse_retry_after as parse_retry_after
+from tercel.wire._http import read_json as read_json
+from tercel.wire._http import require_header as require_header
+from tercel.wire._http import require_seconds as require_seconds
+from tercel.wire._http import retry_delay as retry_delay
+from tercel.wire._http import unsaid as unsaid
+from tercel.wire._run_file import RunFile as RunFile
+from tercel.wire._run_file import read_run_file as read_run_file
+from tercel.wire._run_file import remove_run_file as remove_run_file
+from tercel.wire._run_file import write_run_file as write_run_file

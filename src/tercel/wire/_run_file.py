@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+
+from tercel._files import private
 
 _VERSION = 1  # The original daemon writes the same fields, and no version.
 _INFO = Path("run", "daemon.json")
@@ -33,49 +34,51 @@ class RunFile:
 
 def state_dir() -> Path:
     """`HAWK_STATE_DIR`, else `$XDG_STATE_HOME/hawk`, else `hawk/state` in the config folder."""
-    return _chosen_state_dir() or _config_dir() / "hawk" / "state"
-
-
-def write_run_file(run: RunFile, folder: Path | None = None) -> Path:
-    """Announce `run` in the state directory, in place of any other daemon. Returns the JSON's path.
-
-    Only the user can read the files, and a reader never sees a part of one.
-    """
-    folder = folder or state_dir()
-    (folder / _INFO).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # First, so that the last daemon's address never stands beside this one's key.
-    (folder / _INFO).unlink(missing_ok=True)
-    if run.key:
-        _replace(folder / _KEY, run.key)
+    if folder := _chosen_state_dir():
+        return folder
+    # Go's `os.UserConfigDir`. The client must work without platformdirs.
+    if sys.platform == "win32":
+        config = _folder_in("APPDATA") or Path.home() / "AppData" / "Roaming"
+    elif sys.platform == "darwin":
+        config = Path.home() / "Library" / "Application Support"
     else:
-        (folder / _KEY).unlink(missing_ok=True)
-    info = {
-        "version": _VERSION,
-        "pid": run.pid,
-        "addr": run.addr,
-        "started_at": run.started_at,
-        "auth_required": bool(run.key),
-    }
-    _replace(folder / _INFO, json.dumps(info, indent=2) + "\n")
+        config = _folder_in("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return config / "hawk" / "state"
+
+
+def write_run_file(run: RunFile) -> Path:
+    """Announce `run` to the user alone, in place of any other daemon. Returns the JSON's path."""
+    folder = state_dir()
+    (folder / _INFO).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _remove(folder)  # First, so that the last daemon's address never stands beside this one's key.
+    info = {"version": _VERSION, "pid": run.pid, "addr": run.addr, "started_at": run.started_at}
+    text = json.dumps(info | {"auth_required": bool(run.key)}, indent=2) + "\n"
+    for name, content in ((_KEY, run.key), (_INFO, text)):  # Half of the JSON reads as no file.
+        if content:
+            with open(folder / name, "wb", opener=private) as file:
+                file.write(content.encode())
     return folder / _INFO
 
 
-def read_run_file(folder: Path | None = None) -> RunFile | None:
+def read_run_file() -> RunFile | None:
     """The daemon that was announced last; `None` if the file is missing or cannot be read."""
-    if folder := folder or _chosen_state_dir():
-        return _read(folder)
     try:
-        return _read(state_dir()) or _read(Path.home() / ".hawk")  # Where early builds wrote it.
+        found = _read(state_dir())
+        # Early builds of the original daemon wrote it in the home folder.
+        return found if found or _chosen_state_dir() else _read(Path.home() / ".hawk")
     except RuntimeError:  # A service account may have no home.
         return None
 
 
-def remove_run_file(run: RunFile, folder: Path | None = None) -> None:
+def remove_run_file(run: RunFile) -> None:
     """Take back the announcement of `run`, unless a later daemon has replaced it."""
-    folder = folder or state_dir()
-    if (found := _read(folder)) and (found.pid, found.addr) == (run.pid, run.addr):
-        (folder / _INFO).unlink(missing_ok=True)
-        (folder / _KEY).unlink(missing_ok=True)
+    if (found := _read(state_dir())) and (found.pid, found.addr) == (run.pid, run.addr):
+        _remove(state_dir())
+
+
+def _remove(folder: Path) -> None:
+    for name in (_INFO, _KEY):
+        (folder / name).unlink(missing_ok=True)
 
 
 def _read(folder: Path) -> RunFile | None:
@@ -88,40 +91,15 @@ def _read(folder: Path) -> RunFile | None:
             key = None
             if info.get("auth_required", True):
                 with suppress(OSError, ValueError):
-                    key = _read_key(folder / _KEY).strip() or None
+                    data = (folder / _KEY).read_bytes()  # The client does without `tercel._text`.
+                    key = data.decode(json.detect_encoding(data)).strip() or None
             return RunFile(addr, key, info.get("pid") or 0, info.get("started_at") or "")
     return None
 
 
-def _read_key(path: Path) -> str:
-    data = path.read_bytes()  # Not through `tercel._text`, whose library the client does without.
-    return data.decode(json.detect_encoding(data))
-
-
-def _replace(path: Path, text: str) -> None:
-    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # Mode 0600.
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(text.encode())
-        Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
-
-
 def _chosen_state_dir() -> Path | None:
-    if folder := _folder_in("HAWK_STATE_DIR"):
-        return folder
-    folder = _folder_in("XDG_STATE_HOME")
-    return folder / "hawk" if folder else None
-
-
-def _config_dir() -> Path:
-    # Go's `os.UserConfigDir`. The client must work without platformdirs.
-    if sys.platform == "win32":
-        return _folder_in("APPDATA") or Path.home() / "AppData" / "Roaming"
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Application Support"
-    return _folder_in("XDG_CONFIG_HOME") or Path.home() / ".config"
+    shared = _folder_in("XDG_STATE_HOME")
+    return _folder_in("HAWK_STATE_DIR") or (shared and shared / "hawk")
 
 
 def _folder_in(variable: str) -> Path | None:

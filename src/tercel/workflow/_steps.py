@@ -157,7 +157,7 @@ def prompting_remotely(template: Remote) -> Action:
     async def prompt(task: Task, _: Log) -> TaskResult:
         # A remote agent is one conversation. Runs and items must not read each other's.
         agent = copy.copy(template)
-        agent._session_id, agent._approval_id = task.saved or (template._memory.session_id, None)
+        agent.session_id, agent._approval_id = task.saved or (template._memory.session_id, None)
         if task.answers is not None:
             reply: ChatResponse = await call_either(agent.resume, _approved(task))
         elif isinstance(task.value, str):
