@@ -47,7 +47,6 @@ from tercel.workflow import (
     Workflow,
     WorkflowError,
     WorkflowPaused,
-    _dbos_workflows,
     _durable,
     _worker,
 )
@@ -214,7 +213,7 @@ class Durable(InProcess):
         DurableRunner(Workflow().step(str), database=folder / "runs.db", work=False).close()
 
     def run(self, workflow, world):
-        _dbos_workflows.POLL_SECONDS = _durable._POLL_SECONDS = 0.05
+        _worker._RESULT_POLL_SECONDS = _durable._POLL_SECONDS = 0.05
         _worker._RUNS_POLL_SECONDS = _worker._TASKS_POLL_SECONDS = 0.1
         with DurableRunner(workflow, database=world.folder / "runs.db") as runner:
             runner.start(workflow, REQUEST, run_id="order")

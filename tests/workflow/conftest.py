@@ -12,7 +12,7 @@ from tests.postgres import postgres_server, postgres_url  # noqa: F401
 @pytest.fixture(scope="module", autouse=True)
 def _quick_polling():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tercel.workflow._dbos_workflows.POLL_SECONDS", 0.03)
+        patch.setattr("tercel.workflow._worker._RESULT_POLL_SECONDS", 0.03)
         patch.setattr("tercel.workflow._durable._POLL_SECONDS", 0.03)
         patch.setattr("tercel.workflow._worker._RUNS_POLL_SECONDS", 0.25)
         patch.setattr("tercel.workflow._worker._SWEEP_SECONDS", 0.5)

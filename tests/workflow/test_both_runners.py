@@ -279,7 +279,7 @@ CASHIER = Agent(
 RECEIPT = known(Workflow("receipt").step(CASHIER).with_retry(backoff_seconds=0))
 TALKER = Agent([charge], model=ScriptedBackend(flaky_answer), max_steps=2)
 RETRIED = known(Workflow("retried").step(TALKER).with_retry(backoff_seconds=0))
-STUCK = known(Workflow("stuck").step(Workflow().step(charge).step(tool(hang))).with_timeout(2))
+STUCK = known(Workflow("stuck").step(Workflow().step(charge).step(hang)).with_timeout(2))
 
 
 def test_resuming_an_agents_step_retries_only_the_call_that_failed(runs):

@@ -7,7 +7,7 @@ from datetime import date
 
 import pytest
 
-from tercel import TercelConfigError
+from tercel import TercelConfigError, tool
 from tercel.errors import StorageError
 from tercel.workflow import DurableRunner, Workflow, WorkflowError, WorkflowPaused
 
@@ -181,7 +181,7 @@ def test_a_run_waits_for_a_worker_that_has_its_definition(tmp_path, monkeypatch,
 
 
 def test_closing_leaves_a_step_to_the_next_worker_unless_it_drains(tmp_path):
-    workflow, database = Workflow().step(hold), tmp_path / "runs.db"
+    workflow, database = Workflow().step(tool(hold, side_effects=False)), tmp_path / "runs.db"
     with DurableRunner(workflow, database=database) as runner:
         run_id = runner.start(workflow, 1)
         assert STARTED.wait(120)

@@ -44,7 +44,7 @@ def test_ctrl_c_lets_async_steps_clean_up_and_starts_no_other(ctrl_c, gate):  # 
 
 
 @pytest.mark.parametrize("ctrl_c", ["as on Windows"], indirect=True)
-def test_after_ctrl_c_a_durable_run_is_named_and_goes_on(ctrl_c, tmp_path):  # noqa: F811
+def test_after_ctrl_c_a_run_is_named_and_asks_about_its_step(ctrl_c, tmp_path):  # noqa: F811
     log, database = [], tmp_path / "runs.db"
 
     async def slow(number):
@@ -64,7 +64,11 @@ def test_after_ctrl_c_a_durable_run_is_named_and_goes_on(ctrl_c, tmp_path):  # n
 
     with DurableRunner(workflow, database=database) as runner:
         (run_id,) = runner.runs()
-        assert runner.result(run_id, timeout=300) == 2
+        with pytest.raises(WorkflowPaused) as pause:
+            runner.result(run_id, timeout=300)
+        assert "may have had its effect" in pause.value.pending[0]["reason"]
+        assert log == ["first", "slow"]
+        assert runner.resume(run_id, approved=True) == 2
     assert log == ["first", "slow", "slow"]
     assert run_id in caught.value.__notes__[0]
 

@@ -295,8 +295,10 @@ def test_a_step_does_not_start_again_while_it_still_runs(gate, monkeypatch):
     started = []
     workflow = Workflow().step(lambda: started.append(1) or gate.wait()).with_timeout(0.5)
 
-    with pytest.raises(WorkflowError, match="still running"):
+    with pytest.raises(WorkflowPaused) as pause:
         workflow.resume(failure(workflow).state)
+    with pytest.raises(WorkflowError, match="still running"):
+        workflow.resume(pause.value.state, approved=True)
     assert started == [1]
 
 

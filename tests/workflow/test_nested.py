@@ -23,11 +23,15 @@ def test_one_that_failed_after_an_approval_does_not_ask_again():
     assert workflow.resume(failure.value.state) == 3
 
 
-def test_one_whose_values_cannot_be_saved_starts_over():
+def test_one_whose_values_cannot_be_saved_starts_over_if_that_is_approved():
     made = []
     inner = Workflow().step(lambda: made.append(1) or object()).step(lambda: 1 / (len(made) - 1))
     workflow = Workflow().step(inner)
     with pytest.raises(WorkflowError) as failure:
         workflow.run()
 
-    assert (workflow.resume(failure.value.state), made) == (1, [1, 1])
+    with pytest.raises(WorkflowPaused) as pause:
+        workflow.resume(failure.value.state)
+
+    assert made == [1]
+    assert (workflow.resume(pause.value.state, approved=True), made) == (1, [1, 1])

@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+from tercel import tool
 from tercel.workflow import DurableRunner, Workflow
 
 
@@ -25,7 +26,7 @@ class Scene:
             .step(
                 "first", lambda n: self.mark("first") or list(range(1, n + 1)), when=self.condition
             )
-            .map("each", self.item, concurrency=1 if is_stuck else 2)
+            .map("each", tool(self.item, side_effects=False), concurrency=1 if is_stuck else 2)
             .step(sum)
         )
         self.spread = Workflow("spread").map("each", self.share)

@@ -209,11 +209,10 @@ ToolLike: TypeAlias = Tool | Callable[..., Any] | Mapping[str, Any]
 
 
 def declared(function: Callable[..., Any], option: str) -> Any:
-    """An option of a `Tool` or a `@tool` function, or else `None`. It is not reflected."""
+    """An option of a `Tool` or of a function, marked or not. The function is not reflected."""
     if isinstance(function, Tool):
         return getattr(function, option)
-    mark = peel(function).mark
-    return mark.options.get(option, getattr(Tool, option)) if mark else None
+    return (peel(function).mark or Mark()).options.get(option, getattr(Tool, option))
 
 
 def no_function(tool: Tool) -> ToolDefinitionError:

@@ -15,12 +15,17 @@ from typing import TYPE_CHECKING, Any, Self
 from tercel._runtime import acall, settle
 from tercel._settings import needs_extra, require_count, require_type
 from tercel.errors import TercelConfigError
-from tercel.workflow._errors import WorkflowError, WorkflowPaused
 from tercel.workflow._plan import Plan
-from tercel.workflow._records import read_ending
-from tercel.workflow._retry import require_seconds
-from tercel.workflow._state import Approved, RunState, read_state, write_state
-from tercel.workflow._workflow import Workflow, require_name
+from tercel.workflow._state import (
+    Approved,
+    RunState,
+    WorkflowError,
+    WorkflowPaused,
+    read_ending,
+    read_state,
+    write_state,
+)
+from tercel.workflow._workflow import Workflow, require_name, require_seconds
 
 if TYPE_CHECKING:
     from tercel.workflow._worker import Segment, Worker
@@ -33,7 +38,7 @@ class DurableRunner:
 
     Until it is closed, it also works on every run of these workflows in the database: those that
     other processes start, and those whose worker has died. A step that was under way in such a
-    worker runs again. A process may have one open runner.
+    worker runs again, after an approval if it has side effects. A process may have one open runner.
 
     Args:
         database: a SQLite file or a SQLAlchemy URL; use PostgreSQL across machines. `None` is
@@ -96,9 +101,8 @@ class DurableRunner:
 
         A `WorkflowError` or a `WorkflowPaused` has the run's id in `run_id`.
         """
-        deadline = time.monotonic() + (
-            math.inf if timeout is None else require_seconds("the timeout", timeout)
-        )
+        seconds = math.inf if timeout is None else require_seconds("the timeout", timeout)
+        deadline = time.monotonic() + seconds
         try:
             segment = self._latest(run_id, 0, deadline)
             while segment.status == "running":
@@ -106,13 +110,17 @@ class DurableRunner:
                     raise TimeoutError(f'the run "{run_id}" is still going.')
                 settle(futures.Future(), _POLL_SECONDS)  # A sleep that an async caller can cancel.
                 segment = self._latest(run_id, segment.number, deadline)
-        except KeyboardInterrupt as interrupt:  # The caller of `run` may not know the id.
-            interrupt.add_note(f'The run "{run_id}" is kept, and goes on wherever it has a worker.')
-            raise
-        try:
-            return _output_of(segment)
+            if segment.ending is not None:
+                return read_ending(segment.ending)
+            if segment.status == "cancelled":
+                raise WorkflowError(f'the run "{run_id}" was cancelled.', code="E_RUN_CANCELLED")
+            message = f'DBOS gave up the run "{run_id}": {segment.error}'
+            raise WorkflowError(message, code="E_STORAGE")
         except (WorkflowError, WorkflowPaused) as stop:
             stop.run_id = run_id
+            raise
+        except KeyboardInterrupt as interrupt:  # The caller of `run` may not know the id.
+            interrupt.add_note(f'The run "{run_id}" is kept, and goes on wherever it has a worker.')
             raise
 
     async def aresult(self, run_id: str, *, timeout: float | None = None) -> Any:
@@ -127,9 +135,8 @@ class DurableRunner:
         """
         segment = self._latest(run_id)
         if not (state := segment.ending and segment.ending.get("state")):
-            raise TercelConfigError(
-                f'the run "{run_id}" cannot be resumed: it is {segment.status}.'
-            )
+            message = f'the run "{run_id}" cannot be resumed: it is {segment.status}.'
+            raise TercelConfigError(message)
         if (plan := self._plans.get(state["fingerprint"])) is None:
             raise TercelConfigError(
                 f'the run "{run_id}" is of a definition of "{state["workflow"]}" that this runner '
@@ -155,7 +162,7 @@ class DurableRunner:
 
     def runs(self) -> dict[str, str]:
         """The status of every run in the database, by id, oldest first."""
-        return {segment.run_id: segment.status for segment in self._worker.all_latest()}
+        return self._worker.statuses()
 
     def cancel(self, run_id: str) -> bool:
         """Start no more of a run's steps, and say whether it was running."""
@@ -207,9 +214,8 @@ class DurableRunner:
         return known
 
     def _latest(self, run_id: str, known: int = 0, deadline: float = math.inf) -> Segment:
-        if (
-            segment := self._worker.latest(require_name("run_id", run_id), known, deadline)
-        ) is None:
+        segment = self._worker.latest(require_name("run_id", run_id), known, deadline)
+        if segment is None:
             raise TercelConfigError(f'there is no run "{run_id}".', code="E_UNKNOWN_RUN")
         return segment
 
@@ -217,13 +223,3 @@ class DurableRunner:
 def _plan_of(workflow: Workflow) -> Plan:
     require_type("the workflow", workflow, Workflow, "a Workflow")
     return workflow._plan()
-
-
-def _output_of(segment: Segment) -> Any:
-    if segment.ending is not None:
-        return read_ending(segment.ending)
-    if segment.status == "cancelled":
-        raise WorkflowError(f'the run "{segment.run_id}" was cancelled.', code="E_RUN_CANCELLED")
-    raise WorkflowError(
-        f'DBOS gave up the run "{segment.run_id}": {segment.error}', code="E_STORAGE"
-    )

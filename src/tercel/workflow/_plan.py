@@ -6,19 +6,20 @@ import hashlib
 import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, Literal
 
 from tercel.errors import TercelConfigError
-from tercel.workflow._retry import Retry
 from tercel.workflow._tasks import Log, Task, TaskResult
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
 Action = Callable[[Task, Log], Awaitable[TaskResult]]
+# Given the error and the number of earlier retries: the seconds to wait, or `None` to give up.
+Retry = Callable[[BaseException | None, int], float | None]
 Kind = Literal["function", "agent", "remote", "workflow", "approval"]
 
 _BRACKETS = {"agent": ("([", "])"), "remote": ("([", "])"), "approval": ("{{", "}}")}
@@ -30,22 +31,20 @@ class Step:
     """One step of a plan.
 
     Attributes:
-        side_effects: whether it must not start twice unasked. `None`: only after an approval.
-        approves: it is an approval, or a workflow that has one.
+        side_effects: it must not start twice unasked. Agents and workflows keep their own record.
         joins: it is given a dict of the outputs that it `needs`, not the only one.
     """
 
     name: str
     kind: Kind
     action: Action
-    side_effects: bool | None = False
-    approves: bool = False
+    side_effects: bool = False
     needs: tuple[str, ...] = ()
     joins: bool = False
     condition: Action | None = None
     is_map: bool = False
     concurrency: int = 1
-    retry: Retry = field(default_factory=Retry)
+    retry: Retry | None = None
     timeout_seconds: float | None = None
 
 
@@ -56,20 +55,15 @@ class Plan:
         steps: by name, each after those that it needs.
         ranks: each step's place in that order.
         followers: the steps that need each one.
-        approved: the steps that come after an approval, however far.
         last: the steps that no other needs, whose outputs are the workflow's.
         fingerprint: the same for two plans if one can go on with a run that the other began.
     """
 
     def __init__(
-        self,
-        name: str,
-        version: str | None,
-        steps: Sequence[Step],
-        tracer_provider: TracerProvider | None,
+        self, name: str, version: str | None, steps: Sequence[Step], provider: TracerProvider | None
     ) -> None:
         self.name = name
-        self.tracer_provider = tracer_provider
+        self.tracer_provider = provider
         self.steps = _in_order({step.name: step for step in steps})
         self.concurrency = {step.name: step.concurrency for step in steps}
         self.ranks = {name: rank for rank, name in enumerate(self.steps)}
@@ -77,10 +71,6 @@ class Plan:
         for step in steps:
             for need in step.needs:
                 self.followers[need].append(step.name)
-        self.approved: set[str] = set()
-        for step in self.steps.values():
-            if step.approves or step.name in self.approved:
-                self.approved.update(self.followers[step.name])
         self.last = [step.name for step in steps if not self.followers[step.name]]
         shape = [(s.name, s.kind, s.needs, s.joins, s.is_map, bool(s.condition)) for s in steps]
         described = json.dumps([name, version, shape])
@@ -110,19 +100,14 @@ def _in_order(steps: dict[str, Step]) -> dict[str, Step]:
 
 
 def draw(plan: Plan) -> str:
-    """The plan as a Mermaid flowchart."""
-    # A name cannot be a node's id: it may be "end", or hold anything.
-    ids = {name: f"s{index}" for index, name in enumerate(plan.steps)}
-    lines = [f"{ids[name]}{_node(step)}" for name, step in plan.steps.items()]
-    for name, step in plan.steps.items():
+    """The plan as a Mermaid flowchart. A node's id is its rank, since a name may be "end"."""
+    nodes, arrows = [], []
+    for rank, step in enumerate(plan.steps.values()):
+        label = _MARKUP.sub(lambda found: f"#{ord(found[0])};", step.name)
+        notes = ["each item"] * step.is_map + ["conditional"] * bool(step.condition)
+        label += f" ({', '.join(notes)})" if notes else ""
+        left, right = _BRACKETS.get(step.kind, ("[", "]"))
+        nodes.append(f's{rank}{left}"{label}"{right}')
         arrow = "-.->" if step.condition else "-->"
-        lines += [f"{ids[need]} {arrow} {ids[name]}" for need in step.needs]
-    return "\n    ".join(["flowchart TD", *lines])
-
-
-def _node(step: Step) -> str:
-    label = _MARKUP.sub(lambda found: f"#{ord(found[0])};", step.name)
-    notes = ["each item"] * step.is_map + ["conditional"] * bool(step.condition)
-    label += f" ({', '.join(notes)})" if notes else ""
-    left, right = _BRACKETS.get(step.kind, ("[", "]"))
-    return f'{left}"{label}"{right}'
+        arrows += [f"s{plan.ranks[need]} {arrow} s{rank}" for need in step.needs]
+    return "\n    ".join(["flowchart TD", *nodes, *arrows])

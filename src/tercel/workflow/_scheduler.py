@@ -1,44 +1,52 @@
-"""Which tasks to start next, written once for both runners.
+"""Which tasks to start next, and how one is performed: written once for both runners.
 
-No step or condition is called here: both are tasks. So the tasks that are started follow from the
-order in which earlier ones ended, and from nothing else. DBOS records that order, and can
-therefore replay this code after a crash.
+The scheduler calls no step or condition itself: both are tasks. So the tasks that are started
+follow from the order in which earlier ones ended, and from nothing else. DBOS records that order,
+and can therefore replay the scheduler after a crash.
 """
 
 from __future__ import annotations
 
 import asyncio
 import heapq
+import itertools
+import logging
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 from tercel._runtime import call_either
-from tercel.tracing import start_span
-from tercel.workflow._errors import WorkflowError, WorkflowPaused
-from tercel.workflow._perform import perform
-from tercel.workflow._plan import Plan, Step
-from tercel.workflow._state import RunState, write_state
-from tercel.workflow._tasks import Asked, Done, Failed, Log, Task, TaskResult, failure_from
+from tercel.errors import StorageError
+from tercel.tracing import Span, add_event, start_span
+from tercel.workflow._plan import Action, Plan, Step
+from tercel.workflow._state import RunState, WorkflowError, WorkflowPaused, write_state
+from tercel.workflow._tasks import (
+    Asked,
+    Done,
+    Failed,
+    Log,
+    Task,
+    TaskResult,
+    failure_from,
+    question,
+    read_result,
+    write_result,
+)
 
-
-class Pool(Protocol):
-    """Where tasks are performed."""
-
-    async def start(self, task: Task) -> None: ...
-
-    async def next_ended(self) -> tuple[Task, TaskResult]: ...
+_log = logging.getLogger("tercel.workflow")
 
 
 class Scheduler:
-    """Takes a run as far as it can go. `concurrency` is the most tasks at once, by step."""
+    """Takes a run as far as it can go, on this loop. A subclass may perform its tasks elsewhere."""
 
-    def __init__(self, progress: RunState, pool: Pool, concurrency: Mapping[str, int]) -> None:
-        self._progress = progress
-        self._pool = pool
-        self._concurrency = concurrency
+    def __init__(self, progress: RunState, log: Log) -> None:
+        self._progress, self._log = progress, log
+        self._concurrency = progress.plan.concurrency
+        self._started: dict[asyncio.Task[TaskResult], Task] = {}
+        self._ended: asyncio.Queue[asyncio.Task[TaskResult]] = asyncio.Queue()
         self._unstarted: dict[str, deque[Task]] = {}
         self._running: Counter[str] = Counter()
         self._sizes: dict[str, int] = {}
@@ -55,10 +63,15 @@ class Scheduler:
         attributes = {"tercel.workflow.name": plan.name, "tercel.workflow.run_id": run_id}
         span = start_span(f"tercel.workflow {plan.name}", attributes, plan.tracer_provider)
         with span, span.current():
-            await self._start_ready()
-            while self._running:
-                self._record(*await self._pool.next_ended())
+            try:
                 await self._start_ready()
+                while self._running:
+                    self._record(*await self._next_ended())
+                    await self._start_ready()
+            finally:
+                for running in self._started:
+                    running.cancel()
+                await asyncio.gather(*self._started, return_exceptions=True)
             stop = self._stop()
             if isinstance(stop, WorkflowError):
                 span.fail(stop.code)
@@ -66,6 +79,15 @@ class Scheduler:
         if stop:
             raise stop
         return self._progress.output
+
+    async def _start(self, task: Task) -> None:
+        running = asyncio.create_task(perform(self._progress.plan, task, self._log))
+        running.add_done_callback(self._ended.put_nowait)
+        self._started[running] = task
+
+    async def _next_ended(self) -> tuple[Task, TaskResult]:
+        ended = await self._ended.get()
+        return self._started.pop(ended), ended.result()
 
     def _wake(self, name: str) -> None:
         if not self._unmet[name]:
@@ -87,7 +109,7 @@ class Scheduler:
                 task = self._unstarted[name].popleft()
                 progress.asked.pop(task.place, None)
                 self._running[name] += 1
-                await self._pool.start(task)
+                await self._start(task)
 
     async def _tasks(self, step: Step) -> list[Task]:
         progress = self._progress
@@ -146,28 +168,21 @@ class Scheduler:
             progress.skipped.add(task.step)
             self._finish(task.step, task.value)
         else:
-            self._keep(task, result)
+            progress.begun.pop(task.place, None)
+            if result.is_tainted:
+                progress.tainted.add(task.step)
+            if task.item is None:
+                self._finish(task.step, result.value)
+            else:
+                progress.items[task.step][task.item] = result.value
+                self._gather(task.step)
         self._wake(task.step)
-
-    def _keep(self, task: Task, done: Done) -> None:
-        progress = self._progress
-        progress.begun.pop(task.place, None)
-        if done.is_tainted:
-            progress.tainted.add(task.step)
-        if task.item is None:
-            self._finish(task.step, done.value)
-        else:
-            progress.items[task.step][task.item] = done.value
-            self._gather(task.step)
 
     def _fail(self, task: Task, failed: Failed) -> None:
         where = "" if task.item is None else f"item {task.item} of "
+        message = f'{where}step "{task.step}" {failed.problem}'
         error = WorkflowError(
-            f'{where}step "{task.step}" {failed.problem}',
-            code=failed.code,
-            hint=failed.hint,
-            step=task.step,
-            item=task.item,
+            message, code=failed.code, hint=failed.hint, step=task.step, item=task.item
         )
         error.__cause__ = failed.raised
         self._failures.append(error)
@@ -190,32 +205,101 @@ class Scheduler:
         return error
 
 
-class _LocalPool:
-    def __init__(self, plan: Plan, log: Log) -> None:
-        self._plan = plan
-        self._log = log
-        self._running: dict[asyncio.Task[TaskResult], Task] = {}
-        self._ended: asyncio.Queue[asyncio.Task[TaskResult]] = asyncio.Queue()
+async def perform(plan: Plan, task: Task, outer: Log) -> TaskResult:
+    """Every failure is a result. Only cancellation and `KeyboardInterrupt` propagate."""
+    step, log = plan.steps[task.step], outer.of(task)
+    name = f"tercel.{'condition' if task.is_condition else 'step'} {step.name}"
+    attributes = {
+        "tercel.workflow.name": plan.name,
+        "tercel.step.name": step.name,
+        "tercel.step.kind": step.kind,
+        "tercel.step.item": task.item,
+    }
+    with start_span(name, attributes, plan.tracer_provider) as span, span.current():
+        if task.is_condition and step.condition:
+            result = await _attempt(partial(_logged, step.condition), task, log)
+            if isinstance(result, Failed):
+                result = replace(result, problem=f"has a condition that {result.problem}")
+            else:
+                span.set({"tercel.condition.met": result == Done(True)})
+        else:
+            result = await _keep_trying(step, task, log, span)
+        if isinstance(result, Failed):
+            span.fail(result.code)
+        span.set({"tercel.step.paused": isinstance(result, Asked) or None})
+    if log.is_nested or isinstance(result, Done):
+        return result
+    return replace(result, log=dict(log.entries))
 
-    async def start(self, task: Task) -> None:
-        running = asyncio.create_task(perform(self._plan, task, self._log))
-        running.add_done_callback(self._ended.put_nowait)
-        self._running[running] = task
 
-    async def next_ended(self) -> tuple[Task, TaskResult]:
-        ended = await self._ended.get()
-        return self._running.pop(ended), ended.result()
+async def _logged(action: Action, task: Task, log: Log) -> TaskResult:
+    """Go on from the log, if that is further than `task` knows."""
+    if latest := await _off_loop(log, log.read):
+        if "done" in latest:
+            return read_result(latest)
+        if latest["saved"] != task.saved:  # So its answers are to questions that are past.
+            task = replace(task, saved=latest["saved"], answers=None)
+    result = await action(task, log)
+    if not isinstance(result, Done):
+        log.amend({"saved": result.saved})
+    elif (log.journal or log.is_nested) and "done" in (record := write_result(result)):
+        with suppress(StorageError):  # What the log has by now keeps any effect from repeating.
+            await _off_loop(log, log.write, record)
+    return result
 
-    async def cancel(self) -> None:
-        for running in self._running:
-            running.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+
+async def _once(action: Action, task: Task, log: Log) -> TaskResult:
+    """Log that the task starts. One that started before, and did not end, needs a person's word."""
+    if isinstance(started := task.saved, dict):
+        if task.answers is None:
+            reason = "it was started before, and may have had its effect"
+            return Asked([question("", reason, value=task.value)], started)
+        if not all(task.answers.values()):
+            return Failed("may have run, and was not run again.", "E_STEP_DENIED", saved=started)
+        task = replace(task, saved=started["saved"], answers=started["answers"])
+    started = {"revision": log.revision + 1, "saved": task.saved, "answers": task.answers}
+    await _off_loop(log, log.write, {"saved": started})
+    result = await _attempt(action, task, log)
+    if isinstance(result, Failed) and result.is_final:
+        return replace(result, saved=started)
+    return result
 
 
-async def run_here(progress: RunState, log: Log) -> Any:
-    """Run in this process, on the current loop."""
-    pool = _LocalPool(progress.plan, log)
+async def _off_loop(log: Log, function: Callable[..., Any], *arguments: Any) -> Any:
+    return await call_either(function, *arguments) if log.journal else function(*arguments)
+
+
+async def _keep_trying(step: Step, task: Task, log: Log, span: Span) -> TaskResult:
+    action = partial(_logged, partial(_once, step.action) if step.side_effects else step.action)
+    result: TaskResult | None = None
     try:
-        return await Scheduler(progress, pool, progress.plan.concurrency).run()
-    finally:
-        await pool.cancel()
+        async with asyncio.timeout(step.timeout_seconds):
+            for retries in itertools.count():
+                span.set({"tercel.step.attempts": retries + 1})
+                result = await _attempt(action, task, log)
+                if not isinstance(result, Failed):
+                    return result
+                # What was approved once is done once.
+                retry = None if result.is_final or task.answers is not None else step.retry
+                if not retry or (seconds := retry(result.raised, retries)) is None:
+                    tried = f"was tried {retries + 1} times, and " if retries else ""
+                    return replace(result, problem=tried + result.problem)
+                _log.info("step %s is tried again", step.name, exc_info=result.raised)
+                add_event("tercel.retry", {"error.type": type(result.raised).__name__})
+                await asyncio.sleep(seconds)
+    except TimeoutError as error:  # The limit's own: `_attempt` lets no error of the step's by.
+        timeout = error
+    before = f"; before that it {result.problem}" if isinstance(result, Failed) else "."
+    problem = f"did not finish within {step.timeout_seconds:g} s{before}"
+    hint = "its effect is unknown: it may have happened. To allow longer, use with_timeout."
+    return Failed(problem, "E_STEP_TIMEOUT", hint, timeout)
+
+
+async def _attempt(action: Action, task: Task, log: Log) -> TaskResult:
+    try:
+        return await action(task, log)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        # A step may turn our cancellation into another error, or meet a cancellation of its own.
+        if (current := asyncio.current_task()) and current.cancelling():
+            raise asyncio.CancelledError from error
+        return failure_from(error)

@@ -1,19 +1,84 @@
-"""How far a run has come, and the same as plain JSON."""
+"""How far a run has come, how it ends without an output, and both as plain JSON."""
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tercel.errors import TercelConfigError
-from tercel.workflow._errors import WorkflowError
+from tercel.agent import read_error
+from tercel.errors import TercelConfigError, TercelError
 from tercel.workflow._plan import Plan, Step
-from tercel.workflow._records import FORMAT_VERSION, JSON_HINT, NotJSONError, saveable
-from tercel.workflow._tasks import Asked, Entries, Place
+from tercel.workflow._tasks import (
+    FORMAT_VERSION,
+    JSON_HINT,
+    Asked,
+    Entries,
+    NotJSONError,
+    Place,
+    Record,
+    as_error,
+    saveable,
+)
 
 Approved = bool | Collection[str] | Mapping[str, bool]
+
+
+class WorkflowError(TercelError):
+    """A step failed. `__cause__` is what it raised, if it ran in this process.
+
+    Attributes:
+        step: its name, or `None` where no step is at fault, as in a cancelled run.
+        item: the index of the item that failed, if the step is a map.
+        results: the output of each finished step, by name.
+        partial: the finished items of each unfinished map, by name and then by index.
+        state: for `resume`, as plain JSON; `None` if a value that is still needed is not JSON.
+        run_id: that of a durable run.
+    """
+
+    code = "E_STEP_FAILED"
+    run_id: str | None = None
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        hint: str | None = None,
+        step: str | None = None,
+        item: int | None = None,
+    ) -> None:
+        super().__init__(message, code=code, hint=hint)
+        self.step = step
+        self.item = item
+        self.results: dict[str, Any] = {}
+        self.partial: dict[str, dict[int, Any]] = {}
+        self.state: dict[str, Any] | None = None
+
+
+class WorkflowPaused(TercelError):
+    """The run waits for approval. This is no failure, so it is no `WorkflowError`.
+
+    Attributes:
+        pending: each question, as a dict of `id`, `step`, `item`, `reason`, an approval step's
+            `input`, and an agent's `call`.
+        results: the output of each finished step, by name.
+        state: for `resume`, as plain JSON.
+        run_id: that of a durable run.
+    """
+
+    code = "E_PAUSED"
+    run_id: str | None = None
+
+    def __init__(self, state: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+        self.state = dict(state)
+        self.results = dict(results)
+        self.pending: list[dict[str, Any]] = list(state["pending"])
+        super().__init__(
+            f'step "{self.pending[0]["step"]}" waits for approval.',
+            hint="catch WorkflowPaused, and give the answer to resume.",
+        )
 
 
 @dataclass
@@ -240,3 +305,35 @@ def _by_id(approved: Approved, pending: set[str]) -> dict[str, bool]:
     if unknown := [key for key in approved if not isinstance(key, str) or key not in pending]:
         raise TercelConfigError(f"nothing with the id {unknown[0]!r} waits for approval.")
     return given
+
+
+def write_stop(stop: WorkflowError | WorkflowPaused) -> Record:
+    record = {"state": stop.state, "results": stop.results}
+    if isinstance(stop, WorkflowPaused):
+        return record | {"status": "paused"}
+    return record | {
+        "status": "failed",
+        "error": asdict(stop.info),
+        "step": stop.step,
+        "item": stop.item,
+        "partial": {name: list(items.items()) for name, items in stop.partial.items()},
+        "notes": getattr(stop, "__notes__", []),
+    }
+
+
+def read_ending(record: Mapping[str, Any]) -> Any:
+    """Return the run's output, or raise what it raised."""
+    if (version := record["version"]) not in (1, FORMAT_VERSION):
+        raise TercelConfigError(f"the run is in format {version!r}.", hint="upgrade tercel.")
+    if record["status"] == "done":
+        return record["output"]
+    if record["status"] == "paused":
+        raise WorkflowPaused(record["state"], record["results"])
+    info = record["error"]
+    error = WorkflowError(info["message"], code=info["code"], hint=info["hint"])
+    vars(error).update({name: record[name] for name in ("step", "item", "results", "state")})
+    error.partial = {name: dict(items) for name, items in record["partial"].items()}
+    for note in record["notes"]:
+        error.add_note(note)
+    cause = read_error(info["cause"])
+    raise error from (as_error(cause) if cause else None)

@@ -3,6 +3,8 @@
 DBOS can hand a dead worker's work to the others, but cannot tell that it is dead. So each worker
 holds a lock for as long as it lives, under a name that is never used again. The system releases
 the lock however the process ends, and there is no clock to be wrong.
+
+`hold` takes this worker's lock, and says whether it was held already.
 """
 
 from __future__ import annotations
@@ -10,7 +12,6 @@ from __future__ import annotations
 import hashlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 import sqlalchemy as sa
 from filelock import FileLock, Timeout
@@ -19,15 +20,6 @@ from tercel.storage import open_engine
 
 # A machine that vanishes closes no connection. With these, the server notices in about a minute.
 _SESSION = {"tcp_keepalives_idle": 30, "tcp_keepalives_interval": 10, "tcp_keepalives_count": 3}
-
-
-class WorkerLocks(Protocol):
-    def hold(self) -> bool:
-        """Hold this worker's lock, and say whether it was held already."""
-
-    def is_gone(self, worker: str) -> bool: ...
-
-    def leave(self) -> None: ...
 
 
 class FileLocks:
@@ -102,6 +94,9 @@ class AdvisoryLocks:
             self._connection.close()
             self._connection = None
         self._engine.dispose()
+
+
+Locks = FileLocks | AdvisoryLocks
 
 
 def _key(worker: str) -> int:
