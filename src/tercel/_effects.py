@@ -1,8 +1,8 @@
 """The side effects that are under way in this process.
 
-A thread cannot be stopped, so a tool runs on after its timeout or a Ctrl-C. Two things wait for it
-then: its owner's next side effect, which might undo it or count on it, and the process's exit,
-which would cut it short.
+A tool with side effects runs on after its timeout, and a sync one after a Ctrl-C too. Two things
+wait for it then: its owner's next side effect, which might undo it or count on it, and the
+process's exit, which would cut it short.
 """
 
 from __future__ import annotations
@@ -13,13 +13,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from tercel._runtime import SIGNAL_POLL_SECONDS, settle
 from tercel.errors import TercelError
+
+T = TypeVar("T")
 
 _WAIT_SECONDS = 10.0
 
@@ -88,13 +91,36 @@ def wait_for_effects() -> bool:
             futures.wait([effect.ended for effect in effects], SIGNAL_POLL_SECONDS)
             for effect in {*effects} & _running - announced:
                 announced.add(effect)
-                with suppress(OSError, ValueError):  # The terminal may be gone.
-                    notice = f"Waiting for {effect.what} to finish. Ctrl-C leaves it half done."
-                    print(notice, file=sys.stderr, flush=True)
+                _announce(effect.what)
     except KeyboardInterrupt:
         _running.clear()
         return False
     return True
+
+
+async def uncut(what: str, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` in a task that the end of `asyncio.run` waits for, and does not cancel."""
+    import asyncio
+
+    class Task(asyncio.Task[Any]):
+        is_announced = False
+
+        def cancel(self, msg: Any = None) -> bool:
+            if self.get_loop().is_running():  # Only a loop's shutdown cancels while it stands.
+                return super().cancel(msg)
+            if not self.is_announced:
+                self.is_announced = True
+                _announce(what)
+            return False
+
+    result: T = await Task(work)
+    return result
+
+
+def _announce(what: str) -> None:
+    with suppress(OSError, ValueError):  # The terminal may be gone.
+        notice = f"Waiting for {what} to finish. Ctrl-C leaves it half done."
+        print(notice, file=sys.stderr, flush=True)
 
 
 def _under_way() -> list[_Effect]:

@@ -127,10 +127,12 @@ def submit(awaitable: Awaitable[T], *, io: bool = False) -> futures.Future[T]:
     return future
 
 
-def settle(future: futures.Future[Any], timeout_seconds: float | None = None) -> bool:
+def settle(
+    future: futures.Future[Any], timeout_seconds: float | None = None, *, runs_on: bool = False
+) -> bool:
     """Block until `future` is done, and say whether it is.
 
-    When the time runs out, the caller is cancelled or Ctrl-C is pressed, the future is cancelled.
+    The future is cancelled with the caller, by Ctrl-C and, unless it `runs_on`, at the timeout.
     After Ctrl-C the process may exit, so a coroutine is first given a moment to clean up.
     """
     # `futures.wait` misses a future that was cancelled without an executor; a callback does not.
@@ -138,17 +140,17 @@ def settle(future: futures.Future[Any], timeout_seconds: float | None = None) ->
     future.add_done_callback(lambda _: done.set_result(None))
     try:
         _wait_for_any((done, _current().cancelled), timeout_seconds)
-        if future.done():
-            return True
-        check_cancelled()
-        return False
-    except KeyboardInterrupt:
+        if not future.done():
+            check_cancelled()
+    except BaseException as stop:
         future.cancel()
-        if (busy := _busy.get(future)) and busy.acquire(timeout=_CLEAN_UP_SECONDS):
+        busy = _busy.get(future) if isinstance(stop, KeyboardInterrupt) else None
+        if busy and busy.acquire(timeout=_CLEAN_UP_SECONDS):
             busy.release()
         raise
-    finally:
+    if not (is_done := future.done()) and not runs_on:
         future.cancel()
+    return is_done
 
 
 def _wait_for_any(awaited: tuple[futures.Future[None], ...], seconds: float | None) -> None:

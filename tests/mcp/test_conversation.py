@@ -6,8 +6,8 @@ import pytest
 
 from tercel import Agent, Verdict, guards, orbital, tool
 from tercel.guards import CallBudgetOrbital
-from tercel.mcp import _conversation
-from tercel.mcp._conversation import Conversation, Pause
+from tercel.mcp import _server
+from tercel.mcp._server import Conversation, Pause
 from tercel.messages import ToolCall
 from tercel.testing import ScriptedBackend
 
@@ -28,8 +28,8 @@ def read() -> str:
 
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
-    monkeypatch.setattr(_conversation, "_CALLS_KEPT_WHOLE", 3)
-    monkeypatch.setattr(_conversation, "_CALLS_FOR_OWN_ORBITALS", 8)
+    monkeypatch.setattr(_server, "_CALLS_KEPT_WHOLE", 3)
+    monkeypatch.setattr(_server, "_CALLS_FOR_OWN_ORBITALS", 8)
 
 
 def engine_with(*orbitals):
@@ -90,7 +90,7 @@ def test_verdicts_are_those_of_a_whole_history(guard, monkeypatch):
     names = random.Random(0).choices(["pay", "look"], [1, 3], k=80)
 
     bounded = make(Conversation({}), engine_with(guard), names)
-    monkeypatch.setattr(_conversation, "_CALLS_KEPT_WHOLE", len(names))
+    monkeypatch.setattr(_server, "_CALLS_KEPT_WHOLE", len(names))
 
     assert bounded == make(Conversation({}), engine_with(guard), names)
     assert {*bounded} == {"ran", "blocked"}

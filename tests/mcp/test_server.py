@@ -103,7 +103,7 @@ def test_failures_are_results(tools, paid, talk):
     def explode() -> str:
         raise SystemExit("half \ud800")
 
-    @tool(timeout=0.05)
+    @tool(timeout=0.05, side_effects=False)
     async def hang() -> None:
         await asyncio.Event().wait()
 
@@ -151,7 +151,7 @@ def test_an_atoms_orbitals_guard_calls_and_results(tools, paid, talk):
 
 
 def test_an_untrusted_result_taints_its_own_connection_alone(guarded, paid, talk, monkeypatch):
-    monkeypatch.setattr("tercel.mcp._conversation._CALLS_KEPT_WHOLE", 1)
+    monkeypatch.setattr("tercel.mcp._server._CALLS_KEPT_WHOLE", 1)
     server = guarded()
 
     before, _, *after = talk(server, PAY, READ, PAY, PAY)

@@ -142,10 +142,10 @@ def test_a_hung_sync_tool_times_out(run):
         release.set()
 
 
-def test_an_async_tool_is_cancelled_at_its_timeout(run):
+def test_an_async_tool_without_side_effects_is_cancelled_at_its_timeout(run):
     started, cancelled = threading.Event(), threading.Event()
 
-    @tool(timeout=0.1)
+    @tool(timeout=0.1, side_effects=False)
     async def hang():
         started.set()
         try:
@@ -155,6 +155,34 @@ def test_an_async_tool_is_cancelled_at_its_timeout(run):
 
     assert run(hang).error.code == "E_TOOL_TIMEOUT"
     assert not started.is_set() or cancelled.wait(PATIENCE_SECONDS)
+
+
+@pytest.mark.parametrize("drive", ["work()", "asyncio.run(acall(work))"])
+def test_an_async_side_effect_outlasts_its_timeout_its_loop_and_the_program(python, drive):
+    program = f"""
+        import asyncio, threading
+        from tercel import Tool, ToolCall
+        from tercel._runtime import acall
+        from tercel.tools import execute
+
+        timed_out = threading.Event()
+
+        async def rewrite():
+            while not timed_out.is_set():
+                await asyncio.sleep(0.01)
+            try:
+                await asyncio.wait_for(asyncio.Event().wait(), 0.5)
+            except TimeoutError:
+                print("finished")
+
+        def work():
+            print(execute(Tool("rewrite", function=rewrite, timeout=1), ToolCall("a")).error.code)
+            timed_out.set()
+
+        {drive}
+    """
+
+    assert python(program).stdout.split() == ["E_TOOL_TIMEOUT", "finished"]
 
 
 def test_a_tool_that_timed_out_behind_a_blocked_loop_never_starts(run):

@@ -7,18 +7,18 @@ import difflib
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, overload
 
-from tercel._runtime import submit, wait
-from tercel._settings import is_seconds, require_names
+from tercel._runtime import acall, spawn, submit, wait
+from tercel._settings import require_names
 from tercel.errors import ErrorInfo, TercelConfigError, TercelError, ToolDefinitionError
 from tercel.mcp._config import Source, read_servers
 from tercel.mcp._connection import Connection, Listing
 from tercel.mcp._replies import Json, as_object, name_of
-from tercel.tools import Registry, Tool, show
+from tercel.tools import CANCEL_AT_TIMEOUT, Registry, Tool, show
+from tercel.wire import require_seconds
 
 _log = logging.getLogger("tercel.mcp")
 
@@ -49,41 +49,40 @@ class MCPTools(Sequence[Tool]):
         start_timeout: float = 60.0,
         reserved: Collection[str] = (),
     ) -> None:
-        for name, value in (("timeout", timeout), ("start_timeout", start_timeout)):
-            if not is_seconds(value):
-                message = f"{name} must be a positive number of seconds, not {value!r}."
-                raise TercelConfigError(message)
         self.problems: tuple[ErrorInfo, ...] = ()
         self._specs = read_servers(config)
-        self._seconds = timeout, start_timeout
+        self._seconds = (
+            require_seconds("timeout", timeout),
+            require_seconds("start_timeout", start_timeout),
+        )
         self._reserved = require_names("reserved", reserved)
         self._connections: list[Connection] | None = None
         self._tools: list[Tool] | None = None
 
     def __enter__(self) -> Self:
-        connections = self._begin()
+        if self._connections is not None:
+            raise TercelConfigError("these MCP servers have already been started.")
+        self._connections = [Connection(spec, *self._seconds) for spec in self._specs]
         try:
-            self._adopt(connections, wait(_start(connections), io=True))
+            self._adopt(wait(_each(Connection.start, self._connections), io=True))
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end().result()
+        connections, self._connections = self._connections or [], None
+        submit(_each(Connection.close, connections), io=True).result()
 
     async def __aenter__(self) -> Self:
-        connections = self._begin()
         try:
-            outcomes = await asyncio.wrap_future(submit(_start(connections), io=True))
-            self._adopt(connections, outcomes)
-        except BaseException:
+            return await acall(self.__enter__)
+        except asyncio.CancelledError:  # The start may have ended just then.
             await self.__aexit__()
             raise
-        return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.shield(asyncio.wrap_future(self._end()))
+        await asyncio.wrap_future(spawn(self.__exit__))
 
     @overload
     def __getitem__(self, index: int) -> Tool: ...
@@ -106,43 +105,24 @@ class MCPTools(Sequence[Tool]):
             )
         return self._tools
 
-    def _begin(self) -> list[Connection]:
-        if self._connections is not None:
-            raise TercelConfigError("these MCP servers have already been started.")
-        self._connections = [Connection(spec, *self._seconds) for spec in self._specs]
-        return self._connections
-
-    def _adopt(self, connections: list[Connection], outcomes: list[Listing | ErrorInfo]) -> None:
-        pairs = zip(connections, outcomes, strict=True)
-        listings = {one: outcome for one, outcome in pairs if isinstance(outcome, Listing)}
-        problems = [outcome for outcome in outcomes if isinstance(outcome, ErrorInfo)]
+    def _adopt(self, outcomes: Mapping[Connection, Listing | ErrorInfo]) -> None:
+        listings = {one: found for one, found in outcomes.items() if isinstance(found, Listing)}
+        problems = [found for found in outcomes.values() if isinstance(found, ErrorInfo)]
         if problems and not listings:
             message = "\n".join(problem.message for problem in problems)
             raise TercelError(message, code=problems[0].code, hint=problems[0].hint)
-        if not connections:
+        if not outcomes:
             _log.warning("the MCP configuration has no server that is enabled.")
         self._tools = _make_tools(listings, self._reserved, problems)
         self.problems = tuple(problems)
         for problem in problems:
             _log.warning("%s", problem.message)
 
-    def _end(self) -> futures.Future[None]:
-        connections, self._connections = self._connections or [], None
-        return submit(_close(connections), io=True)
 
-
-async def _start(connections: list[Connection]) -> list[Listing | ErrorInfo]:
-    async def start(connection: Connection) -> Listing | ErrorInfo:
-        try:
-            return await connection.start()
-        except TercelError as error:
-            return error.info
-
-    return await asyncio.gather(*map(start, connections))
-
-
-async def _close(connections: list[Connection]) -> None:
-    await asyncio.gather(*(connection.close() for connection in connections))
+async def _each(
+    work: Callable[[Connection], Awaitable[Any]], connections: list[Connection]
+) -> dict[Connection, Any]:
+    return dict(zip(connections, await asyncio.gather(*map(work, connections)), strict=True))
 
 
 def _make_tools(
@@ -218,6 +198,7 @@ def _make_tool(connection: Connection, entry: Json) -> Tool:
         # The connection lives on a loop of its own, so any thread or loop may use it.
         return await asyncio.wrap_future(submit(connection.call(name, arguments), io=True))
 
+    setattr(call, CANCEL_AT_TIMEOUT, True)  # The server is told, and decides what to do.
     texts = (entry.get("description"), entry.get("title"), annotations.get("title"))
     side_effects = annotations.get("readOnlyHint") is not True
     tool = Tool(

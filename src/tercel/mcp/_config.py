@@ -13,7 +13,7 @@ import re
 import shlex
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +30,13 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _EXAMPLE = 'write {"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}.'
 _EDITOR_FOLDERS = (".vscode", ".cursor")
+_EDITOR_VARIABLES: dict[str, Callable[[Path], object]] = {
+    **dict.fromkeys(("workspaceFolder", "workspaceRoot"), lambda folder: folder),
+    **dict.fromkeys(("pathSeparator", "/"), lambda _: os.sep),
+    "workspaceFolderBasename": lambda folder: folder.name,
+    "cwd": lambda _: Path.cwd(),
+    "userHome": lambda _: Path.home(),
+}
 _STRING = r'("(?:[^"\\\n]|\\.)*+")'
 # Comments, and the spaces that come with text pasted from a web page.
 _FILLER = re.compile(rf"{_STRING}|//[^\n]*|/\*[\s\S]*?\*/|[\xa0\u200b]")
@@ -244,9 +251,8 @@ class _Entry:
             except ValueError:
                 raise self._mistake("command", "has an unclosed quote") from None
             command, args = words[0], tuple(words[1:])
-        for name in env:
-            if not re.fullmatch(r"[^=\0]+", name):
-                raise self._mistake("env", "has a name that no variable can have")
+        if not all(re.fullmatch(r"[^=\0]+", name) for name in env):
+            raise self._mistake("env", "has a name that no variable can have")
         return Program(command, args, env, self._folder / cwd if cwd else None)
 
     def _endpoint(self, key: str, url: str, transport: str | None) -> Endpoint:
@@ -321,8 +327,8 @@ class _Entry:
         if kind not in (None, "env"):
             hint = "put the value in an environment variable, and write ${NAME}."
             raise self._mistake(key, f"uses ${{{kind}:{name}}}, which only an editor knows", hint)
-        if kind is None and (known := self._editor_variable(name)) is not None:
-            return known
+        if kind is None and name in _EDITOR_VARIABLES:
+            return str(_EDITOR_VARIABLES[name](self._folder))
         value = os.environ.get(name)
         if kind is None and key.startswith("args") and name in (own := self._table("env")):
             if default is None and self._is_bridged_header(key):
@@ -334,20 +340,6 @@ class _Entry:
             hint = f"set it, or give a default: ${{{name}:-VALUE}}."
             raise self._mistake(key, f"needs the environment variable {name}", hint)
         return value
-
-    def _editor_variable(self, name: str) -> str | None:
-        match name:
-            case "workspaceFolder" | "workspaceRoot":
-                return str(self._folder)
-            case "workspaceFolderBasename":
-                return self._folder.name
-            case "cwd":
-                return str(Path.cwd())
-            case "userHome":
-                return str(Path.home())
-            case "pathSeparator" | "/":
-                return os.sep
-        return None
 
     def _is_bridged_header(self, key: str) -> bool:
         """mcp-remote fills in its headers itself, which keeps a key off its command line."""

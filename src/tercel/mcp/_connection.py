@@ -9,23 +9,30 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Coroutine
+import os
+import shutil
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO, cast
 
 import anyio
 import httpx2
-from mcp import Client, MCPError, types
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from tercel import __version__
 from tercel._redaction import redact
 from tercel._settings import DEFAULT_LIMITS
-from tercel.errors import TercelError
+from tercel.errors import ErrorInfo, TercelConfigError, TercelError
 from tercel.mcp._config import Endpoint, Program, ServerSpec
 from tercel.mcp._replies import as_list, name_of, original, read_result, set_aside
-from tercel.mcp._transports import open_transport
 from tercel.tools import describe_exception, jsonable, show
+from tercel.wire import CONNECT_SECONDS, DEFAULT_MAX_REPLY_BYTES, open_client
 
 _PATIENCE_SECONDS = 5.0
 _DISABLE = 'check its entry, or add "disabled": true to it.'
@@ -35,6 +42,9 @@ _STATUS_HINTS = {
 }
 
 _log = logging.getLogger("tercel.mcp")
+Streams = tuple[Any, Any]
+
+_KEEPER = str(Path(__file__).with_name("_keeper.py"))
 
 
 class ServerError(Exception):
@@ -83,9 +93,11 @@ class Connection:
         self._links: dict[_Link, asyncio.Task[None]] = {}
         self._is_closed = False
 
-    async def start(self) -> Listing:
-        """Raises `TercelError` if the server cannot be used."""
-        return (await self._ready())[2]
+    async def start(self) -> Listing | ErrorInfo:
+        try:
+            return (await self._ready())[2]
+        except TercelError as error:
+            return error.info
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Any:
         deadline = anyio.current_time() + self.timeout_seconds
@@ -172,7 +184,7 @@ class Connection:
         try:
             with link.scope:
                 async with Client(
-                    open_transport(place, link.end, note),
+                    _open_transport(place, link.end, note),
                     mode=mode,
                     client_info=types.Implementation(name="tercel", version=__version__),
                     middleware=[set_aside],
@@ -243,9 +255,8 @@ async def _list_tools(client: Client) -> Listing:
     listing, cursors = Listing(), list[str | None]([None])
     while len(listing.entries) <= DEFAULT_LIMITS.max_tools:
         try:
-            page = await client.session.list_tools(
-                params=types.PaginatedRequestParams(cursor=cursors[-1])
-            )
+            params = types.PaginatedRequestParams(cursor=cursors[-1])
+            page = await client.session.list_tools(params=params)
         except MCPError as error:
             if error.code == types.METHOD_NOT_FOUND:  # It has only resources or prompts.
                 return listing
@@ -264,3 +275,76 @@ def _spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     # All who waited for it may have left, and asyncio logs a failure that nobody has looked at.
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task
+
+
+@asynccontextmanager
+async def _open_transport(
+    place: Program | Endpoint, on_end: Callable[[], None], on_status: Callable[[int], None]
+) -> AsyncIterator[Streams]:
+    """Yield streams for the SDK's client.
+
+    Args:
+        on_end: called when the server hangs up. The SDK would tell only by failing the next call.
+        on_status: given the HTTP status of each message sent, which the SDK's errors leave out.
+    """
+    opened = _stdio(place) if isinstance(place, Program) else _http(place, on_status)
+    sender, receiver = anyio.create_memory_object_stream[Any]()
+
+    async def forward(source: Any) -> None:
+        with sender, suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+            async for message in source:
+                await sender.send(message)
+        on_end()
+
+    async with sender, receiver, opened as (source, sink), anyio.create_task_group() as tasks:
+        tasks.start_soon(forward, source)
+        yield receiver, sink
+        tasks.cancel_scope.cancel()
+
+
+def _stdio(program: Program) -> AbstractAsyncContextManager[Streams]:
+    if program.cwd and not program.cwd.is_dir():
+        raise TercelConfigError(f'its "cwd", {program.cwd}, is not a folder')
+    command, args = program.command, list(program.args)
+    if os.name == "posix":
+        path = str((program.cwd or Path.cwd()) / command) if os.sep in command else command
+        if not shutil.which(path, path=program.env.get("PATH")):
+            raise TercelConfigError(
+                f'its "command", {show(command)}, is not a program that can be found',
+                hint="install it, or give its full path.",
+            )
+        command, args = sys.executable, ["-I", "-S", _KEEPER, str(os.getpid()), command, *args]
+    parameters = StdioServerParameters(command=command, args=args, env=program.env, cwd=program.cwd)
+    # `None` is this process's own stderr. In a notebook, `sys.stderr` is not a file.
+    return stdio_client(parameters, errlog=cast(TextIO, None))
+
+
+@asynccontextmanager
+async def _http(endpoint: Endpoint, on_status: Callable[[int], None]) -> AsyncIterator[Streams]:
+    address = endpoint.address
+    url = address.origin + endpoint.target
+
+    async def note(response: httpx2.Response) -> None:
+        if endpoint.is_sse or response.request.method == "POST":
+            on_status(response.status_code)
+
+    def new_client(*_: Any, **__: Any) -> httpx2.AsyncClient:
+        return open_client(
+            httpx2.AsyncClient,
+            address,
+            headers=endpoint.headers,
+            auth=address.credentials,
+            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
+            event_hooks={"response": [note]},
+        )
+
+    bound: dict[str, Any] = {"max_sse_event_size": DEFAULT_MAX_REPLY_BYTES}
+    async with AsyncExitStack() as stack:
+        if endpoint.is_sse:
+            opened = sse_client(url, httpx_client_factory=new_client, **bound)
+        else:
+            client = await stack.enter_async_context(new_client())
+            opened = streamable_http_client(
+                url, http_client=client, keep_open_on_network_error=True, **bound
+            )
+        yield await stack.enter_async_context(opened)

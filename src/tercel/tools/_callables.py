@@ -1,17 +1,39 @@
-"""See through partials, bound methods, decorators and callable objects to the code they run."""
+"""Callables: the code behind their wrappers, what their annotations name, and how to call them."""
 
 from __future__ import annotations
 
+import ast
+import builtins
+import copy
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from types import FunctionType
-from typing import Any
+from inspect import Parameter
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import (
+    Annotated,
+    Any,
+    ForwardRef,
+    Literal,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+)
+
+from tercel.errors import CallError, ToolDefinitionError
+from tercel.tools._json import show, show_all
+from tercel.tools._schema import Schema
 
 MARK = "__tercel_tool__"
 _MEMO = "__tercel_memo__"
 _MAX_LAYERS = 100
+T = TypeVar("T")
+VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -60,15 +82,11 @@ class Peeled:
         instances = (x for x in self.layers if not (_is_adapter(x) or inspect.isroutine(x)))
         return next((x.__doc__ for x in instances if isinstance(x.__doc__, str)), "")
 
-    def parameters(self) -> list[inspect.Parameter]:
+    def parameters(self) -> list[Parameter]:
         """The parameters still open. Raises `ValueError` or `TypeError` if there is no telling."""
         signature = inspect.signature(self.core, follow_wrapped=False)
         bound = signature.bind_partial(*range(self.bound_count), **dict.fromkeys(self.bound_names))
-        return [
-            parameter
-            for name, parameter in signature.parameters.items()
-            if name not in bound.arguments
-        ]
+        return [p for p in signature.parameters.values() if p.name not in bound.arguments]
 
 
 def peel(function: Any) -> Peeled:
@@ -125,3 +143,165 @@ def memo(function: Callable[..., Any]) -> dict[Any, Any]:
         found = function.__dict__[_MEMO] = _Memo()
         found.owner = function
     return found
+
+
+class _InjectedMark:
+    """Marks a parameter that comes from the run's context."""
+
+
+Injected: TypeAlias = Annotated[T, _InjectedMark]
+"""`Injected[T]` is a `T` that the model never sees: it is filled from `context`, by name."""
+
+
+class Scope:
+    """The names that a callable's annotations can see."""
+
+    def __init__(self, peeled: Peeled) -> None:
+        core = inspect.unwrap(peeled.core)
+        module = sys.modules.get(getattr(core, "__module__", None) or "")
+        self.globals: dict[str, Any] = getattr(core, "__globals__", vars(module) if module else {})
+        self.locals: dict[str, Any] = {
+            **(peeled.mark.names if peeled.mark else {}),
+            **enclosing_names(core),
+            **_class_names(peeled),
+            **{variable.__name__: variable for variable in getattr(core, "__type_params__", ())},
+        }
+
+    def resolve(self, annotation: Any) -> Any:
+        """Evaluate one annotation, so that the return type and its neighbours need not resolve."""
+        holder = SimpleNamespace(__annotations__={"value": annotation})
+        return typing.get_type_hints(holder, self.globals, self.locals, True)["value"]
+
+    def is_injected(self, annotation: Any) -> bool:
+        """Whether `Injected` is in the annotation, even around a name only type checkers see."""
+        with suppress(Exception):
+            annotation = self.resolve(annotation)
+        if isinstance(annotation, ForwardRef):
+            annotation = annotation.__forward_arg__
+        if isinstance(annotation, str):
+            return any(_holds_mark(self._try(name)) for name in _dotted_names(annotation))
+        return _holds_mark(annotation)
+
+    def _try(self, name: str) -> Any:
+        try:
+            return self.resolve(name)
+        except Exception:
+            return Injected if name.rpartition(".")[2] == "Injected" else None
+
+
+def _holds_mark(annotation: Any) -> bool:
+    return annotation is _InjectedMark or any(map(_holds_mark, get_args(annotation)))
+
+
+def _dotted_names(source: str) -> Iterator[str]:
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source.strip("'\""), mode="eval")):
+            if isinstance(node, ast.Name | ast.Attribute):
+                yield ast.unparse(node)
+
+
+def enclosing_names(function: Any) -> dict[str, Any]:
+    """The local types around a nested function, while the call that defined it is running.
+
+    A postponed annotation is only text, so the function itself keeps no reference to them.
+    """
+    code = getattr(function, "__code__", None)
+    if code is None or "<locals>" not in code.co_qualname:
+        return {}
+    parts = [part for hint in function.__annotations__.values() for part in mentioned_types(hint)]
+    texts = [part.__forward_arg__ if isinstance(part, ForwardRef) else part for part in parts]
+    mentioned = {name for text in texts if isinstance(text, str) for name in _dotted_names(text)}
+    local_class = any(isinstance(part, type) and "<locals>" in part.__qualname__ for part in parts)
+    # Reading a frame's locals makes it hold a copy of them, so do it only when there is a need.
+    if not local_class and mentioned <= vars(builtins).keys():
+        return {}
+    names: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals is function.__globals__ and _defines(frame.f_code, code):
+            for name, value in frame.f_locals.items():
+                if name in mentioned or isinstance(value, type) or get_origin(value):
+                    names.setdefault(name, value)
+    return names
+
+
+def _defines(outer: CodeType, code: CodeType) -> bool:
+    inner = (constant for constant in outer.co_consts if isinstance(constant, CodeType))
+    return any(each is code or _defines(each, code) for each in inner)
+
+
+def _class_names(peeled: Peeled) -> dict[str, Any]:
+    """The types nested in a method's class."""
+    owners = [layer.__self__ for layer in peeled.layers if inspect.ismethod(layer)]
+    classes = [owner if isinstance(owner, type) else type(owner) for owner in owners]
+    members = (item for cls in classes for base in cls.__mro__[::-1] for item in vars(base).items())
+    return {name: value for name, value in members if isinstance(value, type) or get_origin(value)}
+
+
+def mentioned_types(annotation: Any) -> Iterator[Any]:
+    """Yield the annotation and everything that it is built from."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    yield origin or annotation
+    if origin is not Literal:
+        for argument in arguments[:1] if origin is Annotated else arguments:
+            yield from mentioned_types(argument)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How to call one function.
+
+    `build` turns coerced arguments into new Python objects, by parameter name, or raises
+    `CallError`. They share nothing with its input, so a tool may change them.
+    """
+
+    parameters: list[Parameter]
+    injected: list[Parameter]
+    build: Callable[[dict[str, Any]], dict[str, Any]]
+
+    def arrange(
+        self, values: dict[str, Any], context: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Add the injected values, and split the whole into positional and keyword arguments."""
+        keywords = values | {p.name: context[p.name] for p in self.injected if p.name in context}
+        by_position = (p for p in self.parameters if p.kind is Parameter.POSITIONAL_ONLY)
+        return [keywords.pop(p.name, p.default) for p in by_position], keywords
+
+
+def bind_schema(name: str, function: Callable[..., Any], schema: Schema) -> Binding:
+    """Pair a schema with a function that takes its JSON arguments as they are."""
+    peeled = peel(function)
+    try:
+        parameters = peeled.parameters()
+    except (TypeError, ValueError):  # Some built-in functions do not tell.
+        parameters = [Parameter("arguments", Parameter.VAR_KEYWORD)]
+    scope = Scope(peeled)
+    named = [p for p in parameters if p.kind not in VARIADIC]
+    injected = [p for p in named if scope.is_injected(p.annotation)]
+    offered = {p.name: p for p in named if p not in injected}
+    needed = [key for key, p in offered.items() if p.default is p.empty]
+    reserved = {p.name for p in injected} | peeled.bound_names
+    takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
+
+    def refused(keys: Mapping[str, Any]) -> list[str]:
+        return [key for key in keys if key in reserved or not (takes_any or key in offered)]
+
+    if extra := refused(schema["properties"]):
+        raise ToolDefinitionError(
+            f'the function of tool "{name}" does not take {show_all(extra)} from the model.',
+            hint="add the parameter to the function, or remove it from the schema.",
+        )
+    if absent := [key for key in needed if key not in schema["properties"]]:
+        raise ToolDefinitionError(
+            f'the function of tool "{name}" needs {show_all(absent)}, which its schema lacks.',
+            hint="add it to the schema, give it a default, or annotate it as Injected[...].",
+        )
+
+    def build(arguments: dict[str, Any]) -> dict[str, Any]:
+        if extra := refused(arguments):
+            raise CallError("E_UNEXPECTED_ARG", f"{show(extra[0])} is not a known parameter.")
+        if absent := [key for key in needed if key not in arguments]:
+            raise CallError("E_MISSING_ARG", f"{show(absent[0])} is required.")
+        return copy.deepcopy(arguments)
+
+    return Binding(named, injected, build)

@@ -14,16 +14,18 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
+from datetime import date, datetime, time
 from decimal import Decimal
-from functools import reduce
+from fractions import Fraction
+from functools import cache
 from typing import Any, NamedTuple
 
 from tercel.errors import CallError
-from tercel.tools._constraints import unmet_format, violation
 from tercel.tools._json import Location, NotPlainError, equal, plain, show, show_all, show_location
-from tercel.tools._schema import Schema, conditional_branches, resolve
+from tercel.tools._schema import Schema, conditional_branches, matcher, resolve
 
 # In the order of trying.
 _KIND_NAMES = {
@@ -51,6 +53,40 @@ _KINDS = {
     str: "string",
     list: "array",
     dict: "object",
+}
+# Coercion sees to these itself, as it descends.
+_NOT_CONSTRAINTS = frozenset(
+    {"type", "enum", "const", "$ref", "$defs", "allOf", "anyOf", "required"}
+    | {"properties", "patternProperties", "additionalProperties", "prefixItems", "items"}
+    | {"description", "default", "examples", "format"}
+)
+_PROBLEMS = {
+    "minimum": "must be at least {}",
+    "maximum": "must be at most {}",
+    "exclusiveMinimum": "must be more than {}",
+    "exclusiveMaximum": "must be less than {}",
+    "multipleOf": "must be a multiple of {}",
+    **dict.fromkeys(("minLength", "minItems"), "must have a length of at least {}"),
+    **dict.fromkeys(("maxLength", "maxItems"), "must have a length of at most {}"),
+    "uniqueItems": "must hold each item once",
+    "pattern": "must match the pattern {}",
+    "oneOf": "must fit exactly one of the allowed forms",
+    "anyOf": "must fit one of the allowed forms",
+}
+_MAX_PROBLEM_CHARS = 160
+# Which value fits which branch, by their ids, during one check.
+_verdicts: ContextVar[dict[tuple[int, int], bool]] = ContextVar("verdicts")
+
+# The shapes keep out what `fromisoformat` or Pydantic would read by guessing, such as "20250301".
+_DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d.*"
+_FORMATS: dict[str, tuple[str, Callable[[str], object], str]] = {
+    "date": (_DAY, date.fromisoformat, "a date as YYYY-MM-DD"),
+    "time": (_CLOCK, time.fromisoformat, "a time as HH:MM:SS"),
+    "date-time": (
+        f"{_DAY}[Tt ]{_CLOCK}",
+        datetime.fromisoformat,
+        "a date and time as YYYY-MM-DDTHH:MM:SS",
+    ),
 }
 
 
@@ -105,8 +141,8 @@ class _Fitter:
         # Without this, the branches of a recursive union each read the whole subtree again.
         self._seen: dict[tuple[Any, ...], tuple[Any, _Fit | _Misfit]] = {}
 
-    def fit(self, value: Any, schemas: list[Schema], location: Location) -> _Fit:
-        parts = list({id(part): part for each in schemas for part in self._parts(each)}.values())
+    def fit(self, value: Any, schemas: list[Any], location: Location) -> _Fit:
+        parts = list({id(p): p for each in _dicts(schemas) for p in self._parts(each)}.values())
         key = (location, id(value), *map(id, parts))
         if key not in self._seen:
             try:
@@ -154,44 +190,45 @@ class _Fitter:
             if inner_cost:  # It has changed, and may no longer be one of an enum's values.
                 self._fit_kind(value, parts, location)
         for part in parts:
-            if isinstance(value, str) and (expected := unmet_format(value, part.get("format"))):
+            if isinstance(value, str) and (expected := _unmet_format(value, part.get("format"))):
                 raise _WrongKind(location, value, [expected], [])
             if part.get("type") == "number" and abs(value) > sys.float_info.max:
                 raise _Misfit(location, "is too large a number")
-            if broken := violation(value, part, self._root):
-                raise _Misfit(location + broken[0], broken[1])
+            _check_constraints(value, part, self._root, location)
         return _Fit(value, cost)
 
     def _fit_kind(self, value: Any, parts: list[Schema], location: Location) -> _Fit:
-        kinds, allowed = _allowed_kinds(parts), _allowed_values(parts)
+        kinds = _allowed_kinds(parts)
+        enums = [part["enum"] for part in parts if "enum" in part]
+        enums += [[part["const"]] for part in parts if "const" in part]
         for fit in self._readings(value, kinds, location):
-            if allowed is None:
+            matches = [[one for one in enum if equal(one, fit.value)] for enum in enums]
+            if all(matches):
+                if matches and isinstance(matches[0][0], int) and isinstance(fit.value, float):
+                    return _Fit(matches[0][0], fit.cost + 1)
                 return fit
-            for choice in allowed:
-                if equal(choice, fit.value):
-                    if isinstance(choice, int) and isinstance(fit.value, float):
-                        return _Fit(choice, fit.cost + 1)
-                    return fit
-        if allowed is not None:
-            raise _WrongKind(location, value, [], allowed)
+        if enums:
+            others = [set(map(repr, enum)) for enum in enums[1:]]
+            shared = [one for one in enums[0] if all(repr(one) in other for other in others)]
+            raise _WrongKind(location, value, [], shared)
         if "number" in kinds:
             kinds.remove("integer")
         raise _WrongKind(location, value, [_KIND_NAMES[kind] for kind in kinds], [])
 
     def _readings(self, value: Any, kinds: list[str], location: Location) -> Iterator[_Fit]:
-        if kind_of(value) in kinds:
+        if _KINDS[type(value)] in kinds:
             yield _Fit(value, 0)
         for kind in kinds:
             with suppress(ValueError):
-                yield _Fit(plain(convert(value, kind), self._max_depth, location), 1)
+                yield _Fit(plain(_convert(value, kind), self._max_depth, location), 1)
 
     def _fit_array(self, items: Any, parts: list[Schema], location: Location) -> _Fit:
         fits = []
         for index, item in enumerate(items):
             schemas = [_item_schema(part, index) for part in parts]
-            if any(schema is False for schema in schemas):
+            if False in schemas:
                 raise _Misfit(location, f"must have a length of at most {index}, not {len(items)}")
-            fits.append(self.fit(item, _dicts(schemas), (*location, index)))
+            fits.append(self.fit(item, schemas, (*location, index)))
         return _Fit([fit.value for fit in fits], sum(fit.cost for fit in fits))
 
     def _fit_object(self, members: Any, parts: list[Schema], location: Location) -> _Fit:
@@ -205,11 +242,17 @@ class _Fitter:
             is_open = "patternProperties" in part or "additionalProperties" in part
             for name in members if is_open else members.keys() & part.get("properties", {}).keys():
                 schemas[name] += _member_schemas(part, name)
-        self._check_tags(members, schemas, required, location)
+        # Constant members come first: they tell which branch of a union was meant.
         for name, applying in schemas.items():
-            if any(schema is False for schema in applying) or (
-                closed and not applying and name not in known
-            ):
+            is_tag = any("const" in schema for schema in _dicts(applying))
+            if is_tag and (name in required or not _means_null(members[name])):
+                try:
+                    self.fit(members[name], applying, (*location, name))
+                except _WrongKind as misfit:
+                    misfit.is_tag = True
+                    raise
+        for name, applying in schemas.items():
+            if False in applying or (closed and not applying and name not in known):
                 offer = f"use only {show_all(known)}" if known else "pass none"
                 problem = f"is not a known {'field' if location else 'parameter'}; {offer}"
                 raise _Misfit((*location, name), problem, "E_UNEXPECTED_ARG")
@@ -219,33 +262,13 @@ class _Fitter:
         fitted, cost = {}, 0
         for name, member in members.items():
             try:
-                fitted[name], member_cost = self.fit(
-                    member, _dicts(schemas[name]), (*location, name)
-                )
+                fitted[name], member_cost = self.fit(member, schemas[name], (*location, name))
             except _Misfit:
                 if name in required or name not in known or not _means_null(member):
                     raise
                 member_cost = 1
             cost += member_cost
         return _Fit(fitted, cost)
-
-    def _check_tags(
-        self,
-        members: Mapping[str, Any],
-        schemas: Mapping[str, list[Any]],
-        required: list[str],
-        location: Location,
-    ) -> None:
-        """Look at constant members first: they tell which branch of a union was meant."""
-        for name, applying in schemas.items():
-            if any("const" in schema for schema in _dicts(applying)) and (
-                name in required or not _means_null(members[name])
-            ):
-                try:
-                    self.fit(members[name], _dicts(applying), (*location, name))
-                except _WrongKind as misfit:
-                    misfit.is_tag = True
-                    raise
 
 
 def _conditional_names(part: Schema) -> Iterator[str]:
@@ -269,25 +292,6 @@ def _allowed_kinds(parts: list[Schema]) -> list[str]:
             names = [declared] if isinstance(declared, str) else declared
             kinds = [k for k in kinds if k in names or (k == "integer" and "number" in names)]
     return kinds
-
-
-def _allowed_values(parts: list[Schema]) -> list[Any] | None:
-    lists = [part["enum"] for part in parts if "enum" in part]
-    lists += [[part["const"]] for part in parts if "const" in part]
-    return reduce(_shared, lists) if lists else None
-
-
-def _shared(values: list[Any], others: list[Any]) -> list[Any]:
-    scalars = {(isinstance(w, bool), w) for w in others if not isinstance(w, dict | list)}
-    return [
-        v
-        for v in values
-        if (
-            any(equal(v, w) for w in others)
-            if isinstance(v, dict | list)
-            else (isinstance(v, bool), v) in scalars
-        )
-    ]
 
 
 def _item_schema(part: Schema, index: int) -> Any:
@@ -324,12 +328,7 @@ def _most_telling(misfits: list[_Misfit], location: Location) -> _Misfit:
     return _WrongKind(first.location, first.value, kinds, [v for m in alike for v in m.values])
 
 
-def kind_of(value: Any) -> str:
-    """The JSON Schema type of a plain value."""
-    return _KINDS[type(value)]
-
-
-def convert(value: Any, kind: str) -> Any:
+def _convert(value: Any, kind: str) -> Any:
     """Read `value`, which is of another type, as a `kind`, or raise `ValueError`."""
     if isinstance(value, str):
         return _from_text(value.strip(), kind)
@@ -355,3 +354,84 @@ def _from_text(text: str, kind: str) -> Any:
     elif (kind, text[:1]) in (("array", "["), ("object", "{")):
         return json.loads(text, strict=False)
     raise ValueError(kind)
+
+
+def _unmet_format(text: str, name: str | None) -> str | None:
+    """Describe the format `name` if `text` is not in it. Unknown formats accept everything."""
+    if name not in _FORMATS:
+        return None
+    shape, parse, description = _FORMATS[name]
+    try:
+        parse(text.upper())
+    except ValueError:
+        return description
+    return None if re.fullmatch(shape, text) else description
+
+
+def _check_constraints(value: Any, schema: Schema, root: Schema, location: Location) -> None:
+    """The keywords that only accept or refuse a value: bounds, patterns and conditions."""
+    keywords = {key: item for key, item in schema.items() if key not in _NOT_CONSTRAINTS}
+    if not keywords:
+        return
+    if "unevaluatedProperties" in keywords or "unevaluatedItems" in keywords:
+        keywords = dict(schema)  # These depend on what their neighbours evaluate.
+    from referencing import Registry
+
+    # The empty registry is what keeps jsonschema from ever fetching a reference.
+    validator = _validator_class()(keywords | {"$defs": root.get("$defs", {})}, registry=Registry())
+    token = _verdicts.set({})
+    try:
+        error = next(validator.iter_errors(value), None)
+    finally:
+        _verdicts.reset(token)
+    if error is None:
+        return
+    if error.validator in ("enum", "const"):
+        allowed = error.validator_value if error.validator == "enum" else [error.validator_value]
+        problem = f"must be one of {show_all(allowed)}, not {show(error.instance)}"
+    elif template := _PROBLEMS.get(error.validator):
+        problem = f"{template.format(error.validator_value)}, not {show(error.instance)}"
+    else:
+        problem = f"cannot be used: {error.message[-_MAX_PROBLEM_CHARS:]}"
+    if error.schema_path[0] == "propertyNames":
+        problem = f"has a key that {problem}"
+    raise _Misfit((*location, *error.absolute_path), problem)
+
+
+def _matches(validator: Any, pattern: str, value: Any) -> bool:
+    return not isinstance(value, str) or bool((match := matcher(pattern)) and match(value))
+
+
+def _is_multiple(validator: Any, step: float, value: Any) -> bool:
+    # In floating point, 19.99 is not a multiple of 0.01.
+    return not validator.is_type(value, "number") or Fraction(str(value)) % Fraction(str(step)) == 0
+
+
+def _fits(validator: Any, branches: list[Any], value: Any) -> Iterator[bool]:
+    # jsonschema reads the subtree again for each branch, which is exponential in a recursive union.
+    verdicts = _verdicts.get()
+    for branch in branches:
+        key = (id(value), id(branch))
+        if key not in verdicts:
+            verdicts[key] = next(validator.descend(value, branch), None) is None
+        yield verdicts[key]
+
+
+@cache
+def _validator_class() -> Any:
+    from jsonschema import Draft202012Validator, ValidationError, validators
+
+    def keyword(holds: Callable[[Any, Any, Any], bool]) -> Any:
+        def check(validator: Any, argument: Any, value: Any, schema: Any) -> Iterator[Exception]:
+            if not holds(validator, argument, value):
+                yield ValidationError("")
+
+        return check
+
+    keywords = {
+        "pattern": keyword(_matches),
+        "multipleOf": keyword(_is_multiple),
+        "anyOf": keyword(lambda *given: any(_fits(*given))),
+        "oneOf": keyword(lambda *given: sum(_fits(*given)) == 1),
+    }
+    return validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]

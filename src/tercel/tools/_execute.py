@@ -5,23 +5,25 @@ from __future__ import annotations
 import inspect
 import io
 import logging
+import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tercel import _effects, _runtime
 from tercel.errors import CallError, ErrorInfo, TercelError
 from tercel.messages import CallResult, ToolCall
-from tercel.tools._json import show_all
-from tercel.tools._render import describe_exception
+from tercel.tools._json import describe_exception, show_all
 from tercel.tools._tool import Tool, no_function
 
 UNKNOWN_EFFECT = ("E_TOOL_TIMEOUT", "E_INTERRUPTED")
 """The codes of a call that may or may not have had its effect."""
+
+CANCEL_AT_TIMEOUT = "__tercel_cancel_at_timeout__"
+"""Set on an async function that only waits for a side effect that another process makes."""
 
 # The caller's own limit on depth was applied when the call was decided; it may exceed the default.
 _MAX_DEPTH = 200
@@ -30,8 +32,7 @@ _MAX_YIELDED_ITEMS = 1_000_000
 _log = logging.getLogger("tercel.tools")
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Outcome(NamedTuple):
     """A failure travels as a value: raised in a task, `SystemExit` would stop the event loop."""
 
     value: Any = None
@@ -47,9 +48,8 @@ def execute(
 ) -> CallResult:
     """Run `call` and block until it ends. Every failure is the result's `error`.
 
-    Only the caller's cancellation and `KeyboardInterrupt` propagate. At the timeout an async tool
-    is cancelled; a sync one cannot be, and runs on. If it has side effects, the process's exit
-    waits for it.
+    Only the caller's cancellation and `KeyboardInterrupt` propagate. At the timeout a tool with
+    side effects runs on, and the process's exit waits for it. Any other is cancelled if it can be.
 
     Args:
         after: the earlier results of its step. A side effect does not follow a failure.
@@ -64,10 +64,8 @@ def execute(
         error: ErrorInfo | None = invalid.info
     else:
         value, error = _run(tool, values, {} if context is None else context)
-    latency_ms = (time.perf_counter() - started) * 1000
-    return CallResult(
-        call.name, arguments, call.id, result=value, error=error, latency_ms=latency_ms
-    )
+    took_ms = (time.perf_counter() - started) * 1000
+    return CallResult(call.name, arguments, call.id, result=value, error=error, latency_ms=took_ms)
 
 
 def held_back(call: ToolCall, failed: ToolCall) -> ErrorInfo:
@@ -117,8 +115,9 @@ class _Attempt:
 
     def __init__(self, tool: Tool) -> None:
         self._tool = tool
-        self._deadline = None if tool.timeout is None else time.monotonic() + tool.timeout
+        self._deadline = time.monotonic() + (tool.timeout or math.inf)
         self._abandoned = threading.Event()
+        self._runs_on = tool.side_effects and not hasattr(tool.function, CANCEL_AT_TIMEOUT)
 
     def run(self, function: Callable[[], Any]) -> _Outcome | None:
         """Return how the call ended, or `None` if the time ran out."""
@@ -131,15 +130,14 @@ class _Attempt:
             self._abandoned.set()
 
     def _resume(self, value: Any) -> futures.Future[_Outcome]:
-        if inspect.isawaitable(value) or isinstance(value, AsyncIterator):
-            return _runtime.submit(self._await(value))
+        if isinstance(value, Awaitable | AsyncIterator):
+            work, what = self._await(value), f'tool "{self._tool.name}"'
+            return _runtime.submit(_effects.uncut(what, work) if self._runs_on else work)
         return _runtime.spawn(lambda: self._call(lambda: value))
 
     def _wait(self, future: futures.Future[_Outcome]) -> _Outcome | None:
-        seconds = None
-        if self._deadline is not None:
-            seconds = max(self._deadline - time.monotonic(), 0)
-        if not _runtime.settle(future, seconds):
+        seconds = max(self._deadline - time.monotonic(), 0)
+        if not _runtime.settle(future, seconds, runs_on=self._runs_on):
             return None
         try:
             return future.result()
@@ -154,8 +152,7 @@ class _Attempt:
                     return _Outcome(value)
                 items: list[Any] = []
                 for item in value:
-                    _keep(items, item)
-                    if self._abandoned.is_set() and not self._tool.side_effects:
+                    if not self._keep(items, item):
                         break
                 return _Outcome(items)
         except BaseException as error:
@@ -171,12 +168,11 @@ class _Attempt:
             return _Outcome()
         try:
             with self._under_way(asyncio.get_running_loop().is_running):
-                if inspect.isawaitable(value):
+                if isinstance(value, Awaitable):
                     return _Outcome(await value)
                 items: list[Any] = []
                 async for item in value:
-                    _keep(items, item)
-                    if self._abandoned.is_set():
+                    if not self._keep(items, item):
                         break
                 return _Outcome(items)
         except BaseException as error:
@@ -189,20 +185,17 @@ class _Attempt:
             return nullcontext()
         return _effects.side_effect(f'tool "{self._tool.name}"', self._abandoned, can_end)
 
-
-def _keep(items: list[Any], item: Any) -> None:
-    if len(items) >= _MAX_YIELDED_ITEMS:
-        raise OverflowError(f"it yielded more than {_MAX_YIELDED_ITEMS:,} items")
-    items.append(item)
+    def _keep(self, items: list[Any], item: Any) -> bool:
+        """Add a yielded item, and say whether to ask for the next."""
+        if len(items) >= _MAX_YIELDED_ITEMS:
+            raise OverflowError(f"it yielded more than {_MAX_YIELDED_ITEMS:,} items")
+        items.append(item)
+        return self._runs_on or not self._abandoned.is_set()
 
 
 def _is_lazy(value: object) -> bool:
-    return (
-        isinstance(value, Iterator)
-        and not isinstance(value, io.IOBase)
-        and not inspect.isawaitable(value)
-    )
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase | Awaitable)
 
 
 def _is_unfinished(value: object) -> bool:
-    return inspect.isawaitable(value) or isinstance(value, AsyncIterator) or _is_lazy(value)
+    return isinstance(value, Awaitable | AsyncIterator) or _is_lazy(value)

@@ -17,8 +17,8 @@ from typing import Any
 from tercel._settings import DEFAULT_LIMITS, Limits
 from tercel.errors import TercelConfigError, TercelError, ToolDefinitionError
 from tercel.tools._callables import MARK, Mark
+from tercel.tools._json import describe_exception
 from tercel.tools._registry import within_limit
-from tercel.tools._render import describe_exception
 from tercel.tools._tool import Tool, as_tool
 
 
@@ -154,8 +154,5 @@ def _is_marked(value: Any) -> bool:
 def _is_function_of(module: ModuleType, value: Any) -> bool:
     if inspect.getattr_static(value, "__wrapped__", None) is not None:
         value = inspect.unwrap(value)
-    return (
-        type(value) is FunctionType
-        and value.__module__ == module.__name__
-        and value.__name__ != "<lambda>"
-    )
+    is_own = type(value) is FunctionType and value.__module__ == module.__name__
+    return is_own and value.__name__ != "<lambda>"

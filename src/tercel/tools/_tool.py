@@ -12,7 +12,6 @@ import inspect
 import json
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -21,17 +20,17 @@ from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from tercel._settings import DEFAULT_LIMITS, is_seconds
 from tercel.errors import CallError, ToolDefinitionError
-from tercel.tools._binding import Binding, bind_schema
-from tercel.tools._callables import MARK, Mark, memo, peel
+from tercel.tools._callables import MARK, Binding, Mark, bind_schema, enclosing_names, memo, peel
 from tercel.tools._coerce import coerce
-from tercel.tools._hints import enclosing_names
-from tercel.tools._normalise import normalise
-from tercel.tools._reflect import reflect
-from tercel.tools._render import cut, describe_exception
-from tercel.tools._schema import SchemaError, schema_depth
+from tercel.tools._json import cut, describe_exception
+from tercel.tools._schema import normalise, schema_depth
 
-_NAME_PUNCTUATION = ".:/-"
-
+_NAME_PUNCTUATION = str.maketrans("", "", ".:/-")
+_SHAPES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(("name", "description"), (lambda text: isinstance(text, str), "text")),
+    "examples": (lambda texts: all(isinstance(t, str) for t in texts), "a list of sample requests"),
+    "timeout": (lambda s: s is None or is_seconds(s), "a positive number of seconds or None"),
+}
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _MAX_CACHED_SCHEMA_CHARS = 16 << 20
 _MAX_REASON_CHARS = 200
@@ -49,49 +48,29 @@ class ToolOptions(TypedDict, total=False):
     untrusted: bool
 
 
-def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def _check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options, with `examples` as a tuple, or raise `ToolDefinitionError`."""
-    checked = dict(options)
-    owner = f'tool "{options["name"]}"' if "name" in options else "a tool"
+    checked, name = dict(options), options.get("name", "_")
+    # Identifier characters include the combining marks of many scripts, which `\w` does not.
+    letters = name.translate(_NAME_PUNCTUATION) if isinstance(name, str) else ""
+    if not (letters and f"_{letters}".isidentifier()):
+        hint = 'give it a name of letters, digits and "_.:/-", as in tool(name="get_rate").'
+        raise ToolDefinitionError(f"{name!r} cannot be the name of a tool.", hint=hint)
+    owner = f'tool "{name}"' if "name" in options else "a tool"
     if options.get("destructive") is True and options.get("side_effects") is False:
-        raise ToolDefinitionError(
-            f"{owner} cannot be destructive and have no side effects.", hint="drop one of the two."
-        )
+        message = f"{owner} cannot be destructive and have no side effects."
+        raise ToolDefinitionError(message, hint="drop one of the two.")
     for key, value in options.items():
-        expected = None
-        if key == "name":
-            _check_name(value)
-        elif key == "description":
-            expected = None if isinstance(value, str) else "text"
-        elif key == "examples":
-            several = isinstance(value, Iterable) and not isinstance(value, str)
-            checked[key] = tuple(value) if several else (value,)
-            if not all(isinstance(example, str) for example in checked[key]):
-                expected = "a list of sample requests"
-        elif key == "timeout":
-            if value is not None and not is_seconds(value):
-                expected = "a positive number of seconds or None"
-        elif key in ("side_effects", "destructive", "untrusted"):
-            expected = None if isinstance(value, bool) else "True or False"
-        else:
+        if key not in ToolOptions.__annotations__:
             hint = f"use {', '.join(ToolOptions.__annotations__)}."
             raise ToolDefinitionError(f'a tool has no option "{key}".', hint=hint)
-        if expected:
+        if key == "examples":
+            several = isinstance(value, Iterable) and not isinstance(value, str)
+            checked[key] = tuple(value) if several else (value,)
+        fits, expected = _SHAPES.get(key, (lambda flag: isinstance(flag, bool), "True or False"))
+        if not fits(checked[key]):
             raise ToolDefinitionError(f"{key} of {owner} must be {expected}, not {value!r}.")
     return checked
-
-
-def _check_name(name: object) -> None:
-    # Identifier characters include the combining marks of many scripts, which `\w` does not.
-    if not (
-        isinstance(name, str)
-        and name.strip(_NAME_PUNCTUATION)
-        and all(char in _NAME_PUNCTUATION or f"_{char}".isidentifier() for char in name)
-    ):
-        raise ToolDefinitionError(
-            f"{name!r} cannot be the name of a tool.",
-            hint='give it a name of letters, digits and "_.:/-", as in tool(name="get_rate").',
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +94,7 @@ class Tool:
     _binding: Binding | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        options = check_options({key: getattr(self, key) for key in ToolOptions.__annotations__})
+        options = _check_options({key: getattr(self, key) for key in ToolOptions.__annotations__})
         object.__setattr__(self, "examples", options["examples"])
         object.__setattr__(self, "parameters", _read_parameters(self.name, self.parameters))
         if self.function is not None and self._binding is None:
@@ -126,13 +105,19 @@ class Tool:
     @classmethod
     def from_function(cls, function: Callable[..., Any], **options: Unpack[ToolOptions]) -> Tool:
         """Describe a function by its signature and docstring. `options` win over `@tool`'s."""
+        from tercel.tools._reflect import reflect
+
         _require_callable(function)
         peeled = peel(function)
         chosen = {"name": peeled.name, **(peeled.mark.options if peeled.mark else {}), **options}
-        chosen = check_options(chosen)
-        found = reflect(chosen["name"], peeled)
-        chosen.setdefault("description", found.description)
-        return cls(parameters=found.parameters, function=function, _binding=found.binding, **chosen)
+        chosen = _check_options(chosen)
+        # All methods and partials of one function share the work.
+        cache, key = memo(peeled.core), (peeled.bound_count, peeled.bound_names, peeled.doc)
+        if key not in cache:
+            cache[key] = reflect(chosen["name"], peeled)
+        description, parameters, binding = cache[key]
+        chosen.setdefault("description", description)
+        return cls(parameters=parameters, function=function, _binding=binding, **chosen)
 
     @classmethod
     def from_schema(
@@ -147,13 +132,11 @@ class Tool:
         """
         if isinstance(schema, Mapping) and isinstance(schema.get("function"), Mapping):
             schema = schema["function"]
-        example = 'write {"name": ..., "description": ..., "parameters": {...}}.'
         if not isinstance(schema, Mapping) or ("name" not in schema and "name" not in options):
-            raise ToolDefinitionError(
-                'a tool\'s schema must be a dict with a "name".', hint=example
-            )
+            hint = 'write {"name": ..., "description": ..., "parameters": {...}}.'
+            raise ToolDefinitionError('a tool\'s schema must be a dict with a "name".', hint=hint)
         chosen = {"name": schema.get("name"), "description": schema.get("description") or ""}
-        chosen = check_options({**chosen, **options})
+        chosen = _check_options({**chosen, **options})
         parameters: Any = next((schema[k] for k in _SCHEMA_KEYS if schema.get(k) is not None), None)
         if parameters is None and "properties" in schema:
             parameters = {key: value for key, value in schema.items() if key != "description"}
@@ -236,8 +219,8 @@ def _require_callable(function: object) -> None:
 def _read_parameters(name: str, parameters: object) -> dict[str, Any]:
     try:
         return normalise(parameters)
-    except SchemaError as error:
-        message = f'tool "{name}" has an invalid schema: {error}.'
+    except ToolDefinitionError as error:
+        message = f'tool "{name}" has an invalid schema: {error.message}.'
         raise ToolDefinitionError(message, code=error.code, hint=error.hint) from None
     except RecursionError:
         raise ToolDefinitionError(
@@ -247,27 +230,18 @@ def _read_parameters(name: str, parameters: object) -> dict[str, Any]:
         ) from None
 
 
-class _SchemaCache:
-    """The tools made from the latest dicts, by content: callers rebuild and change their dicts."""
+class _SchemaCache(dict[str, Tool]):
+    """The tools made from dicts, by content: callers rebuild and change their dicts."""
 
-    def __init__(self) -> None:
-        self._tools: OrderedDict[str, Tool] = OrderedDict()
-        self._chars = 0
+    chars = 0
 
-    def get(self, schema: Mapping[str, Any]) -> Tool:
-        try:
-            key = json.dumps(schema)
-        except (TypeError, ValueError, RecursionError):
-            return Tool.from_schema(schema)
-        with _lock:
-            if key in self._tools:
-                self._tools.move_to_end(key)
-                return self._tools[key]
-            made = self._tools[key] = Tool.from_schema(schema)
-            self._chars += len(key)
-            while self._chars > _MAX_CACHED_SCHEMA_CHARS:
-                self._chars -= len(self._tools.popitem(last=False)[0])
-            return made
+    def __missing__(self, text: str) -> Tool:
+        made = Tool.from_schema(json.loads(text))
+        self.chars += len(text)
+        if self.chars > _MAX_CACHED_SCHEMA_CHARS:
+            self.clear()
+            self.chars = len(text)
+        return self.setdefault(text, made)
 
 
 _lock = threading.Lock()
@@ -285,7 +259,11 @@ def as_tool(source: ToolLike) -> Tool:
     if isinstance(source, Tool):
         return source
     if isinstance(source, Mapping):
-        return _schemas.get(source)
+        try:
+            text = json.dumps(source)
+        except (TypeError, ValueError, RecursionError):
+            return Tool.from_schema(source)
+        return _schemas[text]
     key = (id(source.__self__), id(source.__func__)) if inspect.ismethod(source) else (id(source),)
     if (known := _in_use.get(key)) is not None:
         return known
@@ -311,10 +289,8 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         destructive: `True` says that a call deletes or overwrites something.
         untrusted: `True` says that results may hold text written by others.
     """
-    checked = check_options(options)
-    if function is None:
-        return lambda function: _mark(function, checked)
-    return _mark(function, checked)
+    mark = functools.partial(_mark, options=_check_options(options))
+    return mark if function is None else mark(function)
 
 
 tiny_tool = tool
@@ -359,3 +335,40 @@ def _copy(function: FunctionType) -> FunctionType:
         setattr(copy, name, getattr(function, name))
     copy.__dict__.update(function.__dict__)
     return copy
+
+
+@dataclass(frozen=True)
+class Signature:
+    """OpenAI's strict schemas call every parameter required, and let the optional ones be null.
+
+    The router would ask the user for those. So in `tool`, by which a call is judged, they are
+    optional, and `complete` fills in their `defaults` afterwards.
+    """
+
+    tool: Tool
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    def complete(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        absent = {key: value for key, value in self.defaults.items() if key not in arguments}
+        return {**arguments, **absent}
+
+
+def read_signature(schema: Mapping[str, Any], *, strict: bool) -> Signature:
+    tool = as_tool(schema)
+    if not strict:
+        return Signature(tool)
+    described, defaults = tool.to_dict(), {}
+    properties, required = (described["parameters"][key] for key in ("properties", "required"))
+    for name in [name for name in required if _is_optional(properties[name])]:
+        # With a stated default, a repeat is known whether or not it spells the value out.
+        defaults[name] = properties[name].setdefault("default", None)
+        required.remove(name)
+    return Signature(as_tool(described), defaults)
+
+
+def _is_optional(node: object) -> bool:
+    if not isinstance(node, Mapping):
+        return False
+    kinds, options = node.get("type"), [*node.get("anyOf", ()), *node.get("oneOf", ())]
+    is_nullable = "null" in (kinds if isinstance(kinds, list) else [kinds])
+    return is_nullable or "default" in node or any(map(_is_optional, options))
