@@ -7,7 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -15,7 +15,7 @@ import pytest
 from tercel import Agent, tool
 from tercel.guards import ask
 from tercel.testing import ScriptedBackend
-from tercel.workflow import DurableRunner, Workflow, WorkflowPaused
+from tercel.workflow import DurableRunner, Workflow, WorkflowError, WorkflowPaused
 from tests.faults import ctrl_c, disk_full_at  # noqa: F401
 from tests.workflow import worker
 from tests.workflow.worker import Scene, until
@@ -103,10 +103,13 @@ def test_ctrl_c_while_the_model_answers_makes_no_second_payment(ctrl_c, gate, tm
         assert not connection.execute("SELECT * FROM tercel_journal").fetchall()
 
 
-def test_a_run_outlasts_a_full_disk_and_repeats_no_step(tmp_path, gate, monkeypatch):
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_run_outlasts_a_full_disk_and_repeats_no_step(tmp_path, gate, monkeypatch, fails):
+    """The first to meet the full disk is the journal for an output, and DBOS for a failure."""
     log, waits = [], []
-    workflow = Workflow("disk").step(lambda: log.append("hold") or gate.wait(300)).step(str)
-    monkeypatch.setattr(logging.getLogger("dbos"), "warning", waits.append)
+    workflow = Workflow("disk").step(lambda: log.append("hold") or gate.wait(300) / (not fails))
+    waiter = logging.getLogger("dbos" if fails else "tercel.workflow")
+    monkeypatch.setattr(waiter, "warning", lambda *words: waits.append(str(words)))
     with DurableRunner(workflow, database=tmp_path / "runs.db") as runner:
         run_id = runner.start(workflow)
         until(lambda: log)
@@ -114,7 +117,8 @@ def test_a_run_outlasts_a_full_disk_and_repeats_no_step(tmp_path, gate, monkeypa
             gate.set()
             until(lambda: any("disk" in line for line in waits))
 
-        assert runner.result(run_id, timeout=300) == "True"
+        with pytest.raises(WorkflowError, match="ZeroDivision") if fails else nullcontext():
+            assert runner.result(run_id, timeout=300) == 1
     assert log == ["hold"]
 
 

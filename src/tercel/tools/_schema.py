@@ -283,8 +283,8 @@ class _Reader:
         _move_enum_to_items(schema)
         if raw.get("nullable") is not True:
             return schema
-        notes = {key: schema.pop(key) for key in ("description", "default") if key in schema}
-        return {"anyOf": [schema, {"type": "null"}], **notes} if schema else dict(notes)
+        notes: Schema = {k: schema.pop(k) for k in ("description", "default") if k in schema}
+        return {"anyOf": [schema, {"type": "null"}], **notes} if schema else notes
 
     def _follow(self, ref: Any, where: str, scopes: tuple[_Raw, ...]) -> str:
         if not isinstance(ref, str):

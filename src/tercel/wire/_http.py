@@ -12,7 +12,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from tercel._settings import is_seconds
@@ -153,7 +153,7 @@ def open_client(
             direct = httpx2.AsyncHTTPTransport if is_async else httpx2.HTTPTransport
             pool = {name: value for name, value in options.items() if name == "limits"}
             transport = direct(verify=address.scheme == "https", **pool)
-        return cast(Client, kind(transport=transport, **options))
+        return kind(transport=transport, **options)
     except (ValueError, ImportError, OSError, httpx2.InvalidURL) as error:
         raise TercelConfigError(
             f"the proxy or certificate settings cannot be used ({type(error).__name__}).",

@@ -314,6 +314,7 @@ class _PatientJournal(Journal):
         self._patiently(partial(super().write, run, place, revision, data))
 
     def _patiently(self, function: Callable[[], T]) -> T:
+        is_noted = False
         while True:
             try:
                 return function()
@@ -321,6 +322,9 @@ class _PatientJournal(Journal):
                 is_away = isinstance(error.__cause__, sa.exc.OperationalError | sa.exc.TimeoutError)
                 if not is_away or self._worker.phase == "closed":
                     raise
+                if not is_noted:
+                    is_noted = True
+                    _log.warning("a step waits for the database: %s", error.message)
             settle(futures.Future(), _RUNS_POLL_SECONDS)
 
 
