@@ -33,6 +33,7 @@ def summary(python, *arguments, setup=""):
         pytest.param("durable", "--every-point", marks=pytest.mark.servers),
     ],
 )
+@pytest.mark.slow
 def test_no_effect_happens_twice_and_the_history_shows_each(python, way, faults):
     points, struck, wrong, output = summary(python, way, faults)
 
@@ -40,12 +41,14 @@ def test_no_effect_happens_twice_and_the_history_shows_each(python, way, faults)
     assert struck > points * 0.8 > 20
 
 
+@pytest.mark.slow
 def test_a_durable_run_outlives_some_kills(python):
     _, struck, wrong, output = summary(python, "durable", "--kills=4", "--jobs=2")
 
     assert (wrong, struck >= 4) == (0, True), output
 
 
+@pytest.mark.slow
 def test_the_check_fails_without_the_record(python):
     setup = "kills.Journal.write = lambda *_: None"
 

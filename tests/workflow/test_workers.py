@@ -37,6 +37,7 @@ def assert_only_the_unfinished_step_was_repeated(scene, other):
 
 
 @pytest.mark.parametrize("end", ["killed", "exits without closing"])
+@pytest.mark.slow
 def test_a_run_resumes_after_its_worker_without_repeating_a_finished_step(tmp_path, end):
     database, scene = tmp_path / "runs.db", Scene(tmp_path)
     with other_worker(database, scene) as other:
