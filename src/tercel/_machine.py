@@ -41,9 +41,20 @@ def suits_tuned_engine() -> bool:
 
 
 def has_avx2() -> bool:
+    return _has("AVX2")
+
+
+def has_vnni() -> bool:
+    """Whether the CPU has 8-bit dot products. NumPy does not know of those without AVX-512."""
+    with suppress(OSError):
+        return "vnni" in Path("/proc/cpuinfo").read_text()
+    return _has("AVX512VNNI")
+
+
+def _has(feature: str) -> bool:
     from numpy._core._multiarray_umath import __cpu_features__
 
-    return bool(__cpu_features__.get("AVX2"))
+    return bool(__cpu_features__.get(feature))
 
 
 def usable_cpus() -> set[int]:

@@ -85,6 +85,18 @@ class TestArithmetic:
         for end in (1, 63, 64, 65, 300):
             assert np.array_equal(engine.logits(tokens[:end], end - 1)[0], together[end - 1])
 
+    def test_both_runtimes_products_give_the_same_logits(self, folder, monkeypatch):
+        pytest.importorskip("onnxruntime")
+        found = []
+        for has_vnni in (True, False):
+            monkeypatch.setattr("tercel.backends._products.has_vnni", lambda own=has_vnni: own)
+            with EmbeddedBackend(folder, engine="openvino", context=256 + has_vnni) as backend:
+                engine = backend._load()
+                found.append(engine.logits(engine.tokenize([STORY])))
+                assert len(engine._network._mix._stages) == (1 if has_vnni else 4)
+
+        assert divergence(*found) < 1e-4
+
     def test_no_pair_of_weights_can_overflow_a_cpu_without_vnni(self, folder):
         files = TunedFiles.beside(fetch_model(folder))
         arrays = Int8Model.read(files.settings).arrays(files.weights).values()

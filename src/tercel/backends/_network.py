@@ -20,6 +20,7 @@ import numpy as np
 
 from tercel._machine import cpu_settings, import_openvino
 from tercel.backends._kv_cache import KVCache
+from tercel.backends._products import Multiply, faster_products
 from tercel.models import ZERO_POINT, Architecture, Floats, Int8Model, rotation
 
 ov = import_openvino()
@@ -46,10 +47,15 @@ class Network:
         self._arrays = model.arrays(weights)
         self._output = "token_embd" if shape.tied else "output"
         self._frequencies = shape.rope_theta ** (-np.arange(0, shape.head, 2) / shape.head)
-        core, settings = ov.Core(), cpu_settings(threads)
-        tensors = {name: ov.Tensor(array, True) for name, array in self._arrays.items()}
+        core, settings, multiply = ov.Core(), cpu_settings(threads), faster_products(threads)
+        # In the file, a matrix has a row for each of its inputs.
+        tensors = {name: ov.Tensor(array.T, True) for name, array in self._arrays.items()}
+
+        def compiled(model: Any) -> Any:
+            return core.compile_model(model, "CPU", settings).create_infer_request()
+
         self._project, self._attend, self._mix, self._score = (
-            _Graph(build, shape, tensors, core, settings)
+            _Graph(build, shape, tensors, compiled, multiply)
             for build in (_project, _attend, _mix, self._head)
         )
 
@@ -143,42 +149,55 @@ def _mask(places: Any, room: int, heads_in_group: int) -> Floats:
 
 
 class _Graph:
-    """A compiled graph, with the steps that build one. Weights are named as in GGUF."""
+    """A compiled graph, with the steps that build one. Weights are named as in GGUF.
+
+    With `multiply`, it is cut into stages at its products, which become further inputs.
+    """
 
     def __init__(
         self,
         build: Callable[[_Graph], list[Any]],
         shape: Architecture,
         tensors: dict[str, Any],
-        core: Any,
-        settings: dict[str, Any],
+        compiled: Callable[[Any], Any],
+        multiply: Multiply | None,
     ) -> None:
         self.shape, self._tensors = shape, tensors
+        self._compiled, self._multiply = compiled, multiply
         self._inputs: list[Any] = []
         self._weights: dict[str, Any] = {}
-        outputs = build(self)
-        model = ov.Model(outputs, [*self._inputs, *self._weights.values()])
-        self._request = core.compile_model(model, "CPU", settings).create_infer_request()
-        self._outputs = range(len(outputs))
+        self._stages: list[tuple[Any, list[str], Sequence[str]]] = []
+        self._end_stage(build(self))
 
     def run(self, *inputs: Floats, layer: int = 0) -> list[Floats]:
         """The outputs, which the next run overwrites."""
-        tensors = [ov.Tensor(array, True) for array in inputs]
-        tensors += [self._tensors[name.format(layer)] for name in self._weights]
-        for index, tensor in enumerate(tensors):
-            self._request.set_input_tensor(index, tensor)
-        self._request.infer(share_outputs=True)
-        return [self._request.get_output_tensor(index).data for index in self._outputs]
+        known = [ov.Tensor(array, True) for array in inputs]
+        for request, weights, matrices in self._stages:
+            tensors = [*known, *(self._tensors[name.format(layer)] for name in weights)]
+            for index, tensor in enumerate(tensors):
+                request.set_input_tensor(index, tensor)
+            request.infer(share_outputs=True)
+            outputs = [tensor.data for tensor in request.output_tensors]
+            if matrices and self._multiply:
+                rounded, largest = outputs
+                held = (self._tensors[name.format(layer)].data for name in matrices)
+                sums = (self._multiply(rounded, matrix) for matrix in held)
+                known += [ov.Tensor(array, True) for array in (largest, *sums)]
+        return outputs
 
-    def input(self, *dimensions: int) -> Any:
-        self._inputs.append(op.parameter(list(dimensions), _F32))
+    def _end_stage(self, outputs: list[Any], matrices: Sequence[str] = ()) -> None:
+        model = ov.Model(outputs, [*self._inputs, *self._weights.values()]).clone()
+        self._stages.append((self._compiled(model), list(self._weights), matrices))
+
+    def input(self, *dimensions: int, kind: type = _F32) -> Any:
+        self._inputs.append(op.parameter(list(dimensions), kind))
         return self._inputs[-1]
 
     def weight(self, name: str) -> Any:
         """`{}` in `name` stands for the layer's number."""
         tensor = self._tensors[name.format(0)]
         # For an input of a known size, OpenVINO would fill a buffer that is never used.
-        shape = [-1, tensor.shape[1]] if len(tensor.shape) == 2 else tensor.shape
+        shape = [tensor.shape[0], -1] if len(tensor.shape) == 2 else tensor.shape
         self._weights[name] = op.parameter(shape, tensor.element_type)
         return self._weights[name]
 
@@ -189,7 +208,7 @@ class _Graph:
 
     def linear(self, states: Any, *names: str) -> list[Any]:
         """The product of `states` with each matrix, in whole numbers; see `models/_int8.py`."""
-        width = self._tensors[names[0].format(0)].shape[1]
+        width = self._tensors[names[0].format(0)].shape[0]
         turn = rotation(width)
         rows = op.reshape(op.multiply(states, turn.signs), [-1, len(turn.right)], False)
         rows = op.matmul(rows, turn.right, False, False)
@@ -200,11 +219,18 @@ class _Graph:
         # before it chooses its 8-bit kernels.
         limits = map(_F32, (-ZERO_POINT / 127, 1, 0, 255))
         rounded = op.fake_quantize(op.divide(rows, largest), *limits, 256)
+        if self._multiply:
+            self._end_stage([op.convert(rounded, np.uint8), largest], names)
+            largest = self.input(-1, 1)
         products = []
         for name in names:
-            matrix = op.multiply(op.convert(self.weight(name), _F32), _F32(2))
-            doubled = op.matmul(rounded, matrix, False, True)
-            product = op.add(op.multiply(doubled, _F32(0.5)), self.weight(f"{name}.offset"))
+            if self._multiply:
+                size = self._tensors[name.format(0)].shape[1]
+                product = op.convert(self.input(-1, size, kind=np.int32), _F32)
+            else:
+                matrix = op.multiply(op.convert(self.weight(name), _F32), _F32(2))
+                product = op.multiply(op.matmul(rounded, matrix, False, False), _F32(0.5))
+            product = op.add(product, self.weight(f"{name}.offset"))
             product = op.multiply(product, self.weight(f"{name}.scale"))
             products.append(op.multiply(product, op.multiply(largest, _F32(1 / 127))))
         return products

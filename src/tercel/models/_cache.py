@@ -60,7 +60,7 @@ class TunedFiles(NamedTuple):
 
     @classmethod
     def within(cls, folder: Path) -> TunedFiles:
-        return cls(folder / "int8.v1.bin", folder / "int8.v1.json", folder / "tokenizer.json")
+        return cls(folder / "int8.v2.bin", folder / "int8.v1.json", folder / "tokenizer.json")
 
     @classmethod
     def beside(cls, gguf: Path) -> TunedFiles | None:

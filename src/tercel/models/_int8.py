@@ -5,7 +5,8 @@ token. A few channels of an activation are far larger than the rest, and roundin
 wipe the rest out. So both sides are first turned by one orthogonal matrix, which leaves their
 product as it was and spreads each large channel over all of them.
 
-The file is the arrays of `_layout` one after another, so it is used in place, through a map.
+The file is the arrays of `_layout` one after another, so it is used in place, through a map. A
+matrix is stored by columns, as the kernels take it.
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ class Int8Model:
         data, start, arrays = np.asarray(np.memmap(path, np.uint8, "c")), 0, {}
         for name, dtype, shape in _layout(self.architecture):
             size = math.prod(shape) * dtype.itemsize
-            arrays[name] = data[start : start + size].view(dtype).reshape(shape)
+            arrays[name] = data[start : start + size].view(dtype).reshape(shape, order="F")
             start += size + -size % _ALIGNMENT
         return arrays
 
@@ -110,16 +111,19 @@ def write_int8(
 ) -> None:
     """Write the weights, and tell `advance` of each number of values that is done."""
     for name, shape in architecture.shapes().items():
-        scales, offsets = [], []
+        scales, offsets, done = [], [], 0
+        matrix = np.empty(shape, np.int8)
         for rows in tensors[name].read(max(_VALUES_AT_ONCE // shape[-1], 1)):
             if len(shape) == 1:
                 file.write(rows.astype("<f4").tobytes())
             else:
                 values, scale = _quantise(rotation(shape[-1]).apply(rows))
-                file.write(values.astype(np.int8).tobytes())
+                matrix[done : (done := done + len(rows))] = values
                 scales.append(scale)
                 offsets.append(-ZERO_POINT * values.sum(axis=1))
             advance(rows.size)
+        for start in range(0, shape[1], _ALIGNMENT) if len(shape) == 2 else ():
+            file.write(matrix[:, start : start + _ALIGNMENT].copy().tobytes("F"))
         for parts in (scales, offsets):
             file.write(bytes(-file.tell() % _ALIGNMENT))
             file.write(b"".join(part.astype("<f4").tobytes() for part in parts))
