@@ -37,7 +37,14 @@ def hang() -> None:
     print("hanging")
     threading.Event().wait()
 
-TOOLS = [noisy, hang, tool(rewrite, timeout=0.05)]
+def pay() -> None:
+    print("paying")
+    while not os.path.exists("go on"):
+        threading.Event().wait(0.02)
+    with open("paid", "a") as file:
+        file.write("once")
+
+TOOLS = [noisy, hang, pay, tool(rewrite, timeout=0.05)]
 """
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and pipes")
 
@@ -161,3 +168,22 @@ def test_real_model_counts_the_demo_tools_and_finds_no_fault():
     assert (report["estimated"], report["warnings"]) == (False, [])
     assert 100 < report["tokens"] < 600
     assert "Loading the model" in done.stderr
+
+
+@posix
+@pytest.mark.parametrize(("command", "name"), [("run", "SIGTERM"), ("chat", "SIGHUP")])
+def test_a_signal_to_end_lets_a_tool_that_changes_things_finish(start, folder, command, name):
+    number = getattr(signal, name)
+    words = [*TERCEL, command, *["Go"] * (command == "run"), "-t", "loud.py", "-m", "replay:r"]
+    heeding = {"preexec_fn": lambda: signal.signal(number, signal.SIG_DFL)}
+    process = start("pay", command=words, stdin=subprocess.PIPE, **heeding)
+    process.stdin.write(b"Go\nGo\n")
+    process.stdin.flush()
+    assert b"paying\n" in iter(process.stderr.readline, b"")
+    process.send_signal(number)
+    assert any(b'Waiting for tool "pay"' in line for line in process.stderr)
+    process.send_signal(number)
+    (folder / "go on").touch()
+    _, err = process.communicate(timeout=60)
+    assert ((folder / "paid").read_text(), process.returncode) == ("once", -number)
+    assert b"Traceback" not in err

@@ -62,7 +62,7 @@ class Full:
 
     def __init__(self, path):
         self.database, self._pages = Database(path), 2**30
-        sa.event.listen(self.database._engine, "checkout", self._limit)
+        sa.event.listen(self.database.engine, "checkout", self._limit)
         with self.database.write() as connection:
             connection.exec_driver_sql("CREATE TABLE ballast (data)")
             for change in ("INSERT", "UPDATE"):

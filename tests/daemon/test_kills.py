@@ -20,12 +20,14 @@ def test_no_effect_happens_twice_and_the_history_shows_each(python, postgres_url
     assert struck > points * 3 > 60
 
 
+@pytest.mark.slow
 def test_a_turn_outlives_some_kills(python):
     _, struck, wrong, output = summary(python, "daemon-sqlite", "--kills=8", "--jobs=2")
 
     assert (wrong, struck >= 8) == (0, True), output
 
 
+@pytest.mark.slow
 def test_the_check_fails_without_the_record(python):
     setup = "kills.Turns.save = lambda *_: None"
 

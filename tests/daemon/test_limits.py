@@ -146,9 +146,9 @@ def work_of(client, act):
     act()  # The first time fills caches.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(daemon.jobs, "_run", profiled)
-        sa.event.listen(daemon.database._engine, "before_cursor_execute", note_query)
+        sa.event.listen(daemon.database.engine, "before_cursor_execute", note_query)
         act()
-        sa.event.remove(daemon.database._engine, "before_cursor_execute", note_query)
+        sa.event.remove(daemon.database.engine, "before_cursor_execute", note_query)
     return counts.copy()
 
 

@@ -56,7 +56,7 @@ def test_past_the_queue_is_a_429_and_reads_still_answer(serve, pool):
 def test_a_client_that_leaves_stops_the_model_and_its_tool_is_remembered(
     serve, headers, monkeypatch
 ):
-    monkeypatch.setattr("tercel.daemon._job_response.QUIET_SECONDS", 0.05)
+    monkeypatch.setattr("tercel.daemon._jobs.QUIET_SECONDS", 0.05)
     client = serve(Talker([SEND, "..."]), live=True)
 
     with client.stream("POST", "/v1/chat", json={"prompt": "Go"}, headers=headers | ONCE) as reply:
@@ -130,7 +130,7 @@ def test_deleting_a_session_stops_its_turn_and_nothing_comes_back(serve, pool):
 
 
 def test_a_slow_reply_gets_its_200_early_and_a_late_fault_breaks_it(serve, monkeypatch):
-    monkeypatch.setattr("tercel.daemon._job_response.QUIET_SECONDS", 0.02)
+    monkeypatch.setattr("tercel.daemon._jobs.QUIET_SECONDS", 0.02)
     replies, may_answer = iter(["Late."]), threading.Semaphore(0)
 
     def model(_prompt):
@@ -155,7 +155,7 @@ def test_a_slow_reply_gets_its_200_early_and_a_late_fault_breaks_it(serve, monke
 
 
 def test_a_session_can_be_used_as_soon_as_its_id_is_sent(serve, pool, monkeypatch):
-    monkeypatch.setattr("tercel.daemon._job_response.QUIET_SECONDS", 0.02)
+    monkeypatch.setattr("tercel.daemon._jobs.QUIET_SECONDS", 0.02)
     client = serve(Talker(["...", "Second."]), live=True)
 
     with client.stream("POST", "/v1/chat", json={"prompt": "Go"}) as first:
@@ -263,7 +263,7 @@ def test_a_real_model_is_warmed_calls_a_tool_and_outlasts_its_window(serve):
 
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_a_session_exists_once_an_early_200_has_named_it(serve, monkeypatch, is_deleted):
-    monkeypatch.setattr("tercel.daemon._job_response.QUIET_SECONDS", 0.05)
+    monkeypatch.setattr("tercel.daemon._jobs.QUIET_SECONDS", 0.05)
     client, other = serve(Talker([SEND, "..."]), live=True), serve()
 
     with client.stream("POST", "/v1/chat", json={"prompt": "Go"}) as reply:

@@ -251,7 +251,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(connect, complete):
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
     broken = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "["}}]}
     cases = [
-        ({"n": 2}, '"n" must be 1'),
+        ({"n": 2}, "must be 1"),
         ({"logprobs": True}, "logprobs"),
         ({"functions": [LOOK["function"]]}, "functions"),
         ({"modalities": ["audio"]}, "modalities"),

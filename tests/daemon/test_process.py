@@ -226,7 +226,7 @@ def test_a_turn_that_will_not_stop_still_gets_its_answer(serve, pool, monkeypatc
     running = pool.submit(post, client)
     until(lambda: client.model.prompts)
 
-    client.app.state.jobs.stop_all()
+    client.app.state.daemon.jobs.stop_all()
 
     assert refusal(running.result()) == (409, "cancelled")
     assert "did not stop" in caplog.text
@@ -303,7 +303,7 @@ def is_refused(url):
         (["--agent", "mine"], "MODULE:NAME"),
         (["--agent", "absent:agent"], "No module named 'absent'"),
         (["--agent", "mine.py:other"], 'has no "other"'),
-        (["--agent", "mine.py:work"], "cannot serve a function"),
+        (["--agent", "mine.py:work"], "is a function"),
         (["--agent", "mine.py:agent", "--steps", "2"], "its own"),
         (["--agent", "mine.py:agent", "--db", "mysql://x/y"], "mysql"),
     ],
@@ -326,6 +326,7 @@ def test_a_port_in_use_is_named(capsys):
 
 
 @posix
+@pytest.mark.slow
 def test_sigkills_under_load_lose_no_acknowledged_turn_and_hide_no_call(
     database_url, tmp_path, pool
 ):

@@ -134,6 +134,7 @@ def test_a_bug_is_a_500_and_no_log_quotes_the_prompt(serve, caplog):
     assert "KeyError" in caplog.text and PRIVATE not in caplog.text + response.text
 
 
+@pytest.mark.slow
 def test_generated_requests_get_only_what_the_document_promises():
     api = schemathesis.openapi.from_asgi("/openapi.json", app_with(api_key=KEY))
     operations = [found.ok() for found in api.get_all_operations()]

@@ -9,6 +9,7 @@ import pytest
 from benchmarks.soak import Sample, judge
 
 
+@pytest.mark.slow
 def test_the_command_runs_every_errand_and_reports():
     command = [sys.executable, "-m", "benchmarks.soak", "--minutes", "0.02", "--rate", "20"]
 

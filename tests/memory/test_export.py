@@ -107,10 +107,10 @@ def test_an_import_that_is_interrupted_in_a_statement_loses_nothing(memory):
         if statement.startswith("INSERT INTO tercel_memory_edges"):
             raise KeyboardInterrupt
 
-    event.listen(memory._database._engine, "after_cursor_execute", interrupt)
+    event.listen(memory._database.engine, "after_cursor_execute", interrupt)
     with pytest.raises(KeyboardInterrupt):
         memory.import_(LARGER)
-    event.remove(memory._database._engine, "after_cursor_execute", interrupt)
+    event.remove(memory._database.engine, "after_cursor_execute", interrupt)
 
     assert memory.export() == before
     assert contents(memory.recall("gate")) == []

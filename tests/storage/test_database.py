@@ -5,10 +5,10 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
-from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -16,8 +16,8 @@ from tercel import TercelConfigError
 from tercel.errors import StorageError
 from tercel.memory import Memory
 from tercel.storage import Database, Key, Sessions, Turns, open_engine, read_url
-from tercel.storage._database import _FOLDER, VERSION_TABLE
-from tercel.storage._tables import metadata
+from tercel.storage._database import VERSION_TABLE
+from tercel.storage._tables import FULL_TEXT, metadata
 from tests.backends.servers import free_port
 from tests.daemon.support import until
 from tests.memory.doubles import WordEncoder, contents
@@ -31,16 +31,40 @@ Database(sys.argv[1]).close()
 """
 
 
-def test_the_migrations_make_the_tables_that_the_code_expects(database):
+def make_version_0002(connection):
+    """Make the released sample's tables, empty, in either kind of database."""
+    sample = Path(__file__).parents[1] / "compatibility" / "samples" / "database-0002.db"
+    source, tables = (
+        sa.create_engine(f"sqlite:///{sample.as_uri()}?immutable=1&uri=true"),
+        sa.MetaData(),
+    )
+    tables.reflect(source, only=lambda name, _: not name.startswith("tercel_memory_text"))
+    source.dispose()
+    for table in tables.tables.values():
+        for column in table.columns:
+            column.type = column.type.as_generic()
+    tables.create_all(connection)
+    for statement in FULL_TEXT[connection.dialect.name]:
+        connection.exec_driver_sql(statement)
+    connection.execute(tables.tables[VERSION_TABLE].insert().values(version_num="0002"))
+    return tables.tables
+
+
+def test_the_migrations_make_the_tables_that_the_code_expects(database_url):
     def is_declared(name, kind, _parents):  # Each database has its own full-text tables.
         return kind != "table" or not name.startswith("tercel_memory_text")
 
     options = {"version_table": VERSION_TABLE, "include_name": is_declared}
-    with database.read() as connection:
+    engine = open_engine(read_url(database_url))
+    with engine.begin() as connection:
+        make_version_0002(connection)
+    engine.dispose()
+    with Database(database_url) as database, database.read() as connection:
         context = MigrationContext.configure(connection, opts=options)
         assert compare_metadata(context, metadata) == []
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_all_get_the_database(database_url):
     words = [sys.executable, "-c", OPEN_ON_CUE, database_url]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -162,14 +186,11 @@ def test_what_version_0002_stored_is_converted(database_url):
         "memory_scopes": [(1, '"project"', 1, 1)],
         "memory_nodes": [(1, 1, "n", 1, True, 1, "d", "fact", '"p"', '{"content":"It stopped"}')],
     }
-    settings, engine = config.Config(), open_engine(read_url(database_url))
-    settings.set_main_option("script_location", str(_FOLDER))
+    engine = open_engine(read_url(database_url))
     with engine.begin() as connection:
-        settings.attributes["connection"] = connection
-        command.upgrade(settings, "0002")
+        tables = make_version_0002(connection)
         for name, values in rows.items():
-            table = sa.Table(f"tercel_{name}", sa.MetaData(), autoload_with=connection)
-            connection.execute(table.insert().values(values))
+            connection.execute(tables[f"tercel_{name}"].insert().values(values))
     engine.dispose()
 
     with Database(database_url) as database:

@@ -36,7 +36,7 @@ def test_a_deleted_sessions_text_leaves_the_files_at_once(database, on_disk, mon
     say(database, "a", "zebra " * 5000)
     say(database, "b", "okapi")
     assert b"zebra" in on_disk()
-    monkeypatch.setattr(_database.Scrubber, "_schedule", lambda _: None)
+    monkeypatch.setattr(Database, "_schedule", lambda _: None)
 
     assert Sessions(database).delete("a")
 
@@ -50,8 +50,8 @@ def test_a_reader_delays_only_the_scrubbing(database, on_disk, tmp_path):
         reader.execute("SELECT * FROM tercel_messages").fetchall()
 
         assert Sessions(database).delete("a")
-        first = database._scrubber._timer
-        until(lambda: database._scrubber._timer not in (first, None))
+        first = database._timer
+        until(lambda: database._timer not in (first, None))
         say(database, "b", "okapi")
         assert b"zebra" in on_disk()
 
@@ -72,7 +72,7 @@ def test_stray_copies_go_by_the_close_however_large_the_file(
         careless.execute("DELETE FROM tercel_messages")
 
     Sessions(database).delete("a")
-    until(lambda: database._scrubber._timer is None)
+    until(lambda: database._timer is None)
     database.close()
 
     assert b"zebra" not in on_disk()

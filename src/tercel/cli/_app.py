@@ -25,7 +25,7 @@ from tercel.tools import describe_exception
 # Each command's module, and its function there or its group of commands.
 _COMMANDS = {
     "run": ("_run", "run"),
-    "chat": ("_chat", "chat"),
+    "chat": ("_run", "chat"),
     "serve": ("_serve", "serve"),
     "tools": ("_tools", "show_tools"),
     "mcp": ("_mcp", "serve_mcp"),
@@ -86,7 +86,10 @@ def run_command(
     terminal = Terminal(cleanup, json="--json" in takewhile(lambda word: word != "--", words))
     try:
         with interruptible:
-            _invoke(words or ["--help"], terminal)
+            # Not `app()`, which reports some errors in its own way and hides others.
+            group = typer.main.get_command(make_app(*words[:1]))
+            with group.make_context("tercel", words or ["--help"], obj=terminal) as context:
+                group.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
     except BrokenPipeError:
@@ -104,13 +107,6 @@ def run_command(
     finally:
         terminal.clear_status()
     return 0
-
-
-def _invoke(words: list[str], terminal: Terminal) -> None:
-    # Not `app()`, which reports some errors in its own way and hides others.
-    group = typer.main.get_command(make_app(words[0]))
-    with group.make_context("tercel", words, obj=terminal) as context:
-        group.invoke(context)
 
 
 def _explain(error: BaseException) -> tuple[ErrorInfo, int]:

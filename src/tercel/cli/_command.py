@@ -31,12 +31,14 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for errors t
 _CONTEXT = Parameter("typer_context", Parameter.KEYWORD_ONLY, annotation=typer.Context)
 
 
-def unless_blank(context: typer.Context, param: typer.CallbackParam, value: str | None) -> Any:
-    """The callback of each option with an `envvar`, since a blank variable counts as unset."""
-    source = context.get_parameter_source(param.name or "")
-    if value and source and source.name == "ENVIRONMENT":
-        return value.strip() or None
-    return value
+def from_variable(flag: str, metavar: str, variable: str, help_text: str) -> Any:
+    """An option that an environment variable may give. A blank one counts as unset."""
+
+    def trim(context: typer.Context, param: typer.CallbackParam, value: str | None) -> str | None:
+        source = context.get_parameter_source(param.name or "")
+        return value.strip() or None if value and source and source.name == "ENVIRONMENT" else value
+
+    return typer.Option(flag, metavar=metavar, envvar=variable, callback=trim, help=help_text)
 
 
 def add_command(app: typer.Typer, name: str, function: Callable[..., None]) -> None:

@@ -6,12 +6,12 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from textwrap import shorten
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -42,6 +42,7 @@ from tercel.models import (
 )
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
+_SERVERS: dict[str, Any] = {"OLLAMA_HOST": OllamaBackend, "OPENAI_BASE_URL": OpenAIBackend}
 _CPU_INFO = Path("/proc/cpuinfo")
 _VECTOR_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "asimd", "asimddp", "i8mm")
 _LOW_MEMORY_BYTES = 4_000_000_000
@@ -50,13 +51,8 @@ _LOW_DISK_BYTES = 12_600_000_000
 _PULL = 'run "tercel models pull {}" to get it now; otherwise the first request does.'
 
 
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    status: Literal["ok", "warning", "error"]
-    message: str
-    hints: list[str] = field(default_factory=list)
-    code: str | None = None
+_Finding = tuple[str, list[str]]
+"""What was found, and hints, which make it a warning."""
 
 
 def doctor(
@@ -71,41 +67,40 @@ def doctor(
 
     The servers are those of the model, OLLAMA_HOST and OPENAI_BASE_URL. No prompt is sent.
     """
-    findings = []
-    for finding in _examine(model, timeout):
-        findings.append(finding)
-        if not as_json:
-            terminal.write(f"{finding.status:<8}", _STYLES[finding.status])
-            terminal.write(f"{finding.subject}: {finding.message}\n")
-            for hint in finding.hints:
-                terminal.print(f"{'':<8}hint: {hint}")
-    failed = any(finding.status == "error" for finding in findings)
-    if as_json:
-        terminal.print_json({"status": "error" if failed else "ok", "checks": findings})
-    if failed:
-        raise typer.Exit(1)
-
-
-def _examine(model: str | None, timeout_seconds: float) -> Iterator[Finding]:
-    checks: dict[str, Callable[[], Finding | None]] = {
+    checks: dict[str, Callable[[], _Finding | None]] = {
         "cpu": _cpu,
         "cache": _cache,
-        "encoder": lambda: _stored("encoder", encoder_spec(default_encoder().name)),
-        "model": lambda: _model(model, timeout_seconds),
+        "encoder": lambda: _stored(encoder_spec(default_encoder().name)),
+        "model": lambda: _model(model, timeout),
         "engine": lambda: _engine(model),
     }
+    named = [name for name in _SERVERS if os.environ.get(name, "").strip()]
+    checks |= {name: partial(_server, name, timeout) for name in named}
+    findings = []
     for subject, check in checks.items():
         try:
-            if finding := check():
-                yield finding
+            if (found := check()) is None:
+                continue
+            (message, hints), status, code = found, "warning" if found[1] else "ok", None
         except TercelError as error:
-            yield _failure(subject, "error", error)
-    for variable, kind in (("OLLAMA_HOST", OllamaBackend), ("OPENAI_BASE_URL", OpenAIBackend)):
-        if os.environ.get(variable, "").strip():
-            yield _other_server(variable, kind, timeout_seconds)
+            # A server that the environment names may be meant for another program.
+            status = "warning" if subject in _SERVERS else "error"
+            message, hints, code = error.message, [error.hint] if error.hint else [], error.code
+        findings.append(
+            {"subject": subject, "status": status, "message": message, "hints": hints, "code": code}
+        )
+        if not as_json:
+            terminal.write(f"{status:<8}", _STYLES[status])
+            terminal.write(f"{subject}: {message}\n")
+            for hint in hints:
+                terminal.print(f"{'':<8}hint: {hint}")
+    failed = any(finding["status"] == "error" for finding in findings)
+    if as_json:
+        terminal.print_json({"status": "error" if failed else "ok", "checks": findings})
+    raise typer.Exit(1 if failed else 0)
 
 
-def _cpu() -> Finding:
+def _cpu() -> _Finding:
     name, flags = platform.processor() or platform.machine(), set()
     with suppress(OSError):
         info = _CPU_INFO.read_text(errors="replace")
@@ -124,16 +119,16 @@ def _cpu() -> Finding:
         facts.append(f"{format_size(memory_bytes)} of memory available")
         if memory_bytes < _LOW_MEMORY_BYTES:
             hints.append(f"memory is short for the default model. {SMALLER}")
-    return _finding("cpu", ", ".join(facts), hints)
+    return ", ".join(facts), hints
 
 
-def _cache() -> Finding:
+def _cache() -> _Finding:
     folder = cache_dir()
     elsewhere = "set TERCEL_CACHE to a folder that you can write to."
     # On Windows even the root may be missing: a drive that is not connected.
     existing = next((p for p in (folder, *folder.parents) if os.access(p, os.F_OK)), folder)
     if not existing.is_dir():
-        return Finding("cache", "error", f"{existing} is not a folder", [elsewhere])
+        raise TercelError(f"{existing} is not a folder", code="E_IO", hint=elsewhere)
     models, free_bytes = list_models(), shutil.disk_usage(existing).free
     hints = []
     if not os.access(existing, os.W_OK):
@@ -142,20 +137,20 @@ def _cache() -> Finding:
         hints.append('a new model may not fit: see "tercel models rm", or set TERCEL_CACHE.')
     held = f"{len(models)} {'model' if len(models) == 1 else 'models'}"
     size = format_size(sum(model.size_bytes for model in models))
-    return _finding("cache", f"{folder} has {held} ({size}), {format_size(free_bytes)} free", hints)
+    return f"{folder} has {held} ({size}), {format_size(free_bytes)} free", hints
 
 
-def _model(spec: str | None, timeout_seconds: float) -> Finding:
+def _model(spec: str | None, timeout_seconds: float) -> _Finding:
     backend = open_backend(spec)
     if isinstance(backend, ServerBackend):
         report = backend.check(timeout_seconds)
-        return _finding("model", report.summary, list(report.advice))
+        return report.summary, list(report.advice)
     if isinstance(backend, EmbeddedBackend):
-        return _stored("model", backend.name)
-    return Finding("model", "ok", backend.name)
+        return _stored(backend.name)
+    return backend.name, []
 
 
-def _engine(spec: str | None) -> Finding | None:
+def _engine(spec: str | None) -> _Finding | None:
     """Which engine runs a model that is here. That one is not is the model's finding."""
     try:
         backend = open_backend(spec)
@@ -166,36 +161,22 @@ def _engine(spec: str | None) -> Finding | None:
     if (stored := cached_model(backend.name)) is None and not backend.name.endswith(".gguf"):
         return None
     name, reason = choose_engine(stored.path if stored else Path(backend.name), backend._settings)
-    return Finding("engine", "ok", f"{name}, since {reason}")
+    return f"{name}, since {reason}", []
 
 
-def _stored(subject: str, spec: str) -> Finding:
+def _stored(spec: str) -> _Finding:
     path = Path(spec.removeprefix(ENCODER_PREFIX))
     if not spec.startswith(HUB_PREFIX) and path.exists():
         if path.is_file():
             check_file(path)
-        return Finding(subject, "ok", f"{path} is on disk")
+        return f"{path} is on disk", []
     if model := cached_model(spec):
         verify_model(model.path)
-        return Finding(subject, "ok", f"{spec} is cached ({format_size(model.size_bytes)})")
-    return _finding(subject, f"{spec} is not downloaded yet", [_PULL.format(spec)])
+        return f"{spec} is cached ({format_size(model.size_bytes)})", []
+    return f"{spec} is not downloaded yet", [_PULL.format(spec)]
 
 
-def _other_server(
-    variable: str, kind: type[OllamaBackend | OpenAIBackend], timeout_seconds: float
-) -> Finding:
-    """A server that the environment names. It may be meant for another program, so never fails."""
-    try:
-        with kind("any", timeout=timeout_seconds) as backend:
-            names = ", ".join(backend.models()) or "no models"
-            return Finding(variable, "ok", f"{backend.base_url} has {shorten(names, 200)}")
-    except TercelError as error:
-        return _failure(variable, "warning", error)
-
-
-def _finding(subject: str, message: str, hints: list[str]) -> Finding:
-    return Finding(subject, "warning" if hints else "ok", message, hints)
-
-
-def _failure(subject: str, status: Literal["warning", "error"], error: TercelError) -> Finding:
-    return Finding(subject, status, error.message, [error.hint] if error.hint else [], error.code)
+def _server(variable: str, timeout_seconds: float) -> _Finding:
+    with _SERVERS[variable]("any", timeout=timeout_seconds) as backend:
+        names = ", ".join(backend.models()) or "no models"
+        return f"{backend.base_url} has {shorten(names, 200)}", []

@@ -5,10 +5,14 @@ from __future__ import annotations
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 # What lasts as long as the process. Collecting a context manager would run its clean-up.
 _for_good = ExitStack()
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM or SIGHUP. It stops a turn as Ctrl-C does, and ends a chat too."""
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -24,16 +28,32 @@ def main(args: Sequence[str] | None = None) -> int:
     from tercel._effects import wait_for_effects
     from tercel.cli._app import INTERRUPTED, run_command
 
-    with ExitStack() as cleanup:
-        code = run_command(
-            sys.argv[1:] if args is None else list(args),
-            _for_good if args is None else cleanup,
-            _raising_on_ctrl_c() if owns_ctrl_c else nullcontext(),
-        )
-    if not owns_ctrl_c:  # The process's exit waits for them too.
-        return code
-    with _raising_on_ctrl_c():
-        return code if wait_for_effects() else INTERRUPTED
+    if args is not None:  # The process's exit waits for side effects.
+        with ExitStack() as cleanup:
+            return run_command(list(args), cleanup, nullcontext())
+    interruptible = _raising_on_ctrl_c if owns_ctrl_c else nullcontext[None]
+    received: list[int] = []
+    code: int | None = None
+
+    def terminate(number: int, _frame: object) -> None:
+        received.append(number)
+        if code is None and len(received) == 1:
+            raise Terminated
+
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    # One that is ignored is meant to be, as under nohup.
+    heard = [number for number in endings if signal.getsignal(number) is signal.SIG_DFL]
+    with suppress(Terminated):
+        for number in heard:
+            signal.signal(number, terminate)
+        code = run_command(sys.argv[1:], _for_good, interruptible())
+    with interruptible():
+        is_whole = wait_for_effects()
+    for number in heard:
+        signal.signal(number, signal.SIG_DFL)
+    if received:
+        signal.raise_signal(received[0])
+    return code if is_whole and code is not None else INTERRUPTED
 
 
 @contextmanager

@@ -7,16 +7,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tercel import guards
 from tercel.agent import Agent
-from tercel.cli._command import unless_blank
+from tercel.cli._command import from_variable
 from tercel.cli._memory import Place
-from tercel.cli._options import Ask, RouterOptions, ToolFiles, load_registry
-from tercel.cli._own_agent import load_named, refuse_settings
+from tercel.cli._options import (
+    AgentOptions,
+    AgentSpec,
+    Ask,
+    ToolFiles,
+    load_named,
+    load_registry,
+    require_runnable,
+)
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
-from tercel.guards import Atom
 from tercel.models import DEFAULT_MODEL
-from tercel.tools import Registry, Tool
+from tercel.tools import Registry
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -29,10 +36,7 @@ def serve_mcp(
     *,
     terminal: Terminal,
     tools: ToolFiles = None,
-    agent: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:NAME", help="Serve this Agent's or Atom's tools and guards."),
-    ] = None,
+    agent: AgentSpec = None,
     memory: Annotated[
         bool, typer.Option("--memory", help="Serve the tools of the memory in --db and --scope.")
     ] = False,
@@ -40,18 +44,10 @@ def serve_mcp(
     ask: Ask = False,
     port: Annotated[
         int | None,
-        typer.Option(
-            min=0, max=65535, metavar="N", help="Serve HTTP on loopback. 0 takes any free port."
-        ),
+        typer.Option(min=0, max=65535, metavar="N", help="Serve HTTP on loopback; 0 is any port."),
     ] = None,
     api_key: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KEY",
-            envvar="TERCEL_MCP_KEY",
-            callback=unless_blank,
-            help="The key for HTTP; by default a new one.",
-        ),
+        str | None, from_variable("--api-key", "KEY", "TERCEL_MCP_KEY", "For HTTP; by default new.")
     ] = None,
 ) -> None:
     """Serve tools to MCP clients, on stdin and stdout. No model is loaded."""
@@ -59,28 +55,25 @@ def serve_mcp(
 
     if place.scope is not None and not memory:
         raise TercelConfigError("--scope is of no use without --memory.")
-    remembering = place.open().tools(graph=True) if memory else []
-    server = create_server(_choose(tools, remembering, agent, ask))
+    AgentOptions(tools, agent=agent, ask=ask).check(memory)
+    if agent:
+        if not isinstance(source := load_named(agent), Agent | guards.Atom):
+            kind = type(source).__name__
+            raise TercelConfigError(f'"{agent}" is a {kind}, not an Agent or an Atom.')
+    elif tools or memory:
+        remembering = place.open().tools(graph=True) if memory else []
+        offered = require_runnable(Registry([*load_registry(tools), *remembering]))
+        source = Agent(offered, model=DEFAULT_MODEL, call_orbitals=[guards.ask()] if ask else [])
+    else:
+        hint = "write tercel mcp --tools FILE.py, or --memory."
+        raise TercelConfigError("no tools were given.", hint=hint)
+    server = create_server(source)
     if port is not None:
         _serve_http(terminal, server, port, api_key)
         return
     if isinstance(wire := terminal.stdout, io.TextIOWrapper):
         wire.reconfigure(encoding="utf-8", newline="\n")
     serve_stdio(server, stdout=wire)
-
-
-def _choose(tools: ToolFiles, more: list[Tool], spec: str | None, ask: bool) -> Agent | Atom[Any]:
-    if not spec:
-        if not (tools or more):
-            raise TercelConfigError(
-                "no tools were given.", hint="write tercel mcp --tools FILE.py, or --memory."
-            )
-        registry = Registry([*load_registry(tools), *more])
-        return RouterOptions(model=DEFAULT_MODEL).agent(registry, ask=ask)
-    refuse_settings(tools, more, ask)
-    if not isinstance(found := load_named(spec), Agent | Atom):
-        raise TercelConfigError(f'"{spec}" is a {type(found).__name__}, not an Agent or an Atom.')
-    return found
 
 
 def _serve_http(terminal: Terminal, server: Server[Any], port: int, api_key: str | None) -> None:
@@ -96,7 +89,7 @@ def _serve_http(terminal: Terminal, server: Server[Any], port: int, api_key: str
             if scope["type"] == "http":
                 access.check(scope, Headers(scope=scope))
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope)(scope, receive, send)
         else:
             await app(scope, receive, send)
 

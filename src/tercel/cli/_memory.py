@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tercel._files import write_whole
-from tercel.cli._command import JsonFlag, add_command, unless_blank
+from tercel.cli._command import JsonFlag, add_command, from_variable
 from tercel.cli._streams import read_stdin
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
@@ -23,20 +23,14 @@ Limit = Annotated[int, typer.Option(metavar="N", help="The most nodes to show.")
 Depth = Annotated[int, typer.Option(metavar="N", help="How many edges to follow.")]
 OnlyType = Annotated[str | None, typer.Option("--type", metavar="TYPE", help="Only this type.")]
 Project = Annotated[str | None, typer.Option(metavar="NAME", help="The project within the scope.")]
+DatabaseUrl = Annotated[
+    str | None, from_variable("--db", "URL", "TERCEL_DB", "A SQLite file or a PostgreSQL URL.")
+]
 
 
 @dataclass(frozen=True)
 class Place:
-    database: Annotated[
-        str | None,
-        typer.Option(
-            "--db",
-            metavar="URL",
-            envvar="TERCEL_DB",
-            callback=unless_blank,
-            help="A SQLite file or a PostgreSQL URL. By default the daemon's own file.",
-        ),
-    ] = None
+    database: DatabaseUrl = None
     scope: Annotated[
         str | None, typer.Option(metavar="NAME", help='Whose memory. By default "project".')
     ] = None
@@ -44,15 +38,21 @@ class Place:
     def open(self) -> Memory:
         from tercel.memory import Memory
 
-        if self.scope is None:
-            return Memory(self.database)
-        return Memory(self.database, scope=self.scope)
+        named: dict[str, Any] = {} if self.scope is None else {"scope": self.scope}
+        return Memory(self.database, **named)
+
+
+@dataclass(frozen=True)
+class Common(Place):
+    """The options of every command here."""
+
+    as_json: JsonFlag = False
 
 
 def remember(
     terminal: Terminal,
     content: Annotated[str, typer.Argument(metavar="TEXT", help='The fact, or "-" for stdin.')],
-    place: Place,
+    place: Common,
     kind: Annotated[
         str, typer.Option("--type", metavar="TYPE", help="Such as fact, preference or bug.")
     ] = "decision",
@@ -62,7 +62,6 @@ def remember(
     supersedes: Annotated[
         str | None, typer.Option(metavar="ID", help="The node that this one replaces.")
     ] = None,
-    as_json: JsonFlag = False,
 ) -> None:
     """Store a fact, and print its id."""
     text = read_stdin().strip() if content == "-" else content
@@ -70,18 +69,17 @@ def remember(
         node = memory.remember(
             text, kind, summary=summary, tags=tags, project=project, supersedes=supersedes
         )
-    _report(terminal, node, node.id)
+    terminal.report(node, node.id)
 
 
 def recall(
     terminal: Terminal,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="A question, or some words.")],
-    place: Place,
+    place: Common,
     limit: Limit = 10,
     depth: Depth = 2,
     kind: OnlyType = None,
     project: Project = None,
-    as_json: JsonFlag = False,
 ) -> None:
     """Show the facts that fit a query, the best first."""
     with place.open() as memory:
@@ -90,28 +88,22 @@ def recall(
 
 def browse(
     terminal: Terminal,
-    place: Place,
+    place: Common,
     limit: Limit = 50,
     offset: Annotated[int, typer.Option(metavar="N", help="How many nodes to pass over.")] = 0,
     kind: OnlyType = None,
     project: Project = None,
-    as_json: JsonFlag = False,
 ) -> None:
     """Show the latest facts."""
     with place.open() as memory:
         graph = memory.browse(limit=limit, offset=offset, type=kind, project=project)
     _show(terminal, graph)
-    if graph.truncated and not as_json:
+    if graph.truncated and not terminal.json:
         terminal.note(f"There are more: add --offset {offset + limit}.")
 
 
 def subgraph(
-    terminal: Terminal,
-    node: NodeId,
-    place: Place,
-    depth: Depth = 2,
-    limit: Limit = 200,
-    as_json: JsonFlag = False,
+    terminal: Terminal, node: NodeId, place: Common, depth: Depth = 2, limit: Limit = 200
 ) -> None:
     """Show a fact and those linked to it."""
     with place.open() as memory:
@@ -122,33 +114,31 @@ def link(
     terminal: Terminal,
     from_id: Annotated[str, typer.Argument(metavar="FROM", help="A node's id.")],
     to_id: Annotated[str, typer.Argument(metavar="TO", help="Another node's id.")],
-    place: Place,
+    place: Common,
     kind: Annotated[
         str, typer.Option("--type", metavar="TYPE", help="Such as supersedes or part_of.")
     ] = "relates_to",
-    as_json: JsonFlag = False,
 ) -> None:
     """Add an edge, and print its id."""
     with place.open() as memory:
         edge = memory.link(from_id, to_id, kind)
-    _report(terminal, edge, edge.id)
+    terminal.report(edge, edge.id)
 
 
 def unlink(
     terminal: Terminal,
     edge: Annotated[str, typer.Argument(metavar="ID", help="An edge's id.")],
-    place: Place,
-    as_json: JsonFlag = False,
+    place: Common,
 ) -> None:
     """Remove an edge."""
     with place.open() as memory:
         memory.unlink(edge)
-    _report(terminal, {"unlinked": edge}, f"Unlinked {edge}.")
+    terminal.report({"unlinked": edge}, f"Unlinked {edge}.")
 
 
 def forget(
     terminal: Terminal,
-    place: Place,
+    place: Common,
     node: Annotated[str | None, typer.Argument(metavar="ID", help="A node's id.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every node of --scope.")] = False,
     erase: Annotated[
@@ -157,7 +147,6 @@ def forget(
     turns: Annotated[
         bool, typer.Option("--turns", help="With --erase, the text of the turns that told it too.")
     ] = False,
-    as_json: JsonFlag = False,
 ) -> None:
     """Forget a fact, for good."""
     if everything == (node is not None) or (everything and place.scope is None):
@@ -171,18 +160,18 @@ def forget(
     done = {"forgotten": node, "scope": memory.scope, "erased": erase}
     what = node or f"the scope {memory.scope!r}"
     done_text = f"{'Erased' if erase else 'Forgot'} {what}."
-    _report(terminal, done | {"turns": [turn._asdict() for turn in left]}, done_text)
-    if left and not as_json:
+    terminal.report(done | {"turns": [turn._asdict() for turn in left]}, done_text)
+    if left and not terminal.json:
         terminal.note("These turns still hold its text. To erase them too, add --turns.")
         prompts = [(turn.session_id, " ".join(turn.prompt.split())) for turn in left]
         terminal.print_table(("SESSION", "PROMPT"), prompts)
 
 
-def scopes(terminal: Terminal, place: Place, as_json: JsonFlag = False) -> None:
+def scopes(terminal: Terminal, place: Common) -> None:
     """Count the facts in each scope."""
     with place.open() as memory:
         sizes = {name: n for name, n in memory.scopes().items() if place.scope in (None, name)}
-    if as_json:
+    if terminal.json:
         terminal.print_json({"scopes": sizes})
     else:
         terminal.print_table(("SCOPE", "NODES"), [(name, str(n)) for name, n in sizes.items()])
@@ -190,48 +179,39 @@ def scopes(terminal: Terminal, place: Place, as_json: JsonFlag = False) -> None:
 
 def export(
     terminal: Terminal,
-    place: Place,
+    place: Common,
     file: Annotated[Path | None, typer.Argument(metavar="FILE", help="By default stdout.")] = None,
-    as_json: JsonFlag = False,
 ) -> None:
     """Write one scope as JSON."""
     with place.open() as memory:
         data = memory.export()
     if file is None:
-        terminal.print(json.dumps(data, indent=None if as_json else 2))
+        terminal.print(json.dumps(data, indent=None if terminal.json else 2))
         return
     text = json.dumps(data, indent=2, ensure_ascii=False)
     # A lone surrogate becomes the same escape that JSON has for it.
     write_whole(file, f"{text}\n".encode(errors="backslashreplace"))
     counts = {"nodes": len(data["nodes"]), "edges": len(data["edges"])}
-    _report(terminal, counts, "Exported {nodes} nodes and {edges} edges.".format(**counts))
+    terminal.report(counts, "Exported {nodes} nodes and {edges} edges.".format(**counts))
 
 
 def import_file(
     terminal: Terminal,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="An export.")],
-    place: Place,
-    as_json: JsonFlag = False,
+    place: Common,
 ) -> None:
     """Add an export: all of it, or after an error nothing."""
     with place.open() as memory:
         done = memory.import_(file, scope=place.scope)
     text = f"Imported {done.nodes} nodes and {done.edges} edges"
-    _report(terminal, done, f"{text}; skipped {done.skipped} nodes, and forgot {done.forgotten}.")
+    terminal.report(done, f"{text}; skipped {done.skipped} nodes, and forgot {done.forgotten}.")
 
 
-def reindex(terminal: Terminal, place: Place, as_json: JsonFlag = False) -> None:
+def reindex(terminal: Terminal, place: Common) -> None:
     """Make the vectors that are missing, as after a change of encoder."""
     with place.open() as memory:
         count = memory.reindex()
-    _report(terminal, {"encoded": count}, f"Encoded {count} nodes.")
-
-
-def _report(terminal: Terminal, value: object, text: str) -> None:
-    if terminal.json:
-        terminal.print_json(value)
-    else:
-        terminal.print(text)
+    terminal.report({"encoded": count}, f"Encoded {count} nodes.")
 
 
 def _show(terminal: Terminal, graph: Graph) -> None:

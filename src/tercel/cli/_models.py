@@ -43,12 +43,9 @@ def pull(
     Without SPEC it gets what the other commands use: the default model and the encoder.
     """
     specs = specs or _default_specs()
-    for spec in specs:
-        if _NOT_STORED.match(spec):
-            raise TercelConfigError(
-                f"{spec} is not a model that tercel stores.",
-                hint='a server keeps its own models; for Ollama, run "ollama pull NAME".',
-            )
+    for spec in filter(_NOT_STORED.match, specs):
+        hint = 'a server keeps its own models; for Ollama, run "ollama pull NAME".'
+        raise TercelConfigError(f"{spec} is not a model that tercel stores.", hint=hint)
     for spec in specs:
         if spec.startswith(ENCODER_PREFIX):
             SentenceEncoder(spec.removeprefix(ENCODER_PREFIX)).encode([])
@@ -56,10 +53,7 @@ def pull(
             fetch_model(spec)
         if model := cached_model(spec):
             verify_model(model.path)
-        if not as_json:
-            terminal.print(f"{spec} is ready.")
-    if as_json:
-        terminal.print_json({"pulled": specs})
+    terminal.report({"pulled": specs}, "\n".join(f"{spec} is ready." for spec in specs))
 
 
 def list_stored(terminal: Terminal, as_json: JsonFlag = False) -> None:

@@ -3,39 +3,33 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tercel import guards
-from tercel.agent import Agent
-from tercel.errors import TercelConfigError
+from tercel.agent import Agent, as_agent
+from tercel.errors import TercelConfigError, TercelError
 from tercel.routing import Router
-from tercel.tools import Registry, Tool, load_tools
+from tercel.tools import Registry, Tool, describe_exception, load_tools, run_module
 
 if TYPE_CHECKING:
     from tercel.memory import Memory
 
 ToolFiles = Annotated[
     list[Path] | None,
-    typer.Option(
-        "--tools",
-        "-t",
-        metavar="FILE",
-        help="A .py file of functions or a .json file of schemas. May be repeated.",
-    ),
+    typer.Option("--tools", "-t", metavar="FILE", help="A .py or .json file. May be repeated."),
 ]
 McpFiles = Annotated[
     list[Path] | None,
-    typer.Option(
-        "--mcp",
-        metavar="CONFIG.json",
-        help="An mcpServers file, whose servers' tools are offered too. May be repeated.",
-    ),
+    typer.Option("--mcp", metavar="CONFIG.json", help="An mcpServers file. May be repeated."),
 ]
 ModelSpec = Annotated[
     str | None,
@@ -47,21 +41,12 @@ ModelSpec = Annotated[
         "openai:NAME@URL or replay:FILE. By default TERCEL_MODEL, or else the default model.",
     ),
 ]
-Steps = Annotated[
-    int | None,
-    typer.Option(
-        "--steps",
-        min=1,
-        metavar="N",
-        help="1, the default, prints the results of the calls. More lets the model go on.",
-    ),
-]
-Explain = Annotated[
-    bool,
-    typer.Option("--explain", help="Show the shortlist, the odds and the source of each value."),
+AgentSpec = Annotated[
+    str | None, typer.Option(metavar="MODULE:NAME", help="Your own Agent, or native Atom.")
 ]
 Ask = Annotated[bool, typer.Option("--ask", help="Ask before each call that has side effects.")]
-Trace = Annotated[bool, typer.Option("--trace", help="Show what took how long, as a tree.")]
+
+_AGENT_FORM = "write --agent MODULE:NAME or --agent FILE.py:NAME."
 
 
 @dataclass(frozen=True)
@@ -99,12 +84,75 @@ class RouterOptions:
     def router(self) -> Router:
         return Router(**self.given)
 
-    def agent(
-        self, tools: Registry, steps: int = 1, *, ask: bool = False, memory: Memory | None = None
-    ) -> Agent:
-        require_runnable(tools)
-        asking = [guards.ask()] if ask else []
-        return Agent(tools, max_steps=steps, memory=memory, call_orbitals=asking, **self.given)
+
+@dataclass(frozen=True)
+class AgentOptions:
+    tools: ToolFiles = None
+    mcp: McpFiles = None
+    agent: AgentSpec = None
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Steps of calls in a turn: by default 1, and for serve 4."
+        ),
+    ] = None
+    ask: Ask = False
+
+    def check(self, *others: object) -> None:
+        """Refuse, beside `--agent`, these options and any `others` that would build an agent."""
+        if self.agent is not None and any((self.tools, self.mcp, self.steps, self.ask, *others)):
+            raise TercelConfigError(
+                "--agent brings its own tools, model and settings.",
+                hint="set them where the agent is made, or leave --agent out.",
+            )
+
+    @contextmanager
+    def open(
+        self, options: RouterOptions, steps: int = 1, memory: Memory | None = None
+    ) -> Iterator[Agent]:
+        """The user's own agent, or one made from the options. `steps` is the default."""
+        if self.agent is not None:
+            yield as_agent(load_named(self.agent), f'"{self.agent}" is')
+            return
+        with open_registry(self.tools, self.mcp) as tools:
+            yield Agent(
+                require_runnable(Registry([*tools, *memory.tools()]) if memory else tools),
+                max_steps=self.steps or steps,
+                memory=memory,
+                call_orbitals=[guards.ask()] if self.ask else [],
+                **options.given,
+            )
+
+
+@dataclass(frozen=True)
+class TurnOptions(AgentOptions):
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show the shortlist, and the source of each value.")
+    ] = False
+    trace: Annotated[bool, typer.Option("--trace", help="Show what took how long.")] = False
+
+
+def load_named(spec: str) -> Any:
+    """Whatever `spec` names."""
+    source, _, name = spec.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")):
+        raise TercelConfigError(f'"{spec}" does not name an agent.', hint=_AGENT_FORM)
+    try:
+        if source.endswith(".py"):
+            file = Path(source).expanduser()
+            module = run_module(file, file.read_bytes())
+        else:
+            sys.path.insert(0, str(Path.cwd()))
+            module = import_module(source)
+    except TercelError:
+        raise
+    except (Exception, SystemExit) as error:
+        message = f'cannot import "{source}": {describe_exception(error)}.'
+        raise TercelConfigError(message, hint=_AGENT_FORM) from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError as error:
+        raise TercelConfigError(f'"{source}" has no "{name}".', hint=_AGENT_FORM) from error
 
 
 def load_registry(files: Iterable[Path] | None) -> Registry:
@@ -129,12 +177,11 @@ def open_registry(files: Iterable[Path] | None, configs: list[Path] | None) -> I
         yield Registry([*own, *remote])
 
 
-def require_runnable(tools: Registry) -> None:
-    for tool in tools:
-        if reason := why_not_runnable(tool):
-            raise TercelConfigError(
-                reason, hint='"tercel run --dry-run" shows the calls without running them.'
-            )
+def require_runnable(tools: Registry) -> Registry:
+    for reason in filter(None, map(why_not_runnable, tools)):
+        hint = '"tercel run --dry-run" shows the calls without running them.'
+        raise TercelConfigError(reason, hint=hint)
+    return tools
 
 
 def why_not_runnable(tool: Tool) -> str | None:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -22,36 +22,16 @@ from tercel.agent import (
     CallStarted,
     RunFinished,
     Status,
-    Steps,
     after_calls,
 )
 from tercel.cli._conversation import Conversation, Events
+from tercel.cli._options import TurnOptions
 from tercel.cli._terminal import Terminal
-from tercel.client import require_id
 from tercel.errors import CallError, ErrorInfo, TercelConfigError
 from tercel.evals import as_local, is_cut_answer, read_call, read_usage
-from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage, as_messages
+from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import format_call
 from tercel.tools import Registry, execute, render_result
-
-
-@dataclass
-class Session:
-    """What the turns of one conversation share.
-
-    Attributes:
-        tools: those that run in this process.
-        id: `None` until the daemon has stored something.
-        position: that of the last turn, if it is stored.
-    """
-
-    client: sdk.HawkClient
-    tools: Registry
-    steps: int
-    ask: bool
-    instructions: str | None
-    id: str | None = None
-    position: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +44,36 @@ class RemoteResult(AgentResult):
         return super().to_dict() | {"session_id": self.session_id, "guards": guards}
 
 
-class RemoteTurn:
-    """A turn through all its replies: those that hand over calls, and those that pause."""
+class RemoteConversation(Conversation):
+    """`tools` run in this process. With a `session_id`, its waiting question is put again."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(
+        self,
+        terminal: Terminal,
+        options: TurnOptions,
+        client: sdk.HawkClient,
+        tools: Registry,
+        instructions: str | None,
+        session_id: str | None,
+    ) -> None:
+        super().__init__(terminal, options, options.steps or 1)
+        self._client, self._tools, self._instructions = client, tools, instructions
+        self._begin_turn()
+        if session_id is None:
+            return
+        try:
+            self.session_id = client.session(sdk.require_id("--session", session_id)).id
+        except sdk.NotFoundError:
+            message = f'the daemon has no session "{session_id}".'
+            raise TercelConfigError(message, hint="leave out --session to start one.") from None
+        for approval in client.approvals(session_id):
+            self.paused = _as_paused(approval.id, approval.calls)
+            for call in approval.calls:
+                terminal.note(f"Approve {format_call(read_call(call))}? ({call.reason})", "yellow")
+
+    def _begin_turn(self) -> None:
+        """A turn lasts through all its replies: those that hand over calls, or pause."""
         self._reply = sdk.ChatResponse()
-        self._usage = Usage()
         self._calls: dict[str, CallResult] = {}
         self._unconfirmed: dict[str, CallResult] = {}
         self._decisions = 0
@@ -78,20 +81,31 @@ class RemoteTurn:
         # Set once calls that ran here have used up the steps: where in `_calls` that step starts.
         self._last_step: int | None = None
 
-    def begin(self, request: str) -> Steps:
+    def _mark(self, correction: str | None) -> list[ToolCall]:
+        if self.session_id is None or (position := self._reply.position) is None:
+            raise TercelConfigError("the last turn failed, so it cannot be marked.")
+        calls = self._client.mark(self.session_id, position, correction, tools=self._tools)
+        return list(map(read_call, calls))
+
+    def _start(self, request: str) -> Events:
+        self._begin_turn()
         return self._events(lambda: self._send(request))
 
-    def resume(self, approval_id: str, approved: bool) -> Steps:
-        client = self._session.client
-        return self._events(lambda: client.answer_approval_stream(approval_id, approved))
+    def _resume(self, paused: dict[str, Any], approved: bool) -> Events:
+        answer = self._client.answer_approval_stream
+        return self._events(lambda: answer(paused["approval_id"], approved))
 
-    def _events(self, open_stream: Callable[[], sdk.StreamReader]) -> Steps:
-        started, self._usage, self._session.position = time.perf_counter(), Usage(), None
+    def _events(self, open_stream: Callable[[], sdk.StreamReader]) -> Events:
+        started, self._usage = time.perf_counter(), Usage()
         try:
-            result = yield from self._follow(open_stream())
+            reply = yield from self._read(open_stream())
+            while reply.tool_calls:
+                results = yield from self._run(reply.tool_calls)
+                reply = yield from self._read(self._send(results=results))
+            result = self._ending(reply)
         except sdk.HawkAPIError as error:
             result = self._failed(error)
-        result = RemoteResult(
+        whole = RemoteResult(
             result.status,
             result.text,
             calls=[*self._calls.values(), *self._unconfirmed.values()],
@@ -99,36 +113,26 @@ class RemoteTurn:
             confidence=self._reply.confidence,
             usage=replace(self._usage, latency_ms=(time.perf_counter() - started) * 1000),
             paused=result.paused,
-            session_id=self._session.id,
+            session_id=self.session_id,
             guards=self._reply.guards,
         )
-        yield RunFinished(result)
-        return result
-
-    def _follow(self, stream: sdk.StreamReader) -> Steps:
-        client = self._session.client
-        while True:
-            reply = yield from self._read(stream)
-            if reply.tool_calls:
-                stream = self._send(results=(yield from self._run(reply.tool_calls)))
-            elif reply.approval_id:
-                waiting = client.approvals(reply.session_id)
-                calls = [c for one in waiting if one.id == reply.approval_id for c in one.calls]
-                paused = as_paused(reply.approval_id, calls)
-                return AgentResult("approval", reply.response, paused=paused)
-            else:
-                return self._last_results() or _ending(reply)
+        if self.terminal.json:
+            with suppress(sdk.HawkAPIError):  # The turn's own outcome matters more.
+                memory = sdk.MemoryConfig(session_id=self.session_id)
+                history = sdk.RemoteAgent(self._client, memory=memory).history()
+                whole = replace(whole, messages=list(map(_read_message, history)))
+        yield RunFinished(whole)
+        return whole
 
     def _send(self, prompt: str = "", results: Sequence[sdk.ToolResult] = ()) -> sdk.StreamReader:
-        session = self._session
-        return session.client.chat_stream(
+        return self._client.chat_stream(
             prompt,
-            session_id=session.id,
-            system_prompt=session.instructions,
-            autonomy="supervised" if session.ask else None,
+            session_id=self.session_id,
+            system_prompt=self._instructions,
+            autonomy="supervised" if self.options.ask else None,
             # The daemon does not count the steps whose calls run here.
-            max_turns=max(session.steps - len(self._steps_here), 1),
-            tools=session.tools,
+            max_turns=max(self.steps - len(self._steps_here), 1),
+            tools=self._tools,
             tool_results=results,
             # It always lets the model read their results, so the most we can do is bar more calls.
             tool_choice=None if self._last_step is None else "none",
@@ -136,12 +140,11 @@ class RemoteTurn:
 
     def _read(self, stream: sdk.StreamReader) -> Generator[AgentEvent, None, sdk.ChatResponse]:
         """Closing this drops the connection, which cancels the daemon's work."""
-        session = self._session
         with stream:
             try:
                 for event in stream.events():
                     if event.call or event.event == "done":  # Sooner, the session may never be.
-                        session.id = stream.session_id
+                        self.session_id = stream.session_id
                     if isinstance(event.call, sdk.CallRecord):
                         yield CallFinished(self._record(event.call))
                     elif event.call:
@@ -151,10 +154,9 @@ class RemoteTurn:
                         yield TextDelta(event.text)
             except sdk.StreamError as error:
                 if is_cut_answer(error):
-                    session.id = stream.session_id
+                    self.session_id = stream.session_id
                 raise
             reply = self._reply = stream.collect()
-        session.position = reply.position
         for call in reply.calls:  # A reply that is fetched again comes without its events.
             if call.id not in self._calls:
                 self._record(call)
@@ -165,18 +167,18 @@ class RemoteTurn:
     def _run(
         self, calls: Sequence[sdk.ToolCall]
     ) -> Generator[AgentEvent, None, list[sdk.ToolResult]]:
-        session, results, step = self._session, [], list[CallResult]()
+        results, step = [], list[CallResult]()
         self._steps_here.add(self._decisions)
-        if self._decisions >= session.steps and self._last_step is None:
-            self._last_step = len(self._calls) if session.steps > 1 else 0
+        if self._decisions >= self.steps and self._last_step is None:
+            self._last_step = len(self._calls) if self.steps > 1 else 0
         for call in map(read_call, calls):
             yield CallStarted(call)
             try:
-                tool = session.tools.get(call.name)
+                tool = self._tools.get(call.name)
             except CallError as unknown:  # The turn was begun by a client with other tools.
                 made = CallResult(call.name, call.arguments, call.id, error=unknown.info)
             else:
-                with effects_of(self._session.client):
+                with effects_of(self._client):
                     made = execute(tool, call, after=step)
             self._unconfirmed[call.id] = made
             step.append(made)
@@ -187,10 +189,10 @@ class RemoteTurn:
 
     def _record(self, record: sdk.CallRecord) -> CallResult:
         """A result from here went out as text, cut. It is kept whole unless a guard changed it."""
-        call = _read_result(record)
-        if (made := self._unconfirmed.pop(call.id, None)) and (
-            render_result(call, None) == _sent(made)
-        ):
+        fields: dict[str, Any] = dict(record, error=_read_error(record.error))
+        call = CallResult(**fields)
+        made = self._unconfirmed.pop(call.id, None)
+        if made and render_result(call, None) == _sent(made):
             call = made
         self._calls[call.id] = call
         return call
@@ -214,17 +216,21 @@ class RemoteTurn:
             text = failure.text
         return AgentResult("error", text, error=error.info)
 
+    def _ending(self, reply: sdk.ChatResponse) -> AgentResult:
+        if name := reply.approval_id:
+            waiting = self._client.approvals(reply.session_id)
+            calls = [call for one in waiting if one.id == name for call in one.calls]
+            return AgentResult("approval", reply.response, paused=_as_paused(name, calls))
+        text, error = reply.response, _read_error(reply.error)
+        if error:  # Its message ends the response, and here it belongs on stderr.
+            text = text.removesuffix(error.message).removesuffix("\n")
+        status = cast("Status", reply.status or "final")
+        return self._last_results() or AgentResult(status, text, error=error)
 
-def as_paused(approval_id: str, calls: Sequence[sdk.PendingCall]) -> dict[str, Any]:
+
+def _as_paused(approval_id: str, calls: Sequence[sdk.PendingCall]) -> dict[str, Any]:
     """A result's `paused`. The run itself stays in the daemon."""
     return {"approval_id": approval_id, "pending": [call.model_dump() for call in calls]}
-
-
-def _ending(reply: sdk.ChatResponse) -> AgentResult:
-    text, error = reply.response, _read_error(reply.error)
-    if error:  # Its message ends the response, and here it belongs on stderr.
-        text = text.removesuffix(error.message).removesuffix("\n")
-    return AgentResult(cast("Status", reply.status or "final"), text, error=error)
 
 
 def _sent(made: CallResult) -> str:
@@ -235,85 +241,7 @@ def _read_error(failure: sdk.CallFailure | None) -> ErrorInfo | None:
     return ErrorInfo(**failure.model_dump()) if failure else None
 
 
-def _read_result(record: sdk.CallRecord) -> CallResult:
-    error = _read_error(record.error)
-    return CallResult(
-        record.name,
-        record.arguments,
-        record.id,
-        result=record.result,
-        error=error,
-        latency_ms=record.latency_ms,
-    )
-
-
-class RemoteConversation(Conversation):
-    def __init__(self, terminal: Terminal, session: Session) -> None:
-        super().__init__(terminal, session.steps)
-        self._session = session
-        self._turn = RemoteTurn(session)
-
-    @property
-    def session_id(self) -> str | None:
-        return self._session.id
-
-    def go_on_with(self, session_id: str) -> None:
-        """Take up a stored session, and put again the question that it waits on."""
-        session = self._session
-        session.id = require_id("--session", session_id)
-        try:
-            session.client.session(session_id)
-        except sdk.NotFoundError:
-            raise TercelConfigError(
-                f'the daemon has no session "{session_id}".',
-                hint="leave out --session to start one.",
-            ) from None
-        for approval in session.client.approvals(session_id):
-            self._paused = as_paused(approval.id, approval.calls)
-            for call in approval.calls:
-                question = f"Approve {format_call(read_call(call))}? ({call.reason})"
-                self.terminal.note(question, "yellow")
-
-    def forget(self) -> None:
-        super().forget()
-        self._session.id = None
-
-    def _mark(self, correction: str | None) -> list[ToolCall]:
-        session = self._session
-        if session.id is None or session.position is None:
-            raise TercelConfigError("the last turn failed, so it cannot be marked.")
-        calls = session.client.mark(session.id, session.position, correction, tools=session.tools)
-        return list(map(read_call, calls))
-
-    def _start(self, request: str) -> Events:
-        self._turn = RemoteTurn(self._session)
-        return self._with_history(self._turn.begin(request))
-
-    def _resume(self, paused: dict[str, Any], approved: bool) -> Events:
-        return self._with_history(self._turn.resume(paused["approval_id"], approved))
-
-    def _with_history(self, events: Steps) -> Generator[AgentEvent, None, None]:
-        """Fetch the result's `messages`, if they are to be printed."""
-        with closing(events):
-            for event in events:
-                shown = event
-                if isinstance(event, RunFinished) and self.terminal.json:
-                    with suppress(sdk.HawkAPIError):  # The turn's own outcome matters more.
-                        shown = RunFinished(replace(event.result, messages=self._history()))
-                yield shown
-
-    def _history(self) -> list[Message]:
-        memory = sdk.MemoryConfig(session_id=self._session.id)
-        return _read_messages(sdk.RemoteAgent(self._session.client, memory=memory).history())
-
-
-def _read_messages(stored: Iterable[sdk.Message]) -> list[Message]:
-    return as_messages(
-        {
-            "role": message.role,
-            "content": message.content,
-            "tool_calls": [call.model_dump() for call in message.tool_use or ()],
-            "tool_call_id": message.tool_results[0].tool_use_id if message.tool_results else None,
-        }
-        for message in stored
-    )
+def _read_message(message: sdk.Message) -> Message:
+    calls = tuple(map(read_call, message.tool_use or ()))
+    call_id = message.tool_results[0].tool_use_id if message.tool_results else None
+    return Message(cast("Any", message.role), message.content, calls=calls, call_id=call_id)

@@ -1,31 +1,51 @@
-"""`tercel run`: one request."""
+"""`tercel run`, which takes one request, and `tercel chat`, which takes one a line.
+
+They are answered by an agent made from the options, by the user's own, or by a daemon.
+"""
 
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
+import traceback
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from tercel.agent import Refusal
+from tercel._runtime import drain
+from tercel.agent import Agent, AgentResult, Progress, Refusal, Steering, open_run
 from tercel.cli._command import BLOCKED, JsonFlag
-from tercel.cli._conversation import APPROVAL_PROMPT, Conversation, read_answer
+from tercel.cli._conversation import (
+    Conversation,
+    LocalConversation,
+    show_explanations,
+    showing_trace,
+)
 from tercel.cli._daemon import DaemonOptions
-from tercel.cli._display import show_explanations, showing_trace
-from tercel.cli._options import RouterOptions
-from tercel.cli._setup import Setup, TurnOptions
-from tercel.cli._streams import read_stdin
+from tercel.cli._main import Terminated
+from tercel.cli._options import RouterOptions, TurnOptions, open_registry, require_runnable
+from tercel.cli._streams import read_stdin, read_stdin_lines
 from tercel.cli._terminal import Terminal
-from tercel.errors import ErrorInfo, TercelConfigError
+from tercel.errors import ErrorInfo, TercelConfigError, TercelError
+from tercel.messages import Message
 from tercel.routing import CUT_ANSWER, Decision, format_call
 
+_APPROVAL_PROMPT = "[y/N] "
+_ANSWERS = {"y": True, "yes": True, "n": False, "no": False, "": False}
 _UNANSWERED = ErrorInfo(
     "E_APPROVAL",
     "a call needs approval, and there is no terminal to ask at.",
     'run it at a terminal, or pipe the request and then "y" into "tercel chat".',
 )
+_LEAVING = f"{'Ctrl-Z and Enter' if sys.platform == 'win32' else 'Ctrl-D'} or /exit leaves."
+_WRONG = '/wrong name(city="Oslo") or /wrong none'
+_HELP = (
+    f"/right saves the last decision as a case, and {_WRONG} corrects it.\n"
+    f"/clear forgets the conversation, Ctrl-C stops a turn, and {_LEAVING}"
+)
+_TOO_LONG = ("E_CONTEXT_OVERFLOW", "E_LIMIT")
 
 
 def run(
@@ -33,57 +53,137 @@ def run(
     terminal: Terminal,
     text: Annotated[
         str | None,
-        typer.Argument(
-            metavar="TEXT", help='The request, in quotes. Without it, or as "-", stdin.'
-        ),
+        typer.Argument(metavar="TEXT", help='The request. Without it, or as "-", stdin.'),
     ] = None,
     turn: TurnOptions,
     options: RouterOptions,
     remote: DaemonOptions,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the calls, and run none of them.")
+        bool, typer.Option("--dry-run", help="Print the calls, and run none.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn one request into calls, and run them."""
-    setup = Setup(turn, options, remote)
+    _check(turn, options, remote)
     request = _read_request(text)
     if dry_run:
         with showing_trace(terminal, turn.trace):
-            decision = setup.decide(request)
+            decision = _decide(request, turn, options, remote)
         if turn.explain and not terminal.json:
             show_explanations(terminal, [decision.explanation], decision.confidence)
-        error, was_blocked = _show_decision(terminal, decision), isinstance(decision, Refusal)
-    else:
-        with setup.conversation(terminal) as conversation:
-            error = _take_turn(conversation, request)
-        was_blocked = conversation.was_blocked
-    if error:
-        raise typer.Exit(1)
-    if was_blocked:
-        raise typer.Exit(BLOCKED)
+        _exit(_show_decision(terminal, decision), isinstance(decision, Refusal))
+    with _conversation(terminal, turn, options, remote) as conversation:
+        result = conversation.say(request)
+        while conversation.paused and sys.stdin.isatty() and not terminal.json:
+            terminal.note(_APPROVAL_PROMPT, "yellow")  # `input` would put it among the results.
+            result = conversation.answer(_ANSWERS.get(sys.stdin.readline().strip().lower(), False))
+        if conversation.paused and not terminal.json:
+            terminal.fail(_UNANSWERED)
+    _exit(result.error or conversation.paused, conversation.was_blocked)
 
 
-def _take_turn(conversation: Conversation, request: str) -> ErrorInfo | None:
-    terminal, result = conversation.terminal, conversation.say(request)
-    while conversation.is_paused:
-        if terminal.json or not sys.stdin.isatty():
-            if not terminal.json:
-                terminal.fail(_UNANSWERED)
-            return _UNANSWERED
-        terminal.note(APPROVAL_PROMPT, "yellow")  # `input` would put it among the results.
-        result = conversation.answer(read_answer(sys.stdin.readline()) is True)
-    return result.error
+def chat(
+    *,
+    terminal: Terminal,
+    turn: TurnOptions,
+    options: RouterOptions,
+    remote: DaemonOptions,
+    session: Annotated[
+        str | None, typer.Option(metavar="ID", help="Go on with a session that the daemon stores.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Hold a conversation, one request a line.
+
+    /right and /wrong mark a decision, /clear forgets the conversation, and /exit leaves.
+    """
+    _check(turn, options, remote)
+    if session is not None and not remote.is_wanted:
+        message = "--session needs a daemon, which is what stores sessions."
+        raise TercelConfigError(message, code="E_USAGE", hint="add --daemon.")
+    with _conversation(terminal, turn, options, remote, session) as conversation:
+        try:
+            _converse(conversation)
+        finally:
+            if conversation.session_id:
+                terminal.note(f"To go on from here, add --session {conversation.session_id}")
+
+
+def _check(turn: TurnOptions, options: RouterOptions, remote: DaemonOptions) -> None:
+    """Refuse options that do not go together, before any user's code has run."""
+    if remote.is_wanted:
+        remote.check(options, agent=turn.agent, explain=turn.explain, trace=turn.trace)
+    turn.check(options.given)
+
+
+def _exit(failure: object, was_blocked: bool) -> NoReturn:
+    raise typer.Exit(1 if failure else BLOCKED if was_blocked else 0)
+
+
+@contextmanager
+def _conversation(
+    terminal: Terminal,
+    turn: TurnOptions,
+    options: RouterOptions,
+    remote: DaemonOptions,
+    session_id: str | None = None,
+) -> Iterator[Conversation]:
+    if not remote.is_wanted:
+        with turn.open(options) as agent:
+            require_runnable(agent.tools)
+            yield LocalConversation(terminal, turn, agent)
+        return
+    from tercel.cli._remote import RemoteConversation
+
+    with remote.connect() as client, open_registry(turn.tools, turn.mcp) as tools:
+        require_runnable(tools)
+        yield RemoteConversation(terminal, turn, client, tools, options.instructions, session_id)
+
+
+def _decide(
+    request: str, turn: TurnOptions, options: RouterOptions, remote: DaemonOptions
+) -> Decision:
+    chain = (turn.steps or 1) > 1
+    if turn.agent is not None:
+        with turn.open(options) as agent:
+            return _decide_guarded(agent, request)
+    if not remote.is_wanted:
+        with open_registry(turn.tools, turn.mcp) as tools:
+            return options.router().decide(request, tools, chain=chain)
+    from tercel.evals import RemoteRouter
+
+    with remote.connect() as client, open_registry(turn.tools, turn.mcp) as tools:
+        router = RemoteRouter(client, options.instructions)
+        return router.decide([Message("user", request)], tools or None, chain=chain)
+
+
+def _decide_guarded(agent: Agent, request: str) -> Decision:
+    """The first step's decision. As in a daemon's dry run, input and output orbitals apply."""
+    progress = Progress([])
+    run = open_run(agent, progress, {})
+    run.steering = Steering(dry=True)
+    result = drain(run.begin(request))
+    if (error := result.error) and error != CUT_ANSWER:
+        raise TercelError(error.message, code=error.code, hint=error.hint)
+    kind = Refusal if result.status == "blocked" else Decision
+    return kind(
+        "calls" if progress.handed else "clarify" if result.status == "clarify" else "answer",
+        tuple(progress.handed),
+        text=result.text,
+        confidence=result.confidence,
+        usage=result.usage,
+        truncated=error is not None,
+        explanation=next(iter(result.explanations), None),
+        replies=tuple(result.replies),
+    )
 
 
 def _read_request(text: str | None) -> str:
     if text == "-" or (text is None and not sys.stdin.isatty()):
         text = read_stdin()
     if not text or not text.strip():
-        raise TercelConfigError(
-            "the request is empty.",
-            hint='write tercel run "your request" --tools FILE.py, or pipe the request in.',
-        )
+        hint = 'write tercel run "your request" --tools FILE.py, or pipe the request in.'
+        raise TercelConfigError("the request is empty.", hint=hint)
     with suppress(UnicodeError):  # Under an ASCII locale, a UTF-8 argument arrives as escapes.
         text = text.encode(errors="surrogateescape").decode()
     return text.strip()
@@ -99,3 +199,87 @@ def _show_decision(terminal: Terminal, decision: Decision) -> ErrorInfo | None:
     if error:
         terminal.fail(error)
     return error
+
+
+def _converse(conversation: Conversation) -> None:
+    terminal = conversation.terminal
+    typed, has_failed = sys.stdin.isatty(), False
+    if typed:
+        terminal.note(_HELP)
+        conversation.prepare()
+    with closing(_typed_lines(conversation) if typed else read_stdin_lines()) as lines:
+        for line in map(str.strip, lines):
+            if line in ("/exit", "/quit"):
+                break
+            if line.partition(" ")[0] in ("/right", "/wrong"):
+                has_failed |= not _mark(conversation, line)
+                continue
+            try:
+                result = _hear(conversation, line)
+            except KeyboardInterrupt as stop:
+                # Whoever stops a script does not want the rest of it run.
+                if not typed or isinstance(stop, Terminated) or _cut_an_import(stop):
+                    raise
+                terminal.note("Stopped.")
+                continue
+            if result and result.error:
+                has_failed = True
+                if result.error.code in _TOO_LONG and len(result.messages) > 1:
+                    terminal.note("Type /clear to forget the conversation and go on.", "yellow")
+    if not typed:
+        _exit(has_failed or conversation.paused, conversation.was_blocked)
+
+
+def _cut_an_import(stop: KeyboardInterrupt) -> bool:
+    """A package such as numpy cannot be imported again after that, so no later turn would work."""
+    frames = traceback.walk_tb(stop.__traceback__)
+    return any(frame.f_code.co_name == "<module>" for frame, _ in frames)
+
+
+def _mark(conversation: Conversation, line: str) -> bool:
+    command, _, correction = line.partition(" ")
+    try:
+        if (command == "/wrong") != bool(correction):
+            raise TercelConfigError(f"write /right alone, {_WRONG}.", code="E_USAGE")
+        conversation.mark(correction or None)
+    except TercelError as error:
+        conversation.terminal.fail(error.info)
+        return False
+    return True
+
+
+def _hear(conversation: Conversation, line: str) -> AgentResult | None:
+    terminal = conversation.terminal
+    if conversation.paused and (approved := _ANSWERS.get(line.lower())) is not None:
+        return conversation.answer(approved)
+    if line == "/clear":
+        conversation.forget()
+        terminal.note("The conversation is forgotten.")
+    elif line == "/help":
+        terminal.note(_HELP)
+    elif line:
+        if conversation.paused:
+            terminal.note("Not approved; taking that as a new request.", "yellow")
+        return conversation.say(line)
+    return None
+
+
+def _typed_lines(conversation: Conversation) -> Generator[str, None, None]:
+    terminal = conversation.terminal
+    with suppress(ImportError):
+        import readline  # noqa: F401 - importing it gives `input` editing and recall
+
+    while True:
+        try:
+            with terminal.prompting():
+                line = input(_APPROVAL_PROMPT if conversation.paused else ">>> ")
+            yield line
+        except Terminated:
+            raise
+        except KeyboardInterrupt:
+            terminal.note(f"\n{_LEAVING}")
+        except UnicodeError:
+            terminal.note("That line is not in this terminal's encoding.", "yellow")
+        except EOFError:
+            terminal.note("")
+            return

@@ -9,11 +9,9 @@ from urllib.parse import quote
 
 import typer
 
-from tercel.cli._command import unless_blank
-from tercel.cli._options import Ask, McpFiles, RouterOptions, ToolFiles, open_registry
-from tercel.cli._own_agent import load_named, refuse_settings
+from tercel.cli._memory import DatabaseUrl
+from tercel.cli._options import AgentOptions, RouterOptions
 from tercel.cli._terminal import Terminal
-from tercel.tools import Registry
 
 _STEPS = 4
 
@@ -21,16 +19,8 @@ _STEPS = 4
 def serve(
     *,
     terminal: Terminal,
-    tools: ToolFiles = None,
-    mcp: McpFiles = None,
-    agent: Annotated[
-        str | None, typer.Option(metavar="MODULE:NAME", help="Serve this Agent, or native Atom.")
-    ] = None,
+    built: AgentOptions,
     options: RouterOptions,
-    steps: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Steps of calls in a turn; 4 by default.")
-    ] = None,
-    ask: Ask = False,
     memory: Annotated[
         bool, typer.Option("--memory", help="Let the agent remember, recall and forget facts.")
     ] = False,
@@ -38,15 +28,7 @@ def serve(
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")
     ] = 4590,
-    db: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL",
-            envvar="TERCEL_DB",
-            callback=unless_blank,
-            help="A PostgreSQL URL or a SQLite file; by default one in your data folder.",
-        ),
-    ] = None,
+    db: DatabaseUrl = None,
     api_key: Annotated[
         str | None,
         typer.Option(metavar="KEY", help="By default HAWK_DAEMON_API_KEY, or else a new one."),
@@ -69,26 +51,18 @@ def serve(
     ] = 30,
 ) -> None:
     """Keep the model warm, and serve an agent over HTTP."""
-    if agent:
-        refuse_settings(tools, mcp, steps, ask, memory, options != RouterOptions())
+    built.check(memory, options.given)
     from tercel.daemon import create_app, listen, run
     from tercel.memory import Memory
     from tercel.storage import Database
 
     if api_key is None and not no_key:
         api_key = os.environ.get("HAWK_DAEMON_API_KEY", "").strip() or None
-    with (
-        listen(host, port, keyless=no_key) as listener,
-        open_registry(tools, mcp) as registry,
-        ExitStack() as cleanup,
-    ):
+    with listen(host, port, keyless=no_key) as listener, ExitStack() as cleanup:
         database = cleanup.enter_context(Database(db)) if memory else db
         facts = Memory(database) if memory else None
-        offered = Registry([*registry, *facts.tools()]) if facts else registry
         app = create_app(
-            load_named(agent)
-            if agent
-            else options.agent(offered, steps or _STEPS, ask=ask, memory=facts),
+            cleanup.enter_context(built.open(options, _STEPS, facts)),
             database=database,
             api_key=api_key,
             keyless=no_key,

@@ -38,12 +38,13 @@ class Terminal:
 
     Attributes:
         json: `--json` was given, so stdout is to hold nothing but JSON.
+        stdout: the stream of results itself, for a command that speaks a protocol on it.
     """
 
     def __init__(self, cleanup: ExitStack, *, json: bool = False) -> None:
         self.json = json
         self._cleanup = cleanup
-        self._out: TextIO = sys.stdout
+        self.stdout: TextIO = sys.stdout
         self._err: TextIO = sys.stderr
         self._line_is_open = False
         self._status_width = 0
@@ -52,20 +53,22 @@ class Terminal:
     def begin(self, *, json: bool) -> None:
         """Take stdout for results alone, and show tercel's log, before any user's code runs."""
         self.json = json
-        self._out = self._cleanup.enter_context(guard_stdout())
-        self._cleanup.enter_context(_showing_log(self))
-
-    @property
-    def stdout(self) -> TextIO:
-        """The stream of results itself, for a command that speaks a protocol on it."""
-        return self._out
+        self.stdout = self._cleanup.enter_context(guard_stdout())
+        logger, handler = logging.getLogger("tercel"), _LogHandler(self)
+        self._cleanup.callback(logger.setLevel, logger.level)
+        self._cleanup.callback(setattr, logger, "propagate", logger.propagate)
+        self._cleanup.callback(logger.removeHandler, handler)
+        debug = os.environ.get("TERCEL_DEBUG", "").strip() not in ("", "0")
+        logger.setLevel(logging.DEBUG if debug else logging.INFO)
+        logger.propagate = False  # A tools file that sets up logging would show each line twice.
+        logger.addHandler(handler)
 
     def write(self, text: str, style: str = "") -> None:
         """Add to the current line of results."""
         if text:
             self.clear_status()
             self._line_is_open = not text.endswith("\n")
-            self._emit(_styled(text, style, self._out))
+            self._emit(_styled(text, style, self.stdout))
 
     def end_line(self) -> None:
         if self._line_is_open:
@@ -80,6 +83,10 @@ class Terminal:
         """Write `value` as one line of ASCII, which survives any console's encoding."""
         self.print(json.dumps(jsonable(value)))
 
+    def report(self, value: object, text: str) -> None:
+        """Write `text`, or with `--json` `value`."""
+        self.print(json.dumps(jsonable(value)) if self.json else text)
+
     def print_table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """Write aligned columns. A row is never wrapped, so it can be copied or searched."""
         from rich.table import Table
@@ -92,7 +99,7 @@ class Terminal:
             table.add_row(*(Text(printable(cell)) for cell in row))
         self.end_line()
         self.clear_status()
-        lines = _render(table, self._out).splitlines()
+        lines = _render(table, self.stdout).splitlines()
         self._emit("".join(f"{line.rstrip()}\n" for line in lines))
 
     def note(self, text: str, style: str = "dim") -> None:
@@ -138,8 +145,8 @@ class Terminal:
 
     def _emit(self, text: str) -> None:
         try:
-            self._out.write(text)
-            self._out.flush()
+            self.stdout.write(text)
+            self.stdout.flush()
         except OSError as error:
             if error.errno == errno.EINVAL:  # How Windows reports a pipe whose reader has left.
                 raise BrokenPipeError from error
@@ -193,19 +200,3 @@ class _LogHandler(logging.Handler):
             self._terminal.status(record.getMessage())
         else:
             self._terminal.note(self.format(record))
-
-
-@contextmanager
-def _showing_log(terminal: Terminal) -> Iterator[None]:
-    logger, handler = logging.getLogger("tercel"), _LogHandler(terminal)
-    level, propagate = logger.level, logger.propagate
-    debug = os.environ.get("TERCEL_DEBUG", "").strip() not in ("", "0")
-    logger.setLevel(logging.DEBUG if debug else logging.INFO)
-    logger.propagate = False  # A tools file that sets up logging would show each line twice.
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate

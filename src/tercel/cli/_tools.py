@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -12,27 +11,32 @@ import typer
 
 from tercel.backends import Backend, EmbeddedBackend
 from tercel.cli._command import JsonFlag
-from tercel.cli._options import (
-    McpFiles,
-    ModelSpec,
-    RouterOptions,
-    ToolFiles,
-    open_registry,
-    why_not_runnable,
-)
+from tercel.cli._options import McpFiles, ModelSpec, ToolFiles, open_registry, why_not_runnable
 from tercel.cli._terminal import Terminal
 from tercel.errors import BackendError, ModelLoadError, TercelConfigError
 from tercel.models import Encoder, default_encoder
-from tercel.routing import SHOW_ALL
+from tercel.routing import SHOW_ALL, Router
 from tercel.tools import Tool
 
 _BYTES_PER_TOKEN = 3.5
-_USUAL_WINDOW_TOKENS = 4096
+_SERVER_TOKENS = 4096
 
 _ALIKE_COSINE = 0.85
 _LONG_TOOL_TOKENS = 200
 _MANY_PARAMETERS = 8
 _ANNOTATIONS = {"title", "description", "default", "examples"}
+_HINTS = {
+    "W_ALIKE": "say what sets each apart, give them @tool(examples=...), or make them one tool.",
+    "W_NO_DESCRIPTION": "say what it does in one literal sentence, in a user's own words.",
+    "W_ANY_TYPE": "give it a type, and the model can write nothing else.",
+    "W_MANY_PARAMETERS": "a small model fills in what nobody asked for; offer what users name.",
+    "W_LONG": "shorten its description, or simplify its parameters.",
+    "W_WINDOW": "offer fewer or shorter tools, or widen the window (TERCEL_CONTEXT).",
+    "W_NOT_RUNNABLE": 'from here, only "tercel run --dry-run" can use it.',
+}
+
+_Warning = tuple[str, tuple[str, ...], str]
+"""Its code, the tools that it is about, and its message."""
 
 
 def show_tools(
@@ -50,42 +54,37 @@ def show_tools(
         if not registry:
             hint = "write tercel tools --tools FILE.py."
             raise TercelConfigError("no tools were given.", hint=hint)
-    router = RouterOptions(model=model).router()
+    router = Router(model)
     texts = {tool.name: router.describe(tool) for tool in registry}
-    warnings = list(check_each(registry))
+    found = list(_check_each(registry))
     try:
-        warnings += check_likeness(registry, default_encoder())
+        found += _check_likeness(registry, default_encoder())
     except ModelLoadError as error:
         terminal.note(f"The tools were not compared with each other: {error.message}", "yellow")
     counted = _count(terminal, router.backend, texts)
-    tokens = counted or {name: _estimate(text) for name, text in texts.items()}
-    warnings += check_cost(tokens, _window_tokens(router.backend))
-    total = sum(tokens.values())
-
+    tokens = counted or {
+        name: math.ceil(len(text.encode(errors="replace")) / _BYTES_PER_TOKEN)
+        for name, text in texts.items()
+    }
+    found += _check_cost(tokens, router.backend)
+    total, model = sum(tokens.values()), router.backend.name
     if as_json:
-        terminal.print_json(
-            {
-                "model": router.backend.name,
-                "tools": [
-                    {**tool.to_dict(), "text": texts[tool.name], "tokens": tokens[tool.name]}
-                    for tool in registry
-                ],
-                "tokens": total,
-                "estimated": not counted,
-                "warnings": warnings,
-            }
-        )
+        shown = [t.to_dict() | {"text": texts[t.name], "tokens": tokens[t.name]} for t in registry]
+        warnings = [
+            {"code": code, "tools": names, "message": message, "hint": _HINTS[code]}
+            for code, names, message in found
+        ]
+        cost = {"tokens": total, "estimated": not counted}
+        terminal.print_json({"model": model, "tools": shown, **cost, "warnings": warnings})
         return
     about = "" if counted else "about "
     for name, text in texts.items():
         terminal.print(f"# {about}{tokens[name]} tokens", "dim")
         terminal.print(f"{text}\n\n")
     noun = "tool" if len(registry) == 1 else "tools"
-    terminal.print(
-        f"{len(registry)} {noun}, {about}{total} tokens for {router.backend.name}", "bold"
-    )
-    for warning in warnings:
-        terminal.print(f"\n{warning}", "yellow")
+    terminal.print(f"{len(registry)} {noun}, {about}{total} tokens for {model}", "bold")
+    for code, _, message in found:
+        terminal.print(f"\nwarning[{code}]: {message}\nhint: {_HINTS[code]}", "yellow")
 
 
 def _count(terminal: Terminal, backend: Backend, texts: Mapping[str, str]) -> dict[str, int] | None:
@@ -101,84 +100,34 @@ def _count(terminal: Terminal, backend: Backend, texts: Mapping[str, str]) -> di
     return counts
 
 
-def _estimate(text: str) -> int:
-    return math.ceil(len(text.encode(errors="replace")) / _BYTES_PER_TOKEN)
-
-
-def _window_tokens(backend: Backend) -> int:
-    if isinstance(backend, EmbeddedBackend):
-        return backend.context_tokens
-    return _USUAL_WINDOW_TOKENS
-
-
-@dataclass(frozen=True)
-class Advice:
-    """A warning about `tools`, or about the whole set if that is empty."""
-
-    code: str
-    tools: tuple[str, ...]
-    message: str
-    hint: str
-
-    def __str__(self) -> str:
-        return f"warning[{self.code}]: {self.message}\nhint: {self.hint}"
-
-
-def check_each(tools: Sequence[Tool]) -> Iterator[Advice]:
+def _check_each(tools: Sequence[Tool]) -> Iterator[_Warning]:
     for tool in tools:
-        about, parameters = (tool.name,), tool.parameters.get("properties", {})
+        about, name = (tool.name,), f'tool "{tool.name}"'
+        parameters = tool.parameters.get("properties", {})
         if not tool.description.strip():
-            yield Advice(
-                "W_NO_DESCRIPTION",
-                about,
-                f'tool "{tool.name}" has no description, so only its name can match a request.',
-                "say what it does in one literal sentence, in the words that a user would choose.",
-            )
+            message = f"{name} has no description, so only its name can match a request."
+            yield "W_NO_DESCRIPTION", about, message
         if len(parameters) > _MANY_PARAMETERS:
-            yield Advice(
-                "W_MANY_PARAMETERS",
-                about,
-                f'tool "{tool.name}" has {len(parameters)} parameters.',
-                "a small model fills in what nobody asked for; offer only those that users name.",
-            )
-        for name, schema in parameters.items():
+            yield "W_MANY_PARAMETERS", about, f"{name} has {len(parameters)} parameters."
+        for key, schema in parameters.items():
             if schema is True or (isinstance(schema, dict) and schema.keys() <= _ANNOTATIONS):
-                yield Advice(
-                    "W_ANY_TYPE",
-                    about,
-                    f'tool "{tool.name}" takes any value for "{name}".',
-                    "give it a type, and the model can write nothing else.",
-                )
+                yield "W_ANY_TYPE", about, f'{name} takes any value for "{key}".'
         if reason := why_not_runnable(tool):
-            yield Advice(
-                "W_NOT_RUNNABLE",
-                about,
-                reason,
-                'from here, only "tercel run --dry-run" can use it.',
-            )
+            yield "W_NOT_RUNNABLE", about, reason
 
 
-def check_cost(tokens: Mapping[str, int], window_tokens: int) -> Iterator[Advice]:
+def _check_cost(tokens: Mapping[str, int], backend: Backend) -> Iterator[_Warning]:
     for name, count in tokens.items():
         if count > _LONG_TOOL_TOKENS:
-            yield Advice(
-                "W_LONG",
-                (name,),
-                f'tool "{name}" takes {count} tokens.',
-                "shorten its description, or simplify its parameters.",
-            )
+            yield "W_LONG", (name,), f'tool "{name}" takes {count} tokens.'
+    window = backend.context_tokens if isinstance(backend, EmbeddedBackend) else _SERVER_TOKENS
     # The other half is for the worked examples, the conversation and the reply.
-    shown = sorted(tokens.values())[-SHOW_ALL:]
-    if (total := sum(shown)) > window_tokens // 2:
-        yield Advice(
-            "W_WINDOW",
-            (),
-            f"the tools shown can take {total} tokens, over half of a window of {window_tokens}.",
-            "offer fewer or shorter tools, or widen the window (TERCEL_CONTEXT).",
-        )
+    if (total := sum(sorted(tokens.values())[-SHOW_ALL:])) > window // 2:
+        message = f"the tools shown can take {total} tokens, over half of a window of {window}."
+        yield "W_WINDOW", (), message
 
 
-def check_likeness(tools: Sequence[Tool], encoder: Encoder) -> Iterator[Advice]:
+def _check_likeness(tools: Sequence[Tool], encoder: Encoder) -> Iterator[_Warning]:
     """Pair each tool with the likest one before it, so that n twins give n - 1 warnings."""
     described = [tool for tool in tools if tool.description.strip()]
     if len(described) < 2:
@@ -190,9 +139,5 @@ def check_likeness(tools: Sequence[Tool], encoder: Encoder) -> Iterator[Advice]:
         cosines = (named[:index] @ named[index]).clip(min=bare[:index] @ bare[index])
         if (cosine := float(cosines.max())) >= _ALIKE_COSINE:
             other = described[int(cosines.argmax())]
-            yield Advice(
-                "W_ALIKE",
-                (other.name, tool.name),
-                f'tools "{other.name}" and "{tool.name}" are described alike ({cosine:.2f} of 1).',
-                "say what sets each apart, give them @tool(examples=...), or make them one tool.",
-            )
+            message = f'tools "{other.name}" and "{tool.name}" are described alike'
+            yield "W_ALIKE", (other.name, tool.name), f"{message} ({cosine:.2f} of 1)."

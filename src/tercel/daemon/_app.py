@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 
 from tercel import __version__
 from tercel.agent import Agent, as_agent
-from tercel.daemon import hawk, openai, web
+from tercel.daemon import _web, hawk, openai
 from tercel.daemon._daemon import Daemon
-from tercel.daemon._http import ERRORS, Data, as_api_error, error_response
+from tercel.daemon._http import ERRORS, Data, JsonReply, as_api_error
 from tercel.daemon._jobs import Jobs
 from tercel.daemon._middleware import OPEN_PATHS, Access, Middleware
 from tercel.errors import StorageError
@@ -24,7 +24,7 @@ from tercel.storage import NOT_WRITABLE, Database, DatabaseLike
 from tercel.tools import read_context
 
 # A router that is listed here gets the key, the body's checks, the errors and the metrics.
-_ROUTERS = (*hawk.ROUTERS, *openai.ROUTERS, web.router)
+_ROUTERS = (*hawk.ROUTERS, *openai.ROUTERS, _web.router)
 
 
 def create_app(
@@ -70,7 +70,7 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        daemon.warmup.why_not_ready()
+        daemon.warm_up()
         yield
         await asyncio.to_thread(close)
 
@@ -82,13 +82,13 @@ def create_app(
         docs_url=None,  # Both of these pages load their scripts from a CDN.
         redoc_url=None,
         responses=ERRORS,
+        default_response_class=JsonReply,
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _refuse),
         generate_unique_id_function=lambda route: route.name,
         # FastAPI's own records quote exceptions, which may quote prompts.
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.daemon, app.state.jobs = daemon, jobs
-    app.state.access, app.state.api_key = access, access.key
+    app.state.daemon, app.state.access, app.state.api_key = daemon, access, access.key
     app.add_middleware(Middleware, daemon=daemon, access=access)
     for router in _ROUTERS:
         app.include_router(router)
@@ -112,4 +112,4 @@ class _App(FastAPI):
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return error_response(as_api_error(error), request.scope)
+    return as_api_error(error).response(request.scope)

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
 import traceback
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import takewhile
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
 from tercel.errors import ErrorInfo, TercelConfigError, TercelError
 from tercel.messages import well_formed
-from tercel.wire.hawk import ErrorResponse
+from tercel.wire.hawk import ErrorResponse, WireModel
 
 Data = dict[str, Any]
+
+# FastAPI makes pydantic warn about a body whose type, like the wire's, is built on first use.
+_bodies = WireModel.__subclasses__()
+for _body in _bodies:
+    _body.model_config["defer_build"] = False
+    _bodies += _body.__subclasses__()
 
 ERRORS: dict[int | str, Data] = {
     "4XX": {"model": ErrorResponse, "description": "The request is refused."},
@@ -39,7 +46,7 @@ _STATUSES = {
     "E_BACKEND_TIMEOUT": 504,
 }
 
-_log = logging.getLogger("tercel.daemon")
+log = logging.getLogger("tercel.daemon")
 
 _OPENAI_PATHS = ("/v1/chat/completions/", "/v1/models/", "/v1/responses/")
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -74,15 +81,29 @@ class ApiError(Exception):
         status = _STATUSES.get(info.code, otherwise)
         return cls(status, info.code, info.message, info.hint, param=param)
 
-    def response(self) -> Response:
-        details = {"details": self.info.hint} if self.info.hint else {}
-        body = {"error": self.info.message, "code": self.info.code, **details}
-        return JsonReply(body, self.status, self.headers)
+    def response(self, scope: Scope) -> Response:
+        """As a client of the request's path expects it, even if no route was reached."""
+        info = self.info
+        if not f"{path_of(scope)}/".startswith(_OPENAI_PATHS):
+            details = {"details": info.hint} if info.hint else {}
+            body = {"error": info.message, "code": info.code, **details}
+            return JsonReply(body, self.status, self.headers)
+        # Clients repeat any 5xx, and a greedy model would only make the same mistake again.
+        is_final = self.status == 502 and not info.code.startswith("E_BACKEND")
+        headers = self.headers | ({"X-Should-Retry": "false"} if is_final else {})
+        return JsonReply({"error": self.for_openai()}, self.status, headers)
+
+    def for_openai(self) -> Data:
+        info, usual = self.info, "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "message": f"{info.message} Hint: {info.hint}" if info.hint else info.message,
+            "type": _OPENAI_TYPES.get(self.status, usual),
+            "param": self.param,
+            "code": _CODES.get(info.code, info.code),
+        }
 
 
-class JsonReply(Response):
-    media_type = "application/json"
-
+class JsonReply(JSONResponse):
     def render(self, content: Any) -> bytes:
         return to_json(content).encode()
 
@@ -95,9 +116,11 @@ def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
+        case asyncio.CancelledError():
+            return ApiError(409, "cancelled", "the turn was cancelled.")
         case TercelError():
             if error.code == "E_STORAGE":
-                _log.warning("%s", error)
+                log.warning("%s", error)
             return ApiError.of(error.info, 400 if isinstance(error, TercelConfigError) else 502)
         case RequestValidationError():
             fault = error.errors()[0]
@@ -109,7 +132,7 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(status, code, str(error.detail), headers=error.headers)
     # The exception's own message is left out, since it may quote a prompt.
     kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-    _log.error("a request failed with %s:\n%s", kind, frames.rstrip())
+    log.error("a request failed with %s:\n%s", kind, frames.rstrip())
     return ApiError(500, "internal_error", f"the daemon failed with {kind}.", "see its log.")
 
 
@@ -120,11 +143,18 @@ def _as_param(location: Sequence[str | int]) -> str:
 
 
 def to_json(value: object) -> str:
-    return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+    """Not by pydantic, which refuses a lone surrogate: a tool may return one."""
+    return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain))
 
 
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+def _plain(value: WireModel | datetime) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat().replace("+00:00", "Z")
+    return value.model_dump()
+
+
+def path_of(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
 def duration(seconds: float) -> str:
@@ -139,29 +169,4 @@ def duration(seconds: float) -> str:
 
 def _brief(text: str) -> str:
     data = well_formed(text).encode()
-    if len(data) <= _MAX_TEXT_BYTES:
-        return data.decode()
-    return data[:_MAX_TEXT_BYTES].decode(errors="ignore") + "…"
-
-
-def error_response(error: ApiError, scope: Scope) -> Response:
-    """`error` as a client of the request's path expects it, even if no route was reached."""
-    path = scope["path"].removeprefix(scope.get("root_path", ""))
-    if not f"{path}/".startswith(_OPENAI_PATHS):
-        return error.response()
-    # Clients repeat any 5xx, and a greedy model would only make the same mistake again.
-    is_final = error.status == 502 and not error.info.code.startswith("E_BACKEND")
-    headers = error.headers | ({"X-Should-Retry": "false"} if is_final else {})
-    return JsonReply(openai_error(error), error.status, headers)
-
-
-def openai_error(error: ApiError) -> Data:
-    info, usual = error.info, "server_error" if error.status >= 500 else "invalid_request_error"
-    return {
-        "error": {
-            "message": f"{info.message} Hint: {info.hint}" if info.hint else info.message,
-            "type": _OPENAI_TYPES.get(error.status, usual),
-            "param": error.param,
-            "code": _CODES.get(info.code, info.code),
-        }
-    }
+    return data[:_MAX_TEXT_BYTES].decode(errors="ignore") + "…" * (len(data) > _MAX_TEXT_BYTES)

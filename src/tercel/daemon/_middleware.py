@@ -20,8 +20,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tercel._settings import require_names, require_type
 from tercel.daemon._daemon import Daemon
-from tercel.daemon._http import ApiError, as_api_error, error_response
-from tercel.daemon.web import WEB_FILES
+from tercel.daemon._http import ApiError, as_api_error, path_of
+from tercel.daemon._web import WEB_FILES
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
 from tercel.routing import is_deeper
@@ -40,15 +40,16 @@ class Middleware:
     """Routes behind it get JSON with no NaN and no lone surrogate, whatever its content type."""
 
     def __init__(self, app: ASGIApp, daemon: Daemon, access: Access) -> None:
-        self._app = app
-        self._daemon = daemon
-        self._access = access
+        self._app, self._daemon, self._access = app, daemon, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started, status = time.perf_counter(), None
+        started, status, unread = time.perf_counter(), None, list[Message]()
+
+        async def replaying() -> Message:
+            return unread.pop() if unread else await receive()
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -60,13 +61,14 @@ class Middleware:
             self._access.check(scope, headers)
             if scope["method"] in _WITH_BODY:
                 limit = self._daemon.limits.max_request_bytes
-                receive = _replaying(_clean(await _read(receive, headers, limit)), receive)
+                body = _clean(await _read(receive, headers, limit))
+                unread.append({"type": "http.request", "body": body})
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
-            await self._app(scope, receive, noting_status)
+            await self._app(scope, replaying, noting_status)
         except Exception as error:
             refusal = as_api_error(error)
             if status is None:
-                await error_response(refusal, scope)(scope, receive, noting_status)
+                await refusal.response(scope)(scope, receive, noting_status)
         finally:
             route = getattr(scope.get("route"), "path", "other")
             self._daemon.metrics.request(route, status, time.perf_counter() - started)
@@ -100,15 +102,6 @@ def _clean(body: bytes) -> bytes:
         raise ApiError(400, "invalid_json", f"the body is not valid JSON: {error}.") from None
 
 
-def _replaying(body: bytes, receive: Receive) -> Receive:
-    unread: list[Message] = [{"type": "http.request", "body": body}]
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay
-
-
 class Access:
     def __init__(self, api_key: str | None, *, keyless: bool, hosts: Iterable[str]) -> None:
         require_type("api_key", api_key, str | None, "text")
@@ -133,14 +126,9 @@ class Access:
                 raise ApiError(403, "key_required", "a keyless daemon serves only loopback.")
             self._check_host(local, headers)
         elif not _has_key(headers, self.key):
-            if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
-                raise ApiError(
-                    401,
-                    "unauthorized",
-                    "the API key is wrong or missing.",
-                    'send "Authorization: Bearer KEY".',
-                    headers={"WWW-Authenticate": "Bearer"},
-                )
+            if path_of(scope) not in OPEN_PATHS:
+                words = "the API key is wrong or missing.", 'send "Authorization: Bearer KEY".'
+                raise ApiError(401, "unauthorized", *words, headers={"WWW-Authenticate": "Bearer"})
             if is_loopback(local):
                 self._check_host(local, headers)
 
@@ -157,12 +145,9 @@ class Access:
     def _check_host(self, local: str, headers: Headers) -> None:
         name = _name(headers.get("host", local))
         if not (name == local or name in self._hosts or is_loopback(name) or _is_address(name)):
-            raise ApiError(
-                403,
-                "host_not_allowed",
-                "without a key, the daemon does not answer to this Host.",
-                "use a key, or allow the name with --allow-host.",
-            )
+            message = "without a key, the daemon does not answer to this Host."
+            hint = "use a key, or allow the name with --allow-host."
+            raise ApiError(403, "host_not_allowed", message, hint)
 
 
 def is_loopback(host: str) -> bool:

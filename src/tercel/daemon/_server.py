@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
-import logging
 import os
 import signal
 import socket
@@ -20,6 +19,7 @@ import uvicorn
 from starlette.applications import Starlette
 
 from tercel._settings import require_count, require_type
+from tercel.daemon._http import log
 from tercel.daemon._jobs import LAST_WRITES_SECONDS, Jobs
 from tercel.daemon._middleware import is_loopback
 from tercel.errors import StorageError, TercelConfigError, TercelError
@@ -33,8 +33,6 @@ _START_POLL_SECONDS = 0.005
 _FAREWELL_SECONDS = 1.0
 # Windows has Ctrl-Break, and the others a terminal that closes.
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP")
-
-_log = logging.getLogger("tercel.daemon")
 
 _OPEN_FILES = 4096
 _M_ARENA_MAX = -8
@@ -121,7 +119,7 @@ def run(
         try:
             write_run_file(daemon)
         except (OSError, RuntimeError) as error:
-            _log.warning("clients must be given the address and the key: %s", error)
+            log.warning("clients must be given the address and the key: %s", error)
         try:
             announce(f"http://{daemon.addr}")
             server.run([listener])
@@ -162,7 +160,7 @@ class _Uvicorn(uvicorn.Server):
             timeout_graceful_shutdown=drain_seconds + round(2 * LAST_WRITES_SECONDS),
         )
         super().__init__(config)
-        self._jobs: Jobs = getattr(app.state, "jobs", None) or Jobs(1, 0)  # Another app has none.
+        self._jobs: Jobs = app.state.daemon.jobs if hasattr(app.state, "daemon") else Jobs(1, 0)
         self._drain_seconds = drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -182,7 +180,7 @@ class _Uvicorn(uvicorn.Server):
     async def _cut_off(self) -> None:
         started = time.monotonic()
         if self._drain_seconds and self._jobs.running + self._jobs.waiting:
-            _log.warning("running turns have %d s to end; Ctrl-C stops them", self._drain_seconds)
+            log.warning("running turns have %d s to end; Ctrl-C stops them", self._drain_seconds)
         while time.monotonic() - started < self._drain_seconds:
             await asyncio.sleep(_POLL_SECONDS)
         await asyncio.to_thread(self._jobs.stop_all)

@@ -1,7 +1,7 @@
 """One database, opened, brought up to date, and shared between threads.
 
-A migration is a file `_migrations/versions/NNNN_name.py` whose `revision` is its number. The
-numbers are read from the names, so a database that is current opens without importing Alembic.
+A new one is made from `_tables.py`. A migration is a file `_migrations/versions/NNNN_name.py`,
+whose number is read from its name, so a database that is current opens without importing Alembic.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from sqlalchemy import exc
 
 from tercel._settings import needs_extra, require_type
 from tercel.errors import StorageError, TercelConfigError
+from tercel.storage._tables import DAMAGED, FULL_TEXT, metadata
 
 DatabaseLike = str | os.PathLike[str] | None
 
@@ -43,10 +44,36 @@ _CLOCKS = {
     "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
     "postgresql": "CAST(extract(epoch FROM clock_timestamp()) AS double precision)",
 }
+_LOCKED = "another program is writing to it; end that one's transaction."
+NOT_WRITABLE = (
+    "let this user write to the file, its folder and its -wal and -shm files, "
+    "or use another with --db or TERCEL_DATA."
+)
+_SQLITE_HINTS = {
+    sqlite3.SQLITE_BUSY: _LOCKED,
+    sqlite3.SQLITE_CANTOPEN: NOT_WRITABLE,
+    sqlite3.SQLITE_CORRUPT: DAMAGED,
+    sqlite3.SQLITE_FULL: "free some space on its disk.",
+    sqlite3.SQLITE_IOERR: "check that its disk works, and has room.",
+    sqlite3.SQLITE_NOTADB: f"check the path. If it is right, {DAMAGED}",
+    sqlite3.SQLITE_READONLY: NOT_WRITABLE,
+}
+
+VERSION_TABLE = "tercel_version"
+_FOLDER = Path(__file__).with_name("_migrations")
+_POSTGRESQL_LOCK = int.from_bytes(b"tercel")
+_alembic_lock = threading.Lock()  # Alembic keeps the running migration in module globals.
+
+_MIN_REST_SECONDS = 1.0
+_REST_FACTOR = 20  # Writers wait during a scrub, so scrubs get a small share of the time.
+_READER_SECONDS = 0.05
+_MAX_REBUILT_BYTES = 128 << 20  # Rebuilding much more could outlast the holds of running turns.
+
+log = logging.getLogger("tercel.storage")
 
 
-class Database:
-    """Opens `url`, and migrates it to this version of tercel. Many processes may do so at once.
+class Connections:
+    """Reads and writes of a database, whatever its tables. Each failure is a `StorageError`.
 
     Args:
         url: a SQLAlchemy URL for SQLite or PostgreSQL, or the path of a SQLite file. `None` is
@@ -72,18 +99,12 @@ class Database:
         self._reading = self._writing if is_in_memory(address) else nullcontext()
         self._syncing = threading.Lock()
         self._syncs_begun = self._syncs_done = 0
-        self._engine = open_engine(address)
-        self._scrubber = Scrubber(self)
-        try:
-            migrate(self)
-        except BaseException:
-            self.close()
-            raise
+        self.engine = open_engine(address)
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
         """A connection for queries. Each one sees all that was committed before it."""
-        with self._explaining(), self._reading, self._engine.connect() as connection:
+        with self._explaining(), self._reading, self.engine.connect() as connection:
             yield connection
 
     @contextmanager
@@ -98,7 +119,7 @@ class Database:
                 process, but only such a one, and those before it, are sure to outlive a power cut.
         """
         if self.dialect == "postgresql":
-            with self._explaining(), self._engine.begin() as connection:
+            with self._explaining(), self.engine.begin() as connection:
                 yield connection
             return
         with self._as_writer(wait_seconds) as connection, connection.begin():
@@ -121,12 +142,73 @@ class Database:
             if self._syncs_done < needed:
                 self._syncs_begun += 1
                 try:
-                    _sync_log(self._engine.url)
+                    _sync_log(self.engine.url)
                 except OSError as error:
                     self.has_failed = True
                     message = f"the database {self.name} failed: {error.strerror}."
                     raise StorageError(message, hint=_SQLITE_HINTS[sqlite3.SQLITE_IOERR]) from error
                 self._syncs_done = self._syncs_begun
+
+    def close(self) -> None:
+        """Close the connections. A later use opens new ones."""
+        if not is_in_memory(self.engine.url):  # Its connection is the database.
+            self.engine.dispose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _as_writer(self, wait_seconds: float | None = None) -> Iterator[sa.Connection]:
+        """SQLite's one writer. The wait is one in all, or each in a queue would add its own."""
+        patience = _BUSY_SECONDS if wait_seconds is None else wait_seconds
+        deadline = time.monotonic() + patience
+        if not self._writing.acquire(timeout=patience):
+            self.has_failed = True
+            raise StorageError(f"the database {self.name} is locked.", hint=_LOCKED)
+        try:
+            with self._explaining(), self.engine.connect() as connection:
+                driver = connection.connection
+                driver.execute("PRAGMA synchronous = NORMAL")  # See `sync`.
+                _set_patience(driver, deadline - time.monotonic())
+                try:
+                    yield connection
+                finally:
+                    if driver.is_valid:
+                        _set_patience(driver, _BUSY_SECONDS)
+        finally:
+            self._writing.release()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (exc.DBAPIError, exc.TimeoutError, sqlite3.Error) as error:
+            self.has_failed, cause = True, getattr(error, "orig", error)
+            if self._is_file and _sqlite_code(cause) == sqlite3.SQLITE_READONLY:
+                self.engine.dispose()  # A connection stays read-only after its file no longer is.
+            # PostgreSQL's later lines may quote a row. So does sqlite3, of broken UTF-8.
+            reason, quoting, _ = str(cause).partition("\n")[0].partition(" with text ")
+            hint = DAMAGED if quoting else _SQLITE_HINTS.get(_sqlite_code(cause))
+            message = f"the database {self.name} failed: {reason.rstrip('.')}."
+            raise StorageError(message, hint=hint) from error
+
+
+class Database(Connections):
+    """Opens `url`, and migrates it to this version of tercel. Many processes may do so at once."""
+
+    def __init__(self, url: DatabaseLike = None) -> None:
+        super().__init__(url)
+        self._scrubbing = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._must_rebuild, self._rest_seconds = False, _MIN_REST_SECONDS
+        try:
+            self._migrate()
+        except BaseException:
+            self.close()
+            raise
 
     def rebuild(self, max_bytes: float = math.inf) -> bool:
         """Write a SQLite file anew, by way of its log; false if it is over `max_bytes`.
@@ -151,52 +233,84 @@ class Database:
             return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
 
     def scrub_soon(self) -> None:
-        """See to `rebuild` and `empty_log` after a deletion, without waiting for any reader."""
+        """After a deletion, empty the log if no reader keeps it, and rebuild the file later."""
         if self._is_file:
-            self._scrubber.request()
+            with self._scrubbing:
+                with suppress(StorageError):  # The later attempt reports it.
+                    self.empty_log(0)
+                self._must_rebuild = True
+                self._schedule()
 
     def close(self) -> None:
-        """Close the connections. A later use opens new ones."""
-        self._scrubber.finish()
-        if not is_in_memory(self._engine.url):  # Its connection is the database.
-            self._engine.dispose()
+        """Make the scrub that is due, at any size since no turn runs, and close the connections."""
+        with self._scrubbing:
+            if self._timer:
+                self._timer.cancel()
+            if self._timer or self._must_rebuild:
+                self._timer = None
+                self._scrub(math.inf)
+        super().close()
 
-    def __enter__(self) -> Self:
-        return self
+    def _schedule(self) -> None:
+        if self._timer is None:
+            self._timer = threading.Timer(self._rest_seconds, self._scrub_on_time)
+            self._timer.daemon = True
+            self._timer.start()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _scrub_on_time(self) -> None:
+        with self._scrubbing:
+            if self._timer is not threading.current_thread():  # `close` came first.
+                return
+            self._timer, started = None, time.monotonic()
+            is_over = self._scrub(_MAX_REBUILT_BYTES)
+            self._rest_seconds = max(_MIN_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
+            if not is_over:
+                self._schedule()
 
-    @contextmanager
-    def _as_writer(self, wait_seconds: float | None = None) -> Iterator[sa.Connection]:
-        """SQLite's one writer. The wait is one in all, or each in a queue would add its own."""
-        patience = _BUSY_SECONDS if wait_seconds is None else wait_seconds
-        deadline = time.monotonic() + patience
-        if not self._writing.acquire(timeout=patience):
-            self.has_failed = True
-            raise StorageError(f"the database {self.name} is locked.", hint=LOCKED)
+    def _scrub(self, max_bytes: float) -> bool:
+        """False if another connection was in the way."""
         try:
-            with self._explaining(), self._engine.connect() as connection:
-                driver = connection.connection
-                driver.execute("PRAGMA synchronous = NORMAL")  # See `sync`.
-                _set_patience(driver, deadline - time.monotonic())
-                try:
-                    yield connection
-                finally:
-                    if driver.is_valid:
-                        _set_patience(driver, _BUSY_SECONDS)
-        finally:
-            self._writing.release()
+            # While a reader keeps the log, each rebuild would only add a copy of the file to it.
+            if not self.empty_log(_READER_SECONDS):
+                return False
+            self._must_rebuild = self._must_rebuild and not self.rebuild(max_bytes)
+            return self.empty_log(_READER_SECONDS)
+        except StorageError as error:
+            log.warning("deleted text may remain on the disk: %s", error.message)
+            return True
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (exc.DBAPIError, exc.TimeoutError, sqlite3.Error) as error:
-            self.has_failed, cause = True, getattr(error, "orig", error)
-            if self._is_file and sqlite_code(cause) == sqlite3.SQLITE_READONLY:
-                self._engine.dispose()  # A connection stays read-only after its file no longer is.
-            raise explain(self.name, cause) from error
+    def _migrate(self) -> None:
+        """Apply what is missing, all or nothing."""
+        latest = max(file.name[:4] for file in _FOLDER.glob("versions/[0-9]*.py"))
+        with self.read() as connection:
+            if self._version(connection, latest) == latest:
+                return
+        from alembic import command, config
+
+        with _alembic_lock, self.write() as connection:
+            if self.dialect == "postgresql":
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRESQL_LOCK)))
+            settings = config.Config(attributes={"connection": connection})
+            settings.set_main_option("script_location", str(_FOLDER).replace("%", "%%"))
+            if self._version(connection, latest):
+                command.upgrade(settings, "head")
+                return
+            metadata.create_all(connection, checkfirst=False)
+            for statement in FULL_TEXT[self.dialect]:
+                connection.exec_driver_sql(statement)
+            command.stamp(settings, "head")
+
+    def _version(self, connection: sa.Connection, latest: str) -> str | None:
+        if not sa.inspect(connection).has_table(VERSION_TABLE):
+            return None
+        found: str | None = connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
+        if found and found > latest:
+            raise StorageError(
+                f"the database {self.name} was written by a newer tercel: its version is {found}, "
+                f"and this one knows up to {latest}.",
+                hint="upgrade tercel, or use another database. Nothing was changed.",
+            )
+        return found
 
 
 def upsert(dialect: str, table: sa.Table) -> Any:
@@ -208,14 +322,14 @@ def _sync_log(address: sa.URL) -> None:
     # SQLite has no lock on the log, which closing it would drop. It removes the log only after it
     # has moved all of it into the file, and synced that.
     path = Path(f"{Path(address.database or '').resolve()}-wal")
-    with suppress(FileNotFoundError), path.open("r+b", buffering=0) as log:
+    with suppress(FileNotFoundError), path.open("r+b", buffering=0) as wal:
         if sys.platform == "darwin":  # There, a plain sync stops at the disk's cache.
             import fcntl
 
             with suppress(OSError):  # Not every file system has it.
-                fcntl.fcntl(log, fcntl.F_FULLFSYNC)
+                fcntl.fcntl(wal, fcntl.F_FULLFSYNC)
                 return
-        os.fsync(log)
+        os.fsync(wal)
 
 
 def _set_patience(driver: sa.PoolProxiedConnection, seconds: float) -> None:
@@ -275,14 +389,11 @@ def _open_sqlite(address: sa.URL) -> sa.Engine:
     options = {"isolation_level": None, "check_same_thread": False, "timeout": _BUSY_SECONDS}
     engine = sa.create_engine(address, connect_args=options, hide_parameters=True, **pooling)
     sa.event.listen(engine, "connect", prepare_sqlite)
-    if is_in_memory(address):
-        sa.event.listen(engine, "handle_error", _keep_connection)
+    if is_in_memory(address):  # After Ctrl-C, SQLAlchemy would drop what is the database itself.
+        sa.event.listen(
+            engine, "handle_error", lambda fault: setattr(fault, "is_disconnect", False)
+        )
     return engine
-
-
-def _keep_connection(context: sa.engine.ExceptionContext) -> None:
-    """After Ctrl-C SQLAlchemy would drop the connection, which here is the database itself."""
-    context.is_disconnect = False
 
 
 def private_file(name: str) -> Path:
@@ -305,7 +416,7 @@ def prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
             connection.execute("PRAGMA journal_mode = WAL")
             break
         except sqlite3.OperationalError as error:  # This one statement does not wait by itself.
-            if sqlite_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+            if _sqlite_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
     connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the disk's cache.
@@ -313,135 +424,6 @@ def prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute("PRAGMA secure_delete = ON")
 
 
-DAMAGED = "stop tercel, then restore a backup, or move the database aside to start with a new one."
-LOCKED = "another program is writing to it; end that one's transaction."
-NOT_WRITABLE = (
-    "let this user write to the file, its folder and its -wal and -shm files, "
-    "or use another with --db or TERCEL_DATA."
-)
-
-_SQLITE_HINTS = {
-    sqlite3.SQLITE_BUSY: LOCKED,
-    sqlite3.SQLITE_CANTOPEN: NOT_WRITABLE,
-    sqlite3.SQLITE_CORRUPT: DAMAGED,
-    sqlite3.SQLITE_FULL: "free some space on its disk.",
-    sqlite3.SQLITE_IOERR: "check that its disk works, and has room.",
-    sqlite3.SQLITE_NOTADB: f"check the path. If it is right, {DAMAGED}",
-    sqlite3.SQLITE_READONLY: NOT_WRITABLE,
-}
-
-
-def explain(name: str, error: BaseException) -> StorageError:
-    """What a driver's `error` means for the database `name`."""
-    # Later lines are PostgreSQL's details, which may quote a row. So does sqlite3, of broken UTF-8.
-    reason, quoting, _ = str(error).partition("\n")[0].partition(" with text ")
-    hint = DAMAGED if quoting else _SQLITE_HINTS.get(sqlite_code(error))
-    return StorageError(f"the database {name} failed: {reason.rstrip('.')}.", hint=hint)
-
-
-def sqlite_code(error: BaseException) -> int:
+def _sqlite_code(error: BaseException) -> int:
     """The primary result code, or 0 for an error that is not SQLite's."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
-
-VERSION_TABLE = "tercel_version"
-
-_FOLDER = Path(__file__).with_name("_migrations")
-_POSTGRESQL_LOCK = int.from_bytes(b"tercel")
-_alembic_lock = threading.Lock()  # Alembic keeps the running migration in module globals.
-
-
-def migrate(database: Database) -> None:
-    """Apply what is missing, all or nothing. Raises `StorageError` for a newer database."""
-    with database.read() as connection:
-        if _is_current(connection, database.name):
-            return
-    from alembic import command, config
-
-    settings = config.Config()
-    settings.set_main_option("script_location", str(_FOLDER).replace("%", "%%"))
-    with _alembic_lock, database.write() as connection:
-        if database.dialect == "postgresql":
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRESQL_LOCK)))
-        if not _is_current(connection, database.name):
-            settings.attributes["connection"] = connection
-            command.upgrade(settings, "head")
-
-
-def _is_current(connection: sa.Connection, name: str) -> bool:
-    if not sa.inspect(connection).has_table(VERSION_TABLE):
-        return False
-    found = connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
-    known = sorted(file.name[:4] for file in _FOLDER.glob("versions/[0-9]*.py"))
-    if found is not None and found not in known:
-        raise StorageError(
-            f"the database {name} was written by a newer tercel: its version is {found}, and "
-            f"this one knows up to {known[-1]}.",
-            hint="upgrade tercel, or use another database. Nothing was changed.",
-        )
-    return bool(found == known[-1])
-
-
-_MIN_REST_SECONDS = 1.0
-_REST_FACTOR = 20  # Writers wait during an attempt, so attempts get a small share of the time.
-_READER_SECONDS = 0.05
-_MAX_REBUILT_BYTES = 128 << 20  # Rebuilding much more could outlast the holds of running turns.
-
-_log = logging.getLogger("tercel.storage")
-
-
-class Scrubber:
-    """Empties the log at once if it can, and rebuilds the file later, once for many deletions."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._lock = threading.Lock()
-        self._timer: threading.Timer | None = None
-        self._must_rebuild = False
-        self._rest_seconds = _MIN_REST_SECONDS
-
-    def request(self) -> None:
-        with self._lock:
-            with suppress(StorageError):  # The later attempt reports it.
-                self._database.empty_log(0)
-            self._must_rebuild = True
-            self._schedule()
-
-    def finish(self) -> None:
-        """Make the attempt that is due now, and no more. With no turn running, any size will do."""
-        with self._lock:
-            if self._timer:
-                self._timer.cancel()
-            if self._timer or self._must_rebuild:
-                self._timer = None
-                self._attempt(math.inf)
-
-    def _schedule(self) -> None:
-        if self._timer is None:
-            self._timer = threading.Timer(self._rest_seconds, self._run)
-            self._timer.daemon = True
-            self._timer.start()
-
-    def _run(self) -> None:
-        with self._lock:
-            if self._timer is not threading.current_thread():  # `finish` came first.
-                return
-            self._timer, started = None, time.monotonic()
-            is_over = self._attempt(_MAX_REBUILT_BYTES)
-            self._rest_seconds = max(_MIN_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
-            if not is_over:
-                self._schedule()
-
-    def _attempt(self, max_bytes: float) -> bool:
-        """False if another connection was in the way."""
-        database = self._database
-        try:
-            # While a reader keeps the log, each rebuild would only add a copy of the file to it.
-            if not database.empty_log(_READER_SECONDS):
-                return False
-            if self._must_rebuild:
-                self._must_rebuild = not database.rebuild(max_bytes)
-            return database.empty_log(_READER_SECONDS)
-        except StorageError as error:
-            _log.warning("deleted text may remain on the disk: %s", error.message)
-            return True

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, Self
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from tercel.errors import StorageError, TercelConfigError
-from tercel.storage._database import DatabaseLike, data_dir, explain, open_engine, read_url
+from tercel.storage._database import Connections, DatabaseLike, data_dir, upsert
 
 _KEPT_DAYS = 30
 
@@ -43,11 +41,9 @@ class Journal:
     def __init__(
         self, database: DatabaseLike = None, *, schema: str | None = None, expires: bool = True
     ) -> None:
-        address = read_url(data_dir() / "journal.db" if database is None else database)
-        self._name = address.set(query={}).render_as_string()
-        self._engine = open_engine(address)
-        self._schema = None if self._engine.name == "sqlite" else schema
-        self._engine.update_execution_options(schema_translate_map={None: self._schema})
+        self._database = Connections(data_dir() / "journal.db" if database is None else database)
+        self._schema = schema if self._database.dialect == "postgresql" else None
+        self._database.engine.update_execution_options(schema_translate_map={None: self._schema})
         self._expires = expires
         with suppress(StorageError):  # PostgreSQL refuses the second of two that make it at once.
             self._prepare()
@@ -57,7 +53,7 @@ class Journal:
     def read(self, run: str, place: str, known: int) -> tuple[int, Any] | None:
         """The entry's revision and data, if it is later than the revision that is `known`."""
         query = sa.select(_entries.c.revision, _entries.c.data).filter_by(run=run, place=place)
-        with self._connect() as connection:
+        with self._database.read() as connection:
             row = connection.execute(query.where(_entries.c.revision > known)).first()
         if row and row.data is None:
             raise TercelConfigError(
@@ -79,11 +75,11 @@ class Journal:
         return self._put(key, "claim", 1, None)
 
     def delete(self, run: str) -> None:
-        with self._connect() as connection:
+        with self._database.write() as connection:
             connection.execute(_entries.delete().filter_by(run=run))
 
     def close(self) -> None:
-        self._engine.dispose()
+        self._database.close()
 
     def __enter__(self) -> Self:
         return self
@@ -94,29 +90,18 @@ class Journal:
     def _put(self, run: str, place: str, revision: int, data: str | None) -> bool:
         expires_at = time.time() + _KEPT_DAYS * 86400 if self._expires and data else None
         values = {"revision": revision, "data": data, "expires_at": expires_at}
-        dialect: Any = sqlite if self._engine.name == "sqlite" else postgresql
-        statement = dialect.insert(_entries).values(run=run, place=place, **values)
+        statement = upsert(self._database.dialect, _entries).values(run=run, place=place, **values)
         statement = statement.on_conflict_do_update(
             index_elements=["run", "place"], set_=values, where=_entries.c.revision < revision
         )
-        with self._connect() as connection:
-            if dialect is sqlite:
-                connection.exec_driver_sql("PRAGMA synchronous = FULL")
+        with self._database.write() as connection:
             result = connection.execute(statement, execution_options={"preserve_rowcount": True})
             return bool(result.rowcount)
 
     def _prepare(self) -> None:
         expired = _entries.update().where(_entries.c.expires_at < time.time())
-        with self._connect() as connection:
+        with self._database.write(durable=False) as connection:
             if self._schema and not sa.inspect(connection).has_schema(self._schema):
                 connection.execute(sa.schema.CreateSchema(self._schema))
             _entries.create(connection, checkfirst=True)
             connection.execute(expired.values(data=None, expires_at=None))
-
-    @contextmanager
-    def _connect(self) -> Iterator[sa.Connection]:
-        try:
-            with self._engine.begin() as connection:
-                yield connection
-        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            raise explain(self._name, getattr(error, "orig", error)) from error

@@ -16,7 +16,11 @@ from tercel.storage._database import Database, upsert
 from tercel.storage._tables import edges, nodes, scopes, tokens, vectors
 from tercel.storage._terms import labels, terms, text_of
 
+T = TypeVar("T")
+
 SUPERSEDES = "supersedes"
+_BATCH = 2000
+_TOKEN_BYTES = 6
 
 
 class EdgeRow(NamedTuple):
@@ -53,8 +57,7 @@ class Edges:
     """The edges of one scope. They join nodes by key, and a key belongs to one scope."""
 
     def __init__(self, connection: sa.Connection, scope: int) -> None:
-        self._connection = connection
-        self._scope = scope
+        self._connection, self._scope = connection, scope
 
     def add(self, rows: Sequence[EdgeRow]) -> None:
         if rows:
@@ -125,11 +128,6 @@ class Edges:
 IS_SUPERSEDED = sa.exists().where(edges.c.target == nodes.c.key, edges.c.type == SUPERSEDES)
 
 
-T = TypeVar("T")
-
-_BATCH = 2000
-
-
 class NewNode(NamedTuple):
     """One with no `data` only records that its id is forgotten."""
 
@@ -178,9 +176,7 @@ class Nodes:
     """The nodes of one scope, and their vectors."""
 
     def __init__(self, connection: sa.Connection, scope: int, revision: int) -> None:
-        self._connection = connection
-        self._scope = scope
-        self._revision = revision
+        self._connection, self._scope, self._revision = connection, scope, revision
         self._own = nodes.c.scope == scope
 
     def add(self, new: Sequence[NewNode]) -> dict[str, int]:
@@ -277,32 +273,14 @@ class Nodes:
         return hashlib.blake2b(said.encode(), digest_size=16).hexdigest() if node.data else None
 
 
-_TOKEN_BYTES = 6
-
 _text = sa.table("tercel_memory_text", sa.column("rowid"), sa.column("tokens"))
 _COUNTS = sa.select(tokens).where(tokens.c.token.in_(sa.bindparam("tokens")))
 
 
-class _Dialect(NamedTuple):
-    insert: str
-    select: str
-    both: str
-    either: str
-
-
+# For each database: tokens as a value, a match with a query, and its "and" and "or".
 _DIALECTS = {
-    "sqlite": _Dialect(
-        "INSERT INTO tercel_memory_text (rowid, tokens) VALUES (:key, :tokens)",
-        "SELECT rowid, tokens FROM tercel_memory_text WHERE tercel_memory_text MATCH :query",
-        " AND ",
-        " OR ",
-    ),
-    "postgresql": _Dialect(
-        "INSERT INTO tercel_memory_text (rowid, tokens) VALUES (:key, CAST(:tokens AS tsvector))",
-        "SELECT rowid, tokens FROM tercel_memory_text WHERE tokens @@ CAST(:query AS tsquery)",
-        " & ",
-        " | ",
-    ),
+    "sqlite": (":tokens", "tercel_memory_text MATCH :query", " AND ", " OR "),
+    "postgresql": ("CAST(:tokens AS tsvector)", "tokens @@ CAST(:query AS tsquery)", " & ", " | "),
 }
 
 
@@ -316,7 +294,7 @@ class TextIndex:
 
     def __init__(self, connection: sa.Connection, scope: int) -> None:
         self._connection = connection
-        self._dialect = _DIALECTS[connection.dialect.name]
+        self._value, self._match, self._both, self._either = _DIALECTS[connection.dialect.name]
         self._salt = scope.to_bytes(8)
 
     def token(self, term: str) -> str:
@@ -330,7 +308,8 @@ class TextIndex:
             for key, (kind, project, data) in by_key.items()
         }
         rows = [{"key": key, "tokens": " ".join(sorted(own))} for key, own in held.items()]
-        self._connection.execute(sa.text(self._dialect.insert), rows)
+        add = f"INSERT INTO tercel_memory_text (rowid, tokens) VALUES (:key, {self._value})"
+        self._connection.execute(sa.text(add), rows)
         gained = Counter(token for own in held.values() for token in own)
         insert = upsert(self._connection.dialect.name, tokens)
         total = {"nodes": tokens.c.nodes + insert.excluded.nodes}
@@ -345,10 +324,8 @@ class TextIndex:
         if not lost:
             return
         rows = [{"gone": token, "count": count} for token, count in lost.items()]
-        is_it, count = (
-            tokens.c.token == sa.bindparam("gone"),
-            sa.bindparam("count", type_=sa.Integer),
-        )
+        is_it = tokens.c.token == sa.bindparam("gone")
+        count = sa.bindparam("count", type_=sa.Integer)
         self._connection.execute(tokens.delete().where(is_it, tokens.c.nodes <= count), rows)
         fewer = tokens.update().where(is_it).values(nodes=tokens.c.nodes - count)
         self._connection.execute(fewer, rows)
@@ -366,10 +343,10 @@ class TextIndex:
 
         With a `limit`, the latest ones. Nothing is ranked here: ranking reads every match.
         """
-        either = (self._dialect.either.join(group) for group in groups)
-        query = self._dialect.both.join(f"({one})" for one in either)
+        query = self._both.join(f"({self._either.join(group)})" for group in groups)
+        select = f"SELECT rowid, tokens FROM tercel_memory_text WHERE {self._match}"
         latest = "" if limit is None else f" ORDER BY rowid DESC LIMIT {limit:d}"
-        found = self._connection.execute(sa.text(self._dialect.select + latest), {"query": query})
+        found = self._connection.execute(sa.text(select + latest), {"query": query})
         return {key: _split(text) for key, text in found.all()}
 
 

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 
 from tercel.errors import StorageError
 from tercel.storage._database import Database
+from tercel.storage._sessions import has_id
 from tercel.storage._tables import responses
 
 _KEEP_SECONDS = 30 * 86400
@@ -32,9 +33,6 @@ class StoredResponse(NamedTuple):
     response: dict[str, Any]
 
 
-_COLUMNS = [responses.c[name] for name in StoredResponse._fields]
-
-
 class Responses:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -47,25 +45,26 @@ class Responses:
 
     def get(self, response_id: str) -> StoredResponse | None:
         self._sweep()
+        query = sa.select(responses).where(has_id(responses.c.id, response_id))
         with self._database.read() as connection:
-            row = connection.execute(sa.select(*_COLUMNS).where(_is(response_id))).first()
+            row = connection.execute(query).first()
         return None if row is None else StoredResponse(*row)
 
     def conversation(self, response_id: str) -> list[StoredResponse]:
         """A response after those that it continues, as far back as none is missing."""
         links = sa.select(responses.c.id, responses.c.previous_id)
-        chain = links.add_columns(sa.literal_column("0").label("age")).where(_is(response_id))
-        found = chain.cte(recursive=True)
+        chain = links.add_columns(sa.literal_column("0").label("age"))
+        found = chain.where(has_id(responses.c.id, response_id)).cte(recursive=True)
         earlier = links.add_columns(found.c.age + 1).where(responses.c.id == found.c.previous_id)
         found = found.union_all(earlier)
-        query = sa.select(*_COLUMNS).join(found, found.c.id == responses.c.id)
+        query = sa.select(responses).join(found, found.c.id == responses.c.id)
         with self._database.read() as connection:
             rows = connection.execute(query.order_by(found.c.age.desc()))
             return [StoredResponse(*row) for row in rows]
 
     def delete(self, response_id: str) -> bool:
         """Remove a response and all of its text, and say whether there was one."""
-        return self._delete(_is(response_id))
+        return self._delete(has_id(responses.c.id, response_id))
 
     def _sweep(self) -> None:
         """At most hourly, delete the conversations that nobody has continued for 30 days.
@@ -88,8 +87,3 @@ class Responses:
         if count:
             self._database.scrub_soon()
         return count > 0
-
-
-def _is(response_id: str) -> sa.ColumnElement[bool]:
-    # PostgreSQL refuses text with a NUL, which no id has.
-    return responses.c.id == response_id if response_id.isprintable() else sa.false()

@@ -6,7 +6,7 @@ import json
 import re
 import time
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -24,7 +24,7 @@ Data = dict[str, Any]
 PauseKind = Literal["approval", "client", "retry"]
 
 AMOUNTS = ("requests", "tokens_in", "tokens_out", "tool_calls")
-"""What `Spent` counts."""
+"""What is counted for each model and day, in UTC."""
 
 ERASED = "[erased]"
 """What stands in the place of each text of a turn that was erased."""
@@ -56,15 +56,6 @@ class Pause(NamedTuple):
     state: Data
 
 
-class Approval(NamedTuple):
-    """A pause for a person, without the `state`, which may be large."""
-
-    id: str
-    session_id: str
-    created_at: float
-    calls: list[Data]
-
-
 class Trace(NamedTuple):
     """A turn that told a fact: its session, and the position and text of its first message."""
 
@@ -74,24 +65,13 @@ class Trace(NamedTuple):
     prompt: str
 
 
-class Spent(NamedTuple):
-    """What one model was asked on one day, in UTC."""
-
-    day: str
-    model: str
-    requests: int
-    tokens_in: int
-    tokens_out: int
-    tool_calls: int
-
-
 class Stats(NamedTuple):
     """The counts are of the sessions that remain; `spent` includes deleted ones."""
 
     sessions: int
     messages: int
     tool_calls: int
-    spent: list[Spent]
+    spent: Sequence[Any]
 
 
 _SESSIONS = sa.select(*(sessions.c[name] for name in Session._fields))
@@ -105,6 +85,7 @@ _SPAN = (
     messages.c.position < sa.bindparam("end"),
 )
 _MESSAGES = sa.select(messages.c.data).where(*_SPAN).order_by(messages.c.position)
+_SIZE = sa.func.length(messages.c.data) + sa.func.coalesce(sa.func.length(messages.c.outcome), 0)
 _WITHHELD = sa.select(traces.c.position).where(
     traces.c.session_id == sa.bindparam("session"), traces.c.position >= sa.bindparam("start")
 )
@@ -160,17 +141,10 @@ class Sessions:
 
     def messages(self, session: Session, offset: int, limit: int, max_chars: int) -> list[Data]:
         """Messages with their outcomes: as many as fit in `max_chars`, and at least one."""
-        span = {
-            "session": session.id,
-            "start": offset,
-            "end": min(offset + limit, session.message_count),
-        }
-        size = sa.func.length(messages.c.data) + sa.func.coalesce(
-            sa.func.length(messages.c.outcome), 0
-        )
+        span = _span(session.id, offset, min(offset + limit, session.message_count))
         with self._database.read() as connection:
             count = used = 0
-            with connection.execute(_MESSAGES.with_only_columns(size), span) as sizes:
+            with connection.execute(_MESSAGES.with_only_columns(_SIZE), span) as sizes:
                 for (chars,) in sizes:
                     if (used := used + chars) > max_chars and count:
                         break
@@ -183,7 +157,7 @@ class Sessions:
         """Messages without their outcomes, and where the turns start that told a forgotten fact."""
         if start >= end:
             return [], set()
-        span = {"session": session_id, "start": start, "end": end}
+        span = _span(session_id, start, end)
         with self._database.read() as connection:
             found = connection.scalars(_MESSAGES, span).all()
             return list(found), set(connection.scalars(_WITHHELD, span))
@@ -208,7 +182,7 @@ class Sessions:
         # The session may have been deleted since it was read.
         there = sa.select(messages.c.session_id, messages.c.position, fact).where(*_SPAN)
         add = upsert(self._database.dialect, traces).from_select(list(traces.c), there)
-        rows = [{"session": s, "start": at, "end": at + 1, "fact": told} for s, at, told in turns]
+        rows = [_span(name, at, at + 1) | {"fact": told} for name, at, told in turns]
         with self._database.write() as connection:
             connection.execute(add.on_conflict_do_nothing(), rows)
 
@@ -225,10 +199,9 @@ class Sessions:
         found = []
         with self._database.read() as connection:
             for name, at in sorted(turns):
-                row = connection.execute(query, {"session": name, "start": at, "end": at + 1})
-                if (first := row.first()) and first.data["content"] != ERASED:
-                    title = first.about.get("name", "")
-                    found.append(Trace(name, title, at, first.data["content"]))
+                row = connection.execute(query, _span(name, at, at + 1)).first()
+                if row and row.data["content"] != ERASED:
+                    found.append(Trace(name, row.about.get("name", ""), at, row.data["content"]))
         return found
 
     def erase(self, turns: Collection[Trace], has_fact: Callable[[str], bool]) -> None:
@@ -241,12 +214,10 @@ class Sessions:
                 _erase(connection, session_id, list(group), has_fact)
         self._database.scrub_soon()
 
-    def spend(
-        self, model: str, tokens_in: int, tokens_out: int, tool_calls: int, requests: int = 1
-    ) -> None:
-        """Count a request that belongs to no session. It waits only briefly for a lock."""
+    def spend(self, model: str, *amounts: int) -> None:
+        """Add the `AMOUNTS` of a request that has no session. It waits only briefly for a lock."""
         with self._database.write(wait_seconds=1, durable=False) as connection:
-            add_usage(connection, model, requests, tokens_in, tokens_out, tool_calls)
+            add_usage(connection, model, *amounts)
 
     def delete(self, session_id: str) -> bool:
         """Remove a session with all of its text and marks, and say whether there was one."""
@@ -268,18 +239,16 @@ class Sessions:
             row = connection.execute(sa.select(pauses).where(*wanted)).first()
         return None if row is None else Pause(*row)
 
-    def approvals(self, session_id: str | None = None) -> list[Approval]:
-        """What waits for a person, the oldest first. A running turn's is only in case it dies."""
-        columns = sa.select(*(pauses.c[name] for name in Approval._fields))
+    def approvals(self, session_id: str | None = None) -> Sequence[Any]:
+        """The pauses that wait for a person, the oldest first, without their large `state`."""
+        columns = sa.select(pauses.c.id, pauses.c.session_id, pauses.c.created_at, pauses.c.calls)
+        # A running turn's is only in case it dies.
         is_running = sa.exists().where(sessions.c.id == pauses.c.session_id, self._is_held)
         query = columns.where(pauses.c.kind == "approval", ~is_running)
-        query = query.order_by(pauses.c.created_at)
         if session_id is not None:
-            if not is_valid_id(session_id):
-                return []
-            query = query.where(pauses.c.session_id == session_id)
+            query = query.where(has_id(pauses.c.session_id, session_id))
         with self._database.read() as connection:
-            return [Approval(*row) for row in connection.execute(query)]
+            return connection.execute(query.order_by(pauses.c.created_at)).all()
 
     def stats(self, days: int) -> Stats:
         """For today, in UTC, and the `days - 1` before it."""
@@ -291,7 +260,7 @@ class Sessions:
         with self._database.read() as connection:
             count, said, called = connection.execute(totals).one()
             rows = connection.execute(spent.order_by(usage.c.day, usage.c.model)).all()
-        return Stats(count, said or 0, called or 0, [Spent(*row) for row in rows])
+        return Stats(count, said or 0, called or 0, rows)
 
     @contextmanager
     def _removing(self, session_ids: Collection[str]) -> Iterator[sa.Connection]:
@@ -300,6 +269,11 @@ class Sessions:
         with self._database.write() as connection:
             yield connection
         drop_marks(session_ids)  # Any that was made meanwhile.
+
+
+def has_id(column: sa.ColumnElement[str], given: str) -> sa.ColumnElement[bool]:
+    """For an id from a client. PostgreSQL would refuse one with a NUL, rather than find nothing."""
+    return column == given if is_valid_id(given) else sa.false()
 
 
 def add_usage(connection: sa.Connection, model: str, *amounts: int) -> None:
@@ -314,6 +288,10 @@ def _add_usage(dialect: str) -> Any:
     add = upsert(dialect, usage)
     totals = {name: usage.c[name] + add.excluded[name] for name in AMOUNTS}
     return add.on_conflict_do_update(index_elements=["day", "model"], set_=totals)
+
+
+def _span(session_id: str, start: int, end: int) -> Data:
+    return {"session": session_id, "start": start, "end": end}
 
 
 def _plain(text: str) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from tercel.errors import StorageError
-from tercel.storage._database import DAMAGED
+
+DAMAGED = "stop tercel, then restore a backup, or move the database aside to start with a new one."
 
 
 class Json(sa.TypeDecorator[Any]):
@@ -179,10 +180,23 @@ vectors = sa.Table(
     sa.Column("vector", sa.LargeBinary, nullable=False),
 )
 
-# How many live nodes have each token. The full-text table itself is in `_memory.py`.
+# How many live nodes have each token.
 tokens = sa.Table(
     "tercel_memory_tokens",
     metadata,
     sa.Column("token", sa.Text, primary_key=True),
     sa.Column("nodes", sa.Integer, nullable=False),
 )
+
+FULL_TEXT = {
+    "sqlite": [
+        "CREATE VIRTUAL TABLE tercel_memory_text"
+        " USING fts5(tokens, tokenize = ascii, detail = none, columnsize = 0)"
+    ],
+    "postgresql": [
+        "CREATE TABLE tercel_memory_text (rowid integer PRIMARY KEY, tokens tsvector NOT NULL)",
+        # Every search reads all of the pending list, which by default grows to 4 MB.
+        "CREATE INDEX tercel_memory_text_by_token ON tercel_memory_text"
+        " USING gin (tokens) WITH (gin_pending_list_limit = 128)",
+    ],
+}

@@ -17,7 +17,6 @@ from __future__ import annotations
 import hashlib
 import hmac
 import json
-import logging
 import math
 import secrets
 import threading
@@ -32,7 +31,7 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from tercel.errors import StorageError
-from tercel.storage._database import Database, upsert
+from tercel.storage._database import Database, log, upsert
 from tercel.storage._sessions import SESSION, Data, Pause, Session, add_usage
 from tercel.storage._tables import keys, messages, pauses, sessions
 from tercel.wire.hawk import is_valid_id
@@ -56,8 +55,6 @@ _CUT = messages.delete().where(
 _OUR_KEY = keys.c.digest == bindparam("key"), keys.c.holder == bindparam("token")
 _IS_UNFINISHED = sa.or_(~keys.c.is_spent, keys.c.digest.in_(sa.select(pauses.c.id)))
 _COUNTED = ("updated_at", "turns", "message_count", "tool_calls")
-
-_log = logging.getLogger("tercel.storage")
 
 
 class Key(NamedTuple):
@@ -94,7 +91,7 @@ class Hold:
         session, pause: as they were when the hold was taken.
         debt: the write that ends it, if the database has yet to take that.
         offered: the last save that was tried. If its connection broke, it may have been committed.
-        has_acted: a call may have had its effect, so the turn must not be lost.
+        must_be_kept: a call may have had its effect, or the turn is stored. It cannot be undone.
     """
 
     session: Session
@@ -104,7 +101,7 @@ class Hold:
     stop: Callable[[], None]
     debt: Callable[..., None] | None = None
     offered: TurnRecord | None = None
-    has_acted: bool = False
+    must_be_kept: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,9 +214,9 @@ class Turns:
                 hold = Hold(session, Pause(*pause) if pause else None, token, key, stop)
         except StorageError:
             if hold:
-                self._owe(hold, partial(self._release, hold))
+                self._keep(hold, partial(self._release, hold))
             raise
-        return self._kept(hold)
+        return self._keep(hold)
 
     def recall(self, key: Key) -> Earlier | None:
         """What became of the first request with `key`, if there was one."""
@@ -253,7 +250,7 @@ class Turns:
             # A call may start once this returns, so the hold must not be about to lapse.
             if not self._store(connection, hold, turn, self._renew):
                 raise HoldLostError
-        hold.has_acted |= turn.may_have_acted
+        hold.must_be_kept |= turn.may_have_acted
 
     def commit(self, hold: Hold, turn: TurnRecord, wait_seconds: float | None = None) -> None:
         """Store `turn` and let the session go. Raises `HoldLostError`, having stored nothing.
@@ -261,6 +258,7 @@ class Turns:
         After a `StorageError` the same call may be made again.
         """
         is_repeat, hold.offered = hold.offered is turn, turn
+        hold.must_be_kept |= turn.may_have_acted
         with self._database.write(wait_seconds=wait_seconds) as connection:
             if self._store(connection, hold, turn, _LET_GO):
                 # Last, since every turn waits for this row.
@@ -268,13 +266,13 @@ class Turns:
                 add_usage(connection, turn.model, *amounts)
             elif not (is_repeat and _has_message(connection, _rows(hold, turn)[-1])):
                 raise HoldLostError
-        hold.offered = None
+        hold.offered, hold.must_be_kept = None, True
         self.abandon(hold)
 
     def commit_later(self, hold: Hold, turn: TurnRecord) -> None:
         """Keep `turn`, whose commit has failed, and store it as soon as the database allows."""
-        hold.offered, hold.has_acted = turn, True
-        self._owe(hold, partial(self.commit, hold, turn))
+        hold.offered, hold.must_be_kept = turn, True
+        self._keep(hold, partial(self.commit, hold, turn))
 
     def release(self, hold: Hold) -> None:
         """Undo a turn that had no effect, so that its key and its session's pause are as they were.
@@ -284,7 +282,7 @@ class Turns:
         try:
             self._release(hold, _BRIEF_SECONDS)
         except StorageError:
-            self._owe(hold, partial(self._release, hold))
+            self._keep(hold, partial(self._release, hold))
 
     def abandon(self, hold: Hold) -> None:
         """Stop renewing `hold`, unless it has a debt. If nothing has ended it, it lapses."""
@@ -360,10 +358,7 @@ class Turns:
         if (changed := about | turn.about | {"name": about.get("name") or turn.name}) != about:
             connection.execute(sessions.update().where(_IS_SESSION), mine | {"about": changed})
         connection.execute(self._put_messages, rows)
-        connection.execute(_CUT, mine | {"end": end})
-        connection.execute(_WITHDRAW, mine)
-        if turn.pause:
-            connection.execute(pauses.insert(), turn.pause._asdict())
+        _end_at(connection, hold, end, turn.pause)
         if hold.key and (turn.may_have_acted or turn.reply is not None):
             spent = {"key": hold.key.digest, "token": hold.token, "is_spent": True}
             connection.execute(keys.update().where(*_OUR_KEY), spent | {"reply": turn.reply})
@@ -378,31 +373,25 @@ class Turns:
                 if about.get("name") == hold.offered.name:
                     before["about"] = about | {"name": session.about.get("name", "")}
                 connection.execute(sessions.update().where(_IS_SESSION), mine | before)
-                connection.execute(_CUT, mine | {"end": session.message_count})
-                connection.execute(_WITHDRAW, mine)
-                if hold.pause:
-                    connection.execute(pauses.insert(), hold.pause._asdict())
+                _end_at(connection, hold, session.message_count, hold.pause)
             if hold.key and not (hold.pause and hold.pause.id == hold.key.digest):
                 unused = keys.delete().where(*_OUR_KEY, keys.c.reply.is_(None))
                 connection.execute(unused, {"key": hold.key.digest, "token": hold.token})
         self.abandon(hold)
 
     def _give_up(self, hold: Hold, reason: str) -> None:
-        if hold.has_acted and hold.offered:
+        if hold.must_be_kept and hold.offered:
             self.unstored.append(hold.session.id)
-            _log.error("the end of a turn is not stored in %s: %s", hold.session.id, reason)
+            log.error("the end of a turn is not stored in %s: %s", hold.session.id, reason)
         hold.debt = None
         self.abandon(hold)
 
-    def _owe(self, hold: Hold, debt: Callable[..., None]) -> None:
+    def _keep(self, hold: Hold, debt: Callable[..., None] | None = None) -> Hold:
         hold.debt = debt
-        self._kept(hold)
-
-    def _kept(self, hold: Hold) -> Hold:
         with self._lock:
             self._holds[hold.token] = hold
             if not self._is_keeping:
-                threading.Thread(target=self._keep, name="tercel-holds", daemon=True).start()
+                threading.Thread(target=self._keep_all, name="tercel-holds", daemon=True).start()
                 self._is_keeping = True
         return hold
 
@@ -410,7 +399,7 @@ class Turns:
         with self._lock:
             return list(self._holds.values())
 
-    def _keep(self) -> None:
+    def _keep_all(self) -> None:
         renewed = time.monotonic()
         while True:
             time.sleep(min(_TICK_SECONDS, self._hold_seconds / 5))
@@ -426,7 +415,7 @@ class Turns:
                 renewed = now if is_due else renewed
                 self._sweep()
             except StorageError as error:
-                _log.debug("holds were not renewed: %s", error.message)
+                log.debug("holds were not renewed: %s", error.message)
 
     def _tend(self, holds: Sequence[Hold], *, renew: bool) -> None:
         if not holds:
@@ -460,6 +449,14 @@ class Turns:
 
 def _of(hold: Hold) -> Data:
     return {"session": hold.session.id, "token": hold.token}
+
+
+def _end_at(connection: sa.Connection, hold: Hold, end: int, pause: Pause | None) -> None:
+    """Leave the session no message from `end` on, and no other pause."""
+    connection.execute(_CUT, _of(hold) | {"end": end})
+    connection.execute(_WITHDRAW, _of(hold))
+    if pause:
+        connection.execute(pauses.insert(), pause._asdict())
 
 
 def _rows(hold: Hold, turn: TurnRecord) -> list[Data]:

@@ -1,7 +1,7 @@
 """The routes of the Hawk protocol, with tercel's additions to it."""
 
-from tercel.daemon.hawk import _chat_routes, _marks, _memory, _sessions, _status
+from tercel.daemon.hawk import _chat, _memory, _sessions, _status
 
-ROUTERS = (_chat_routes.router, _marks.router, _memory.router, _sessions.router, _status.router)
+ROUTERS = (_chat.router, _memory.router, _sessions.router, _status.router)
 
 __all__: list[str] = []

@@ -1,66 +1,149 @@
-"""The work behind a chat: a new prompt, a client's results, an approval, or a dry run."""
+"""The routes that run, stop and approve turns."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from tercel.agent import Approved, answers_for
-from tercel.daemon._http import ApiError, Data, invalid_chat
-from tercel.daemon.turns import (
-    NewTurn,
-    SessionTurn,
-    check_prompt,
-    check_results,
-    check_tools,
-    from_wire,
-    no_session,
-    options_for,
-    run_turn,
-)
+from fastapi import APIRouter, Request, Response
+
+from tercel.agent import answers_for
+from tercel.daemon._daemon import TheDaemon
+from tercel.daemon._http import ApiError, Data, JsonReply, invalid_chat
+from tercel.daemon._jobs import JobResponse
+from tercel.daemon.hawk._events import HawkFrames
+from tercel.daemon.turns import SessionRequest, Turn, check_count, from_wire, options_for
 from tercel.errors import ErrorInfo
-from tercel.messages import CallResult
-from tercel.wire.hawk import ChatRequest, ToolResult, is_valid_id
+from tercel.messages import CallResult, Message
+from tercel.routing import check_window
+from tercel.storage import Key
+from tercel.wire import hawk as wire
+
+router = APIRouter(prefix="/v1", tags=["chat"])
+
+_QUALITY = re.compile(r";\s*q\s*=\s*(\d*\.?\d+)")
+_HEADERS = {
+    wire.IDEMPOTENCY_HEADER: "A repeat with this key gets the first reply, and runs nothing.",
+    wire.EXTENSIONS_HEADER: "1: no early 200; a stream has call events, and only answers as text.",
+    "traceparent": "The W3C trace context that the turn's spans join.",
+}
+_LIKE_CHAT: dict[str, Any] = {
+    "response_model": wire.ChatResponse,
+    "responses": {
+        200: {
+            "description": "The reply; with `Accept: text/event-stream`, its events.",
+            "content": {"text/event-stream": {}},
+            "headers": {wire.SESSION_HEADER: {"schema": {"type": "string"}}},
+        }
+    },
+    "openapi_extra": {
+        "parameters": [
+            {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
+            for name, text in _HEADERS.items()
+        ]
+    },
+}
 
 
-def chat(turn: SessionTurn, request: ChatRequest) -> Data:
-    check_tools(request.tools or (), turn.daemon.limits)
-    results = request.tool_results
-    if not request.prompt.strip() and request.messages:
+@router.post("/chat", **_LIKE_CHAT)
+async def chat(request: Request, body: wire.ChatRequest) -> Response:
+    """Take a turn: a new `prompt`, or the `tool_results` that the last reply asked for."""
+    return _respond(request, "chat", body, lambda asked: _chat(asked, body))
+
+
+@router.post("/cancel")
+def cancel(daemon: TheDaemon, body: wire.CancelRequest) -> wire.CancelResponse:
+    """Stop the session's running turn, on whichever daemon it runs."""
+    if not daemon.turns.stop(body.session_id):
+        raise ApiError(404, "not_found", "no turn is running in this session.")
+    return wire.CancelResponse(cancelled=True)
+
+
+@router.get("/approvals", response_model=list[wire.Approval])
+def list_approvals(daemon: TheDaemon, session_id: str = "") -> Response:
+    """The turns that wait for a person, the oldest first."""
+    waiting = daemon.sessions.approvals(session_id or None)
+    return JsonReply([wire.Approval(**one._asdict()) for one in waiting])
+
+
+@router.post("/approvals/{approval_id}", **_LIKE_CHAT)
+async def answer_approval(
+    request: Request, approval_id: str, body: wire.ApprovalRequest
+) -> Response:
+    """Approve all, none or some of the calls, and go on with the turn. It works once."""
+
+    def work(asked: SessionRequest) -> Data:
+        # Looked up before the key, which a twin of this request takes before it ends the pause.
+        pause = asked.daemon.sessions.find_pause("approval", [approval_id])
+        if reply := asked.repeat():
+            return reply
+        message = "the approval is unknown, answered or withdrawn."
+        gone = ApiError(404, "approval_not_found", message)
+        if pause is None:
+            raise gone
+        answers = answers_for(pause.state["run"], body.approved)
+        return asked.resume(pause, lambda run: run.resume(answers), gone)
+
+    return _respond(request, approval_id, body, work)
+
+
+def _respond(
+    request: Request, target: str, body: wire.WireModel, work: Callable[[SessionRequest], Data]
+) -> Response:
+    daemon, headers, key = request.app.state.daemon, request.headers, None
+    if text := headers.get(wire.IDEMPOTENCY_HEADER, "").strip():
+        # What was sent, without the ids that reading it made up.
+        key = Key.of(text, [target, body.model_dump(exclude_unset=True)])
+    extended = headers.get(wire.EXTENSIONS_HEADER, "").strip() == "1"
+    streams = _wants_stream(",".join(headers.getlist("accept")))
+    return JobResponse(
+        daemon.jobs,
+        lambda job: work(SessionRequest(daemon, job, key)),
+        frames=HawkFrames(extended=extended) if streams else None,
+        early=not extended,
+    )
+
+
+def _wants_stream(accept: str) -> bool:
+    """Whether `accept` names a stream, and ranks JSON no higher. A wildcard means JSON."""
+    ranks = {}
+    for item in accept.lower().split(","):
+        quality = _QUALITY.search(item)
+        ranks[item.partition(";")[0].strip()] = float(quality[1]) if quality else 1.0
+    plain = (ranks[kind] for kind in ("application/json", "application/*", "*/*") if kind in ranks)
+    stream = ranks.get("text/event-stream", 0)
+    return stream > 0 and stream >= next(plain, 0)
+
+
+def _chat(asked: SessionRequest, request: wire.ChatRequest) -> Data:
+    daemon, results, has_prompt = asked.daemon, request.tool_results, bool(request.prompt.strip())
+    check_count("tools", request.tools or (), "tools", daemon.limits.max_tools)
+    if not has_prompt and request.messages:
         results = results or request.messages[-1].tool_results
-    if request.session_id and not is_valid_id(request.session_id):
+    if request.session_id and not wire.is_valid_id(request.session_id):
         message = '"session_id" must be 1 to 128 of the characters A-Z, a-z, 0-9, ".", "_" and "-".'
         raise ApiError(400, "invalid_session_id", message)
-    if request.prompt.strip() and results:
+    if has_prompt and results:
         message = 'a request has a "prompt" or "tool_results", not both.'
         raise invalid_chat(message, "send the results with no prompt.")
-    if not request.prompt.strip() and (request.dry_run or not results):
+    if not has_prompt and (request.dry_run or not results):
         raise invalid_chat('"prompt" is empty.')
-    check_prompt(request.prompt, turn.daemon.agent)
+    if not daemon.agent.engine.enforces("input"):  # An orbital may yet shorten it, or answer it.
+        check_window([Message("user", request.prompt)], daemon.agent.router.backend)
     if request.dry_run:
-        return _dry_run(turn, request)
+        return _dry_run(asked, request)
     if request.answer is False:
         raise invalid_chat('"answer" can be false only in a "dry_run".')
     if results:
-        return _take_results(turn, request, results)
-    if reply := turn.repeat():
+        return _take_results(asked, request, results)
+    if reply := asked.repeat():
         return reply
     check_cwd(request.cwd)
     # These serve this one turn, and are not stored with it.
-    given = [] if request.session_id else from_wire(request.messages or (), turn.daemon.limits)
-    return turn.begin(request, given)
-
-
-def answer_approval(turn: SessionTurn, approval_id: str, approved: Approved) -> Data:
-    # Looked up before the key, which a twin of this request takes before it ends the pause.
-    pause = turn.daemon.sessions.find_pause("approval", [approval_id])
-    if reply := turn.repeat():
-        return reply
-    gone = ApiError(404, "approval_not_found", "the approval is unknown, answered or withdrawn.")
-    if pause is None:
-        raise gone
-    answers = answers_for(pause.state["run"], approved)
-    return turn.resume(pause, lambda run: run.resume(answers), gone)
+    given = [] if request.session_id else from_wire(request.messages or (), daemon.limits)
+    return asked.begin(request, given)
 
 
 def check_cwd(cwd: str | None) -> None:
@@ -72,45 +155,40 @@ def check_cwd(cwd: str | None) -> None:
         raise ApiError(400, "invalid_cwd", '"cwd" is not a directory on the daemon\'s machine.')
 
 
-def _dry_run(turn: SessionTurn, request: ChatRequest) -> Data:
-    daemon = turn.daemon
+def _dry_run(asked: SessionRequest, request: wire.ChatRequest) -> Data:
+    daemon = asked.daemon
     options = options_for(daemon.agent, request)
     given = from_wire(request.messages or (), daemon.limits)
-    session = daemon.sessions.get(request.session_id) if request.session_id else None
-    if request.session_id and session is None:  # Or it would be given another scope's facts.
-        raise no_session()
-    turn.job.accept()
-    start = NewTurn(prompt=request.prompt, instructions=request.system_prompt, given=given)
-    result = run_turn(daemon, turn.job, options, start, session=session)
-    if result.failure:
-        raise result.failure
-    return {"session_id": "", **result.reply}
+    session = daemon.session(request.session_id) if request.session_id else None
+    asked.job.accept()
+    turn = Turn(daemon, asked.job, options, session)
+    turn.begin(request.prompt, given)
+    if turn.failure:
+        raise turn.failure
+    return {"session_id": "", **turn.reply}
 
 
-def _take_results(turn: SessionTurn, request: ChatRequest, results: Sequence[ToolResult]) -> Data:
+def _take_results(
+    asked: SessionRequest, request: wire.ChatRequest, results: Sequence[wire.ToolResult]
+) -> Data:
     by_id = {result.tool_use_id: result for result in reversed(results)}
-    check_results(len(by_id), turn.daemon.limits)
-    pause = turn.daemon.sessions.find_pause("client", by_id)
-    if reply := turn.repeat():
+    check_count("tool_results", by_id, "results", asked.daemon.limits.max_calls)
+    pause = asked.daemon.sessions.find_pause("client", by_id)
+    if reply := asked.repeat():
         return reply
-    gone = ApiError(
-        404,
-        "tool_call_not_found",
-        "no turn waits for these results: they are unknown, incomplete, recorded or withdrawn.",
-        'send one result for each of the last reply\'s "tool_calls".',
-    )
+    message = "no turn waits for these results: they are unknown, partial, recorded or withdrawn."
+    hint = 'send one result for each of the last reply\'s "tool_calls".'
+    gone = ApiError(404, "tool_call_not_found", message, hint)
     if pause is None or request.session_id not in (None, "", pause.session_id):
         raise gone
     if odd := sorted(by_id.keys() ^ {call["id"] for call in pause.calls}):
         fault = "answers no call" if odd[0] in by_id else "has no result"
-        message = f'in "tool_results", the id "{odd[0]}" {fault}.'
-        raise invalid_chat(message, gone.info.hint)
+        raise invalid_chat(f'in "tool_results", the id "{odd[0]}" {fault}.', hint)
     made = [_as_result(call, by_id[call["id"]]) for call in pause.calls]
-    return turn.resume(pause, lambda run: run.receive(made), gone, request)
+    return asked.resume(pause, lambda run: run.receive(made), gone, request)
 
 
-def _as_result(call: Data, result: ToolResult) -> CallResult:
-    if not result.is_error:
-        return CallResult(call["name"], call["arguments"], call["id"], result=result.content)
+def _as_result(call: Data, result: wire.ToolResult) -> CallResult:
     error = ErrorInfo("E_TOOL_EXCEPTION", result.content.removeprefix("error: "))
-    return CallResult(call["name"], call["arguments"], call["id"], error=error)
+    outcome: Data = {"error": error} if result.is_error else {"result": result.content}
+    return CallResult(**call, **outcome)

@@ -2,44 +2,36 @@
 
 from __future__ import annotations
 
-from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tercel import __version__
-from tercel.daemon._daemon import daemon_of
-from tercel.daemon._http import JsonReply, duration, timestamp
+from tercel.daemon._daemon import TheDaemon
+from tercel.daemon._http import Data, duration
 from tercel.wire import hawk as wire
 
 router = APIRouter(prefix="/v1", tags=["status"])
 
 
 @router.get("/health", response_model=wire.HealthResponse)
-async def get_health(request: Request) -> Response:
+async def get_health(daemon: TheDaemon) -> Data:
     """Whether the process answers. It waits for neither the model nor the database."""
-    daemon = daemon_of(request)
-    return JsonReply(
-        {
-            "status": "ok",
-            "version": __version__,
-            "uptime": duration(daemon.uptime_seconds),
-            "started_at": timestamp(daemon.started_at),
-            "active_sessions": daemon.turns.held,
-            "features": ["idempotency", "approvals"],
-        }
-    )
+    return {
+        "status": "ok",
+        "version": __version__,
+        "uptime": duration(daemon.uptime_seconds),
+        "started_at": daemon.started_at,
+        "active_sessions": daemon.turns.held,
+        "features": ["idempotency", "approvals"],
+    }
 
 
-@router.get(
-    "/ready",
-    response_model=wire.ReadyResponse,
-    responses={503: {"model": wire.ReadyResponse, "description": "Not ready, and why."}},
-)
-def get_ready(request: Request) -> Response:
+@router.get("/ready", responses={503: {"model": wire.ReadyResponse}})
+def get_ready(daemon: TheDaemon, response: Response) -> wire.ReadyResponse:
     """Whether the model has loaded, and the database answers and takes writes."""
-    daemon = daemon_of(request)
-    reason = daemon.why_not_ready()
-    body = {"ready": not reason, "uptime": duration(daemon.uptime_seconds)}
-    return JsonReply(body | {"reason": reason}, 503) if reason else JsonReply(body)
+    reason, uptime = daemon.why_not_ready(), duration(daemon.uptime_seconds)
+    response.status_code = 503 if reason else 200
+    return wire.ReadyResponse(ready=not reason, reason=reason, uptime=uptime)
 
 
 @router.get(
@@ -47,9 +39,9 @@ def get_ready(request: Request) -> Response:
     response_model=dict[str, float],
     responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
 )
-async def get_metrics(request: Request, format: str = "") -> Response:
-    """Prometheus text, or with `format=json` the same samples as one object."""
-    metrics = daemon_of(request).metrics
-    if format == "json":
-        return JsonReply(metrics.as_json())
-    return Response(metrics.as_text(), media_type=CONTENT_TYPE_LATEST)
+async def get_metrics(daemon: TheDaemon, format: str = "") -> Response | dict[str, str]:
+    """Prometheus text, or with `format=json` each sample under its name and labels in that text."""
+    text = generate_latest(daemon.metrics.registry).decode()
+    if format != "json":
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+    return dict(line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))

@@ -6,19 +6,15 @@ import secrets
 import time
 from functools import partial
 
-from fastapi import Request, Response
+from fastapi import Response
 
-from tercel._settings import Limits
-from tercel.daemon._daemon import Daemon, daemon_of
-from tercel.daemon._http import ApiError, Data, JsonReply, invalid_chat, openai_error
-from tercel.daemon._job_response import JobResponse
-from tercel.daemon._jobs import Job
+from tercel.daemon._daemon import Daemon, TheDaemon
+from tercel.daemon._http import ApiError, Data, JsonReply, invalid_chat
+from tercel.daemon._jobs import Job, JobResponse
 from tercel.daemon.openai import _wire as wire
-from tercel.daemon.openai._request import ClientTools, check_order, read_format
-from tercel.daemon.openai._turn import Outcome, Step, take_step
-from tercel.daemon.turns import check_history
+from tercel.daemon.openai._step import Step
 from tercel.errors import TercelConfigError
-from tercel.messages import Message, TextDelta, as_messages
+from tercel.messages import Message, TextDelta
 
 router = wire.new_router()
 
@@ -27,9 +23,8 @@ _MAX_STOP_CHARS = 256
 
 
 @router.post("/chat/completions", response_model=wire.Completion, responses=wire.MAY_STREAM)
-async def create_completion(request: Request, body: wire.CompletionRequest) -> Response:
+async def create_completion(daemon: TheDaemon, body: wire.CompletionRequest) -> Response:
     """The next message of a conversation: an answer, or calls for the client to run."""
-    daemon = daemon_of(request)
     name = f"chatcmpl-{secrets.token_hex(12)}"
     head = {"id": name, "created": int(time.time()), "model": daemon.model}  # Each chunk has these.
     frames = ChunkFrames(head, include_usage=body.stream_options.include_usage)
@@ -38,15 +33,14 @@ async def create_completion(request: Request, body: wire.CompletionRequest) -> R
 
 
 @router.get("/models", response_model=wire.ServedModels)
-async def list_models(request: Request) -> Response:
+async def list_models(daemon: TheDaemon) -> Response:
     """The one model that the daemon serves."""
-    return JsonReply({"object": "list", "data": [_served(daemon_of(request))]})
+    return JsonReply({"object": "list", "data": [_served(daemon)]})
 
 
 @router.get("/models/{model:path}", response_model=wire.ServedModel)
-async def get_model(request: Request, model: str) -> Response:
+async def get_model(daemon: TheDaemon, model: str) -> Response:
     """The served model, by the id that the list gives it."""
-    daemon = daemon_of(request)
     if model != daemon.model:
         raise ApiError(404, "model_not_found", f'the daemon serves only "{daemon.model}".')
     return JsonReply(_served(daemon))
@@ -58,80 +52,33 @@ def _served(daemon: Daemon) -> Data:
 
 
 def _complete(daemon: Daemon, body: wire.CompletionRequest, head: Data, job: Job) -> Data:
-    outcome = take_step(daemon, job, _read_step(body, daemon.limits))
-    job.accept()
-    return _completion(head, outcome)
-
-
-def _read_step(body: wire.CompletionRequest, limits: Limits) -> Step:
-    _refuse_unsupported(body)
-    tools = ClientTools([one.function for one in body.tools], limits)
-    given = [_read_message(index, one) for index, one in enumerate(body.messages)]
-    check_history(given, limits)
-    check_order(messages := as_messages(given), "messages")
-    shape, stops = (
-        read_format(body.response_format, limits, "response_format"),
-        _read_stops(body.stop),
-    )
+    for name, hint in body.refusals():
+        raise invalid_chat(f'"{name}" is not supported.', hint, param=name)
+    stops = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
+    if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARS for stop in stops):
+        fault = f'"stop" takes {_MAX_STOPS} texts of up to {_MAX_STOP_CHARS} characters.'
+        raise invalid_chat(fault, param="stop")
     caps = (cap for cap in (body.max_completion_tokens, body.max_tokens) if cap and cap > 0)
-    return Step(
-        messages=messages,
-        tools=tools,
+    step = Step(
+        daemon,
+        job,
+        params=("messages", "response_format"),
+        messages=[_read_message(f"messages[{n}]", one) for n, one in enumerate(body.messages)],
+        functions=[one.function for one in body.tools],
         choice=body.tool_choice,
         parallel=body.parallel_tool_calls,
-        shape=shape,
+        format=body.response_format,
         max_tokens=next(caps, None),
-        stops=() if shape else stops,
+        stops=stops,
     )
-
-
-def _refuse_unsupported(body: wire.CompletionRequest) -> None:
-    if body.n != 1:
-        raise invalid_chat(
-            '"n" must be 1: decoding is greedy, so all choices would be the same.', param="n"
-        )
-    if body.logprobs:
-        raise invalid_chat(
-            '"logprobs" are not given.', 'the reply has "tercel.confidence".', param="logprobs"
-        )
-    if body.functions:
-        raise invalid_chat('"functions" is not read.', 'send them as "tools".', param="functions")
-    if body.web_search_options is not None:
-        raise invalid_chat(
-            '"web_search_options" cannot be met.',
-            "offer a tool that searches.",
-            param="web_search_options",
-        )
-
-
-def _read_message(index: int, message: wire.CompletionMessage) -> Message:
-    content = message.content or message.refusal or ""
-    if isinstance(content, list):
-        content = [{"text": part.get("refusal"), **part} for part in content]
-    try:
-        return Message.from_dict(message.model_dump() | {"content": content})
-    except TercelConfigError as error:
-        raise invalid_chat(
-            f"in messages[{index}], {error.message}", param=f"messages[{index}]"
-        ) from error
-
-
-def _read_stops(given: str | list[str]) -> tuple[str, ...]:
-    stops = tuple(filter(None, [given] if isinstance(given, str) else given))
-    if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARS for stop in stops):
-        raise invalid_chat(
-            f'"stop" takes {_MAX_STOPS} texts of up to {_MAX_STOP_CHARS} characters.', param="stop"
-        )
-    return stops
-
-
-def _completion(head: Data, outcome: Outcome) -> Data:
+    outcome = step.take()
+    job.accept()
     message = Message("assistant", outcome.text, calls=outcome.calls).to_dict() | {"refusal": None}
     if outcome.is_refusal:
         message |= {"content": None, "refusal": outcome.text}
     elif outcome.calls and not outcome.text:
         message["content"] = None
-    usage, ending = outcome.turn.usage, outcome.finish_reason
+    usage, ending = step.usage, outcome.finish_reason
     return head | {
         "object": "chat.completion",
         "choices": [{"index": 0, "message": message, "finish_reason": ending, "logprobs": None}],
@@ -141,8 +88,18 @@ def _completion(head: Data, outcome: Outcome) -> Data:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         },
-        "tercel": outcome.notes(),
+        "tercel": step.notes(outcome) | {"altered": sorted(step.turn.history.altered)},
     }
+
+
+def _read_message(param: str, message: wire.CompletionMessage) -> Message:
+    content = message.content or message.refusal or ""
+    if isinstance(content, list):
+        content = [{"text": part.get("refusal"), **part} for part in content]
+    try:
+        return Message.from_dict(message.model_dump() | {"content": content})
+    except TercelConfigError as error:
+        raise invalid_chat(f"in {param}, {error.message}", param=param) from error
 
 
 class ChunkFrames:
@@ -176,7 +133,7 @@ class ChunkFrames:
         return frames + "data: [DONE]\n\n"
 
     def error(self, error: ApiError) -> str:
-        return wire.frame(openai_error(error))
+        return wire.frame({"error": error.for_openai()})
 
     def _chunk(self, delta: Data, ending: str | None = None, **more: Data) -> str:
         # Clients join the strings of all deltas, so the role is said once.

@@ -1,4 +1,4 @@
-"""The items of the Responses API, and the conversation that they stand for.
+"""The items of the Responses API: the conversation that they stand for, and their stream.
 
 An output item's id holds that of its response, so an `item_reference` needs no index.
 """
@@ -8,22 +8,19 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tercel.daemon._http import ApiError, Data, invalid_chat
-from tercel.daemon.openai._turn import Outcome
+from tercel.daemon.openai import _wire as wire
+from tercel.daemon.openai._step import Outcome
 from tercel.errors import TercelConfigError
-from tercel.messages import Message
+from tercel.messages import Message, TextDelta
 
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _OUTPUT_ID = re.compile(r"(?:msg|fc)_([0-9a-f]{32})\d+")
 _ONLY_TEXT = "the daemon reads text, function calls and their outputs."
-
-
-def new_response_id() -> str:
-    return f"resp_{secrets.token_hex(16)}"
 
 
 def output_id(prefix: str, response_id: str, index: int) -> str:
@@ -95,21 +92,16 @@ def unsupported(param: str, fault: str, hint: str | None = None) -> ApiError:
 
 def as_conversation(items: Iterable[Data]) -> tuple[list[Message], list[int]]:
     """The messages, and each item's index among them. An assistant's items in a row are one."""
-    runs: list[list[Message]] = []
+    messages: list[Message] = []
     places = []
     for message in map(_as_message, items):
-        if not (runs and runs[-1][0].role == message.role == "assistant"):
-            runs.append([])
-        runs[-1].append(message)
-        places.append(len(runs) - 1)
-    return [_joined(run) for run in runs], places
-
-
-def with_text(item: Data, text_of: Callable[[], str]) -> Data:
-    """`item` with another text, if it is one that has any."""
-    if item["type"] == "message":
-        return message_item(item["id"], item["role"], text_of())
-    return item | {"output": text_of()} if item["type"] == "function_call_output" else item
+        if messages and messages[-1].role == message.role == "assistant":
+            last = messages.pop()
+            text = "\n".join(filter(None, (last.content, message.content)))
+            message = replace(last, content=text, calls=last.calls + message.calls)
+        places.append(len(messages))
+        messages.append(message)
+    return messages, places
 
 
 def _item(item_id: str, kind: str, **fields: object) -> Data:
@@ -123,11 +115,6 @@ def _as_message(item: Data) -> Message:
     if item["type"] == "function_call_output":
         return Message("tool", item["output"], call_id=item["call_id"])
     return Message.from_dict({"role": item["role"], "content": _read_text(item["content"], "")})
-
-
-def _joined(run: Sequence[Message]) -> Message:
-    text = "\n".join(one.content for one in run if one.content)
-    return replace(run[0], content=text, calls=tuple(call for one in run for call in one.calls))
 
 
 def _read_text(content: object, param: str) -> str:
@@ -152,3 +139,80 @@ def _string(given: Data, key: str, param: str, *, may_be_empty: bool = False) ->
 
 def _invalid(param: str, fault: str) -> ApiError:
     return invalid_chat(f'"{param}" {fault}', param=param)
+
+
+class EventFrames:
+    """A response as typed events. Its text must start with all that was sent."""
+
+    def __init__(self, begun: Data) -> None:
+        self._begun = begun
+        self._message = message_item(output_id("msg", begun["id"], 0), "assistant", "")
+        self._count = self._sent_chars = 0
+
+    def event(self, event: object) -> str:
+        if not isinstance(event, TextDelta):
+            return ""
+        frames = self._start() + ("" if self._sent_chars else self._open(self._message, 0))
+        self._sent_chars += len(event.text)
+        return frames + self._about(self._message, 0, "delta", delta=event.text)
+
+    def done(self, reply: Data) -> str:
+        frames = self._start()
+        for index, item in enumerate(reply["output"]):
+            sent = 0 if index else self._sent_chars
+            frames += "" if sent else self._open(item, index)
+            holder, field = _text_in(item)
+            if rest := holder[field][sent:]:
+                frames += self._about(item, index, "delta", delta=rest)
+            frames += self._about(item, index, "done", **{field: holder[field]})
+            if holder is not item:
+                frames += self._frame("response.content_part.done", **_at(item, index), part=holder)
+            frames += self._frame("response.output_item.done", output_index=index, item=item)
+        return frames + self._frame(f"response.{reply['status']}", response=reply)
+
+    def error(self, error: ApiError) -> str:
+        # The API documents the flat fields, but it is the nested ones that make its clients raise.
+        fault = error.for_openai()
+        flat = {name: fault[name] for name in ("code", "message", "param")}
+        failed = {"status": "failed", "error": {"code": "server_error", "message": flat["message"]}}
+        frames = self._start() + self._frame("error", **flat, error=fault)
+        return frames + self._frame("response.failed", response=self._begun | failed)
+
+    def _start(self) -> str:
+        kinds = () if self._count else ("response.created", "response.in_progress")
+        return "".join(self._frame(kind, response=self._begun) for kind in kinds)
+
+    def _open(self, item: Data, index: int) -> str:
+        holder, field = _text_in(item)
+        nothing: Data = {field: ""} if holder is item else {"content": []}
+        empty = item | nothing | {"status": "in_progress"}
+        frames = self._frame("response.output_item.added", output_index=index, item=empty)
+        if holder is not item:
+            part = holder | {field: ""}
+            frames += self._frame("response.content_part.added", **_at(item, index), part=part)
+        return frames
+
+    def _about(self, item: Data, index: int, stage: str, **fields: object) -> str:
+        """An event on the text of `item`, which its kind names."""
+        holder, _ = _text_in(item)
+        kind = "function_call_arguments" if holder is item else holder["type"]
+        more = {key: holder[key] for key in holder.keys() & {"logprobs", "name"}}
+        return self._frame(f"response.{kind}.{stage}", **_at(item, index), **more, **fields)
+
+    def _frame(self, kind: str, **fields: object) -> str:
+        self._count += 1
+        data = {"type": kind, "sequence_number": self._count - 1, **fields}
+        return f"event: {kind}\n{wire.frame(data)}"
+
+
+def _text_in(item: Data) -> tuple[Data, str]:
+    """Where an output item's text is: in which object, and in which field."""
+    if item["type"] == "function_call":
+        return item, "arguments"
+    (part,) = item["content"]
+    return part, "refusal" if part["type"] == "refusal" else "text"
+
+
+def _at(item: Data, index: int) -> Data:
+    place = {"item_id": item["id"], "output_index": index}
+    return place | ({"content_index": 0} if item["type"] == "message" else {})

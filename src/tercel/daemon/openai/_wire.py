@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from fastapi import APIRouter
@@ -29,8 +30,20 @@ def frame(data: Data) -> str:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
+def _refused(hint: str, default: object = None) -> Any:
+    """A field that cannot be honoured. `refusals` finds those that a request sets."""
+    return Field(default=default, description=f"Refused: {hint}")
+
+
 class _Body(WireModel):
     model_config = ConfigDict(defer_build=False)
+
+    def refusals(self) -> Iterator[tuple[str, str]]:
+        """The name and the hint of each refused field that is set."""
+        for name, about in type(self).model_fields.items():
+            _, is_refused, hint = (about.description or "").partition("Refused: ")
+            if is_refused and getattr(self, name) not in (None, about.default, [], ""):
+                yield name, hint
 
 
 class CompletionMessage(_Body):
@@ -73,11 +86,11 @@ class CompletionRequest(_Body):
     stop: str | list[str] = Field(default_factory=list)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    n: int = Field(default=1, description="Only 1, since decoding is greedy.")
     modalities: list[Literal["text"]] | None = None
-    logprobs: bool = Field(default=False, description="Refused.")
-    functions: list[Any] | None = Field(default=None, description="Refused: send `tools`.")
-    web_search_options: dict[str, Any] | None = Field(default=None, description="Refused.")
+    n: int = _refused("it must be 1, since greedy decoding gives the same choice each time.", 1)
+    logprobs: bool = _refused('the reply has "tercel.confidence".', False)
+    functions: list[Any] | None = _refused('send them as "tools".')
+    web_search_options: dict[str, Any] | None = _refused("offer a tool that searches.")
 
 
 class CalledFunction(BaseModel):
@@ -172,13 +185,13 @@ class ResponseRequest(ResponseSettings):
     model: str = Field(default="", description="Any name: the daemon serves one model.")
     stream: bool = False
     include: list[str] = Field(default_factory=list, description="Logprobs are refused.")
-    top_logprobs: int = Field(default=0, description="Refused.")
-    background: bool = Field(default=False, description="Refused.")
-    conversation: Any = Field(default=None, description="Refused.")
-    prompt: Any = Field(default=None, description="Refused.")
-    context_management: Any = Field(default=None, description="Refused.")
-    moderation: Any = Field(default=None, description="Refused.")
-    image: Any = Field(default=None, description="Refused.")
+    top_logprobs: int = _refused('the response has "tercel.confidence".', 0)
+    background: bool = _refused("stream the response instead.", False)
+    conversation: Any = _refused('send "previous_response_id" instead.')
+    prompt: Any = _refused('send its text as "instructions".')
+    context_management: Any = _refused('set "truncation" to auto instead.')
+    moderation: Any = _refused("give the agent guards instead.")
+    image: Any = _refused("the model writes only text.")
 
 
 class Item(BaseModel):

@@ -112,9 +112,8 @@ class History:
             texts = [message.content, *[""] * len(indexes[1:])]
         self.texts.update(zip(indexes, texts, strict=True))
         if message.role == "tool":  # Only now, since the orbitals must see all of it.
-            message = replace(
-                message, content=cut(message.content, self.daemon.limits.max_result_chars)
-            )
+            text = cut(message.content, self.daemon.limits.max_result_chars)
+            message = replace(message, content=text)
         if message.content or message.role != "system":
             self.messages.append(message)
             self._seen.extend([message])
@@ -140,7 +139,7 @@ class History:
             self._waiting = defaultdict(deque)
             for call in message.calls:
                 self._waiting[call.id].append(call)
-            if not (self._is_checked(indexes) or message.content in self.daemon.recent_replies):
+            if not (self._is_checked(indexes) or self.daemon.has_replied(message.content)):
                 text = await self.passed(message.content)
         text, is_result = self._or_placeholder(text), message.role == "tool"
         self._add(replace(message, content=text, untrusted=is_result), indexes)

@@ -8,25 +8,18 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 from tercel._runtime import settle
-from tercel.agent import Run, Steps, read_paused
-from tercel.daemon._daemon import Daemon
+from tercel.agent import AgentResult, read_paused
+from tercel.daemon._daemon import Daemon, new_session_id
 from tercel.daemon._http import RETRY_SOON, ApiError, Data, as_api_error
 from tercel.daemon._jobs import Job
 from tercel.daemon.turns._options import TurnOptions, continued, is_supervised, options_for
-from tercel.daemon.turns._run_turn import (
-    NewTurn,
-    ResumedTurn,
-    TurnResult,
-    call_record,
-    context_of,
-    run_turn,
-)
 from tercel.daemon.turns._transcript import SessionWindow, to_stored
+from tercel.daemon.turns._turn import StepsOf, Turn, call_record
 from tercel.errors import StorageError
+from tercel.guards import ClientEngine
 from tercel.messages import Message, as_messages
 from tercel.storage import Hold, HoldLostError, Key, KeyTakenError, Pause, TurnRecord
 from tercel.wire.hawk import SCOPE_KEY, SESSION_HEADER, ChatRequest
@@ -37,84 +30,36 @@ STORE_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 0.25
 _MAX_NAME_CHARS = 60
+_NOT_RUN = ("E_BLOCKED", "E_NOT_RUN")
 _ENDINGS = {"cancelled": "Stopped.", "interrupted": "The turn did not finish."}
+_INTERRUPTED = ApiError(409, "interrupted", "the daemon stopped during the turn.")
 
 
-def new_session_id() -> str:
-    return f"daemon-{secrets.token_hex(16)}"
+@dataclass
+class SessionRequest:
+    """A request for a session's next turn. Its methods return the reply, once that is stored."""
 
-
-def no_session() -> ApiError:
-    hint = "leave session_id out to start one."
-    return ApiError(404, "session_not_found", "there is no such session.", hint)
-
-
-def _in_progress() -> ApiError:
-    message = "the first request with this Idempotency-Key is still running."
-    return ApiError(409, "idempotency_in_progress", message, headers=RETRY_SOON)
-
-
-def _not_stored(error: StorageError) -> ApiError:
-    # Not a 503, which clients repeat by themselves, and so would make the turn's calls again.
-    return ApiError(
-        507,
-        "turn_not_stored",
-        f"the turn made calls, and then {as_api_error(error).info.message}",
-        "repeat it only with the same Idempotency-Key. The daemon stores it as soon as it can.",
-    )
-
-
-@dataclass(frozen=True)
-class _Setting:
-    """Where a request's part of a turn starts.
-
-    Attributes:
-        labels: what the request sets in the session's `about`.
-        closing: results for the calls that an earlier turn left open.
-        replied: how many of the turn's calls earlier replies have had.
-        untold: the records of those after them, which a request that died had made.
-    """
-
-    hold: Hold
-    window: SessionWindow
-    labels: Data = field(default_factory=dict)
-    closing: Sequence[Message] = ()
-    replied: int = 0
-    untold: Sequence[Data] = ()
-
-
-class SessionTurn:
-    """One request's turn.
-
-    The turn is stored as it goes, so that the history has each side effect before it starts. If the
-    daemon dies, a repeat of the request starts anew if none had started, and otherwise goes on from
-    the last one. Only a person can have one that may have run run again.
-    """
-
-    def __init__(self, daemon: Daemon, job: Job, key: Key | None) -> None:
-        self.daemon = daemon
-        self.job = job
-        self._key = key
-        self._first_session: str | None = None  # Of an unfinished request with the same key.
-        self._checkpoint: TurnRecord | None = None  # The turn as of its latest side effect.
-        self._refusal: StorageError | None = None  # Why it could not be saved, and so ended.
-        self._must_be_kept = False
-        self._failing_since: float | None = None
+    daemon: Daemon
+    job: Job
+    key: Key | None
+    _first_session: str | None = None  # Of an unfinished request with the same key.
 
     def repeat(self) -> Data | None:
         """Answer a request whose key has been used; `None` if it is to be taken as a new one."""
-        if not (self._key and (earlier := self.daemon.turns.recall(self._key))):
+        if not (self.key and (earlier := self.daemon.turns.recall(self.key))):
             return None
         if earlier.state == "other":
             message = "this Idempotency-Key was used for a different request."
             raise ApiError(422, "idempotency_mismatch", message, "make a new key for each request.")
         self.job.headers[SESSION_HEADER] = earlier.session_id
+        message = "the first request with this Idempotency-Key is still running."
+        running = ApiError(409, "idempotency_in_progress", message, headers=RETRY_SOON)
         if earlier.state == "running":
-            raise _in_progress()
+            raise running
         if earlier.state == "unfinished":
             self._first_session = earlier.session_id
-            pause = self.daemon.sessions.find_pause("retry", [self._key.digest])
-            return pause and self.resume(pause, lambda run: run.resume({}), _in_progress())
+            pause = self.daemon.sessions.find_pause("retry", [self.key.digest])
+            return pause and self.resume(pause, lambda run: run.resume({}), running)
         if earlier.reply is None:
             raise ApiError(
                 409,
@@ -130,216 +75,250 @@ class SessionTurn:
 
     def begin(self, request: ChatRequest, given: Sequence[Message]) -> Data:
         """Take the turn that starts with the request's prompt."""
-        asked = options_for(self.daemon.agent, request)
-        start = NewTurn(prompt=request.prompt, instructions=request.system_prompt, given=given)
 
-        def take_turn(hold: Hold) -> Data:
-            options = self._options(hold, request, asked)
-            window = self._window(hold, options, hold.session.message_count)
-            closing = window.close_calls()
-            labels = request.model_dump(include={"cwd", "agent"})
-            return self._run(_Setting(hold, window, labels, closing), options, start)
+        def take(turn: _StoredTurn) -> None:
+            turn.read_history(turn.hold.session.message_count)
+            turn.closing = turn.window.close_calls()
+            turn.labels = request.model_dump(include={"cwd", "agent"})
+            turn.begin(request.prompt, given)
 
-        return self._in_session(request.session_id, take_turn)
+        return self._in_session(request.session_id, options_for(self.daemon.agent, request), take)
 
     def resume(
-        self,
-        pause: Pause,
-        steps_of: Callable[[Run], Steps],
-        gone: ApiError,
-        request: ChatRequest | None = None,
+        self, pause: Pause, steps_of: StepsOf, gone: ApiError, request: ChatRequest | None = None
     ) -> Data:
         """Go on from `pause`, which `request` may amend. Raises `gone` if another has ended it."""
         state, request = pause.state, request or ChatRequest()
-        amended = continued(state["request"], request)
-        asked = options_for(self.daemon.agent, amended)
-        progress, saved = read_paused(state["run"], asked.engine.tools)
-        # Clients send their `messages` again, but the pause has its own, which were checked.
-        given = as_messages(state.get("given", ()))
-        start = ResumedTurn(
-            progress=progress, saved=saved, steps_of=steps_of, instructions=request.system_prompt
-        )
+        options = options_for(self.daemon.agent, continued(state["request"], request))
+        options.unchecked_instructions = request.system_prompt
+        progress, saved = read_paused(state["run"], options.engine.tools)
 
-        def take_turn(hold: Hold) -> Data:
-            if not hold.pause or hold.pause[:4] != pause[:4]:
+        def take(turn: _StoredTurn) -> None:
+            if not turn.hold.pause or turn.hold.pause[:4] != pause[:4]:
                 raise gone
-            options = self._options(hold, amended, asked)
-            window = self._window(hold, options, state.get("history", 0))
-            progress.messages[:0] = [*given, *window.history]
-            replied = state["replied"] if pause.kind == "retry" else len(progress.calls)
-            untold = [call_record(call) for call in progress.calls[replied:]]
-            return self._run(_Setting(hold, window, replied=replied, untold=untold), options, start)
+            turn.read_history(state.get("history", 0))
+            # Clients send their `messages` again, but the pause has its own, which were checked.
+            progress.messages[:0] = [*as_messages(state.get("given", ())), *turn.window.history]
+            turn.is_new = False
+            turn.replied = state["replied"] if pause.kind == "retry" else len(progress.calls)
+            turn.resume(progress, saved, steps_of)
 
-        return self._in_session(pause.session_id, take_turn)
+        return self._in_session(pause.session_id, options, take)
 
-    def _options(self, hold: Hold, request: ChatRequest, asked: TurnOptions) -> TurnOptions:
-        if not is_supervised(hold.session.about.get("autonomy")):
-            return asked
-        return options_for(self.daemon.agent, request.model_copy(update={"autonomy": "supervised"}))
-
-    def _window(self, hold: Hold, options: TurnOptions, end: int) -> SessionWindow:
-        whole = options.engine.needs_whole_history
-        return SessionWindow.read(self.daemon, hold.session, end, whole=whole)
-
-    def _in_session(self, session_id: str | None, take_turn: Callable[[Hold], Data]) -> Data:
-        """Run `take_turn` once the session, or with `None` a new one, is this request's alone."""
-        queues, known = self.daemon.session_queues, session_id or self._first_session
-        if known and known not in queues and not self.daemon.sessions.get(known):
-            raise no_session()
+    def _in_session(
+        self, session_id: str | None, options: TurnOptions, take: Callable[[_StoredTurn], None]
+    ) -> Data:
+        """Run `take` once the session, or with `None` a new one, is this request's alone."""
+        daemon, job, known = self.daemon, self.job, session_id or self._first_session
         if known:
-            self.job.headers[SESSION_HEADER] = known
+            job.headers[SESSION_HEADER] = daemon.session(known).id
         name = known or new_session_id()
-        with suppress(KeyTakenError), queues.turn(name, self.job.accept):
-            hold = self._wait_for_hold(name, new=not known)
-            self.job.headers[SESSION_HEADER] = name
-            self.job.accept()
+        with suppress(KeyTakenError), daemon.jobs.queue_of(name).turn(job.accept):
+            while not (hold := daemon.turns.begin(name, job.cancel, key=self.key, new=not known)):
+                daemon.session(name)  # Unless it is gone, another daemon has it.
+                job.accept()
+                settle(Future(), _POLL_SECONDS)
+            job.headers[SESSION_HEADER] = name
+            job.accept()
             try:
-                return take_turn(hold)
+                take(turn := _StoredTurn(daemon, job, options, hold))
+                return turn.finish()
             except BaseException:
-                if not (self._must_be_kept or hold.has_acted):
-                    self.daemon.turns.release(hold)
-                    if not (known or self.job.streams):
-                        self.job.headers = {}  # They name a session that has nothing in it.
+                if not hold.must_be_kept:
+                    daemon.turns.release(hold)
+                    if not (known or job.streams):
+                        job.headers = {}  # They name a session that has nothing in it.
                 raise
             finally:
-                self.daemon.turns.abandon(hold)
-        return self.repeat() or self._in_session(session_id, take_turn)
+                daemon.turns.abandon(hold)
+        return self.repeat() or self._in_session(session_id, options, take)
 
-    def _wait_for_hold(self, session_id: str, *, new: bool) -> Hold:
-        begin = partial(self.daemon.turns.begin, session_id, self.job.cancel, key=self._key)
-        while (hold := begin(new=new)) is None:  # Another daemon has it.
-            if self.daemon.sessions.get(session_id) is None:
-                raise no_session()
-            self.job.accept()
-            settle(Future(), _POLL_SECONDS)
-        return hold
 
-    def _run(self, setting: _Setting, options: TurnOptions, start: NewTurn | ResumedTurn) -> Data:
-        """Run the turn and store it, and only then give its reply or raise its failure."""
-        hold, is_new = setting.hold, isinstance(start, NewTurn)
-        result = run_turn(
-            self.daemon,
-            self.job,
-            options,
-            start,
-            session=hold.session,
-            window=setting.window,
-            save=partial(self._save, setting, is_new),
-        )
-        failure, has_acted = result.failure, not is_new or bool(result.reply["calls"])
+class _StoredTurn(Turn):
+    """A turn that is stored as it goes, so that the history has each side effect before it starts.
+
+    If the daemon dies, a repeat of the request starts anew if none had started, and otherwise goes
+    on from the last one. Only a person can have one that may have run run again.
+
+    Attributes:
+        labels: what the request sets in the session's `about`.
+        closing: results for the calls that an earlier turn left open.
+        replied: how many of the turn's calls earlier replies have had.
+    """
+
+    def __init__(self, daemon: Daemon, job: Job, options: TurnOptions, hold: Hold) -> None:
+        if is_supervised(hold.session.about.get("autonomy")):
+            options.engine = ClientEngine(
+                daemon.agent.engine, options.engine.tools, supervised=True
+            )
+            options.kept["autonomy"] = "supervised"
+        super().__init__(daemon, job, options, hold.session)
+        self.hold, self.is_new, self.replied = hold, True, 0
+        self.labels: Data = {}
+        self.closing: Sequence[Message] = ()
+        self._checkpoint: TurnRecord | None = None  # The turn as of its latest side effect.
+        self._refusal: StorageError | None = None  # Why it could not be saved, and so ended.
+        self._failing_since: float | None = None
+
+    def read_history(self, end: int) -> None:
+        whole = self.options.engine.needs_whole_history
+        self.window = SessionWindow.read(self.daemon, self.hold.session, end, whole=whole)
+
+    def finish(self) -> Data:
+        """Store the turn, and only then give its reply or raise its failure."""
+        failure, has_acted = self.failure, not self.is_new or bool(self.reply["calls"])
         is_stopped = failure is not None and failure.info.code == "cancelled"
         if failure and (self._refusal or (is_stopped and self.job.is_cut_off)):
             # Nobody wanted it to end, so it is left as a crash would leave it, to go on from.
             if self._checkpoint:
-                self._commit(hold, self._checkpoint)
+                self._commit(self._checkpoint)
                 raise _not_stored(self._refusal) if self._refusal else failure
-            if self._refusal or not is_new:
+            if self._refusal or not self.is_new:
                 raise failure
             has_acted = False
-        if failure and is_new and len(result.messages) < (1 if is_stopped else 2):
+        if failure and self.is_new and len(self.messages) < (1 if is_stopped else 2):
             raise failure  # It came to nothing, and is undone.
-        record = self._record(setting, result, is_new, may_have_acted=has_acted)
-        reply = {"session_id": hold.session.id, **result.reply}
-        reply["position"] = hold.session.message_count + len(setting.closing)
-        reply["calls"] = [*setting.untold, *reply["calls"]]
-        if record.pause and record.pause.kind == "approval":
-            reply["approval_id"] = record.pause.id
-        self._commit(hold, replace(record, reply=_for_repeats(failure) if failure else reply))
+        record, session = self._record(may_have_acted=has_acted), self.hold.session
         if failure:
+            info = failure.info
+            error = {"status": failure.status, "code": info.code, "message": info.message}
+            for_repeats = None if is_stopped else {"error": error | {"hint": info.hint}}
+            self._commit(replace(record, reply=for_repeats))
             raise failure
+        reply = {
+            "session_id": session.id,
+            **self.reply,
+            **_approval_of(record.pause),
+            # With those that a request which died had made.
+            "calls": [call_record(call) for call in self._progress.calls[self.replied :]],
+            "position": session.message_count + len(self.closing),
+        }
+        self._commit(replace(record, reply=reply))
         return reply
 
-    def _save(self, setting: _Setting, is_new: bool, so_far: TurnResult) -> None:
-        record = self._record(setting, so_far, is_new, may_have_acted=bool(so_far.paused))
+    def _save(self, checkpoint: Data | None = None) -> None:
+        """Store the turn as it would stand if the daemon died now."""
+        progress = self.run.progress
+        if checkpoint:
+            progress, _ = read_paused(checkpoint, self.options.engine.tools, progress.history)
+        self._account(AgentResult("error", paused=checkpoint), progress, _INTERRUPTED)
+        record = self._record(may_have_acted=bool(checkpoint))
         # A call that has ended is on record as one that may have run, so its result can wait.
-        can_wait = so_far.paused and not so_far.paused["pending"]
+        can_wait = checkpoint and not checkpoint["pending"]
         try:
-            self._store(self.daemon.turns.save, setting.hold, record, is_patient=not can_wait)
+            self._write(self.daemon.turns.save, record, 0 if can_wait else STORE_SECONDS)
         except StorageError as error:
             if not can_wait:
                 self._refusal = error
                 raise
-        self._checkpoint = record if so_far.paused else None
+        self._checkpoint = record if checkpoint else None
 
-    def _commit(self, hold: Hold, record: TurnRecord) -> None:
+    def _commit(self, record: TurnRecord) -> None:
         """If the database fails, a turn that has had effects is kept for later."""
-        self._must_be_kept = record.may_have_acted
         try:
-            self._store(self.daemon.turns.commit, hold, record)
+            self._write(self.daemon.turns.commit, record, STORE_SECONDS)
         except StorageError as error:
             if not record.may_have_acted:
                 raise
-            self.daemon.turns.commit_later(hold, record)
+            self.daemon.turns.commit_later(self.hold, record)
             raise _not_stored(error) from None
-        self._must_be_kept = True
 
-    def _store(
-        self,
-        write: Callable[[Hold, TurnRecord], None],
-        hold: Hold,
-        record: TurnRecord,
-        *,
-        is_patient: bool = True,
+    def _write(
+        self, write: Callable[[Hold, TurnRecord], None], record: TurnRecord, wait_seconds: float
     ) -> None:
         """Outwait a short fault of the database, unless the turn is cancelled meanwhile."""
         while True:
             try:
-                write(hold, record)
+                write(self.hold, record)
+                self._failing_since = None
+                return
             except HoldLostError:
                 message = "the session was deleted or taken over, so the turn was not stored."
                 raise ApiError(409, "session_lost", message) from None
             except StorageError as fault:
                 self._failing_since = self._failing_since or time.monotonic()
-                if not is_patient or time.monotonic() - self._failing_since >= STORE_SECONDS:
+                if time.monotonic() - self._failing_since >= wait_seconds:
                     raise
                 try:
                     settle(Future(), _RETRY_SECONDS)
                 except asyncio.CancelledError:
                     raise fault from None
-            else:
-                self._failing_since = None
-                return
 
-    def _record(
-        self, setting: _Setting, result: TurnResult, is_new: bool, *, may_have_acted: bool
-    ) -> TurnRecord:
-        daemon, about = self.daemon, setting.hold.session.about
-        pause, changes = self._pause(setting, result), setting.labels | result.marks
-        if not result.failure:  # One that failed may have given up the history for nothing.
-            trimmed = 0 if result.given else result.reply["trimmed"]
-            changes |= {"model": daemon.model, "trimmed": trimmed}
+    def _record(self, *, may_have_acted: bool) -> TurnRecord:
+        daemon, engine, reply, progress = (
+            self.daemon,
+            self.options.engine,
+            self.reply,
+            self._progress,
+        )
+        earlier = self.run.progress.history
+        given = earlier[: len(earlier) - len(self.window.history)]
+        # A later request may lack an untrusted tool, or its mark. A result that came in `messages`
+        # is not even stored, though the reply that it shaped is. So the session remembers them.
+        marks = engine.marks_after(self.run.turn.state, progress.messages, self._marks)
+        about, pause = self.labels | marks._asdict(), self._pause(given)
+        if not self.failure:  # One that failed may have given up the history for nothing.
+            about |= {"model": daemon.model, "trimmed": 0 if given else reply["trimmed"]}
         return TurnRecord(
-            messages=_stored(setting.closing, result, pause, daemon.limits.max_result_chars),
-            about=changes,
-            name=_name(result.messages, daemon.agent.engine.atom.blocked_placeholder),
-            scope=context_of(daemon, about).get(SCOPE_KEY, daemon.memory.scope),
+            messages=self._stored_messages(pause),
+            about=about,
+            name=_name(self.messages, engine.atom.blocked_placeholder),
+            scope=self._context.get(SCOPE_KEY, daemon.memory.scope),
             model=daemon.model,
-            is_new=is_new,
-            tokens_in=result.reply["tokens_in"],
-            tokens_out=result.reply["tokens_out"],
-            tool_calls=result.calls_run,
+            is_new=self.is_new,
+            tokens_in=reply["tokens_in"],
+            tokens_out=reply["tokens_out"],
+            tool_calls=sum(progress.errors.get(c["id"]) not in _NOT_RUN for c in reply["calls"]),
             pause=pause,
             may_have_acted=may_have_acted,
         )
 
-    def _pause(self, setting: _Setting, result: TurnResult) -> Pause | None:
-        if result.paused is None:
+    def _pause(self, given: Sequence[Message]) -> Pause | None:
+        if self._paused is None:
             return None
-        session, now = setting.hold.session.id, time.time()
+        session, key, now = self.hold.session.id, self.hold.key, time.time()
         state = {
-            "run": result.paused,
-            "request": result.kept,
-            "given": [message.to_dict() for message in result.given],
-            "history": setting.window.end,
-            "replied": setting.replied,
+            "run": self._paused,
+            "request": self.options.kept | {"system_prompt": self.options.steering.instructions},
+            "given": [message.to_dict() for message in given],
+            "history": self.window.end,
+            "replied": self.replied,
         }
-        if calls := result.reply["tool_calls"]:
+        if calls := self.reply["tool_calls"]:
             # Clients send the results without the session, so a call's id is what finds it.
             return Pause(calls[0]["id"], session, "client", now, calls, state)
-        if calls := result.paused["pending"]:
+        if calls := self._paused["pending"]:
             name = f"approval-{secrets.token_hex(16)}"
             return Pause(name, session, "approval", now, calls, state)
-        return Pause(self._key.digest, session, "retry", now, [], state) if self._key else None
+        return Pause(key.digest, session, "retry", now, [], state) if key else None
+
+    def _stored_messages(self, pause: Pause | None) -> list[Data]:
+        reply, max_chars = self.reply, self.daemon.limits.max_result_chars
+        outcome = {name: reply[name] for name in ("status", "calls", "confidence", "guards")}
+        failed = {call["id"] for call in reply["calls"] if call["error"]}
+        failed |= {message.call_id for message in self.closing}
+        stored = [to_stored(message, failed) for message in [*self.closing, *self.messages]]
+        if reply["tool_calls"]:
+            last = next(data for data in reversed(stored) if data["role"] == "assistant")
+        elif stored and stored[-1]["role"] == "assistant":
+            last = stored[-1]
+        else:
+            text = reply["response"]
+            if self.failure:  # Its message may quote a draft that no output orbital saw.
+                code = self.failure.info.code
+                text = _ENDINGS.get(code, f"The turn failed: {code}.")
+                outcome["status"] = code if code in _ENDINGS else "error"
+            if len(text) > max_chars:
+                outcome["content"] = text
+            stored.append(last := {"role": "assistant", "content": text[:max_chars], "note": True})
+        if self.failure and [one.role for one in self.messages] == ["user"]:
+            stored[-2]["dropped"] = True
+        last["outcome"] = outcome | _approval_of(pause)
+        return stored
+
+
+def _approval_of(pause: Pause | None) -> Data:
+    return {"approval_id": pause.id} if pause and pause.kind == "approval" else {}
 
 
 def _name(messages: Sequence[Message], removed: str) -> str:
@@ -349,37 +328,8 @@ def _name(messages: Sequence[Message], removed: str) -> str:
     return text if len(text) <= _MAX_NAME_CHARS else f"{text[: _MAX_NAME_CHARS - 1].rstrip()}…"
 
 
-def _stored(
-    closing: Sequence[Message], result: TurnResult, pause: Pause | None, max_chars: int
-) -> list[Data]:
-    reply = result.reply
-    outcome = {name: reply[name] for name in ("status", "calls", "confidence", "guards")}
-    if pause and pause.kind == "approval":
-        outcome["approval_id"] = pause.id
-    failed = {call["id"] for call in reply["calls"] if call["error"]}
-    failed |= {message.call_id for message in closing}
-    stored = [to_stored(message, failed) for message in [*closing, *result.messages]]
-    if reply["tool_calls"]:
-        last = next(data for data in reversed(stored) if data["role"] == "assistant")
-    elif stored and stored[-1]["role"] == "assistant":
-        last = stored[-1]
-    else:
-        text = reply["response"]
-        if result.failure:  # Its message may quote a draft that no output orbital saw.
-            code = result.failure.info.code
-            text = _ENDINGS.get(code, f"The turn failed: {code}.")
-            outcome["status"] = code if code in _ENDINGS else "error"
-        if len(text) > max_chars:
-            outcome["content"] = text
-        stored.append(last := {"role": "assistant", "content": text[:max_chars], "note": True})
-    if result.failure and [one.role for one in result.messages] == ["user"]:
-        stored[-2]["dropped"] = True
-    last["outcome"] = outcome
-    return stored
-
-
-def _for_repeats(failure: ApiError) -> Data | None:
-    if failure.info.code == "cancelled":
-        return None
-    info = {name: value for name, value in asdict(failure.info).items() if name != "cause"}
-    return {"error": {"status": failure.status, **info}}
+def _not_stored(error: StorageError) -> ApiError:
+    # Not a 503, which clients repeat by themselves, and so would make the turn's calls again.
+    message = f"the turn made calls, and then {as_api_error(error).info.message}"
+    hint = "repeat it only with the same Idempotency-Key. The daemon stores it as soon as it can."
+    return ApiError(507, "turn_not_stored", message, hint)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 
-from tercel.daemon._daemon import daemon_of
+from tercel.daemon._daemon import TheDaemon
 from tercel.daemon._http import ApiError, JsonReply
 
 router = APIRouter(include_in_schema=False)
@@ -43,43 +43,32 @@ _HEADERS = {
 
 WEB_FILES = {
     "/" if file.name == "index.html" else f"/web/{file.name}": file
-    for file in sorted(Path(__file__).parent.iterdir())
+    for file in sorted(Path(__file__).with_name("web").iterdir())
     if file.suffix in _TYPES
 }
 """By path. A request picks among these, and never names a file itself."""
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
-async def web_page(request: Request) -> Response:
-    return _respond(request, WEB_FILES["/"])
-
-
 @router.api_route("/web/{name}", methods=["GET", "HEAD"])
-async def web_file(request: Request, name: str) -> Response:
-    if file := WEB_FILES.get(f"/web/{name}"):
-        return _respond(request, file)
-    raise ApiError(404, "not_found", "the web page has no such file.")
-
-
-@router.get("/v1/agent")
-async def describe_agent(request: Request) -> Response:
-    """The agent's own tools, and whether output orbitals check what a person is shown."""
-    engine = daemon_of(request).agent.engine
-    shown = ("name", "description", "parameters", "side_effects", "examples")
-    return JsonReply(
-        {
-            "tools": [{name: getattr(tool, name) for name in shown} for tool in engine.tools],
-            "guards_output": any(not one.observe for one in engine.atom.output_orbitals),
-        }
-    )
-
-
-def _respond(request: Request, file: Path) -> Response:
+async def web_file(request: Request) -> Response:
+    name = request.path_params.get("name")
+    if (file := WEB_FILES.get(f"/web/{name}" if name else "/")) is None:
+        raise ApiError(404, "not_found", "the web page has no such file.")
     content, tag = _read(file)
     headers = _HEADERS | {"ETag": tag}
     if tag in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
     return Response(content, headers=headers, media_type=_TYPES[file.suffix])
+
+
+@router.get("/v1/agent")
+async def describe_agent(daemon: TheDaemon) -> Response:
+    """The agent's own tools, and whether output orbitals check what a person is shown."""
+    engine = daemon.agent.engine
+    shown = ("name", "description", "parameters", "side_effects", "examples")
+    tools = [{name: getattr(tool, name) for name in shown} for tool in engine.tools]
+    return JsonReply({"tools": tools, "guards_output": engine.enforces("output")})
 
 
 @cache
