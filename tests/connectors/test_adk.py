@@ -23,7 +23,7 @@ from pydantic import BaseModel
 
 from tercel import Atom, Injected, Message, ToolCall, Verdict, orbital, tool
 from tercel.connectors import ADKConnector
-from tercel.connectors.adk._messages import call_part, read_history, read_messages, reply_text
+from tercel.connectors.adk._model import call_part, read_history, read_messages, reply_text
 from tercel.errors import CallError, TercelConfigError
 from tercel.testing.contract import ConnectorContract, Conversation, Harness, ModelFailure, Script
 from tests.connectors.payments import ask_over_ten, halve, payments

@@ -107,7 +107,7 @@ def test_making_models_and_agents_changes_no_setting_of_the_process(connector, m
 
 def test_only_a_connectors_internals_use_what_is_private_to_another():
     found = []
-    for path in Path(connectors.__file__).parent.glob("*/_[am]*.py"):
+    for path in Path(connectors.__file__).parent.glob("*/_[amt]*.py"):
         tree = ast.parse(text := path.read_text(encoding="utf-8"))
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and not node.module.startswith("tercel"):

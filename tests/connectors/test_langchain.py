@@ -14,7 +14,7 @@ from langgraph.types import Command
 from langsmith import tracing_context
 
 from tercel.connectors import LangChainConnector
-from tercel.connectors.langchain._messages import from_call, last_chunk, read_messages
+from tercel.connectors.langchain._model import from_call, last_chunk, read_messages
 from tercel.testing import contract
 
 

@@ -5,7 +5,7 @@ import re
 import agent_framework as af
 
 from tercel.connectors import MAFConnector
-from tercel.connectors.maf._messages import read_messages
+from tercel.connectors.maf._model import read_messages
 from tercel.messages import Message, ToolCall, new_call_id
 from tercel.testing.contract import ConnectorContract, Conversation, Harness
 

@@ -43,7 +43,7 @@ from pydantic import BaseModel
 from tercel import Atom, Injected, Message, Tool, Verdict, orbital, tool
 from tercel.connectors import OpenAIAgentsConnector
 from tercel.connectors.openai_agents import TercelModel, approval_reasons
-from tercel.connectors.openai_agents._messages import as_items, read_messages
+from tercel.connectors.openai_agents._model import as_items, read_messages
 from tercel.errors import TercelConfigError
 from tercel.guards import DEFAULT_BLOCKED_PLACEHOLDER
 from tercel.messages import new_call_id

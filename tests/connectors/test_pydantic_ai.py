@@ -49,7 +49,7 @@ from pydantic_ai.usage import RequestUsage
 
 from tercel import Atom, Injected, Message, Verdict, orbital, tool
 from tercel.connectors import PydanticAIConnector
-from tercel.connectors.pydantic_ai._messages import read_messages
+from tercel.connectors.pydantic_ai._model import read_messages
 from tercel.errors import TercelConfigError
 from tercel.guards import DEFAULT_BLOCKED_PLACEHOLDER, JudgeOrbital
 from tercel.messages import ToolCall

@@ -195,11 +195,11 @@ def test_only_orbitals_that_may_count_need_the_whole_history(orbitals, expected)
 
 
 def test_no_other_file_changes_a_turns_state():
-    private = {name for name in vars(guards.TurnState("a", "b")) if name.startswith("_")}
+    fields = vars(guards.TurnState("a", "b"))
     found = []
     for path in Path(guards.__file__).parent.parent.rglob("*.py"):
         text = "" if path.name == "_state.py" else path.read_text(encoding="utf-8")
         for name, writes in re.findall(r"\b(?:turn|state)\.(\w+)( [|+]?= )?", text):
-            if name in private or (writes and name in ("guidance", "report", "span")):
+            if name in fields and (writes or name.startswith("_")):
                 found.append((path.name, name))
     assert found == []

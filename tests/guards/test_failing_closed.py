@@ -138,7 +138,7 @@ def test_changing_arguments_in_place_changes_nothing():
 
 
 def test_a_blocked_loop_ends_the_run(monkeypatch):
-    monkeypatch.setattr("tercel.guards._drivers._SLACK_SECONDS", 0.01)
+    monkeypatch.setattr("tercel.guards._waiting._SLACK_SECONDS", 0.01)
     over = threading.Event()
 
     async def never_yields(ctx):

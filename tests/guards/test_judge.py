@@ -1,8 +1,9 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from tercel import Agent, Message
+from tercel import Agent, Message, Router
 from tercel.backends import Backend, Candidate, Capabilities, Chunk
 from tercel.connectors import NativeConnector
 from tercel.guards import DEFAULT_REFUSAL, JudgeOrbital, PersonalDataOrbital, check
@@ -29,6 +30,13 @@ def test_examples_draw_the_line_for_a_model_that_leans_one_way():
     judge = JudgeOrbital(instructions=RULE, model=(model := Swayed()), **EXAMPLES)
     assert [check(text, judge).allowed for text in ("A keel?", "A puppy?")] == [True, False]
     assert model.asked == 4
+
+
+def test_a_frameworks_tercel_model_is_scored_like_the_native_one():
+    connector = NativeConnector(ScriptedBackend([]))
+    connector.model = SimpleNamespace(router=Router(Swayed()))
+    judge = JudgeOrbital(instructions=RULE, connector=connector, **EXAMPLES)
+    assert [check(text, judge).reason for text in ("A keel?", "A puppy?")] == [None, "judge_block"]
 
 
 def test_a_model_with_no_odds_reads_the_examples():

@@ -120,5 +120,5 @@ def test_a_plain_run_checks_the_reply_once():
 
 
 def test_cheap_built_ins_check_a_short_stream_with_no_loop(monkeypatch):
-    monkeypatch.delattr("tercel.guards._drivers.submit")
+    monkeypatch.delattr("tercel.guards._waiting.submit")
     assert len(deltas("one two three four", SecretsOrbital())) > 1

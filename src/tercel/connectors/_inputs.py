@@ -12,6 +12,7 @@ from tercel.backends import Backend, ModelLike
 from tercel.errors import TercelConfigError
 from tercel.messages import Role
 from tercel.routing import Router, model_shape
+from tercel.tools import Tool, as_tool
 
 AnyModel = Router | ModelLike
 NativeT = TypeVar("NativeT")
@@ -48,6 +49,11 @@ def limits_of(model: object) -> Limits:
     """Those of a `TercelModel`, and the usual ones for any other."""
     router = getattr(model, "router", None)
     return router.limits if isinstance(router, Router) else DEFAULT_LIMITS
+
+
+def described(name: str | None, description: str | None, parameters: object) -> Tool:
+    """A tool of the framework, as one that tercel can offer and validate but not run."""
+    return as_tool({"name": name, "description": description, "parameters": parameters})
 
 
 def read_response_format(wanted: Any) -> Mapping[str, Any] | None:

@@ -9,6 +9,8 @@ from tercel.errors import TercelConfigError
 
 Reader = Literal["input orbitals", "result orbitals", "TercelModel"]
 
+TOOL_ASKS = "the tool asks for approval"
+
 
 def unguardable(feature: str, why: str, hint: str | None = None) -> TercelConfigError:
     return TercelConfigError(f"{feature} cannot be guarded: {why}.", hint=hint)

@@ -5,54 +5,48 @@ from __future__ import annotations
 import hashlib
 import json
 import time
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Callable,
-    Collection,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from functools import cache, partial
+from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from tercel._effects import effects_of, wait_for_abandoned
 from tercel._runtime import acall
 from tercel.connectors import _refusals as refusals
 from tercel.errors import ErrorInfo, TercelError
 from tercel.guards import (
-    Ask,
     BlockingTurn,
     CallDecision,
     Engine,
     ResultDecision,
     Step,
+    StepOptions,
     TurnState,
     new_id,
+    read_saved,
     render_guidance,
 )
 from tercel.messages import CallResult, Message, ToolCall, new_call_id
-from tercel.tools import ToolLike, describe_exception
+from tercel.tools import describe_exception, jsonable
 
-ResponseT = TypeVar("ResponseT")
+T = TypeVar("T")
 
-TOOL_ASKS = "the tool asks for approval"
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Draft(Generic[ResponseT]):
+class Draft(Generic[T]):
     """One response of the model: the framework's own object, and its text."""
 
-    response: ResponseT
+    response: T
     text: str
     _: KW_ONLY
     has_calls: bool = False
 
 
-Attempt = Callable[[str], AsyncGenerator[str | Draft[ResponseT], None]]
+Drafting = AsyncGenerator[str | Draft[T], None]
+Attempt = Callable[[str], Drafting[T]]
 
 
 @dataclass(eq=False, repr=False)
@@ -96,12 +90,18 @@ class GuardedTurn:
         self.reply = decision.reply
         return decision.message
 
-    def respond(
-        self, history: Sequence[Message], attempt: Attempt[ResponseT]
-    ) -> AsyncGenerator[str | Draft[ResponseT], None]:
+    def respond(self, history: Sequence[Message], attempt: Attempt[T]) -> Drafting[T]:
         """As `guarded_response`."""
         self._pause, self.history = None, history
         return guarded_response(self.engine, self.state, history, attempt)
+
+    async def recheck(self, history: Sequence[Message], draft: Draft[T]) -> Draft[T]:
+        """`respond`, for a response that a hook made. Guidance then ends in the refusal."""
+
+        async def repeat(_guidance: str) -> Drafting[T]:
+            yield draft
+
+        return await last_of(self.respond(history, repeat), Draft)
 
     async def screen(self, text: str) -> str:
         """What a person may be given of `text`, which a hook wrote and the model did not."""
@@ -112,38 +112,21 @@ class GuardedTurn:
         calls: Sequence[ToolCall],
         history: Sequence[Message],
         *,
-        answers: Mapping[str, bool] | None = None,
-        tools: Mapping[str, ToolLike] | None = None,
-        ask: Ask = None,
-        unusable: Collection[str] = (),
         more: bool = False,
+        **options: Unpack[StepOptions],
     ) -> Step:
         """As `Engine.run_step`. A pause that is answered a second time raises `E_RESUMED`.
 
         With `more`, the calls join the step under way, or are decided anew in it.
         """
-        step = await self.engine.run_step(
-            self.state,
-            calls=calls,
-            history=history,
-            answers=answers,
-            tools=tools,
-            ask=ask,
-            unusable=unusable,
-        )
+        step = await self.engine.run_step(self.state, calls=calls, history=history, **options)
         if more:
             self.step.decisions |= step.decisions
             step = self.step
-        take = partial(self._take, step, history)
-        return await acall(take) if self._pause else take()
-
-    def _take(self, step: Step, history: Sequence[Message]) -> Step:
         pause, self._pause = self._pause, None
-        if pause and step.has_effects and not claim(pause):
+        if pause and step.has_effects and not await claim(pause):
             raise refusals.used_approval()
-        if step is not self.step:
-            self._started = {}
-        self.step, self.history = step, history
+        self.step, self.history, self._started = step, history, self._started if more else {}
         return step
 
     @asynccontextmanager
@@ -209,17 +192,43 @@ def pause_id(saved: Mapping[str, Any]) -> str:
     return str(saved.get("pause_id") or hashlib.sha256(whole.encode()).hexdigest())
 
 
-def claim(key: str) -> bool:
+async def claim(key: str) -> bool:
     """Whether no process has claimed `key` before. A framework's stored state can be replayed."""
     from tercel.storage import Journal
 
-    with Journal() as journal:
-        return journal.claim(key)
+    def record() -> bool:
+        with Journal() as journal:
+            return journal.claim(key)
+
+    return await acall(record)
+
+
+class Saved:
+    """A dataclass that a framework stores for us, as plain JSON with a `version`."""
+
+    __pydantic_config__: ClassVar[Any] = {"hide_input_in_errors": True}  # It is a conversation.
+
+    def dump(self) -> dict[str, Any]:
+        kind: type = type(self)
+        return {"version": FORMAT_VERSION, **jsonable(_adapter(kind).dump_python(self))}
+
+    @classmethod
+    def load(cls, saved: object, what: str = "the paused run") -> Self:
+        kind: type = cls
+        state: Self = read_saved(what, saved, FORMAT_VERSION, _adapter(kind).validate_python)
+        return state
+
+
+@cache
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 async def guarded_response(
-    engine: Engine, turn: TurnState, history: Sequence[Message], attempt: Attempt[ResponseT]
-) -> AsyncGenerator[str | Draft[ResponseT], None]:
+    engine: Engine, turn: TurnState, history: Sequence[Message], attempt: Attempt[T]
+) -> Drafting[T]:
     """One model call under the output orbitals, regenerations included.
 
     `attempt` is given the guidance for the system prompt, which may be empty. It yields the text
@@ -230,7 +239,7 @@ async def guarded_response(
         engine.reopen_output(turn)
     gate = engine.open_gate(turn, history=history)
     while True:
-        draft: Draft[ResponseT] | None = None
+        draft: Draft[T] | None = None
         async with aclosing(attempt(render_guidance(turn.guidance))) as items:
             async for item in items:
                 if isinstance(item, Draft):
@@ -251,6 +260,12 @@ async def guarded_response(
             yield text
         yield replace(draft, text=passed)
         return
+
+
+async def last_of(items: AsyncIterator[object], kind: type[T]) -> T:
+    """The response that closes a stream of text."""
+    (whole,) = [item async for item in items if isinstance(item, kind)]
+    return whole
 
 
 def with_guidance(system: str | None, guidance: str) -> str:

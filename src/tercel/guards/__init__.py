@@ -11,12 +11,15 @@ from tercel.guards._atom import Connector as Connector
 from tercel.guards._atom import ModelT as ModelT
 from tercel.guards._atom import generate_with as generate_with
 from tercel.guards._atom import render_guidance as render_guidance
+from tercel.guards._chain import OutputGate
 from tercel.guards._chain import as_json as as_json
 from tercel.guards._client import ClientEngine as ClientEngine
 from tercel.guards._client import Marks as Marks
-from tercel.guards._drivers import BlockingTurn, CheckResult, Engine, OutputGate, acheck, check
-from tercel.guards._engine import Ask as Ask
+from tercel.guards._drivers import BlockingTurn, CheckResult, acheck, check
+from tercel.guards._engine import Engine
+from tercel.guards._engine import StepOptions as StepOptions
 from tercel.guards._orbital import FunctionOrbital, Orbital, OrbitalContext, Verdict, orbital
+from tercel.guards._orbital import is_built_in as is_built_in
 from tercel.guards._results import (
     CallDecision,
     InputDecision,
@@ -24,8 +27,11 @@ from tercel.guards._results import (
     OutputAttempt,
     OutputDecision,
     ResultDecision,
+    Step,
     TurnReport,
 )
+from tercel.guards._results import read_call as read_call
+from tercel.guards._results import write_call as write_call
 from tercel.guards._settings import (
     DEFAULT_BLOCKED_GUIDANCE,
     DEFAULT_BLOCKED_PLACEHOLDER,
@@ -37,24 +43,27 @@ from tercel.guards._settings import Listener as Listener
 from tercel.guards._state import Transcript as Transcript
 from tercel.guards._state import TurnState
 from tercel.guards._state import new_id as new_id
-from tercel.guards._state import read_call as read_call
 from tercel.guards._state import read_saved as read_saved
-from tercel.guards._state import write_call as write_call
-from tercel.guards._step import Step
+from tercel.guards._waiting import run_blocking as run_blocking
 
 if TYPE_CHECKING:
-    from tercel.guards._builtin.argument import ArgumentOrbital
+    from tercel.guards._builtin.calls import (
+        ArgumentOrbital,
+        PathOrbital,
+        ToolListOrbital,
+        allow_only,
+        ask,
+        deny,
+    )
     from tercel.guards._builtin.judge import JudgeDecision, JudgeOrbital
     from tercel.guards._builtin.limits import (
         CallBudgetOrbital,
         MessageLengthOrbital,
         TurnLimitOrbital,
     )
-    from tercel.guards._builtin.path import PathOrbital
     from tercel.guards._builtin.pattern import PatternOrbital
     from tercel.guards._builtin.personal_data import PersonalDataOrbital
     from tercel.guards._builtin.secrets import SecretsOrbital
-    from tercel.guards._builtin.tool_list import ToolListOrbital, allow_only, ask, deny
     from tercel.guards._builtin.topic import TopicOrbital
 
 __all__ = [
@@ -102,22 +111,16 @@ __all__ = [
 
 # A built-in brings its own libraries, so each loads on first use.
 _BUILT_IN = {
-    "ArgumentOrbital": "argument",
-    "CallBudgetOrbital": "limits",
-    "JudgeDecision": "judge",
-    "JudgeOrbital": "judge",
-    "MessageLengthOrbital": "limits",
-    "PathOrbital": "path",
-    "PatternOrbital": "pattern",
-    "PersonalDataOrbital": "personal_data",
-    "SecretsOrbital": "secrets",
-    "ToolListOrbital": "tool_list",
-    "TopicOrbital": "topic",
-    "TurnLimitOrbital": "limits",
-    "allow_only": "tool_list",
-    "ask": "tool_list",
-    "deny": "tool_list",
+    "calls": ("ArgumentOrbital", "PathOrbital", "ToolListOrbital", "allow_only", "ask", "deny"),
+    "judge": ("JudgeDecision", "JudgeOrbital"),
+    "limits": ("CallBudgetOrbital", "MessageLengthOrbital", "TurnLimitOrbital"),
+    "pattern": ("PatternOrbital",),
+    "personal_data": ("PersonalDataOrbital",),
+    "secrets": ("SecretsOrbital",),
+    "topic": ("TopicOrbital",),
 }
 
 if not TYPE_CHECKING:
-    __getattr__ = lazy_getattr(__name__, {k: f"_builtin.{home}" for k, home in _BUILT_IN.items()})
+    __getattr__ = lazy_getattr(
+        __name__, {name: f"_builtin.{home}" for home, names in _BUILT_IN.items() for name in names}
+    )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tercel._settings import DEFAULT_LIMITS, Limits, require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._drivers import Engine
+from tercel.guards._engine import Engine
 from tercel.guards._orbital import SIDES, Side, validate_chain
 from tercel.guards._settings import MARKS, AtomSettings
 from tercel.messages import Message

@@ -1,10 +1,7 @@
-"""One side's orbitals, run in order, failing closed.
+"""One side's orbitals, run in order, failing closed; and the gate that runs them on a stream.
 
 `block` and `respond` stop the chain. After `rewrite` it goes on with the new value. It goes on
 after `ask` too: otherwise an approval would skip the orbitals that come later.
-
-Nothing here waits. A *flow* is a generator that yields what it needs done and is sent the outcome,
-and `_drivers` does the waiting.
 """
 
 from __future__ import annotations
@@ -13,46 +10,33 @@ import copy
 import json
 import logging
 import time
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from tercel.errors import MissingAnnotationsError
 from tercel.guards._orbital import Annotations, Orbital, OrbitalContext, Side, Verdict, is_instant
 from tercel.guards._results import OrbitalResult, Recorder
-from tercel.guards._settings import Approver
-from tercel.messages import CallResult, ToolCall
+from tercel.guards._waiting import Failed, consult
+from tercel.messages import CallResult
 from tercel.tools import jsonable, render_result
 from tercel.tracing import Span
 
-T = TypeVar("T")
+Record = Callable[[OrbitalResult], object]
+
+_UNTRACED = Span()
+_ON_SPANS = {
+    "tercel": ("attempt",),
+    "tercel.orbital": ("name", "side", "fingerprint"),
+    "tercel.verdict": ("action", "reason", "has_guidance", "escalate"),
+}
+# Each check reads the draft from its start. Checking a long one only after it has grown by this
+# share keeps the sum of them linear.
+_GROWTH = 1 / 64
+_BREAK = "\n\n"
 
 _log = logging.getLogger("tercel.guards")
-
-
-class Consult(NamedTuple):
-    """Run `orbital.check` within its timeout. The flow is sent what it returns, or `Failed`."""
-
-    orbital: Orbital
-    ctx: OrbitalContext
-    span: Span
-
-
-class Approve(NamedTuple):
-    """Call the atom's `approve`. The flow is sent what it returns, or `Failed`."""
-
-    function: Approver
-    call: ToolCall
-    reason: str
-
-
-class Failed(NamedTuple):
-    error: BaseException
-
-
-Request = Consult | Approve | Awaitable[Any]
-Flow = Generator[Request, Any, T]
 
 
 @dataclass
@@ -95,19 +79,38 @@ class Chain:
     def enforces(self) -> bool:
         return not all(observed for _, _, observed in self._links)
 
-    def run(
-        self, ctx: OrbitalContext, span: Span, record: Callable[[OrbitalResult], object]
-    ) -> Flow[Outcome]:
+    async def run(
+        self, ctx: OrbitalContext, span: Span = _UNTRACED, record: Record = lambda _: None
+    ) -> Outcome:
         """Each result goes to `record` at once, so a cancelled chain still tells what it found."""
-        outcome = Outcome(ctx, annotations=dict(ctx.annotations))
+        outcome, text = Outcome(ctx, annotations=dict(ctx.annotations)), self._recorder.text
         for one, fingerprint, observed in self._links:
             if ctx.partial and observed and one.lookahead is None:
                 continue
             shown = replace(outcome.ctx, annotations=MappingProxyType(dict(outcome.annotations)))
             with span.child(f"tercel.orbital {one.name}", {}) as own:
                 started = time.perf_counter()
-                verdict, after, error = yield from _consult(one, shown, own)
-                result = self._result(one, fingerprint, shown, verdict, error, observed, started)
+                verdict, after, error = await _consult(one, shown, own)
+                result = OrbitalResult(
+                    name=one.name,
+                    side=ctx.side,
+                    kind=type(one).__name__,
+                    fingerprint=fingerprint,
+                    action=verdict.action,
+                    reason=verdict.reason,
+                    has_guidance=bool(verdict.guidance),
+                    escalate=verdict.escalate,
+                    attempt=ctx.attempt,
+                    duration_ms=(time.perf_counter() - started) * 1000,
+                    error_type=None if error is None else type(error).__name__,
+                    error_message=None if error is None else text(str(error)),
+                    error_policy=None if error is None else one.on_error,
+                    guidance=text(verdict.guidance),
+                    reply=text(verdict.reply),
+                    annotations=self._recorder.annotations(verdict.annotations),
+                    call_id=ctx.call.id if ctx.call else None,
+                    observed=observed,
+                )
                 _describe(own, result)
             record(result)
             if error is None:
@@ -118,38 +121,6 @@ class Chain:
                 # Cut here and not at the end: a later rewrite may lengthen what is unsettled.
                 outcome.ctx = replace(outcome.ctx, message=outcome.ctx.message[: -one.lookahead])
         return outcome
-
-    def _result(
-        self,
-        one: Orbital,
-        fingerprint: str,
-        ctx: OrbitalContext,
-        verdict: Verdict,
-        error: BaseException | None,
-        observed: bool,
-        started: float,
-    ) -> OrbitalResult:
-        recorder = self._recorder
-        return OrbitalResult(
-            name=one.name,
-            side=ctx.side,
-            kind=type(one).__name__,
-            fingerprint=fingerprint,
-            action=verdict.action,
-            reason=verdict.reason,
-            has_guidance=bool(verdict.guidance),
-            escalate=verdict.escalate,
-            attempt=ctx.attempt,
-            duration_ms=(time.perf_counter() - started) * 1000,
-            error_type=None if error is None else type(error).__name__,
-            error_message=None if error is None else recorder.text(str(error)),
-            error_policy=None if error is None else one.on_error,
-            guidance=recorder.text(verdict.guidance),
-            reply=recorder.text(verdict.reply),
-            annotations=recorder.annotations(verdict.annotations),
-            call_id=ctx.call.id if ctx.call else None,
-            observed=observed,
-        )
 
 
 def _apply(outcome: Outcome, one: Orbital, verdict: Verdict, after: OrbitalContext) -> bool:
@@ -169,9 +140,9 @@ def _apply(outcome: Outcome, one: Orbital, verdict: Verdict, after: OrbitalConte
     return outcome.stop is not None
 
 
-def _consult(
+async def _consult(
     one: Orbital, ctx: OrbitalContext, span: Span
-) -> Flow[tuple[Verdict, OrbitalContext, BaseException | None]]:
+) -> tuple[Verdict, OrbitalContext, BaseException | None]:
     """The orbital's verdict and the context that it leaves, or its policy's verdict and why."""
     answer: object
     if missing := [name for name in one.reads if name not in ctx.annotations]:
@@ -180,7 +151,7 @@ def _consult(
     elif is_instant(one, len(ctx.message)):
         answer = _at_once(one, ctx)
     else:
-        answer = yield Consult(one, _shielded(ctx), span)
+        answer = await consult(one, _shielded(ctx), span)
     if not isinstance(answer, Failed):
         try:
             verdict = _fitting(answer, ctx.side)
@@ -245,18 +216,74 @@ def as_json(arguments: Mapping[str, Any]) -> str:
 
 
 def _describe(span: Span, result: OrbitalResult) -> None:
-    span.set(
-        {
-            "tercel.orbital.name": result.name,
-            "tercel.orbital.side": result.side,
-            "tercel.orbital.fingerprint": result.fingerprint,
-            "tercel.attempt": result.attempt,
-            "tercel.verdict.action": result.action,
-            "tercel.verdict.reason": result.reason,
-            "tercel.verdict.has_guidance": result.has_guidance,
-            "tercel.verdict.escalate": result.escalate,
-            "tercel.verdict.observed": result.observed or None,
-        }
-    )
+    for group, names in _ON_SPANS.items():
+        span.set({f"{group}.{name}": getattr(result, name) for name in names})
+    span.set({"tercel.verdict.observed": result.observed or None})
     if result.error_type:
         span.fail(result.error_type)
+
+
+class OutputGate:
+    """Lets a draft's text out once the output orbitals have passed it, and never before.
+
+    Feed it the model's text, show what it returns, and end with `finish`. It only holds text back:
+    `Engine.run_output` has the last word, on the whole draft. So a verdict that more text overturns
+    (a word that was the start of a longer one) costs nothing but a wait.
+    """
+
+    def __init__(self, chain: Chain, ctx: OrbitalContext) -> None:
+        self._chain = chain
+        self._lookahead = chain.lookahead
+        self._ctx = replace(ctx, partial=True)
+        # In pieces, since adding to a string would copy all of it for each one.
+        self._draft: list[str] = []
+        self._shown: list[str] = []
+        self._chars = self._checked_chars = 0
+        self._needs_break = False
+
+    @property
+    def shown(self) -> str:
+        """All that it has let out of the current draft."""
+        return "".join(self._shown)
+
+    async def feed(self, text: str) -> str:
+        """Take the next piece of the draft, and return what may now be shown."""
+        if not self._chain.enforces:
+            return self._let_out(text)
+        self._draft.append(text)
+        self._chars += len(text)
+        is_due = self._chars >= self._checked_chars * (1 + _GROWTH)
+        if self._lookahead is None or self._chars <= self._lookahead or not is_due:
+            return ""
+        self._checked_chars = self._chars
+        ctx = replace(self._ctx, message="".join(self._draft))
+        outcome = await self._chain.run(ctx)
+        return "" if outcome.stop else self._release(outcome.ctx.message)
+
+    def restart(self) -> None:
+        """Drop what is held, for a new draft after a regeneration or a step of calls."""
+        self._needs_break |= bool(self.shown)
+        self._draft, self._shown = [], []
+        self._chars = self._checked_chars = 0
+
+    def finish(self, reply: str) -> str:
+        """What is left to show of the settled `reply`; all of it, if it replaces what was shown."""
+        shown = self.shown
+        if shown.rstrip().endswith(reply.strip()):
+            return ""
+        if reply.startswith(shown.lstrip()):
+            self._shown = [shown.lstrip()]
+        elif not reply.startswith(shown):
+            self.restart()
+        return self._release(reply)
+
+    def _release(self, passed: str) -> str:
+        shown = self.shown
+        return self._let_out(passed[len(shown) :]) if passed.startswith(shown) else ""
+
+    def _let_out(self, text: str) -> str:
+        if not text:
+            return ""
+        self._shown.append(text)
+        gap, self._needs_break = _BREAK if self._needs_break else "", False
+        return gap + text

@@ -6,13 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tercel.guards._chain import as_json
-from tercel.guards._drivers import Engine, drive
-from tercel.guards._engine import calls_untrusted, rule_asks
+from tercel.guards._engine import Engine, calls_untrusted, rule_asks
 from tercel.guards._orbital import OrbitalContext
 from tercel.guards._state import Transcript, TurnState
 from tercel.messages import Message, ToolCall
 from tercel.tools import Registry
-from tercel.tracing import Span
 
 
 class Marks(NamedTuple):
@@ -58,7 +56,7 @@ class ClientEngine(Engine):
         """An earlier message's `text` as the input orbitals leave it, or `None` if one stops it."""
         # `run_input` would search the whole history for untrusted results, for each message.
         ctx = aside.context("input", text, seen)
-        outcome = await drive(self._chains["input"].run(ctx, Span(), aside.record))
+        outcome = await self._chains["input"].run(ctx, record=aside.record)
         aside.open(outcome.annotations)
         return None if outcome.stop else outcome.ctx.message
 
@@ -68,7 +66,7 @@ class ClientEngine(Engine):
         The call has been made, so their verdicts are void, and `run_call` would ask for approval.
         """
         ctx = turn.context("call", as_json(call.arguments), seen, call, self.tools.find(call.name))
-        outcome = await drive(self._chains["call"].run(ctx, Span(), lambda _: None))
+        outcome = await self._chains["call"].run(ctx)
         turn.annotate({call.id: outcome.annotations})
 
     def _own_question(self, turn: TurnState, call: ToolCall, ctx: OrbitalContext) -> str | None:

@@ -1,6 +1,7 @@
-"""Every decision about a turn, whichever framework runs it, with no I/O.
+"""Every decision about a turn, whichever framework runs it. All of its waiting is in `_waiting`.
 
-A check is a flow (see `_chain`), which `_drivers` runs for an async caller or a blocking one.
+A turn goes `start_turn`, `run_input`, then any number of steps and results, `run_output` until it
+settles, and `finish_turn`; `abort_turn` ends it at any point.
 """
 
 from __future__ import annotations
@@ -9,11 +10,12 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypedDict, Unpack
 
 from tercel._settings import Limits
 from tercel.errors import CallError, ErrorInfo
-from tercel.guards._chain import Approve, Chain, Failed, Flow, Outcome, as_json, with_result
+from tercel.guards._chain import Chain, Outcome, OutputGate, as_json, with_result
 from tercel.guards._orbital import SIDES, OrbitalContext, Side, Verdict
 from tercel.guards._results import (
     CallDecision,
@@ -24,9 +26,12 @@ from tercel.guards._results import (
     OutputKind,
     Recorder,
     ResultDecision,
+    Step,
+    TurnReport,
 )
 from tercel.guards._settings import AtomSettings
-from tercel.guards._state import History, Question, TurnState, new_id
+from tercel.guards._state import Ending, History, Question, Transcript, TurnState, new_id
+from tercel.guards._waiting import Failed, ask_approver, awaited, tell
 from tercel.messages import CallResult, Message, ToolCall, as_messages
 from tercel.routing import check_size
 from tercel.tools import Registry, Tool, ToolLike, as_tool, jsonable, render_result
@@ -40,8 +45,26 @@ _WITHHELD = "The call was made, but its result is withheld."
 _log = logging.getLogger("tercel.guards")
 
 
-class BaseEngine:
-    """`Engine`, with no I/O. Its `run_` methods say what each `check_` method does."""
+class StepOptions(TypedDict, total=False):
+    """`answers` go by a call's id, and `tools` by name. `ask` is as for `Engine.run_call`.
+
+    `unusable` are the ids of calls that the framework will refuse itself, as it does one to an
+    unknown tool. They get no decision, and count as failed.
+    """
+
+    answers: Mapping[str, bool] | None
+    tools: Mapping[str, ToolLike] | None
+    ask: Ask
+    unusable: Collection[str]
+
+
+class Engine:
+    """Runs an atom's orbitals. Steps taken out of order raise `RuntimeError`.
+
+    Attributes:
+        atom: the atom whose `create_engine` made it.
+        tools: the atom's tools, with its marks.
+    """
 
     def __init__(self, atom: AtomSettings) -> None:
         self.atom = atom
@@ -76,7 +99,13 @@ class BaseEngine:
         """Permit more checks, when the framework calls the model after a settled reply."""
         turn.reopen()
 
-    def check_input(self, turn: TurnState, message: str, history: History) -> Flow[InputDecision]:
+    async def run_input(
+        self, turn: TurnState, *, message: str, history: History = ()
+    ) -> InputDecision:
+        """Check the user's `message`. `history` is what came before it.
+
+        A message past the connector's `limits` raises `E_LIMIT`, and no orbital reads it.
+        """
         turn.expect("run_input", "started")
         check_size([Message("user", message)], self.atom.limits)
         turn.begin_input(message)
@@ -84,14 +113,14 @@ class BaseEngine:
         turn.distrust(tainted=self._is_tainted(turn, history))
         ctx = turn.context("input", message, history)
         with self._span(turn, ctx) as span:
-            outcome = yield from self._chains["input"].run(ctx, span, turn.record)
-            decision = yield from self._decide_input(turn, outcome)
+            outcome = await self._chains["input"].run(ctx, span, turn.record)
+            decision = await self._decide_input(turn, outcome)
             span.set({"tercel.decision.kind": decision.kind})
         if turn.span.wants_content:
             turn.span.set({"tercel.user_message": decision.message})
         return decision
 
-    def _decide_input(self, turn: TurnState, outcome: Outcome) -> Flow[InputDecision]:
+    async def _decide_input(self, turn: TurnState, outcome: Outcome) -> InputDecision:
         verdict, placeholder = outcome.stop, self.atom.blocked_placeholder
         if verdict is None:
             turn.open(outcome.annotations, outcome.guidance)
@@ -102,29 +131,41 @@ class BaseEngine:
             return InputDecision(
                 "guided_refusal", placeholder, guidance=guidance, redact_user_message=True
             )
-        blocked, reply = verdict.action == "block", (yield from self._reply(verdict, outcome))
+        blocked, reply = verdict.action == "block", await self._reply(verdict, outcome)
         turn.open(outcome.annotations)
         turn.settle(reply, "blocked" if blocked else "orbital_response")
         message = placeholder if blocked else outcome.ctx.message
         return InputDecision("reply", message, reply=reply, redact_user_message=blocked)
 
-    def check_output(self, turn: TurnState, reply: str, history: History) -> Flow[OutputDecision]:
+    def open_gate(self, turn: TurnState, *, history: History = ()) -> OutputGate:
+        """Announce a model call, and return a gate for its text, to be shown while it is written.
+
+        This ends the step before it, whose approvals lapse.
+        """
+        turn.expect("open_gate", "open")
+        turn.end_step()
+        return OutputGate(self._chains["output"], turn.context("output", "", history))
+
+    async def run_output(
+        self, turn: TurnState, *, reply: str, history: History = ()
+    ) -> OutputDecision:
+        """Check a draft. `history` holds the user's message. A blank draft raises `E_EMPTY`."""
         turn.expect("run_output", "open")
         if not reply.strip():
             raise CallError("E_EMPTY", "the reply was empty.")
         ctx = turn.context("output", reply, history)
         turn.begin_draft(reply)
         with self._span(turn, ctx) as span:
-            outcome = yield from self._chains["output"].run(ctx, span, turn.record)
-            decision = yield from self._decide_output(turn, outcome)
+            outcome = await self._chains["output"].run(ctx, span, turn.record)
+            decision = await self._decide_output(turn, outcome)
             span.set({"tercel.decision.kind": decision.kind})
         return decision
 
-    def _decide_output(self, turn: TurnState, outcome: Outcome) -> Flow[OutputDecision]:
+    async def _decide_output(self, turn: TurnState, outcome: Outcome) -> OutputDecision:
         verdict, text = outcome.stop, outcome.ctx.message
         action: FinalAction | None = None
         if verdict and not verdict.guidance:
-            text = yield from self._reply(verdict, outcome)
+            text = await self._reply(verdict, outcome)
             action = "blocked" if verdict.action == "block" else "orbital_response"
         elif verdict and verdict.guidance and turn.retries < self.atom.max_retries:
             turn.reject_draft(verdict.guidance)
@@ -135,29 +176,72 @@ class BaseEngine:
         turn.settle(text, action, kind)
         return OutputDecision(kind, text, guidance=turn.guidance)
 
-    def check_text(self, turn: TurnState, text: str, history: History) -> Flow[str]:
+    async def screen(self, turn: TurnState, *, text: str, history: History = ()) -> str:
+        """What a person may be given of `text`, which no model wrote or can write again.
+
+        The output orbitals check it, and the turn stays as open or as paused as it was.
+        """
         if not (self._chains["output"] and text.strip()) or text == turn.reply:
             return text
         turn.expect("screen", "open", "settled")
         ctx = turn.context("output", text, history)
         turn.begin_draft(text)
         with self._span(turn, ctx) as span:
-            outcome = yield from self._chains["output"].run(ctx, span, turn.record)
+            outcome = await self._chains["output"].run(ctx, span, turn.record)
         verdict = outcome.stop
         is_vetoed = verdict is not None and verdict.action == "block"
-        passed = (yield from self._reply(verdict, outcome)) if verdict else outcome.ctx.message
+        passed = await self._reply(verdict, outcome) if verdict else outcome.ctx.message
         turn.pass_text(passed, "accept" if passed == text else "replace", vetoed=is_vetoed)
         return passed
 
-    def check_call(
+    async def run_step(
         self,
         turn: TurnState,
+        *,
+        calls: Sequence[ToolCall],
+        history: History = (),
+        **options: Unpack[StepOptions],
+    ) -> Step:
+        """`run_call` for each of a response's calls."""
+        step, seen = Step(calls), Transcript(as_messages(history))
+        answers, tools = options.get("answers") or {}, options.get("tools") or {}
+        check = partial(self.run_call, turn, history=seen, ask=options.get("ask"))
+        failed: ToolCall | None = None
+        for call in calls:
+            if call.id in options.get("unusable", ()):
+                failed = failed or call
+                continue
+            decision = await check(
+                call=call, approved=answers.get(call.id), tool=tools.get(call.name)
+            )
+            step.decisions[call.id] = decision
+            if failed and decision.kind != "skip":
+                turn.fail(failed, [call.id])
+            if (error := decision.result and decision.result.error) and error.code != "E_BLOCKED":
+                failed = failed or call
+        return step
+
+    async def run_call(
+        self,
+        turn: TurnState,
+        *,
         call: ToolCall,
-        history: History,
-        approved: bool | None,
-        tool: ToolLike | None,
-        ask: Ask,
-    ) -> Flow[CallDecision]:
+        history: History = (),
+        approved: bool | None = None,
+        tool: ToolLike | None = None,
+        ask: Ask = None,
+    ) -> CallDecision:
+        """Check a call as the model made it. Several may be checked at once.
+
+        After a pause, check it again with the person's answer as `approved`. An orbital may still
+        block it then, but what runs is the very call that the person was shown. An answer is for
+        that one call: another with the same id is asked about anew.
+
+        Args:
+            tool: describes the framework's own tool, so that its arguments are validated too.
+            ask: why the framework itself wants a person's approval, or an async function that
+                tells from the call as it would run. The atom's `approve` does not answer this.
+        """
         turn.expect("run_call", "open")
         known = self._tool(turn, call.name, tool)
         try:
@@ -174,20 +258,20 @@ class BaseEngine:
         with self._span(turn, ctx) as span:
             outcome = Outcome(ctx, stop=Verdict.block())
             if not turn.is_refusing:
-                outcome = yield from self._chains["call"].run(ctx, span, turn.record)
-            decision = yield from self._decide_call(turn, call, outcome, answered, ask)
+                outcome = await self._chains["call"].run(ctx, span, turn.record)
+            decision = await self._decide_call(turn, call, outcome, answered, ask)
             span.set({"tercel.decision.kind": decision.kind})
         turn.decide(decision, outcome.annotations)
         return replace(decision, tool=known)
 
-    def _decide_call(
+    async def _decide_call(
         self,
         turn: TurnState,
         proposed: ToolCall,
         outcome: Outcome,
         answered: Question | None,
         ask: Ask,
-    ) -> Flow[CallDecision]:
+    ) -> CallDecision:
         call, verdict = outcome.ctx.call, outcome.stop
         assert call is not None
         if verdict and verdict.action == "respond":
@@ -201,14 +285,14 @@ class BaseEngine:
         reason = outcome.ask or self._own_question(turn, call, outcome.ctx)
         if reason and self.atom.approve:
             shown = ToolCall(call.name, jsonable(call.arguments), call.id)
-            answer = yield Approve(self.atom.approve, shown, reason)
+            answer = await ask_approver(self.atom.approve, shown, reason)
             if isinstance(answer, Failed):
                 _log.warning("approve raised %s, so it denies", type(answer.error).__name__)
             turn.ask(proposed, call, answer is True)
             if answer is not True:
                 return _skip(call, error=_DENIED)
             reason = None
-        if reason := reason or ((yield ask(call)) if callable(ask) else ask):
+        if reason := reason or (await awaited(ask(call)) if callable(ask) else ask):
             turn.ask(proposed, call)
             return CallDecision("ask", call, reason=reason)
         return CallDecision("run", call)
@@ -246,9 +330,15 @@ class BaseEngine:
         turn.decide(held := replace(_skip(decision.call, error=why), tool=decision.tool))
         return held
 
-    def check_result(
-        self, turn: TurnState, result: CallResult, history: History, tool: ToolLike | None
-    ) -> Flow[ResultDecision]:
+    async def run_result(
+        self,
+        turn: TurnState,
+        *,
+        result: CallResult,
+        history: History = (),
+        tool: ToolLike | None = None,
+    ) -> ResultDecision:
+        """Check what a call returned, or its error. `tool` is as for `run_call`."""
         turn.expect("run_result", "open")
         if result.error:
             turn.fail(result)
@@ -261,12 +351,28 @@ class BaseEngine:
         ctx = turn.context("result", render_result(result, None), history, result, known)
         turn.distrust(tainted=self._is_tainted(turn, (), [result]))
         with self._span(turn, ctx) as span:
-            outcome = yield from self._chains["result"].run(ctx, span, turn.record)
+            outcome = await self._chains["result"].run(ctx, span, turn.record)
             decision = _decide_result(outcome)
             span.set({"tercel.decision.kind": decision.kind})
         is_vetoed = outcome.stop is not None and outcome.stop.action == "block"
         turn.finish_call(decision.result, vetoed=is_vetoed)
         return replace(decision, tool_error=result.error.code) if result.error else decision
+
+    async def finish_turn(self, turn: TurnState, *, ending: Ending | None = None) -> TurnReport:
+        """End a turn that has its reply, that ended on calls, or that waits for approval.
+
+        `ending` is for what only the framework knows: that it has `paused` the run itself, or has
+        `answered` with something other than text. A reply that is settled keeps its action.
+        """
+        report = turn.close(turn.finish(ending), None, self.atom.name, self._recorder)
+        await tell(self.atom.on_turn, report, None)
+        return report
+
+    async def abort_turn(self, turn: TurnState, error: BaseException) -> TurnReport:
+        """End a turn that failed or was cancelled. The connector then raises `error`."""
+        report = turn.close(turn.abort(error), error, self.atom.name, self._recorder)
+        await tell(self.atom.on_turn, report, error)
+        return report
 
     def has_effects(self, call: ToolCall, tool: Tool | None) -> bool:
         return tool.side_effects if tool else call.name not in self.atom.read_only
@@ -304,17 +410,13 @@ class BaseEngine:
             )
         )
 
-    def _reply(self, verdict: Verdict, outcome: Outcome) -> Flow[str]:
+    async def _reply(self, verdict: Verdict, outcome: Outcome) -> str:
         """What a person is told. A judge's own words may quote what it stopped."""
+        words = self._words(verdict)
         if not (outcome.is_models and verdict.reply):
-            return self._words(verdict)
-        ctx = replace(
-            outcome.ctx,
-            side="output",
-            message=self._words(verdict),
-            annotations=outcome.annotations,
-        )
-        checked = yield from self._after_judge.run(ctx, Span(), lambda _: None)
+            return words
+        ctx = replace(outcome.ctx, side="output", message=words, annotations=outcome.annotations)
+        checked = await self._after_judge.run(ctx)
         return self._words(checked.stop) if checked.stop else checked.ctx.message
 
     def _words(self, verdict: Verdict) -> str:

@@ -22,12 +22,19 @@ Action = Literal["allow", "block", "respond", "rewrite", "ask"]
 Annotations = Mapping[str, Any]
 Side = Literal["input", "output", "call", "result"]
 ErrorPolicy = Literal["block", "allow"]
-CheckT = TypeVar("CheckT")
+T = TypeVar("T")
 
 SIDES: tuple[Side, ...] = get_args(Side)
 
+_ACTIONS = get_args(Action)
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _instant_chars: dict[object, float] = {}
+
+
+class _Labels(TypedDict, total=False):
+    reason: str | None
+    escalate: bool
+    annotations: Annotations | None
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,7 @@ class Verdict:
     value: Any = None
 
     def __post_init__(self) -> None:
-        if self.action not in get_args(Action):
-            raise TercelConfigError(f"a verdict has the action {self.action!r}.")
+        require_choice("a verdict's action", self.action, _ACTIONS)
         for name in ("reply", "guidance", "reason"):
             require_type(f"a verdict's {name}", getattr(self, name), str | None, "text")
         require_type("a verdict's annotations", self.annotations, Mapping, "a dict")
@@ -77,51 +83,20 @@ class Verdict:
 
     @classmethod
     def block(
-        cls,
-        reply: str | None = None,
-        *,
-        guidance: str | None = None,
-        reason: str | None = None,
-        escalate: bool = False,
-        annotations: Annotations | None = None,
+        cls, reply: str | None = None, *, guidance: str | None = None, **labels: Unpack[_Labels]
     ) -> Verdict:
         """Stop it, and say `reply` or the refusal. With `guidance` the model writes instead."""
-        return cls(
-            "block",
-            reply=reply,
-            guidance=guidance,
-            reason=reason,
-            escalate=escalate,
-            annotations=annotations or {},
-        )
+        return cls("block", reply=reply, guidance=guidance, **_labelled(**labels))
 
     @classmethod
-    def respond(
-        cls,
-        text: str,
-        *,
-        reason: str | None = None,
-        escalate: bool = False,
-        annotations: Annotations | None = None,
-    ) -> Verdict:
+    def respond(cls, text: str, **labels: Unpack[_Labels]) -> Verdict:
         """Answer in the place of the model, or of the tool."""
-        return cls(
-            "respond", reply=text, reason=reason, escalate=escalate, annotations=annotations or {}
-        )
+        return cls("respond", reply=text, **_labelled(**labels))
 
     @classmethod
-    def rewrite(
-        cls,
-        value: Any,
-        *,
-        reason: str | None = None,
-        escalate: bool = False,
-        annotations: Annotations | None = None,
-    ) -> Verdict:
+    def rewrite(cls, value: Any, **labels: Unpack[_Labels]) -> Verdict:
         """Replace the text, the arguments (a dict) or the result. Later orbitals see `value`."""
-        return cls(
-            "rewrite", reason=reason, escalate=escalate, annotations=annotations or {}, value=value
-        )
+        return cls("rewrite", value=value, **_labelled(**labels))
 
     @classmethod
     def ask(
@@ -136,9 +111,13 @@ class Verdict:
 
         The person is told `reply`, or else `reason`. Only `reply` may quote the call.
         """
-        return cls(
-            "ask", reply=reply, reason=reason, escalate=escalate, annotations=annotations or {}
-        )
+        return cls("ask", reply=reply, **_labelled(reason, escalate, annotations))
+
+
+def _labelled(
+    reason: str | None = None, escalate: bool = False, annotations: Annotations | None = None
+) -> dict[str, Any]:
+    return {"reason": reason, "escalate": escalate, "annotations": annotations or {}}
 
 
 @dataclass(frozen=True)
@@ -215,15 +194,12 @@ class Orbital(ABC):
                 f"{type(self).__name__} does not say whether it calls a model.",
                 hint="add `calls_model = False`, or True, to the class.",
             )
-        self.name = self.default_name() if name is None else name
-        if not isinstance(self.name, str) or not self.name.strip():
-            raise TercelConfigError(f"an orbital's name must be some text, not {self.name!r}.")
+        self.name = require_text("an orbital's name", self.default_name() if name is None else name)
         if timeout is not None and not (is_number(timeout) and timeout > 0):
             raise TercelConfigError(f"timeout must be seconds above 0, or None, not {timeout!r}.")
-        if on_error not in get_args(ErrorPolicy):
-            raise TercelConfigError(f'on_error must be "block" or "allow", not {on_error!r}.')
+        require_choice("on_error", on_error, get_args(ErrorPolicy))
         require_type("observe", observe, bool, "True or False")
-        self.reads = require_names("reads", reads)
+        self.reads: Iterable[str] = require_names("reads", reads)
         self.timeout = timeout
         self.on_error = on_error
         self.observe = observe
@@ -256,7 +232,7 @@ class Orbital(ABC):
 
     def _counts_history(self) -> bool:
         """Whether it may need all of the history. There is no telling what a user's own needs."""
-        return not type(self).__module__.startswith("tercel.guards._builtin.")
+        return not is_built_in(self)
 
     def _argument_names(self) -> Collection[str]:
         """The arguments that it is meant to judge, if it judges only some."""
@@ -270,14 +246,19 @@ class Orbital(ABC):
         return f"{type(self).__name__}(name={getattr(self, 'name', None)!r})"
 
 
-def instant(max_chars: float = math.inf) -> Callable[[CheckT], CheckT]:
+def is_built_in(one: Orbital) -> bool:
+    """Whether it is of one of tercel's own classes, and not of a user's subclass."""
+    return type(one).__module__.startswith("tercel.guards._builtin.")
+
+
+def instant(max_chars: float = math.inf) -> Callable[[T], T]:
     """Declare that a `check` ends at once, awaiting nothing, on a text of up to `max_chars`.
 
     It then runs with no task and no timeout, which cost several times what a cheap check does. The
     promise is the function's, so a subclass that overrides or wraps it does not inherit it.
     """
 
-    def declare(check: CheckT) -> CheckT:
+    def declare(check: T) -> T:
         _instant_chars[check] = max_chars
         return check
 
@@ -320,12 +301,9 @@ class FunctionOrbital(Orbital):
             )
         self.function = function
         self.calls_model = calls_model
-        named = require_names("sides", sides)
-        if unknown := set(named) - set(SIDES):
-            raise TercelConfigError(
-                f"there is no side {min(unknown)!r}.", hint=f"use {', '.join(SIDES)}."
-            )
-        self.sides = frozenset(side for side in SIDES if side in named)
+        self.sides = frozenset(
+            require_choice("a side", side, SIDES) for side in require_names("sides", sides)
+        )
         self.lookahead = None if lookahead is None else require_count("lookahead", lookahead, 0)
         super().__init__(**options)
 
@@ -393,3 +371,17 @@ def validate_chain(chain: Iterable[Orbital], side: Side, readable: Iterable[str]
         if one.lookahead is not None:
             require_count(f'the lookahead of "{one.name}"', one.lookahead, 0)
         names.add(one.name)
+
+
+def require_text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise TercelConfigError(f"{name} must be some text, not {value!r}.")
+    return value
+
+
+def require_choice(name: str, value: Any, choices: Collection[T]) -> T:
+    if value not in choices:
+        hint = f"use {', '.join(map(str, choices))}."
+        raise TercelConfigError(f"{name} cannot be {value!r}.", hint=hint)
+    chosen: T = value
+    return chosen

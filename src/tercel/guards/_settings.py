@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_names, require_type
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
-from tercel.guards._orbital import SIDES, Orbital, Side, as_orbitals
+from tercel.guards._orbital import SIDES, Orbital, Side, as_orbitals, require_choice, require_text
 from tercel.guards._results import Capture, TurnReport
 from tercel.messages import ToolCall
 from tercel.tools import Registry, ToolLike
@@ -52,7 +52,7 @@ class Knowledge:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, title: str | None = None) -> Knowledge:
-        """Read a text file, in whichever encoding and line ends an editor saved it."""
+        """Read a text file: UTF-8, or UTF-16 with its byte-order mark, with any line ends."""
         try:
             text = decode_text(Path(path).expanduser().read_bytes(), str(path))
         except OSError as error:
@@ -107,15 +107,11 @@ class AtomSettings:
 
     def __post_init__(self) -> None:
         for name in ("name", "refusal", "blocked_placeholder", "blocked_guidance"):
-            if not isinstance(text := getattr(self, name), str) or not text.strip():
-                raise TercelConfigError(f"an atom's {name} must be some text, not {text!r}.")
+            require_text(f"an atom's {name}", getattr(self, name))
         require_type("instructions", self.instructions, str, "text")
         require_type("observe", self.observe, bool, "True or False")
         require_count("max_retries", self.max_retries, 0)
-        if self.capture_content not in get_args(Capture):
-            raise TercelConfigError(
-                f"capture_content must be none, hash or full, not {self.capture_content!r}."
-            )
+        require_choice("capture_content", self.capture_content, get_args(Capture))
         for name in ("approve", "on_turn", "redactor"):
             if (function := getattr(self, name)) is not None and not callable(function):
                 raise TercelConfigError(f"{name} must be a function, not {function!r}.")

@@ -28,6 +28,8 @@ from tercel.guards._results import (
     OutputKind,
     Recorder,
     TurnReport,
+    read_call,
+    write_call,
 )
 from tercel.messages import CallResult, Message, MessageLike, ToolCall, as_messages
 from tercel.tools import Tool, is_same_call, jsonable
@@ -94,12 +96,17 @@ class _Draft:
 
 @dataclass(eq=False)
 class TurnState:
-    """A connector passes this back to the engine, reads its properties, and may `save` it.
+    """A connector passes this back to the engine, reads its attributes, and may `save` it.
 
     The other methods are the engine's.
 
     Attributes:
         guidance: all that the turn's next model call should be given.
+        action: how the settled `reply` came about, as the report's `final_action` will say.
+        is_refusing: the model is to write a refusal. Offer it no tools: every call is vetoed.
+        is_tainted: the conversation has held an untrusted result. See `Engine.start_turn`.
+        untrusted: the names of untrusted tools that the atom does not know.
+        call_annotations: what the call orbitals said of each call, by its id.
         report: set once the turn has ended.
         span: the turn's, for those of its model calls to name as their parent.
     """
@@ -108,25 +115,25 @@ class TurnState:
     conversation_id: str
     _: KW_ONLY
     guidance: tuple[str, ...] = ()
+    reply: str | None = None
+    action: FinalAction | None = None
+    is_refusing: bool = False
+    is_tainted: bool = False
+    untrusted: frozenset[str] = frozenset()
+    call_annotations: dict[str, Notes] = field(default_factory=dict)
     report: TurnReport | None = None
     span: Span = field(default_factory=Span)
     _phase: Phase = "started"
     _started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
     _started: float = field(default_factory=time.perf_counter)
     _message: str | None = None
-    _reply: str | None = None
-    _action: FinalAction | None = None
-    _is_refusing: bool = False
-    _is_tainted: bool = False
     _has_veto: bool = False
-    _untrusted: frozenset[str] = frozenset()
     _annotations: Notes = field(default_factory=dict)
     _checks: list[OrbitalResult] = field(default_factory=list)
     _drafts: list[_Draft] = field(default_factory=list)
     _done: list[ToolCall] = field(default_factory=list)
     # These are keyed by a call's id. `_calls` are the step's that have no result yet, in order.
     _calls: dict[str, ToolCall] = field(default_factory=dict)
-    _call_annotations: dict[str, Notes] = field(default_factory=dict)
     _questions: dict[str, Question] = field(default_factory=dict)
     _after_failure: dict[str, str] = field(default_factory=dict)
 
@@ -136,43 +143,14 @@ class TurnState:
         return tuple(one.shown for one in self._questions.values() if one.answer is None)
 
     @property
-    def is_refusing(self) -> bool:
-        """Whether the model is to write a refusal. Offer it no tools: every call is vetoed."""
-        return self._is_refusing
-
-    @property
-    def is_tainted(self) -> bool:
-        """Whether the conversation has held an untrusted result. See `Engine.start_turn`."""
-        return self._is_tainted
-
-    @property
-    def untrusted(self) -> frozenset[str]:
-        """The names of untrusted tools that the atom does not know."""
-        return self._untrusted
-
-    @property
     def is_settled(self) -> bool:
         """Whether the turn has its reply, from an input orbital or past the output orbitals."""
         return self._phase == "settled"
 
     @property
-    def reply(self) -> str | None:
-        return self._reply
-
-    @property
-    def action(self) -> FinalAction | None:
-        """How the settled reply came about, as the report's `final_action` will say."""
-        return self._action
-
-    @property
     def can_finish(self) -> bool:
         """Whether it has a reply or calls to end on, so that `finish_turn` needs no `ending`."""
-        return self.is_settled or (self._phase == "open" and bool(self._call_annotations))
-
-    @property
-    def call_annotations(self) -> Mapping[str, Notes]:
-        """What the call orbitals said of each call, by its id."""
-        return self._call_annotations
+        return self.is_settled or (self._phase == "open" and bool(self.call_annotations))
 
     @property
     def retries(self) -> int:
@@ -190,7 +168,7 @@ class TurnState:
         seen = history if isinstance(history, Transcript) else Transcript(as_messages(history))
         calls = list(self._calls.values())
         earlier = calls[: self._position(call.id)] if call else calls
-        annotations = self._call_annotations.get(call.id) if call and side == "result" else None
+        annotations = self.call_annotations.get(call.id) if call and side == "result" else None
         return OrbitalContext(
             side,
             text,
@@ -215,8 +193,8 @@ class TurnState:
         (self._drafts[-1].results if result.side == "output" else self._checks).append(result)
 
     def distrust(self, names: Iterable[str] = (), *, tainted: bool = False) -> None:
-        self._untrusted = self._untrusted.union(names)
-        self._is_tainted |= tainted
+        self.untrusted = self.untrusted.union(names)
+        self.is_tainted |= tainted
 
     # The user's message and the reply.
 
@@ -225,7 +203,7 @@ class TurnState:
 
     def open(self, notes: Notes, guidance: Iterable[str] = (), *, refusing: bool = False) -> None:
         self._phase, self._annotations = "open", notes
-        self.guidance, self._is_refusing = tuple(guidance), refusing
+        self.guidance, self.is_refusing = tuple(guidance), refusing
 
     def begin_draft(self, text: str) -> None:
         self._phase = "checking"
@@ -239,20 +217,20 @@ class TurnState:
         """The draft was not the model's. It replaces a settled reply, and settles no open turn."""
         self._drafts[-1].decision, self._phase = kind, "open"
         self._has_veto |= vetoed
-        if self._action:
-            self.settle(text, "blocked" if vetoed else self._action, kind)
+        if self.action:
+            self.settle(text, "blocked" if vetoed else self.action, kind)
 
     def settle(self, reply: str, action: FinalAction | None, kind: OutputKind = "accept") -> None:
         """With no `action`, `reply` is the model's."""
         if self._drafts:
             self._drafts[-1].decision = kind
-        self._phase, self._reply, self._action = "settled", reply, action or self._spoken()
+        self._phase, self.reply, self.action = "settled", reply, action or self._spoken()
 
     def reopen(self) -> None:
         self.expect("reopen_output", "settled")
         if not self._drafts:
             raise RuntimeError("reopen_output was called on a turn that its input settled.")
-        self._phase, self._action, self._reply = "open", None, None
+        self._phase, self.action, self.reply = "open", None, None
 
     # Calls and results.
 
@@ -288,7 +266,7 @@ class TurnState:
             self._calls[call.id] = decision.call
 
     def annotate(self, notes: Mapping[str, Notes]) -> None:
-        self._call_annotations.update(notes)
+        self.call_annotations.update(notes)
 
     def is_running(self, call: ToolCall) -> bool:
         """Whether `call` has been let through, and has no result yet."""
@@ -322,27 +300,25 @@ class TurnState:
 
     # The end.
 
-    def finish(self, ending: Ending | None, atom_name: str, recorder: Recorder) -> TurnReport:
+    def finish(self, ending: Ending | None) -> FinalAction:
+        """How the turn ends. Next, `close` it."""
         self.expect("finish_turn", "open" if ending or self.can_finish else "settled", "settled")
-        action: FinalAction
         if ending == "paused" or self.pending:
-            action = "paused"
-        elif self._action or ending:
-            action = self._action or self._spoken()
-        else:
-            action = "blocked" if self._has_veto else "answered"
-        return self._close(action, None, atom_name, recorder)
+            return "paused"
+        if self.action or ending:
+            return self.action or self._spoken()
+        return "blocked" if self._has_veto else "answered"
 
-    def abort(self, error: BaseException, atom_name: str, recorder: Recorder) -> TurnReport:
+    def abort(self, error: BaseException) -> FinalAction:
         self.expect("abort_turn", "started", "checking", "open", "settled")
         self.span.fail(type(error).__name__)
-        self._reply = None
-        return self._close("aborted", error, atom_name, recorder)
+        self.reply = None
+        return "aborted"
 
     def _spoken(self) -> FinalAction:
-        return "guided_refusal" if self._is_refusing else "answered"
+        return "guided_refusal" if self.is_refusing else "answered"
 
-    def _close(
+    def close(
         self, action: FinalAction, error: BaseException | None, atom_name: str, recorder: Recorder
     ) -> TurnReport:
         text = recorder.text
@@ -363,11 +339,11 @@ class TurnState:
             ),
             calls=tuple(one for one in self._checks if one.side != "input"),
             user_message=text(self._message),
-            final_reply=text(self._reply),
+            final_reply=text(self.reply),
             error_type=None if error is None else type(error).__name__,
             error_message=None if error is None else text(str(error)),
         )
-        reply = self._reply if self.span.wants_content else None
+        reply = self.reply if self.span.wants_content else None
         self.span.set({"tercel.final_action": action, "tercel.final_reply": reply})
         self.span.end()
         return self.report
@@ -386,8 +362,8 @@ class TurnState:
             "conversation_id": self.conversation_id,
             "guidance": list(self.guidance),
             "annotations": jsonable(self._annotations),
-            "refusing": self._is_refusing,
-            "tainted": self._is_tainted,
+            "refusing": self.is_refusing,
+            "tainted": self.is_tainted,
             "done": [write_call(call) for call in self._done],
             "calls": [write_call(call) for call in self._calls.values()],
             "proposed": [write_call(one.proposed) for one in questions],
@@ -412,8 +388,8 @@ class TurnState:
             guidance=tuple(map(str, saved["guidance"])),
             _phase="open",
             _annotations=dict(saved["annotations"]),
-            _is_refusing=bool(saved["refusing"]),
-            _is_tainted=bool(saved["tainted"]),
+            is_refusing=bool(saved["refusing"]),
+            is_tainted=bool(saved["tainted"]),
             _done=list(map(read_call, saved["done"])),
             _calls={call.id: call for call in map(read_call, saved["calls"])},
             _questions={one.shown.id: one for one in questions},
@@ -433,11 +409,3 @@ def read_saved(what: str, saved: Any, version: int, read: Callable[[Any], T]) ->
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise TercelConfigError(f"{what} is damaged: {error!r}.") from error
     raise TercelConfigError(f"{what} is in format {found!r}.", hint="upgrade tercel.")
-
-
-def write_call(call: ToolCall) -> dict[str, Any]:
-    return {"id": call.id, "name": call.name, "arguments": jsonable(call.arguments)}
-
-
-def read_call(data: Mapping[str, Any]) -> ToolCall:
-    return ToolCall(str(data["name"]), dict(data["arguments"]), str(data["id"]))

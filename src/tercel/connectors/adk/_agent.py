@@ -9,7 +9,6 @@ from contextlib import aclosing
 from typing import Any
 
 from google.adk.agents import InvocationContext, LlmAgent, RunConfig
-from google.adk.agents.callback_context import CallbackContext
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.apps import App
 from google.adk.events import Event
@@ -25,10 +24,10 @@ from pydantic import Field, ValidationError
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, as_model, limits_of
 from tercel.connectors._turn import aborting, raised
-from tercel.connectors.adk._approval import Turn, check_tools, name_of, read_answers
-from tercel.connectors.adk._messages import (
+from tercel.connectors.adk._model import (
     AtomTool,
     Response,
+    TercelModel,
     parts_of,
     read_history,
     reply_text,
@@ -36,7 +35,14 @@ from tercel.connectors.adk._messages import (
     saying,
     user_text,
 )
-from tercel.connectors.adk._model import GuardedModel, Replies, TercelModel
+from tercel.connectors.adk._turn import (
+    GuardedModel,
+    Replies,
+    Turn,
+    check_tools,
+    name_of,
+    read_answers,
+)
 from tercel.errors import CallError, TercelConfigError
 from tercel.guards import Atom, Connector, Engine, ModelT
 
@@ -80,7 +86,7 @@ class ADKConnector(Connector[App]):
         of_app = {key: options.pop(key) for key in _APP_OPTIONS if key in options}
         for key, last in (
             ("before_tool_callback", guard.last_before_tool),
-            ("on_tool_error_callback", guard.last_on_tool_error),
+            ("on_tool_error_callback", _error_as_result),
         ):
             options[key] = [*_listed(options.get(key)), last]
         options["mode"], system_prompt = "chat", atom.system_prompt
@@ -173,7 +179,10 @@ class GuardPlugin(BasePlugin):
             _check_run_config(engine, ctx.run_config)
         parts = parts_of(user_message)
         if any(part.function_response for part in parts):
-            self._resume(ctx, user_message)
+            answered = read_answers(ctx.session.events, user_message)
+            self._turns[_key(ctx)] = answered and Turn.resume(
+                engine, answered[0].turn, session=ctx.session, resumed=answered
+            )
             return None
         if engine.enforces("input"):
             require_text("input orbitals", parts)
@@ -205,21 +214,15 @@ class GuardPlugin(BasePlugin):
     ) -> None:
         await self.end(invocation_context, error)
 
-    async def before_model_callback(
-        self, *, callback_context: CallbackContext, llm_request: LlmRequest
-    ) -> None:
-        if turn := self._turns.get(_key(callback_context)):
+    async def before_model_callback(self, *, llm_request: LlmRequest, **given: Any) -> None:
+        if turn := self._turns.get(_key(given["callback_context"])):
             turn.tools = llm_request.tools_dict
 
-    async def before_tool_callback(
-        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
-    ) -> Response | None:
+    async def before_tool_callback(self, *, tool_context: ToolContext, **_: Any) -> Response | None:
         return await self.turn(tool_context).before_tool(tool_context)
 
-    async def after_tool_callback(
-        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext, result: Any
-    ) -> Response | None:
-        return await self.turn(tool_context).after_tool(result, tool_context)
+    async def after_tool_callback(self, *, tool_context: ToolContext, **given: Any) -> Any:
+        return await self.turn(tool_context).after_tool(given["result"], tool_context)
 
     async def carry_out(self, tool_context: ToolContext) -> Response:
         return await self.turn(tool_context).carry_out(tool_context)
@@ -228,22 +231,6 @@ class GuardPlugin(BasePlugin):
         self, tool: BaseTool, args: dict[str, Any], tool_context: ToolContext
     ) -> None:
         self.turn(tool_context).check_arguments(args, tool_context)
-
-    async def last_on_tool_error(
-        self, tool: BaseTool, args: dict[str, Any], tool_context: ToolContext, error: Exception
-    ) -> Response | None:
-        """Make a failure a result. Left to ADK, its message would be stored unchecked."""
-        is_unknown = type(tool) is BaseTool  # ADK's stand-in, for which it has its own words.
-        if is_unknown or isinstance(error, TercelConfigError):
-            return None
-        return {"error": raised(tool.name, error)}
-
-    def _resume(self, ctx: InvocationContext, message: types.Content) -> None:
-        if (answered := read_answers(ctx.session.events, message)) is None:
-            self._turns[_key(ctx)] = None
-            return
-        turn = Turn.resume(self.engine, answered[0].turn, session=ctx.session, resumed=answered)
-        self._turns[_key(ctx)] = turn
 
 
 class GuardedAgent(LlmAgent):
@@ -278,7 +265,7 @@ class GuardedAgent(LlmAgent):
     async def _run_async_impl(self, ctx: InvocationContext) -> AsyncGenerator[Event, None]:
         turn = self.guard.turn(ctx)
         if turn.resumed:
-            async with aclosing(turn.take_up(ctx, self, *turn.resumed)) as events:
+            async with aclosing(turn.take_up(ctx, self)) as events:
                 async for event in events:
                     yield event
                     if event.is_final_response() and event.content:
@@ -305,15 +292,21 @@ class GuardedAgent(LlmAgent):
         return may_go
 
     def _reply_event(self, ctx: InvocationContext, text: str) -> Event:
-        event = Event(
-            invocation_id=ctx.invocation_id,
-            author=self.name,
-            branch=ctx.branch,
-            content=saying("model", text),
-        )
+        event = Event(invocation_id=ctx.invocation_id, author=self.name, branch=ctx.branch)
+        event.content = saying("model", text)
         if self.output_key:
             event.actions.state_delta[self.output_key] = text
         return event
+
+
+def _error_as_result(
+    tool: BaseTool, args: dict[str, Any], tool_context: ToolContext, error: Exception
+) -> Response | None:
+    """Make a failure a result. Left to ADK, its message would be stored unchecked."""
+    is_unknown = type(tool) is BaseTool  # ADK's stand-in, for which it has its own words.
+    if is_unknown or isinstance(error, TercelConfigError):
+        return None
+    return {"error": raised(tool.name, error)}
 
 
 def _key(ctx: Context) -> tuple[int, str]:

@@ -1,52 +1,176 @@
-"""tercel's router as one of ADK's models, and any model under the output orbitals."""
+"""ADK's contents and tools in tercel's terms, and tercel's router as one of ADK's models."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
 from google.adk.events import Event
 from google.adk.models import BaseLlm, LlmCapabilities
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.tool_context import ToolContext
 from google.genai import types
-from pydantic import PrivateAttr
+from pydantic import PrivateAttr, TypeAdapter
 
 from tercel.connectors import _refusals as refusals
-from tercel.connectors._inputs import AnyModel
-from tercel.connectors._turn import Attempt, Draft, with_guidance
-from tercel.connectors.adk._approval import Turn, check_tools
-from tercel.connectors.adk._internals import (
-    end_on_user,
-)
-from tercel.connectors.adk._messages import (
-    call_part,
-    describe,
-    is_words,
-    json_schema,
-    parts_of,
-    read_history,
-    read_messages,
-    reply_text,
-    require_text,
-    saying,
-    system_text,
-)
-from tercel.errors import CallError
-from tercel.messages import Message
+from tercel.connectors._inputs import AnyModel, described
+from tercel.connectors.adk._internals import CONFIRMATION, end_on_user, get_active_events
+from tercel.errors import ErrorInfo
+from tercel.messages import CallResult, Message, ToolCall, new_call_id
 from tercel.routing import ChatRequest, Choice, Decision, Router, achat, as_router, total_tokens
-from tercel.tools import Tool
+from tercel.tools import Tool, jsonable, render_result
+
+Response = dict[str, Any]
+
+
+def parts_of(content: types.Content | None) -> list[types.Part]:
+    return list(content.parts or ()) if content else []
+
+
+def is_words(part: types.Part) -> bool:
+    """Whether it is text that is said, as against reasoning."""
+    return part.text is not None and not part.thought
+
+
+def reply_text(content: types.Content | None) -> str:
+    return "".join(part.text or "" for part in parts_of(content) if is_words(part))
+
+
+def user_text(content: types.Content) -> str:
+    return "\n".join(part.text for part in parts_of(content) if part.text is not None)
+
+
+def require_text(reader: refusals.Reader, parts: Iterable[types.Part]) -> None:
+    """Refuse a part that holds more than text, a call or a result."""
+    plain = {"text", "thought", "thought_signature", "function_call", "function_response"}
+    for part in parts:
+        if part.function_response and part.function_response.parts:
+            raise refusals.unreadable(reader, "function_response.parts")
+        for name, value in part:
+            if value is not None and name not in plain:
+                raise refusals.unreadable(reader, name)
+
+
+def json_schema(schema: Any) -> Mapping[str, Any]:
+    """ADK takes JSON Schema, genai's own dialect of it, and Python types."""
+    if isinstance(schema, Mapping):
+        if not str(schema.get("type")).isupper():
+            return schema
+        schema = types.Schema.model_validate(schema)
+    if isinstance(schema, types.Schema):
+        return schema.json_schema.model_dump(mode="json", by_alias=True, exclude_none=True)
+    return TypeAdapter(schema).json_schema()
+
+
+def saying(role: str, text: str) -> types.Content:
+    return types.Content(role=role, parts=[types.Part(text=text)])
+
+
+def system_text(request: LlmRequest) -> str:
+    """The system prompt, which a callback may have set in any of the forms that genai takes."""
+
+    def texts(value: object) -> list[str]:
+        if isinstance(value, list):
+            return [text for item in value for text in texts(item)]
+        if isinstance(value, types.Content):
+            return texts(value.parts)
+        text = value.text if isinstance(value, types.Part) else value
+        return [text] if text and isinstance(text, str) else []
+
+    return "\n\n".join(texts(request.config.system_instruction))
+
+
+def to_call(call: types.FunctionCall) -> ToolCall:
+    return ToolCall(call.name or "", jsonable(call.args or {}), call.id or new_call_id())
+
+
+def call_part(call: ToolCall) -> types.Part:
+    written = types.FunctionCall(id=call.id, name=call.name, args=jsonable(call.arguments))
+    return types.Part(function_call=written)
+
+
+def read_result(response: object) -> tuple[Any, str | None]:
+    """The value and the failure. By ADK's custom, a lone `error` or `result` holds them."""
+    if isinstance(response, dict) and len(response) == 1:
+        if isinstance(error := response.get("error"), str):
+            return None, error
+        response = response.get("result", response)
+    return response, None
+
+
+def write_result(result: CallResult) -> Response:
+    return {"error": result.error.message} if result.error else {"result": jsonable(result.result)}
+
+
+def read_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]:
+    """Reasoning and the exchange about approval are no part of the conversation."""
+    for content in filter(None, contents):
+        parts = parts_of(content)
+        responses = [part.function_response for part in parts if part.function_response]
+        for one in responses:
+            if one.name != CONFIRMATION:
+                value, failure = read_result(one.response)
+                error = None if failure is None else ErrorInfo("E_TOOL_EXCEPTION", failure)
+                text = render_result(CallResult(one.name or "", result=value, error=error), None)
+                yield Message("tool", text, call_id=one.id)
+        if content.role == "model":
+            made = [part.function_call for part in parts if part.function_call]
+            calls = tuple(to_call(call) for call in made if call.name != CONFIRMATION)
+            if (text := reply_text(content)) or calls:
+                yield Message("assistant", text, calls=calls)
+        elif (text := user_text(content)) or not responses:
+            yield Message("user", text)
+
+
+def read_history(events: Sequence[Event]) -> list[Message]:
+    """All that a session has said and done, less what was rewound and the step under way."""
+    messages = list(read_messages(event.content for event in get_active_events(list(events))))
+    return messages[:-1] if messages and messages[-1].calls else messages
+
+
+class AtomTool(BaseTool):
+    """`carry_out` runs the call that the engine decided on, whatever ADK holds as arguments."""
+
+    def __init__(self, tool: Tool, carry_out: Callable[[ToolContext], Awaitable[Response]]) -> None:
+        super().__init__(name=tool.name, description=tool.description)
+        self.tool = tool
+        self._carry_out = carry_out
+
+    def _get_declaration(self) -> types.FunctionDeclaration:
+        return types.FunctionDeclaration(
+            name=self.name,
+            description=self.description,
+            parameters_json_schema=self.tool.to_dict()["parameters"],
+        )
+
+    async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Response:
+        return await self._carry_out(tool_context)
+
+
+def describe(tool: BaseTool | None, declared: types.FunctionDeclaration) -> Tool:
+    """A tool of the framework, as one that tercel can offer and validate."""
+    if isinstance(tool, AtomTool):
+        return tool.tool  # It has its examples, and says if it has side effects.
+    schema = declared.parameters_json_schema or declared.parameters
+    return described(declared.name, declared.description, schema and json_schema(schema))
+
 
 _CHOICES: dict[types.FunctionCallingConfigMode | None, Choice] = {
     types.FunctionCallingConfigMode.ANY: "required",
     types.FunctionCallingConfigMode.NONE: "none",
 }
-_Usage = types.GenerateContentResponseUsageMetadata
-_Items = AsyncGenerator[str | Draft[LlmResponse], None]
 # The other fields of a response may quote its text: log-odds, citations, a provider's extras.
-_TEXTLESS = ("model_version", "finish_reason", "usage_metadata", "cache_metadata")
 
 
 class TercelModel(BaseLlm):
@@ -82,16 +206,15 @@ class TercelModel(BaseLlm):
         async with aclosing(achat(self._router, _read(llm_request))) as items:
             async for item in items:
                 if isinstance(item, Decision):
-                    decision = item
+                    yield _response(item, self._router.backend.name)
                 elif stream:
                     yield LlmResponse(content=saying("model", item.text), partial=True)
-        yield _response(decision, self._router.backend.name)
 
 
 def _read(request: LlmRequest) -> ChatRequest:
     config = request.config
     require_text("TercelModel", (part for one in request.contents for part in parts_of(one)))
-    if name := _hosted_tool(request):
+    if name := hosted_tool_in(request):
         raise refusals.uncallable_tool(name)
     if config.stop_sequences:
         raise refusals.stop_sequences()
@@ -139,111 +262,7 @@ def _response(decision: Decision, model_version: str) -> LlmResponse:
     )
 
 
-class Replies:
-    """Puts all that the agent would say through the output orbitals. ADK never holds a draft."""
-
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-        self._is_enforced = turn.engine.enforces("output")
-
-    async def generate(
-        self, model: BaseLlm, request: LlmRequest, stream: bool
-    ) -> AsyncGenerator[LlmResponse, None]:
-        if name := _hosted_tool(request):
-            raise refusals.hosted_tool(name)
-        check_tools(self._turn.engine, request.tools_dict.values())
-        attempt = partial(self._attempt, model, request, stream, [])
-        async with aclosing(self._guarded(attempt)) as items:
-            async for item in items:
-                if isinstance(item, Draft):
-                    self._turn.passed_text = (False, item.text)
-                    yield self._as_passed(item)
-                elif stream:
-                    self._turn.passed_text = (True, item)
-                    yield LlmResponse(content=saying("model", item), partial=True)
-
-    async def screen(self, event: Event) -> bool:
-        """Check text that a callback or a plugin wrote, and say whether `event` may go out.
-
-        There is no model to ask again for such text, so guidance ends in the refusal.
-        """
-        text, has_calls = reply_text(event.content), bool(event.get_function_calls())
-        if not (text.strip() or has_calls) or (bool(event.partial), text) == self._turn.passed_text:
-            return True
-        if event.partial:
-            return not self._is_enforced
-        if event.long_running_tool_ids and not text:
-            return True
-
-        async def same(_guidance: str) -> _Items:
-            yield Draft(LlmResponse(content=event.content), text, has_calls=has_calls)
-
-        async for item in self._guarded(same):
-            if isinstance(item, Draft):
-                self._turn.passed_text = (False, item.text)
-                event.content = self._as_passed(item).content
-        return True
-
-    def _guarded(self, attempt: Attempt[LlmResponse]) -> _Items:
-        return self._turn.respond(read_history(self._turn.session.events), attempt)
-
-    async def _attempt(
-        self, model: BaseLlm, request: LlmRequest, stream: bool, spent: list[_Usage], guidance: str
-    ) -> _Items:
-        """`spent` gathers the usage of every draft, since rejected ones were paid for too."""
-        # Models change the request that they are given, and the next attempt needs it whole.
-        config = request.config.model_copy()
-        request = request.model_copy(update={"config": config, "contents": list(request.contents)})
-        if guidance:
-            config.system_instruction = with_guidance(system_text(request), guidance)
-        if self._turn.state.is_refusing and config.tools:
-            none = types.FunctionCallingConfig(mode=types.FunctionCallingConfigMode.NONE)
-            config.tool_config = types.ToolConfig(function_calling_config=none)
-        last, pieces, parts = LlmResponse(), [], []
-        async with aclosing(model.generate_content_async(request, stream=stream)) as responses:
-            async for response in responses:
-                if not response.partial:  # Some streams close their text and their calls apart.
-                    last = response
-                    parts += parts_of(response.content)
-                elif text := reply_text(response.content):
-                    pieces.append(text)
-                    yield text
-        if last.error_code and not parts:
-            raise CallError("E_EMPTY", f"the model gave no reply: {last.error_code}.")
-        content = types.Content(role="model", parts=parts or [types.Part(text="".join(pieces))])
-        spent += filter(None, [last.usage_metadata])
-        whole = last.model_copy(update={"content": content, "usage_metadata": _total(spent)})
-        yield Draft(whole, reply_text(content), has_calls=bool(whole.get_function_calls()))
-
-    def _as_passed(self, draft: Draft[LlmResponse]) -> LlmResponse:
-        """The response with only what the orbitals passed. Reasoning and media, unseen, go."""
-        response = draft.response
-        if not self._is_enforced:
-            return response
-        parts = parts_of(response.content)
-        if draft.text == reply_text(response.content):
-            parts = [part for part in parts if is_words(part) or part.function_call]
-        else:
-            words = [types.Part(text=draft.text)] if draft.text else []
-            parts = words + [part for part in parts if part.function_call]
-            response = LlmResponse(**{name: getattr(response, name) for name in _TEXTLESS})
-        content = types.Content(role="model", parts=parts)
-        return response.model_copy(update={"content": content, "logprobs_result": None})
-
-
-class GuardedModel(BaseLlm):
-    """`inner`, for one model call of one turn."""
-
-    inner: BaseLlm
-    replies: Replies
-
-    def generate_content_async(
-        self, llm_request: LlmRequest, stream: bool = False
-    ) -> AsyncGenerator[LlmResponse, None]:
-        return self.replies.generate(self.inner, llm_request, stream)
-
-
-def _hosted_tool(request: LlmRequest) -> str | None:
+def hosted_tool_in(request: LlmRequest) -> str | None:
     """The name of the first tool in `request` that is not a declared function."""
     for tool in request.config.tools or ():
         if not isinstance(tool, types.Tool):
@@ -252,14 +271,3 @@ def _hosted_tool(request: LlmRequest) -> str | None:
             if value is not None and name != "function_declarations":
                 return name
     return None
-
-
-def _total(spent: list[_Usage]) -> _Usage | None:
-    if not spent:
-        return None
-    counts = {
-        name: sum(getattr(one, name) or 0 for one in spent)
-        for name, value in spent[-1]
-        if name.endswith("_count") and value is not None
-    }
-    return spent[-1].model_copy(update=counts)

@@ -14,21 +14,14 @@ from collections.abc import (
 )
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, hook_config
+from langchain.agents.middleware import AgentMiddleware, hook_config
 from langchain.agents.middleware.types import ExtendedModelResponse, ToolCallRequest
 from langchain.chat_models import init_chat_model
+from langchain_core import messages as lc
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    HumanMessage,
-    RemoveMessage,
-    SystemMessage,
-    convert_to_messages,
-)
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
 from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_native_tool
@@ -43,48 +36,39 @@ from tercel._runtime import acall, wait
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, Arrival, as_model, limits_of
 from tercel.connectors._turn import aborting, with_guidance
-from tercel.connectors.langchain._approval import (
-    SAVED_KEY,
-    UNTRUSTED_KEY,
-    GuardedState,
-    Outcome,
-    ToolHandler,
-    Turn,
-    Update,
-)
-from tercel.connectors.langchain._internals import (
-    RUN_KEY,
-    ensure_config,
-    has_checkpointer,
-    muted,
-    patch_configurable,
-)
-from tercel.connectors.langchain._messages import (
+from tercel.connectors.langchain import _internals as internals
+from tercel.connectors.langchain._model import (
     AtomTool,
+    TercelModel,
     last_step,
     read_messages,
     require_text,
     role_of,
     text_of,
-    to_call,
+    unanswered,
 )
-from tercel.connectors.langchain._model import Handler, ModelCall, TercelModel
+from tercel.connectors.langchain._turn import (
+    SAVED_KEY,
+    UNTRUSTED_KEY,
+    GuardedState,
+    Handler,
+    ModelCall,
+    Outcome,
+    Request,
+    Response,
+    ToolHandler,
+    Turn,
+    Update,
+)
 from tercel.errors import CallError, TercelConfigError
-from tercel.guards import (
-    Atom,
-    BlockingTurn,
-    Connector,
-    Engine,
-    ModelT,
-    generate_with,
-)
+from tercel.guards import Atom, Connector, Engine, ModelT, generate_with, run_blocking
 from tercel.messages import Message
 from tercel.tools import Registry, Tool
 
 _OPTIONS = set(inspect.signature(create_agent).parameters) - {"model", "system_prompt"}
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 _EXAMPLE = 'pass {"messages": [{"role": "user", "content": "..."}]}.'
-SyncHandler = Callable[[ModelRequest[Any]], ModelResponse[Any]]
+SyncHandler = Callable[[Request], Response]
 SyncToolHandler = Callable[[ToolCallRequest], Outcome]
 
 
@@ -110,9 +94,7 @@ class LangChainConnector(Connector[Graph]):
 
     def build(self, atom: Atom[Any], engine: Engine) -> Graph:
         _require_guardable(engine, self._natives, self._options.get("response_format"))
-        natives = {
-            one.name: one for one in Registry(map(convert_to_openai_function, self._natives))
-        }
+        natives = Registry(map(convert_to_openai_function, self._natives))
         guard = Guard(engine, streams=not _wraps_model_calls(self._middleware))
         graph = create_agent(
             self.model,
@@ -121,7 +103,9 @@ class LangChainConnector(Connector[Graph]):
             middleware=[Approval(engine), guard, *self._middleware, Core(engine)],
             **self._options,
         )
-        return GuardedGraph(engine=engine, natives=natives, **vars(graph))
+        return GuardedGraph(
+            engine=engine, natives={one.name: one for one in natives}, **vars(graph)
+        )
 
     async def generate_structured(
         self, model: BaseChatModel | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
@@ -129,7 +113,7 @@ class LangChainConnector(Connector[Graph]):
         chosen = self.model if model is None else _as_chat_model(model)
         if isinstance(chosen, TercelModel):
             return await generate_with(chosen.router, system, prompt, schema)
-        messages = [SystemMessage(system), HumanMessage(prompt)]
+        messages = [lc.SystemMessage(system), lc.HumanMessage(prompt)]
         # The agent's callbacks would put the text that is being judged in its streams.
         value = await chosen.with_structured_output(schema).ainvoke(messages, {"callbacks": []})
         if value is None:
@@ -181,39 +165,30 @@ class GuardedGraph(Graph):
     ) -> Iterator[Any]:
         whole, is_kept = self._check_config(config)
         turn, input = wait(self._open(input, whole, self.get_state(whole) if is_kept else None))
-        config, error = patch_configurable(config, {RUN_KEY: (self.engine, turn)}), None
+        config = internals.patch_configurable(config, {internals.RUN_KEY: (self.engine, turn)})
         try:
             yield from super().stream(input, config, **options)
-        except BaseException as raised:
-            error = raised
+        except BaseException as error:
+            run_blocking(_end(turn, error))
             raise
-        finally:
-            if turn and (failure := _failure(turn, error)) is not None:
-                BlockingTurn(self.engine, turn.state).abort(failure)
-            elif turn:
-                BlockingTurn(self.engine, turn.state).finish(ending=_ending(turn))
+        run_blocking(_end(turn))
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
     ) -> AsyncIterator[Any]:
         whole, is_kept = self._check_config(config)
-        turn, input = await self._open(
-            input, whole, await self.aget_state(whole) if is_kept else None
-        )
-        config, error = patch_configurable(config, {RUN_KEY: (self.engine, turn)}), None
+        stored = await self.aget_state(whole) if is_kept else None
+        turn, input = await self._open(input, whole, stored)
+        config = internals.patch_configurable(config, {internals.RUN_KEY: (self.engine, turn)})
         try:
             chunks = super().astream(input, config, **options)
             async with aclosing(cast("AsyncGenerator[Any, None]", chunks)):
                 async for chunk in chunks:
                     yield chunk
-        except BaseException as raised:
-            error = raised
+        except BaseException as error:
+            await _end(turn, error)
             raise
-        finally:
-            if turn and (failure := _failure(turn, error)) is not None:
-                await self.engine.abort_turn(turn.state, failure)
-            elif turn:
-                await self.engine.finish_turn(turn.state, ending=_ending(turn))
+        await _end(turn)
 
     def astream_events(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
@@ -223,14 +198,14 @@ class GuardedGraph(Graph):
 
     def _check_config(self, config: RunnableConfig | None) -> tuple[RunnableConfig, bool]:
         """`config` with what the graph and any enclosing run add, and whether state is kept."""
-        whole = ensure_config(self.config, config)
+        whole = internals.ensure_config(self.config, config)
         if whole["configurable"].get("checkpoint_ns"):
             raise refusals.unguardable(
                 "an agent that is a subgraph",
                 "the outer graph would store its input",
                 'call it from the node with {"configurable": {"thread_id": ...}} of its own.',
             )
-        is_kept = has_checkpointer(self, whole)
+        is_kept = internals.has_checkpointer(self, whole)
         if is_kept and whole["configurable"].get("thread_id") is None:
             raise TercelConfigError(
                 "an agent with a checkpointer needs a thread.",
@@ -252,31 +227,30 @@ class GuardedGraph(Graph):
         thread = config["configurable"].get("thread_id")
         # Middleware that sums up the history drops the result, and may keep what it planted.
         tainted = bool(state.get(UNTRUSTED_KEY))
-        turn = Turn.start(
-            engine, None if thread is None else str(thread), tainted=tainted, **fields
-        )
+        name = None if thread is None else str(thread)
+        turn = Turn.start(engine, name, tainted=tainted, **fields)
         text = Arrival.join(map(text_of, arrival.new))
         async with aborting(engine, turn.state):
             passed = await turn.admit(text, history)
-        stand_in = HumanMessage(passed, id=arrival.new[0].id)
-        return turn, {**given} | (
-            {} if passed == text else {"messages": arrival.replaced(stand_in)}
-        )
+        stand_in = lc.HumanMessage(passed, id=arrival.new[0].id)
+        changed = {} if passed == text else {"messages": arrival.replaced(stand_in)}
+        return turn, {**given, **changed}
 
 
-def _failure(turn: Turn, error: BaseException | None) -> BaseException | None:
-    """What aborts the turn, now that the graph has stopped with `error`; or nothing."""
-    is_left_at_its_end = isinstance(error, GeneratorExit) and (turn.has_ended or turn.state.pending)
+async def _end(turn: Turn | None, error: BaseException | None = None) -> None:
+    """Report the turn, now that the graph has stopped."""
+    if turn is None:
+        return
+    engine, state = turn.engine, turn.state
+    is_left_at_its_end = isinstance(error, GeneratorExit) and (turn.has_ended or state.pending)
     if error is not None and not is_left_at_its_end:
-        return error
-    if turn.has_ended and not turn.state.can_finish:
-        return CallError("E_EMPTY", "the run ended with no reply from the model.")
-    return None
-
-
-def _ending(turn: Turn) -> Literal["paused"] | None:
-    """LangGraph has pauses of its own, which leave a graph short of its end."""
-    return None if turn.has_ended or turn.state.is_settled else "paused"
+        await engine.abort_turn(state, error)
+    elif turn.has_ended and not state.can_finish:
+        silence = CallError("E_EMPTY", "the run ended with no reply from the model.")
+        await engine.abort_turn(state, silence)
+    else:  # LangGraph has pauses of its own, which leave a graph short of its end.
+        is_over = turn.has_ended or state.is_settled
+        await engine.finish_turn(state, ending=None if is_over else "paused")
 
 
 async def _without_input(events: AsyncGenerator[Any, None], given: object) -> AsyncIterator[Any]:
@@ -289,8 +263,8 @@ async def _without_input(events: AsyncGenerator[Any, None], given: object) -> As
 
 
 def _read_input(
-    given: object, stored: Sequence[BaseMessage], engine: Engine, is_kept: bool
-) -> tuple[Arrival[BaseMessage], list[Message]]:
+    given: object, stored: Sequence[lc.BaseMessage], engine: Engine, is_kept: bool
+) -> tuple[Arrival[lc.BaseMessage], list[Message]]:
     """A caller's messages, and the history that comes before the new ones."""
     if not isinstance(given, Mapping) or "messages" not in given:
         raise TercelConfigError('the input must be a dict with "messages".', hint=_EXAMPLE)
@@ -320,21 +294,21 @@ def _require_plain_resume(command: Command[Any]) -> None:
         )
 
 
-def _read_messages(given: Any) -> list[BaseMessage]:
+def _read_messages(given: Any) -> list[lc.BaseMessage]:
     try:
-        return convert_to_messages(given if isinstance(given, list) else [given])
+        return lc.convert_to_messages(given if isinstance(given, list) else [given])
     except (ValueError, TypeError, NotImplementedError) as error:
         raise TercelConfigError(
             'the input\'s "messages" are not all messages.', hint=_EXAMPLE
         ) from error
 
 
-def _speaker(message: BaseMessage) -> str:
+def _speaker(message: lc.BaseMessage) -> str:
     """A removal is nobody's word, so it stands aside as the system's do."""
-    return "system" if isinstance(message, RemoveMessage) else role_of(message)
+    return "system" if isinstance(message, lc.RemoveMessage) else role_of(message)
 
 
-def _require_stored(earlier: Sequence[BaseMessage], stored: Sequence[BaseMessage]) -> None:
+def _require_stored(earlier: Sequence[lc.BaseMessage], stored: Sequence[lc.BaseMessage]) -> None:
     known = {message.id: message.content for message in stored}
     if any(_speaker(one) == "user" and known.get(one.id) != one.content for one in earlier):
         raise TercelConfigError(
@@ -360,7 +334,7 @@ class _Layer(AgentMiddleware[GuardedState, Any, Any]):
         return f"Tercel{type(self).__name__}"
 
     def _turn_if_any(self) -> Turn | None:
-        engine, turn = get_config().get("configurable", {}).get(RUN_KEY, (None, None))
+        engine, turn = get_config().get("configurable", {}).get(internals.RUN_KEY, (None, None))
         if engine is not self._engine:
             raise TercelConfigError(
                 "the agent's nodes were run outside the agent, so its input was not checked.",
@@ -401,18 +375,16 @@ class Guard(_Layer):
         if turn.reply is None:
             return update
         stale = {"structured_response": None} if state.get("structured_response") else {}
-        return {**update, **stale, "messages": [AIMessage(turn.reply)], "jump_to": "end"}
+        return {**update, **stale, "messages": [lc.AIMessage(turn.reply)], "jump_to": "end"}
 
     async def abefore_agent(self, state: GuardedState, runtime: Runtime[Any]) -> Update:
         return self.before_agent(state, runtime)
 
-    def wrap_model_call(
-        self, request: ModelRequest[Any], handler: SyncHandler
-    ) -> ExtendedModelResponse[Any]:
+    def wrap_model_call(self, request: Request, handler: SyncHandler) -> ExtendedModelResponse[Any]:
         return wait(self.awrap_model_call(request, lambda inner: acall(partial(handler, inner))))
 
     async def awrap_model_call(
-        self, request: ModelRequest[Any], handler: Handler
+        self, request: Request, handler: Handler
     ) -> ExtendedModelResponse[Any]:
         turn = self._turn()
         response = await ModelCall(turn, request, handler, self._streams).respond()
@@ -424,10 +396,7 @@ class Guard(_Layer):
         return wait(self.aafter_model(state, runtime))
 
     async def aafter_model(self, state: GuardedState, runtime: object) -> Update:
-        made, results = last_step(state["messages"])
-        answered = {result.tool_call_id for result in results}
-        calls = [to_call(call) for call in made.tool_calls if call["id"] not in answered]
-        return await self._turn().check_step(state, calls) if calls else None
+        return await self._turn().check_step(state) if unanswered(state["messages"]) else None
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: SyncToolHandler) -> Outcome:
         return wait(self.awrap_tool_call(request, lambda inner: acall(partial(handler, inner))))
@@ -443,24 +412,20 @@ class Guard(_Layer):
         if (turn := self._turn_if_any()) is None:
             return None
         turn.has_ended = True
-        if not (state["messages"] and isinstance(last := state["messages"][-1], AIMessage)):
+        if not (state["messages"] and isinstance(last := state["messages"][-1], lc.AIMessage)):
             return None
-        with muted():
+        with internals.muted():
             text = await turn.screen(str(last.text))
-        return None if text == last.text else {"messages": [AIMessage(text, id=last.id)]}
+        return None if text == last.text else {"messages": [lc.AIMessage(text, id=last.id)]}
 
 
 class Core(_Layer):
     """Sees what really reaches the model and the tools, after all other middleware."""
 
-    def wrap_model_call(
-        self, request: ModelRequest[Any], handler: SyncHandler
-    ) -> ModelResponse[Any]:
+    def wrap_model_call(self, request: Request, handler: SyncHandler) -> Response:
         return handler(self._guided(request))
 
-    async def awrap_model_call(
-        self, request: ModelRequest[Any], handler: Handler
-    ) -> ModelResponse[Any]:
+    async def awrap_model_call(self, request: Request, handler: Handler) -> Response:
         return await handler(self._guided(request))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: SyncToolHandler) -> Outcome:
@@ -471,14 +436,14 @@ class Core(_Layer):
         turn = self._turn()
         return await (turn.perform_own(request) if turn.is_own(request) else handler(request))
 
-    def _guided(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    def _guided(self, request: Request) -> Request:
         turn = self._turn()
         _require_guardable(self._engine, request.tools, request.response_format)
         if turn.state.is_refusing:
             request = request.override(tools=[], tool_choice=None, response_format=None)
         if not turn.rendered_guidance:
             return request
-        system = request.system_message or SystemMessage("")
+        system = request.system_message or lc.SystemMessage("")
         content: str | list[Any]
         if isinstance(system.content, str):
             content = with_guidance(system.content, turn.rendered_guidance)

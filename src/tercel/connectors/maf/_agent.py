@@ -13,24 +13,17 @@ import agent_framework as af
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, Arrival, as_model, limits_of
 from tercel.connectors._turn import aborting
-from tercel.connectors.maf._approval import (
-    CallGuard,
-    GuardFailure,
-    SameArguments,
-    SessionState,
-    Turn,
-    answered,
-)
 from tercel.connectors.maf._internals import Next, call_inside
-from tercel.connectors.maf._messages import (
+from tercel.connectors.maf._model import (
     AtomTool,
+    TercelModel,
     contents_of,
     read_messages,
     require_text,
     role_of,
     text_of,
 )
-from tercel.connectors.maf._model import StepGuard, TercelModel, check_options
+from tercel.connectors.maf._turn import GuardFailure, SessionState, Turn, answered, check_options
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom, Connector, Engine, ModelT
 from tercel.routing import model_shape
@@ -159,7 +152,7 @@ class TurnGuard(af.AgentMiddleware):
     async def _turn(self, context: af.AgentContext, call_next: Next) -> _Items:
         """Yield the updates, if the run streams, and then the response."""
         engine, session = self._engine, context.session
-        kept = SessionState.load(session)
+        kept = SessionState.of(session)
         resumed = answered(kept.pause, engine.atom.name, context.messages)
         if resumed and resumed.unanswered:
             kept.save(session)
@@ -171,13 +164,12 @@ class TurnGuard(af.AgentMiddleware):
             turn = Turn.resume(engine, resumed.turn, session=session, resumed=resumed)
         else:
             conversation_id = session.session_id if session else None
-            turn = Turn.start(engine, conversation_id, tainted=kept.is_tainted, session=session)
+            turn = Turn.start(engine, conversation_id, tainted=kept.tainted, session=session)
         async with aborting(engine, turn.state):
             given = context.messages
             context.messages = [] if resumed else await _checked_input(turn, context.agent, given)
             inner = context.client_kwargs.get("middleware") or ()
-            guards = [StepGuard(turn), CallGuard(turn), *inner, SameArguments()]
-            context.client_kwargs["middleware"] = guards
+            context.client_kwargs["middleware"] = turn.middleware(inner)
             try:
                 result = await call_inside(context, call_next) or af.AgentResponse()
                 if isinstance(result, af.ResponseStream):
@@ -211,9 +203,8 @@ def _require_released(turn: Turn, contents: Iterable[af.Content]) -> None:
     texts = [one.text or "" for one in contents if one.type == "text"]
     # A streamed piece is the last that was released, so a stream needs no search.
     others = (text for text in texts if [text] != turn.released[-1:])
-    if turn.engine.enforces("output") and any(
-        text not in "".join(turn.released) for text in others
-    ):
+    is_unseen = (text not in "".join(turn.released) for text in others)
+    if turn.engine.enforces("output") and any(is_unseen):
         raise refusals.unguardable(
             "text that agent middleware wrote",
             "the output orbitals have not seen it",

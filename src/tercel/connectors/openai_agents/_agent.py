@@ -13,62 +13,33 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
-from agents import (
-    Agent,
-    AgentOutputSchema,
-    FunctionTool,
-    MaxTurnsExceeded,
-    Model,
-    ModelRefusalError,
-    ModelSettings,
-    RunConfig,
-    RunContextWrapper,
-    RunErrorHandlerResult,
-    Runner,
-    RunState,
-    Session,
-    Tool,
-    UserError,
-)
+import agents as sdk
 from agents.memory import is_openai_responses_compaction_aware_session
 from agents.run_config import ToolExecutionConfig
 
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, Arrival, as_model, limits_of, read_role
 from tercel.connectors._turn import aborting
-from tercel.connectors.openai_agents._approval import (
-    Paused,
+from tercel.connectors.openai_agents import _internals as internals
+from tercel.connectors.openai_agents._model import TercelModel, as_items, read_messages, read_text
+from tercel.connectors.openai_agents._turn import (
+    GuardedModel,
     Turn,
     current_turn,
     guard,
-    history_before,
     injected,
-    keep_pause,
     offer,
     read_pause,
 )
-from tercel.connectors.openai_agents._internals import (
-    BaseAgent,
-    Result,
-    ResultT,
-    Start,
-    active_turn,
-    context_of,
-    install_runner,
-    was_cancelled,
-    withdraw_approvals,
-)
-from tercel.connectors.openai_agents._messages import as_items, read_messages, read_text
-from tercel.connectors.openai_agents._model import GuardedModel, TercelModel
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom, Connector, Engine, ModelT, generate_with
 
-_OPTIONS = {one.name for one in fields(Agent)} - {"name", "instructions", "model"}
+_OPTIONS = {one.name for one in fields(sdk.Agent)} - {"name", "instructions", "model"}
 _SERVER_HISTORY = ("conversation_id", "previous_response_id", "auto_previous_response_id")
 _ALL_ITEMS = 1_000_000
 
 
-class OpenAIAgentsConnector(Connector[Agent[Any]]):
+class OpenAIAgentsConnector(Connector[sdk.Agent[Any]]):
     """Builds an `agents.Agent` that is guarded under `Runner.run`, `run_sync` and `run_streamed`.
 
     Args:
@@ -76,16 +47,16 @@ class OpenAIAgentsConnector(Connector[Agent[Any]]):
         options: other keywords of `Agent`. Its `tools` are guarded and join the atom's.
     """
 
-    def __init__(self, model: Model | AnyModel = None, **options: Any) -> None:
+    def __init__(self, model: sdk.Model | AnyModel = None, **options: Any) -> None:
         refusals.check_options(options, _OPTIONS)
         self.model = _as_model(model)
         self.limits = limits_of(self.model)
         self._tools = list(options.pop("tools", None) or ())
         self._options = options
-        self.tool_names = [one.name for one in self._tools if isinstance(one, FunctionTool)]
+        self.tool_names = [one.name for one in self._tools if isinstance(one, sdk.FunctionTool)]
         self.finds_more_tools = bool(options.get("mcp_servers"))
 
-    def build(self, atom: Atom[Any], engine: Engine) -> Agent[Any]:
+    def build(self, atom: Atom[Any], engine: Engine) -> sdk.Agent[Any]:
         agent = GuardedAgent(
             name=atom.name,
             instructions=atom.system_prompt,
@@ -94,45 +65,47 @@ class OpenAIAgentsConnector(Connector[Agent[Any]]):
             engine=engine,
             **self._options,
         )
-        install_runner()
+        internals.install_runner()
         return agent
 
     async def generate_structured(
-        self, model: Model | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
+        self, model: sdk.Model | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
     ) -> ModelT:
         chosen = self.model if model is None else _as_model(model)
         if isinstance(chosen, TercelModel):
             return await generate_with(chosen.router, system, prompt, schema)
         try:
-            output = AgentOutputSchema(schema)
-        except UserError:  # Not every schema has a strict form.
-            output = AgentOutputSchema(schema, strict_json_schema=False)
-        agent = Agent[Any](schema.__name__, instructions=system, model=chosen, output_type=output)
-        result = await Runner.run(agent, prompt, run_config={"tracing_disabled": True})
+            output = sdk.AgentOutputSchema(schema)
+        except sdk.UserError:  # Not every schema has a strict form.
+            output = sdk.AgentOutputSchema(schema, strict_json_schema=False)
+        agent = sdk.Agent[Any](
+            schema.__name__, instructions=system, model=chosen, output_type=output
+        )
+        result = await sdk.Runner.run(agent, prompt, run_config={"tracing_disabled": True})
         return result.final_output_as(schema)
 
 
-def _as_model(model: Model | AnyModel) -> Model | str:
-    return model if isinstance(model, Model) else as_model(model, TercelModel)
+def _as_model(model: sdk.Model | AnyModel) -> sdk.Model | str:
+    return model if isinstance(model, sdk.Model) else as_model(model, TercelModel)
 
 
-class _Tripwire(ModelSettings):
+class _Tripwire(sdk.ModelSettings):
     """Stops a run that came round tercel's runner.
 
     Resolving the settings is all that the SDK asks of an agent before it stores the raw input.
     """
 
-    def resolve(self, override: ModelSettings | dict[str, Any] | None) -> ModelSettings:
+    def resolve(self, override: sdk.ModelSettings | dict[str, Any] | None) -> sdk.ModelSettings:
         current_turn()
-        return ModelSettings(**_values(super().resolve(override)))
+        return sdk.ModelSettings(**_values(super().resolve(override)))
 
 
-def _values(settings: ModelSettings) -> dict[str, Any]:
-    return {one.name: getattr(settings, one.name) for one in fields(ModelSettings)}
+def _values(settings: sdk.ModelSettings) -> dict[str, Any]:
+    return {one.name: getattr(settings, one.name) for one in fields(sdk.ModelSettings)}
 
 
 @dataclass
-class GuardedAgent(BaseAgent):
+class GuardedAgent(internals.BaseAgent):
     """An `Agent` whose runs go through `engine`. So do those of its clones."""
 
     engine: Engine = field(kw_only=True, repr=False)
@@ -171,19 +144,19 @@ class GuardedAgent(BaseAgent):
                 "leave it out, or use result orbitals instead.",
             )
 
-    async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
+    async def get_all_tools(self, run_context: sdk.RunContextWrapper[Any]) -> list[sdk.Tool]:
         """With those of the MCP servers, and any that were added since the build, guarded too."""
-        if (turn := active_turn.get()) and turn.agent is self:
+        if (turn := internals.active_turn.get()) and turn.agent is self:
             turn.context = run_context
         return _guard_all(await super().get_all_tools(run_context))
 
-    async def get_system_prompt(self, run_context: RunContextWrapper[Any]) -> str | None:
+    async def get_system_prompt(self, run_context: sdk.RunContextWrapper[Any]) -> str | None:
         current_turn(self)  # The SDK asks before each model call, also after a handoff.
         return await super().get_system_prompt(run_context)
 
 
-def _guard_all(tools: Sequence[object]) -> list[Tool]:
-    guarded: list[Tool] = [guard(tool) for tool in tools]
+def _guard_all(tools: Sequence[object]) -> list[sdk.Tool]:
+    guarded: list[sdk.Tool] = [guard(tool) for tool in tools]
     for name, count in Counter(tool.name for tool in guarded).items():
         if count > 1:
             raise TercelConfigError(f'two tools are named "{name}".', hint="rename one.")
@@ -196,16 +169,16 @@ class GuardedRun:
     def __init__(self, agent: GuardedAgent, input: Any, options: dict[str, Any]) -> None:
         self._agent, self._input, self._options = agent, input, options
         given = options.get("run_config")
-        self._config = given if isinstance(given, RunConfig) else RunConfig(**(given or {}))
+        self._config = given if isinstance(given, sdk.RunConfig) else sdk.RunConfig(**(given or {}))
         self._owns_provider = given is not self._config and "model_provider" not in (given or {})
         self._session = options.get("session")
-        self._pause = read_pause(input) if isinstance(input, RunState) else None
+        self._pause = read_pause(input) if isinstance(input, sdk.RunState) else None
         context: Any = options.get("context")
         if context is None and self._pause:
-            context = context_of(input)
-        if not isinstance(context, RunContextWrapper):
-            context = RunContextWrapper(context)
-        self.context: RunContextWrapper[Any] = context
+            context = internals.context_of(input)
+        if not isinstance(context, sdk.RunContextWrapper):
+            context = sdk.RunContextWrapper(context)
+        self.context: sdk.RunContextWrapper[Any] = context
         self._refuse_unguardable()
 
     def _refuse_unguardable(self) -> None:
@@ -217,7 +190,7 @@ class GuardedRun:
             raise refusals.server_history(names[0])
         injected(self._agent.engine.tools, self.context.context)
 
-    async def run(self, start: Start[ResultT]) -> ResultT:
+    async def run(self, start: internals.Start[internals.ResultT]) -> internals.ResultT:
         engine, stored = self._agent.engine, None
         execution = replace(self._config.tool_execution or ToolExecutionConfig())
         fields: Any = {"agent": self._agent, "execution": execution}
@@ -229,37 +202,31 @@ class GuardedRun:
             conversation = getattr(self._session, "session_id", None) or self._config.group_id
             turn = Turn.start(engine, conversation, **fields)
         state = turn.state
-        token = active_turn.set(turn)
+        token = internals.active_turn.set(turn)
         try:
             async with aborting(engine, state):
                 input = self._input
                 if self._pause:
-                    await self._check_again(turn, *self._pause)
+                    tools = await self._agent.get_all_tools(self.context)
+                    await turn.check_again(*self._pause, input, tools)
                 else:
                     input = await _check_input(turn, input, stored)
                 try:
                     result = await start(input, self._guarded_options(turn))
-                except ModelRefusalError:  # It is how the SDK hands over this kind of reply.
+                except sdk.ModelRefusalError:  # It is how the SDK hands over this kind of reply.
                     if state.is_settled:
                         await engine.finish_turn(state)
                     raise
                 await self._end(turn, result)
                 return result
         finally:
-            active_turn.reset(token)
+            internals.active_turn.reset(token)
             if self._owns_provider:
                 await self._config.model_provider.aclose()
 
-    async def _check_again(self, turn: Turn, paused: Paused, answers: dict[str, bool]) -> None:
-        turn.history = history_before(paused, self._input)
-        tools = await self._agent.get_all_tools(self.context)
-        await turn.check_step(paused.proposals, tools, answers)
-        if turn.step.asked and (context := context_of(self._input)):
-            withdraw_approvals(context, answers)
-
     def _guarded_options(self, turn: Turn) -> dict[str, Any]:
         model = self._config.model or self._agent.model
-        if not isinstance(model, Model):
+        if not isinstance(model, sdk.Model):
             model = self._config.model_provider.get_model(model)
         config = replace(
             self._config,
@@ -271,16 +238,16 @@ class GuardedRun:
         screened = {kind: partial(_screened, turn, one) for kind, one in handlers.items() if one}
         return self._options | {"run_config": config, "error_handlers": screened}
 
-    async def _end(self, turn: Turn, result: Result) -> None:
-        keep_pause(turn, result)
+    async def _end(self, turn: Turn, result: internals.Result) -> None:
+        turn.keep_pause(result)
         state, stops_at_tools = turn.state, self._agent.tool_use_behavior != "run_llm_again"
         on_result = stops_at_tools and result.final_output is not None and state.can_finish
         if state.is_settled or result.interruptions or on_result:
             await turn.engine.finish_turn(state)
-        elif was_cancelled(result):
+        elif internals.was_cancelled(result):
             await turn.engine.abort_turn(state, asyncio.CancelledError())
         else:  # A stream raises this only to its reader, and a handler keeps it from the caller.
-            await turn.engine.abort_turn(state, MaxTurnsExceeded("the run had no step left"))
+            await turn.engine.abort_turn(state, sdk.MaxTurnsExceeded("the run had no step left"))
 
 
 async def _screened(turn: Turn, handler: Callable[[Any], Any], given: Any) -> Any:
@@ -289,14 +256,14 @@ async def _screened(turn: Turn, handler: Callable[[Any], Any], given: Any) -> An
     match answer := await answer if inspect.isawaitable(answer) else answer:
         case str():
             return await turn.screen(answer)
-        case RunErrorHandlerResult(final_output=str(text)):
+        case sdk.RunErrorHandlerResult(final_output=str(text)):
             return replace(answer, final_output=await turn.screen(text))
         case {"final_output": str(text)}:
             return {**answer, "final_output": await turn.screen(text)}
     return answer
 
 
-async def _read_session(session: Session, context: RunContextWrapper[Any]) -> list[Any]:
+async def _read_session(session: sdk.Session, context: sdk.RunContextWrapper[Any]) -> list[Any]:
     """All of it. An untrusted result counts even after it has left the model's window."""
     options: dict[str, Any] = {}
     if getattr(getattr(session, "session_settings", None), "limit", None) is not None:

@@ -18,24 +18,12 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar, cast
 
-from agents import (
-    Agent,
-    FunctionTool,
-    InputGuardrailResult,
-    ItemHelpers,
-    Model,
-    RunConfig,
-    RunContextWrapper,
-    RunResult,
-    RunResultStreaming,
-    RunState,
-    StreamEvent,
-)
+import agents as sdk
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 from agents.tool import _FailureHandlingFunctionToolInvoker, invoke_function_tool
 from agents.tool_context import ToolContext
 
-Result = RunResult | RunResultStreaming
+Result = sdk.RunResult | sdk.RunResultStreaming
 ResultT = TypeVar("ResultT", bound=Result)
 Start = Callable[[Any, dict[str, Any]], Awaitable[ResultT]]
 
@@ -44,50 +32,50 @@ _lock = threading.Lock()
 
 
 class Run(Protocol):
-    context: RunContextWrapper[Any]
+    context: sdk.RunContextWrapper[Any]
 
     async def run(self, start: Start[ResultT]) -> ResultT:
         """`start` has the SDK run the checked input, with the options given, to its end."""
 
 
-class BaseAgent(Agent[Any]):
+class BaseAgent(sdk.Agent[Any]):
     """An agent whose runs the runner hands to `guarded_run`."""
 
     def guarded_run(self, input: Any, options: dict[str, Any]) -> Run:
         raise NotImplementedError
 
 
-class UntracedModel(Model):
+class UntracedModel(sdk.Model):
     """A run that starts on such a model has the SDK's tracing off."""
 
 
-class WrappedModel(Model):
+class WrappedModel(sdk.Model):
     """The model of a guarded run that is under way."""
 
-    inner: Model
+    inner: sdk.Model
 
     async def _cleanup_on_run_end(self, owner: object) -> None:
         await self.inner._cleanup_on_run_end(owner)
 
 
-def context_of(state: RunState[Any]) -> RunContextWrapper[Any] | None:
+def context_of(state: sdk.RunState[Any]) -> sdk.RunContextWrapper[Any] | None:
     return state._context
 
 
-def guardrail_results(run: Result | RunState[Any]) -> list[InputGuardrailResult]:
-    return (
-        run._input_guardrail_results if isinstance(run, RunState) else run.input_guardrail_results
-    )
+def guardrail_results(run: Result | sdk.RunState[Any]) -> list[sdk.InputGuardrailResult]:
+    if isinstance(run, sdk.RunState):
+        return run._input_guardrail_results
+    return run.input_guardrail_results
 
 
-def items_of(state: RunState[Any]) -> list[Any]:
+def items_of(state: sdk.RunState[Any]) -> list[Any]:
     """The conversation of a paused run, as input items."""
     made = [one for one in state._generated_items if one.type != "tool_approval_item"]
-    given = ItemHelpers.input_to_new_input_list(state._original_input)
+    given = sdk.ItemHelpers.input_to_new_input_list(state._original_input)
     return [*given, *(one.to_input_item() for one in made)]
 
 
-def withdraw_approvals(context: RunContextWrapper[Any], call_ids: Collection[str]) -> None:
+def withdraw_approvals(context: sdk.RunContextWrapper[Any], call_ids: Collection[str]) -> None:
     """Have the SDK hold these calls back again. It would run an approved one at once."""
     for record in context._approvals.values():
         record.approved = [one for one in record.approved if one not in call_ids]
@@ -97,11 +85,13 @@ def was_cancelled(result: Result) -> bool:
     return getattr(result, "_cancel_mode", "none") != "none"
 
 
-def is_agent(tool: FunctionTool) -> bool:
+def is_agent(tool: sdk.FunctionTool) -> bool:
     return tool._is_agent_tool or tool._is_codex_tool
 
 
-async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> tuple[Any, bool]:
+async def invoke(
+    tool: sdk.FunctionTool, context: ToolContext[Any], arguments: str
+) -> tuple[Any, bool]:
     """What the tool gives, and whether that is only the SDK's words for a failure or a timeout."""
     failures: list[object] = []
     tool, started = copy.copy(tool), time.monotonic()  # The copy has an invoker of its own.
@@ -122,7 +112,9 @@ class _Runner(AgentRunner):
     def __init__(self, inner: AgentRunner) -> None:
         self._inner = inner
 
-    async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
+    async def run(
+        self, starting_agent: sdk.Agent[Any], input: Any, **options: Any
+    ) -> sdk.RunResult:
         if not (agent := _guarded(starting_agent, input, options)):
             with _passing_on(starting_agent, options):
                 return await self._inner.run(starting_agent, input, **options)
@@ -130,38 +122,38 @@ class _Runner(AgentRunner):
             lambda checked, guarded: self._inner.run(agent, checked, **guarded)
         )
 
-    def run_sync(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
+    def run_sync(self, starting_agent: sdk.Agent[Any], input: Any, **options: Any) -> sdk.RunResult:
         if _guarded(starting_agent, input, options):
             return super().run_sync(starting_agent, input, **options)  # It drives `self.run`.
         with _passing_on(starting_agent, options):
             return self._inner.run_sync(starting_agent, input, **options)
 
     def run_streamed(
-        self, starting_agent: Agent[Any], input: Any, **options: Any
-    ) -> RunResultStreaming:
+        self, starting_agent: sdk.Agent[Any], input: Any, **options: Any
+    ) -> sdk.RunResultStreaming:
         if not (agent := _guarded(starting_agent, input, options)):
             with _passing_on(starting_agent, options):
                 return self._inner.run_streamed(starting_agent, input, **options)
         return _Stream(self._inner, agent, agent.guarded_run(input, options))
 
 
-def _guarded(agent: Agent[Any], input: Any, options: dict[str, Any]) -> BaseAgent | None:
+def _guarded(agent: sdk.Agent[Any], input: Any, options: dict[str, Any]) -> BaseAgent | None:
     """The agent whose guards this run needs. A resumed run goes on with the one in its state."""
     config = options.get("run_config")
     if isinstance(getattr(config, "model", None), WrappedModel):
         return None
-    candidates = (input._current_agent if isinstance(input, RunState) else None, agent)
+    candidates = (input._current_agent if isinstance(input, sdk.RunState) else None, agent)
     return next((one for one in candidates if isinstance(one, BaseAgent)), None)
 
 
 @contextmanager
-def _passing_on(agent: Agent[Any], options: dict[str, Any]) -> Iterator[None]:
+def _passing_on(agent: sdk.Agent[Any], options: dict[str, Any]) -> Iterator[None]:
     config = options.get("run_config") or {}
-    model = config.model if isinstance(config, RunConfig) else config.get("model")
+    model = config.model if isinstance(config, sdk.RunConfig) else config.get("model")
     if isinstance(model or agent.model, UntracedModel):
         options["run_config"] = (
             replace(config, tracing_disabled=True)
-            if isinstance(config, RunConfig)
+            if isinstance(config, sdk.RunConfig)
             else config | {"tracing_disabled": True}
         )
     # A tool or a judge may start this run, and the turn around it is not its own. That turn is
@@ -173,7 +165,7 @@ def _passing_on(agent: Agent[Any], options: dict[str, Any]) -> Iterator[None]:
         active_turn.reset(token)
 
 
-class _Stream(RunResultStreaming):
+class _Stream(sdk.RunResultStreaming):
     """`run_streamed` must return at once, but the SDK's run may start only after the input check.
 
     So this starts empty, and from then on shares all its state with the SDK's result.
@@ -198,7 +190,7 @@ class _Stream(RunResultStreaming):
         )
         self._started = started = asyncio.Event()
 
-        async def start(input: Any, options: dict[str, Any]) -> RunResultStreaming:
+        async def start(input: Any, options: dict[str, Any]) -> sdk.RunResultStreaming:
             result = runner.run_streamed(agent, input, **options)
             loop_task, result.run_loop_task = result.run_loop_task, self.run_loop_task
             result._cancel_mode = self._cancel_mode
@@ -217,13 +209,13 @@ class _Stream(RunResultStreaming):
         self.run_loop_task = asyncio.create_task(run.run(start))
         self.run_loop_task.add_done_callback(end)
 
-    async def stream_events(self) -> AsyncIterator[StreamEvent]:
+    async def stream_events(self) -> AsyncIterator[sdk.StreamEvent]:
         try:
             await self._started.wait()
         except asyncio.CancelledError:
             self.cancel()
             raise
-        events = cast("AsyncGenerator[StreamEvent, None]", super().stream_events())
+        events = cast("AsyncGenerator[sdk.StreamEvent, None]", super().stream_events())
         async with aclosing(events):
             async for event in events:
                 yield event

@@ -1,53 +1,196 @@
-"""tercel's router as a model of the SDK, and any model under the output orbitals."""
+"""The SDK's items, tools and events in tercel's terms, and tercel's router as its model."""
 
 from __future__ import annotations
 
+import itertools
+import json
+import time
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agents import (
-    AgentOutputSchemaBase,
-    FunctionTool,
-    Handoff,
-    Model,
-    ModelBehaviorError,
-    ModelResponse,
-    ModelSettings,
-    ModelTracing,
-    Tool,
-    TResponseInputItem,
-    Usage,
-)
+import agents as sdk
 from agents.items import TResponseOutputItem, TResponseStreamEvent
 from agents.models.fake_id import FAKE_RESPONSES_ID
-from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 from openai.types import responses
-from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage
+from openai.types.responses import ResponseFunctionToolCall
 
 from tercel.connectors import _refusals as refusals
-from tercel.connectors._inputs import AnyModel
-from tercel.connectors._turn import Draft, distinct_ids, with_guidance
-from tercel.connectors.openai_agents._approval import Invoker, Proposal, Turn
-from tercel.connectors.openai_agents._internals import UntracedModel, WrappedModel, install_runner
-from tercel.connectors.openai_agents._messages import (
-    Events,
-    as_items,
-    read_messages,
-    read_usage,
-    signature_of,
-    write_message,
-)
+from tercel.connectors._inputs import AnyModel, read_role
+from tercel.connectors._turn import last_of
+from tercel.connectors.openai_agents._internals import UntracedModel, install_runner
 from tercel.errors import TercelConfigError
 from tercel.guards import as_json
-from tercel.messages import Message, TextDelta
+from tercel.messages import Message, TextDelta, ToolCall
 from tercel.routing import ChatRequest, Choice, Decision, achat, as_router, total_tokens
-from tercel.tools import Signature
+from tercel.tools import Signature, read_signature
 
+Item = Mapping[str, Any]
+Writing = AsyncGenerator[str | sdk.ModelResponse, None]
+
+_EVENTS: dict[str, Any] = {
+    "created": responses.ResponseCreatedEvent,
+    "output_item.added": responses.ResponseOutputItemAddedEvent,
+    "content_part.added": responses.ResponseContentPartAddedEvent,
+    "output_text.delta": responses.ResponseTextDeltaEvent,
+    "output_text.done": responses.ResponseTextDoneEvent,
+    "content_part.done": responses.ResponseContentPartDoneEvent,
+    "function_call_arguments.delta": responses.ResponseFunctionCallArgumentsDeltaEvent,
+    "output_item.done": responses.ResponseOutputItemDoneEvent,
+    "completed": responses.ResponseCompletedEvent,
+}
 _CHOICES: dict[object, Choice] = {"auto": "auto", "required": "required", "none": "none"}
-_FAILURES = ("response.incomplete", "response.failed", "response.error", "error")
+_TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
+
+
+def as_items(input: Any) -> list[Any]:
+    """A text or a list of items, as a new list of plain dicts."""
+    return sdk.ItemHelpers.input_to_new_input_list(input)
+
+
+def read_text(content: str | Iterable[Item] | None, reader: refusals.Reader | None = None) -> str:
+    """The text of a message or a result. Other parts are left out, or refused for a `reader`."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content:
+        if key := _TEXT_KEYS.get(part.get("type", "")):
+            texts.append(part[key])
+        elif reader:
+            raise refusals.unreadable(reader, part.get("type"))
+    return "\n".join(texts)
+
+
+def read_messages(items: Iterable[Item], reader: refusals.Reader | None = None) -> list[Message]:
+    """The conversation, without reasoning. `reader` is as for `read_text`."""
+    messages: list[Message] = []
+    for item in items:
+        kind, role = item.get("type"), item.get("role")
+        if kind == "function_call":
+            # The SDK has an item for each call; a step's calls and words are one message here.
+            is_begun = bool(messages) and messages[-1].role == "assistant"
+            step = messages.pop() if is_begun else Message("assistant")
+            call = ToolCall(item["name"], _read_arguments(item["arguments"]), item["call_id"])
+            messages.append(replace(step, calls=(*step.calls, call)))
+        elif kind == "function_call_output":
+            text = read_text(item["output"], reader)
+            messages.append(Message("tool", text, call_id=item["call_id"]))
+        elif role:
+            text = read_text(item.get("content"), reader)
+            if role == "assistant" and messages and messages[-1].calls:
+                messages[-1] = replace(messages[-1], content=messages[-1].content + text)
+            else:
+                messages.append(Message(read_role(role), text))
+        elif reader and kind != "reasoning":
+            raise refusals.unreadable(reader, kind)
+    return messages
+
+
+def _read_arguments(text: str) -> dict[str, Any]:
+    """A broken call stays in the history, and must not end every later turn."""
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def signature_of(source: sdk.FunctionTool | sdk.Handoff[Any, Any]) -> Signature:
+    if isinstance(source, sdk.FunctionTool):
+        name, description, schema = source.name, source.description, source.params_json_schema
+    else:
+        name, description = source.tool_name, source.tool_description
+        schema = source.input_json_schema
+    described = {"name": name, "description": description, "parameters": schema}
+    return read_signature(described, strict=source.strict_json_schema)
+
+
+def write_message(
+    text: str, *, is_cut: bool = False, refusal: bool = False
+) -> responses.ResponseOutputMessage:
+    """It has the SDK's placeholder for an id, so no server takes it for an item of its own."""
+    part = responses.ResponseOutputRefusal(type="refusal", refusal=text) if refusal else _part(text)
+    status: Any = "incomplete" if is_cut else "completed"
+    return responses.ResponseOutputMessage(
+        id=FAKE_RESPONSES_ID, type="message", role="assistant", status=status, content=[part]
+    )
+
+
+def _part(text: str) -> responses.ResponseOutputText:
+    return responses.ResponseOutputText(type="output_text", text=text, annotations=[])
+
+
+async def _events(pieces: Writing) -> AsyncGenerator[TResponseStreamEvent, None]:
+    """The Responses API's events for one response."""
+    numbers, has_spoken = itertools.count(), False
+    async with aclosing(pieces):
+        async for piece in pieces:
+            for name, fields in _events_for(piece, has_spoken):
+                yield _EVENTS[name](
+                    type=f"response.{name}", sequence_number=next(numbers), **fields
+                )
+            has_spoken = True
+
+
+def _events_for(piece: str | sdk.ModelResponse, has_spoken: bool) -> Iterator[tuple[str, Item]]:
+    """The response's message, if its text is streamed, has the first index."""
+    place = {"item_id": FAKE_RESPONSES_ID, "output_index": 0, "content_index": 0}
+    if not has_spoken:  # Not sooner: the SDK retries only a stream that has given nothing yet.
+        yield (
+            "created",
+            {"response": _as_sent("in_progress", sdk.ModelResponse([], sdk.Usage(), None))},
+        )
+    if isinstance(piece, str):
+        if not has_spoken:
+            empty = write_message("").model_copy(update={"content": [], "status": "in_progress"})
+            yield "output_item.added", {"output_index": 0, "item": empty}
+            yield "content_part.added", place | {"part": _part("")}
+        yield "output_text.delta", place | {"delta": piece, "logprobs": []}
+        return
+    rest = list(piece.output)
+    if has_spoken and (said := next((item for item in rest if item.type == "message"), None)):
+        rest.remove(said)
+        text = "".join(part.text for part in said.content if part.type == "output_text")
+        yield "output_text.done", place | {"text": text, "logprobs": []}
+        yield "content_part.done", place | {"part": _part(text)}
+        yield "output_item.done", {"output_index": 0, "item": said}
+    for index, item in enumerate(rest, has_spoken):
+        at = {"output_index": index}
+        if item.type == "function_call":
+            yield "output_item.added", at | {"item": item.model_copy(update={"arguments": ""})}
+            delta = {"item_id": item.id or FAKE_RESPONSES_ID, "delta": item.arguments}
+            yield "function_call_arguments.delta", at | delta
+        else:
+            yield "output_item.added", at | {"item": item}
+        yield "output_item.done", at | {"item": item}
+    yield "completed", {"response": _as_sent("completed", piece)}
+
+
+def _as_sent(status: responses.ResponseStatus, response: sdk.ModelResponse) -> responses.Response:
+    usage = responses.ResponseUsage(**_counts(response.usage)) if response.usage.requests else None
+    return responses.Response(
+        id=response.response_id or FAKE_RESPONSES_ID,
+        object="response",
+        created_at=time.time(),
+        model="tercel",
+        status=status,
+        output=response.output,
+        usage=usage,
+        tools=[],
+        tool_choice="auto",
+        parallel_tool_calls=True,
+    )
+
+
+def read_usage(usage: responses.ResponseUsage | None) -> sdk.Usage:
+    return sdk.Usage(requests=1, **(_counts(usage) if usage else {}))
+
+
+def _counts(usage: sdk.Usage | responses.ResponseUsage) -> dict[str, Any]:
+    names = ("input_tokens", "input_tokens_details", "output_tokens", "output_tokens_details")
+    return {name: getattr(usage, name) for name in (*names, "total_tokens")}
 
 
 @dataclass(frozen=True)
@@ -55,39 +198,30 @@ class ModelRequest:
     """The arguments of `Model.get_response`, under their names."""
 
     system_instructions: str | None
-    input: str | list[TResponseInputItem]
-    model_settings: ModelSettings
-    tools: list[Tool]
-    output_schema: AgentOutputSchemaBase | None
-    handoffs: list[Handoff]
-    tracing: ModelTracing
+    input: str | list[sdk.TResponseInputItem]
+    model_settings: sdk.ModelSettings
+    tools: list[sdk.Tool]
+    output_schema: sdk.AgentOutputSchemaBase | None
+    handoffs: list[sdk.Handoff]
+    tracing: sdk.ModelTracing
     previous_response_id: str | None = None
     conversation_id: str | None = None
     prompt: responses.ResponsePromptParam | None = None
 
 
-class StreamingModel(Model):
+class StreamingModel(sdk.Model):
     """A model that is written once, as a stream, and serves both of the SDK's calls."""
 
     @abstractmethod
-    def _respond(
-        self, request: ModelRequest, *, streamed: bool
-    ) -> AsyncGenerator[str | ModelResponse, None]:
+    def _respond(self, request: ModelRequest, *, streamed: bool) -> Writing:
         """Yield the text as it is written, and last the response."""
 
-    async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
+    async def get_response(self, *args: Any, **kwargs: Any) -> sdk.ModelResponse:
         pieces = self._respond(ModelRequest(*args, **kwargs), streamed=False)
-        (response,) = [piece async for piece in pieces if isinstance(piece, ModelResponse)]
-        return response
+        return await last_of(pieces, sdk.ModelResponse)
 
-    async def stream_response(
-        self, *args: Any, **kwargs: Any
-    ) -> AsyncGenerator[TResponseStreamEvent, None]:
-        events = Events()
-        async with aclosing(self._respond(ModelRequest(*args, **kwargs), streamed=True)) as pieces:
-            async for piece in pieces:
-                for event in events.text(piece) if isinstance(piece, str) else events.end(piece):
-                    yield event
+    def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
+        return _events(self._respond(ModelRequest(*args, **kwargs), streamed=True))
 
 
 class TercelModel(StreamingModel, UntracedModel):
@@ -104,9 +238,7 @@ class TercelModel(StreamingModel, UntracedModel):
         self.router = as_router(model, settings)
         install_runner()
 
-    async def _respond(
-        self, request: ModelRequest, *, streamed: bool
-    ) -> AsyncGenerator[str | ModelResponse, None]:
+    async def _respond(self, request: ModelRequest, *, streamed: bool) -> Writing:
         _refuse_hosted(request)
         offered = [*map(_signature, request.tools), *map(signature_of, request.handoffs)]
         signatures = {one.tool.name: one for one in offered}
@@ -116,10 +248,8 @@ class TercelModel(StreamingModel, UntracedModel):
 
 
 def _chat_request(request: ModelRequest, offered: list[Signature]) -> ChatRequest:
-    messages, settings = (
-        read_messages(as_items(request.input), "TercelModel"),
-        request.model_settings,
-    )
+    settings = request.model_settings
+    messages = read_messages(as_items(request.input), "TercelModel")
     if request.system_instructions:
         messages.insert(0, Message("system", request.system_instructions))
     choice, output = settings.tool_choice or "auto", request.output_schema
@@ -145,16 +275,16 @@ def _refuse_hosted(request: ModelRequest) -> None:
             )
 
 
-def _signature(tool: Tool) -> Signature:
-    if not isinstance(tool, FunctionTool):
+def _signature(tool: sdk.Tool) -> Signature:
+    if not isinstance(tool, sdk.FunctionTool):
         raise refusals.uncallable_tool(tool.name)
     if tool.qualified_name != tool.name:
         raise TercelConfigError(f'TercelModel cannot call "{tool.name}", which has a namespace.')
-    invoker = tool.on_invoke_tool
-    return invoker.signature if isinstance(invoker, Invoker) else signature_of(tool)
+    known = getattr(tool.on_invoke_tool, "signature", None)  # That of a guarded tool.
+    return known if isinstance(known, Signature) else signature_of(tool)
 
 
-def _response(decision: Decision, signatures: Mapping[str, Signature]) -> ModelResponse:
+def _response(decision: Decision, signatures: Mapping[str, Signature]) -> sdk.ModelResponse:
     output: list[TResponseOutputItem] = [
         ResponseFunctionToolCall(
             type="function_call",
@@ -165,150 +295,13 @@ def _response(decision: Decision, signatures: Mapping[str, Signature]) -> ModelR
         )
         for call in decision.calls
     ]
-    if not output:
-        output.append(
-            write_message(decision.text, status="incomplete" if decision.truncated else "completed")
-        )
+    said = write_message(decision.text, is_cut=decision.truncated)
     cost = decision.usage
-    usage = Usage(
+    usage = sdk.Usage(
         requests=1,
         input_tokens=cost.prompt_tokens,
         output_tokens=cost.completion_tokens,
         total_tokens=total_tokens(cost),
     )
     usage.input_tokens_details.cached_tokens = cost.cached_tokens
-    return ModelResponse(output, usage, None)
-
-
-class GuardedModel(StreamingModel, WrappedModel):
-    """The model of one guarded run. The SDK sees only the response that the engine has passed."""
-
-    def __init__(self, model: Model, turn: Turn) -> None:
-        self.inner, self._turn = model, turn
-
-    def get_retry_advice(self, request: ModelRetryAdviceRequest) -> ModelRetryAdvice | None:
-        return self.inner.get_retry_advice(request)
-
-    async def _respond(
-        self, request: ModelRequest, *, streamed: bool
-    ) -> AsyncGenerator[str | ModelResponse, None]:
-        turn, usage = self._turn, Usage()
-        # No guard's words fit an output type, so there they are what the SDK calls a refusal.
-        is_typed = request.output_schema is not None and not request.output_schema.is_plain_text()
-        if turn.reply is not None:
-            yield turn.reply
-            yield ModelResponse([write_message(turn.reply, refusal=is_typed)], usage, None)
-            return
-        if turn.state.is_refusing:
-            settings = replace(request.model_settings, tool_choice=None, parallel_tool_calls=None)
-            request = replace(request, tools=[], output_schema=None, model_settings=settings)
-
-        async def attempt(guidance: str) -> AsyncGenerator[str | Draft[ModelResponse], None]:
-            system = with_guidance(request.system_instructions, guidance)
-            guided = replace(request, system_instructions=system or None)
-            async with aclosing(self._ask(guided, streamed)) as pieces:
-                async for piece in pieces:
-                    if isinstance(piece, str):
-                        yield piece
-                    else:
-                        usage.add(piece.usage)
-                        yield _draft(piece)
-
-        steps = turn.respond(read_messages(as_items(request.input)), attempt)
-        async with aclosing(steps) as pieces:
-            async for piece in pieces:
-                if isinstance(piece, str):
-                    yield piece
-                    continue
-                response = replace(piece.response, usage=usage)
-                is_refusal = is_typed and turn.state.is_refusing
-                if is_refusal or turn.engine.enforces("output"):
-                    response = _with_only(piece.text, response, is_refusal)
-                yield await self._with_checked_calls(response, request)
-
-    async def _ask(
-        self, request: ModelRequest, streamed: bool
-    ) -> AsyncGenerator[str | ModelResponse, None]:
-        # By position and keyword as the SDK does, since a model may rename its parameters.
-        *args, previous, conversation, prompt = vars(request).values()
-        kwargs = {"previous_response_id": previous, "conversation_id": conversation}
-        if not streamed:
-            yield await self.inner.get_response(*args, **kwargs, prompt=prompt)
-            return
-        events: Any = self.inner.stream_response(*args, **kwargs, prompt=prompt)
-        items, final = [], None
-        try:
-            async for event in events:
-                if event.type == "response.output_text.delta":
-                    yield event.delta
-                elif event.type == "response.output_item.done":
-                    items.append(event.item)
-                elif event.type == "response.completed":
-                    final = event.response
-                elif event.type in _FAILURES:
-                    raise ModelBehaviorError(_describe_failure(event))
-        finally:
-            if isinstance(events, AsyncGenerator):
-                await events.aclose()
-        if final is None:
-            raise ModelBehaviorError("The model's stream ended without a response.")
-        yield ModelResponse(final.output or items, read_usage(final.usage), final.id)
-
-    async def _with_checked_calls(
-        self, response: ModelResponse, request: ModelRequest
-    ) -> ModelResponse:
-        """The history, and a person who is asked, see each call as it will run."""
-        output = [item.model_copy() for item in response.output]
-        calls = [item for item in output if item.type == "function_call"]
-        # The SDK keeps its approvals by id, for the whole run.
-        ids = distinct_ids((call.call_id for call in calls), self._turn.history)
-        for call, call_id in zip(calls, ids, strict=True):
-            call.call_id = call_id
-        proposals = [Proposal(call.call_id, call.name, call.arguments) for call in calls]
-        await self._turn.check_step(proposals, request.tools, {})
-        for call in calls:
-            if decision := self._turn.step.decisions.get(call.call_id):
-                call.arguments = as_json(decision.call.arguments)
-        return replace(response, output=output)
-
-
-def _describe_failure(event: Any) -> str:
-    """The cause, without the event itself, which holds the unchecked draft."""
-    response = getattr(event, "response", None)
-    cause = (response.error or response.incomplete_details) if response else event.message
-    return f"The model's stream ended with {event.type}: {cause}"
-
-
-def _messages(response: ModelResponse) -> list[ResponseOutputMessage]:
-    return [item for item in response.output if item.type == "message"]
-
-
-def _draft(response: ModelResponse) -> Draft[ModelResponse]:
-    kinds = {item.type for item in response.output}
-    if others := kinds - {"message", "function_call", "reasoning"}:
-        raise refusals.hosted_tool(min(others))
-    parts = [part for message in _messages(response) for part in message.content]
-    text = "".join(part.text if part.type == "output_text" else part.refusal for part in parts)
-    return Draft(response, text, has_calls="function_call" in kinds)
-
-
-def _with_only(text: str, response: ModelResponse, is_refusal: bool) -> ModelResponse:
-    """`response` with `text` for all its words.
-
-    Reasoning, citations and token odds would give the draft away. So would ids, by which a server
-    finds its own copy.
-    """
-    messages = _messages(response)
-    is_refusal |= any(part.type == "refusal" for one in messages for part in one.content)
-    is_cut = any(one.status == "incomplete" for one in messages)
-    output: list[TResponseOutputItem] = [
-        item.model_copy(update={"id": FAKE_RESPONSES_ID})
-        for item in response.output
-        if item.type == "function_call"
-    ]
-    if text:
-        said = write_message(
-            text, status="incomplete" if is_cut else "completed", refusal=is_refusal
-        )
-        output.insert(0, said)
-    return replace(response, output=output, response_id=None)
+    return sdk.ModelResponse(output or [said], usage, None)

@@ -16,33 +16,15 @@ from dataclasses import dataclass, replace
 from types import UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin
 
-from pydantic_ai import (
-    Agent,
-    AgentRun,
-    CallToolsNode,
-    DeferredToolRequests,
-    FunctionToolset,
-    ModelRequestNode,
-    NativeOutput,
-    PromptedOutput,
-    RunContext,
-    TextOutput,
-    Tool,
-    ToolDefinition,
-    ToolOutput,
-    capture_run_conversation,
-    capture_run_messages,
-)
+import pydantic_ai as pai
 from pydantic_ai.capabilities import (
     AbstractCapability,
     AgentNode,
     CapabilityOrdering,
     Instrumentation,
     NodeResult,
-    WrapModelRequestHandler,
 )
-from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, UserPromptPart
-from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.models import Model
 from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.result import FinalResult
 from pydantic_graph import End
@@ -50,36 +32,36 @@ from pydantic_graph import End
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, Arrival, as_model, limits_of
 from tercel.connectors._turn import aborting
-from tercel.connectors.pydantic_ai._approval import (
-    Handler,
-    Paused,
-    Turn,
-    external_call,
-    has_taint,
-    read_paused,
-    with_taint,
-    without_paused,
-    write_paused,
-)
 from tercel.connectors.pydantic_ai._internals import no_banner
-from tercel.connectors.pydantic_ai._messages import (
+from tercel.connectors.pydantic_ai._model import (
     Prompt,
+    TercelModel,
     read_messages,
     require_text,
     tail_start,
     text_of,
     user_prompts,
 )
-from tercel.connectors.pydantic_ai._model import GuardedModel, Replies, TercelModel
+from tercel.connectors.pydantic_ai._turn import (
+    GuardedModel,
+    Handler,
+    Replies,
+    Turn,
+    external_call,
+    has_taint,
+    read_paused,
+    with_taint,
+    without_paused,
+)
 from tercel.errors import TercelConfigError
 from tercel.guards import Atom, Connector, Engine, ModelT
 
-_OPTIONS = set(inspect.signature(Agent.__init__).parameters) - {"self", "model"}
+_OPTIONS = set(inspect.signature(pai.Agent.__init__).parameters) - {"self", "model"}
 # The keywords of `Agent.iter`, with `user_prompt`.
 Options = dict[str, Any]
 
 
-class PydanticAIConnector(Connector[Agent[Any, Any]]):
+class PydanticAIConnector(Connector[pai.Agent[Any, Any]]):
     """Builds a `pydantic_ai.Agent`.
 
     Args:
@@ -92,26 +74,26 @@ class PydanticAIConnector(Connector[Agent[Any, Any]]):
         self.model = _as_model(model)
         self.limits = limits_of(self.model)
         tools = list(options.get("tools") or ())
-        self.tool_names = [one.name if isinstance(one, Tool) else one.__name__ for one in tools]
+        self.tool_names = [one.name if isinstance(one, pai.Tool) else one.__name__ for one in tools]
         self.finds_more_tools = bool(options.get("toolsets") or options.get("capabilities"))
         self._options = options | {"tools": tools}
 
-    def build(self, atom: Atom[Any], engine: Engine) -> Agent[Any, Any]:
+    def build(self, atom: Atom[Any], engine: Engine) -> pai.Agent[Any, Any]:
         options = {"name": atom.name, **self._options}
         more = options.get("instructions") or []
         more = more if isinstance(more, list | tuple) else [more]
         options["instructions"] = [one for one in (atom.system_prompt, *more) if one]
-        options["output_type"] = [options.get("output_type", str), DeferredToolRequests]
+        options["output_type"] = [options.get("output_type", str), pai.DeferredToolRequests]
         return GuardedAgent(engine, self.model, **options)
 
     async def generate_structured(
         self, model: Model | AnyModel, *, system: str, prompt: str, schema: type[ModelT]
     ) -> ModelT:
         chosen = self.model if model is None else _as_model(model)
-        agent = Agent(chosen, name="tercel", instructions=system, output_type=schema)
+        agent = pai.Agent(chosen, name="tercel", instructions=system, output_type=schema)
         # The prompt may yet be blocked, so it must reach no span and no capture of the caller's.
         agent.instrument = False
-        with no_banner(), capture_run_messages(), capture_run_conversation():
+        with no_banner(), pai.capture_run_messages(), pai.capture_run_conversation():
             return (await agent.run(prompt)).output
 
 
@@ -119,7 +101,7 @@ def _as_model(model: object) -> Model | str:
     return model if isinstance(model, Model) else as_model(model, TercelModel, owns_openai=True)
 
 
-class GuardedAgent(Agent[Any, Any]):
+class GuardedAgent(pai.Agent[Any, Any]):
     """A Pydantic AI agent whose every run is one turn of `engine`."""
 
     def __init__(self, engine: Engine, model: Any, **options: Any) -> None:
@@ -131,7 +113,7 @@ class GuardedAgent(Agent[Any, Any]):
     @asynccontextmanager
     async def iter(
         self, user_prompt: Prompt | None = None, **options: Any
-    ) -> AsyncGenerator[AgentRun[Any, Any], None]:
+    ) -> AsyncGenerator[pai.AgentRun[Any, Any], None]:
         engine, history = self._engine, _history(options)
         options["user_prompt"] = user_prompt
         if (output_type := options.get("output_type")) is not None:
@@ -143,7 +125,9 @@ class GuardedAgent(Agent[Any, Any]):
             turn = Turn.start(engine, _settle_conversation_id(options), tainted=has_taint(history))
         async with aborting(engine, turn.state):
             if paused:
-                _resume(turn, paused, options)
+                _set_history(options, without_paused(history))
+                answers = turn.take_up(paused, options.get("deferred_tool_results"))
+                options["deferred_tool_results"] = answers
             else:
                 await _admit(turn, prompts, options)
             guard = Guard(turn, Replies(turn, []))
@@ -155,7 +139,7 @@ class GuardedAgent(Agent[Any, Any]):
                 left = asyncio.CancelledError("the caller left the run.")
                 await engine.abort_turn(turn.state, left)
             else:
-                is_paused = isinstance(result.output, DeferredToolRequests)
+                is_paused = isinstance(result.output, pai.DeferredToolRequests)
                 await engine.finish_turn(turn.state, ending="paused" if is_paused else "answered")
 
     def realtime(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -189,33 +173,24 @@ async def _admit(turn: Turn, prompts: list[Prompt], options: Options) -> None:
         _set_history(options, earlier)
 
 
-def _resume(turn: Turn, paused: Paused, options: Options) -> None:
-    _set_history(options, without_paused(_history(options)))
-    turn.take_up(paused, options.get("deferred_tool_results"))
-    if turn.state.pending:  # Otherwise a tool asked, and the answers are Pydantic AI's to act on.
-        # It would want an answer for the calls that were only held back, and would take it for
-        # approval of whatever those tools ask themselves. With none, it runs the step afresh.
-        options["deferred_tool_results"] = None
-
-
-def _history(options: Options) -> list[ModelMessage]:
+def _history(options: Options) -> list[pai.ModelMessage]:
     if (conversation := options.get("conversation")) is not None:
         return list(conversation.messages)
     return list(options.get("message_history") or ())
 
 
-def _set_history(options: Options, history: list[ModelMessage]) -> None:
+def _set_history(options: Options, history: list[pai.ModelMessage]) -> None:
     if (conversation := options.get("conversation")) is not None:
         options["conversation"] = replace(conversation, messages=history)
     else:
         options["message_history"] = history
 
 
-def _without_new_prompts(history: list[ModelMessage]) -> list[ModelMessage]:
+def _without_new_prompts(history: list[pai.ModelMessage]) -> list[pai.ModelMessage]:
     start = tail_start(history)
     kept = history[:start]
     for request in history[start:]:
-        parts: Any = [part for part in request.parts if not isinstance(part, UserPromptPart)]
+        parts: Any = [part for part in request.parts if not isinstance(part, pai.UserPromptPart)]
         if parts or not request.parts:
             kept.append(replace(request, parts=parts))
     return kept
@@ -246,25 +221,25 @@ class Guard(AbstractCapability[Any]):
         # Spans are stored too, so they must see only what has been checked.
         return CapabilityOrdering(position="outermost", wrapped_by=[Instrumentation])
 
-    def get_toolset(self) -> FunctionToolset[Any]:
+    def get_toolset(self) -> pai.FunctionToolset[Any]:
         return self.turn.toolset()
 
     def get_wrapper_model(self, model: Model) -> Model:
         return GuardedModel(model, self.replies)
 
-    async def before_run(self, ctx: RunContext[Any]) -> None:
+    async def before_run(self, ctx: pai.RunContext[Any]) -> None:
         self.turn.injected(ctx)
 
     async def prepare_tools(
-        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
-    ) -> list[ToolDefinition]:
+        self, ctx: pai.RunContext[Any], tool_defs: list[pai.ToolDefinition]
+    ) -> list[pai.ToolDefinition]:
         """A tool with side effects runs alone, so that effects keep their order."""
         engine = self.turn.engine
         reads = {*engine.atom.read_only, *(t.name for t in engine.tools if not t.side_effects)}
         return [one if one.name in reads else replace(one, sequential=True) for one in tool_defs]
 
     async def wrap_output_process(
-        self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Handler
+        self, ctx: pai.RunContext[Any], *, output_context: Any, output: Any, handler: Handler
     ) -> Any:
         """Output validators and `TextOutput` may reword a reply that has passed."""
         final = await handler(output)
@@ -274,14 +249,14 @@ class Guard(AbstractCapability[Any]):
 
     async def wrap_model_request(
         self,
-        ctx: RunContext[Any],
+        ctx: pai.RunContext[Any],
         *,
-        request_context: ModelRequestContext,
-        handler: WrapModelRequestHandler,
-    ) -> ModelResponse:
+        request_context: pai.ModelRequestContext,
+        handler: Handler,
+    ) -> pai.ModelResponse:
         self._check_queue(ctx)
         if self.turn.reply is not None:
-            response = ModelResponse([TextPart(self.turn.reply)], finish_reason="stop")
+            response = pai.ModelResponse([pai.TextPart(self.turn.reply)], finish_reason="stop")
         else:
             offered = request_context.model_request_parameters
             self.turn.new_step(offered.function_tools, [one.name for one in offered.output_tools])
@@ -290,8 +265,8 @@ class Guard(AbstractCapability[Any]):
         return with_taint(response) if self.turn.state.is_tainted else response
 
     async def prepare_model_request(
-        self, ctx: RunContext[Any], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
+        self, ctx: pai.RunContext[Any], request_context: pai.ModelRequestContext
+    ) -> pai.ModelRequestContext:
         parameters = request_context.model_request_parameters
         check_native_tools(parameters.native_tools)
         if external := [tool for tool in parameters.function_tools if tool.kind == "external"]:
@@ -302,52 +277,36 @@ class Guard(AbstractCapability[Any]):
         return request_context
 
     async def after_node_run(
-        self, ctx: RunContext[Any], *, node: AgentNode[Any], result: NodeResult[Any]
+        self, ctx: pai.RunContext[Any], *, node: AgentNode[Any], result: NodeResult[Any]
     ) -> NodeResult[Any]:
         # Not `before_node_run`: a caller who streams a node runs its tools ahead of that hook.
         self._check_queue(ctx)
-        if isinstance(result, CallToolsNode) and result.model_response.tool_calls:
-            is_new = isinstance(node, ModelRequestNode)  # Otherwise they come from the pause.
+        if isinstance(result, pai.CallToolsNode) and result.model_response.tool_calls:
+            is_new = isinstance(node, pai.ModelRequestNode)  # Otherwise they come from the pause.
             if asked := await self.turn.check_step(ctx, result, is_new=is_new):
-                write_paused(result.model_response, ctx.messages, self.turn.paused())
+                self.turn.pause_on(result.model_response, ctx.messages)
                 return End(FinalResult(asked))
-        elif isinstance(result, End) and isinstance(result.data.output, DeferredToolRequests):
-            responses = [one for one in ctx.messages if isinstance(one, ModelResponse)]
-            write_paused(responses[-1], ctx.messages, self.turn.paused())
-        elif isinstance(result, End) and isinstance(node, ModelRequestNode | CallToolsNode):
+        elif isinstance(result, End) and isinstance(result.data.output, pai.DeferredToolRequests):
+            responses = [one for one in ctx.messages if isinstance(one, pai.ModelResponse)]
+            self.turn.pause_on(responses[-1], ctx.messages)
+        elif isinstance(result, End) and isinstance(node, pai.ModelRequestNode | pai.CallToolsNode):
             self.replies.require_verdict()
         return result
 
     async def handle_deferred_tool_calls(
-        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+        self, ctx: pai.RunContext[Any], *, requests: pai.DeferredToolRequests
     ) -> None:
         """Having this hook also keeps `run_stream` from ending on a call before it is checked."""
         if requests.calls:
             raise external_call(requests.calls[0].tool_name)
 
-    async def wrap_tool_validate(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: Any,
-        handler: Handler,
-    ) -> Any:
-        return await self.turn.validate(ctx, call, tool_def, handler)
+    async def wrap_tool_validate(self, ctx: pai.RunContext[Any], **hook: Any) -> Any:
+        return await self.turn.validate(ctx, hook["call"], hook["tool_def"], hook["handler"])
 
-    async def wrap_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: Any,
-        handler: Handler,
-    ) -> Any:
-        return await self.turn.execute(call, args, handler)
+    async def wrap_tool_execute(self, ctx: pai.RunContext[Any], **hook: Any) -> Any:
+        return await self.turn.execute(hook["call"], hook["args"], hook["handler"])
 
-    def _check_queue(self, ctx: RunContext[Any]) -> None:
+    def _check_queue(self, ctx: pai.RunContext[Any]) -> None:
         queued = [message for one in ctx.pending_messages or () for message in one.messages]
         if user_prompts(queued) and self.turn.engine.enforces("input"):
             raise refusals.unguardable(
@@ -359,7 +318,7 @@ class Guard(AbstractCapability[Any]):
 
 def check_output_type(engine: Engine, output_type: object) -> None:
     for one in _members(output_type):
-        if one is str or one is DeferredToolRequests or isinstance(one, TextOutput):
+        if one is str or one is pai.DeferredToolRequests or isinstance(one, pai.TextOutput):
             continue
         if inspect.isroutine(one):
             raise refusals.unguardable(
@@ -383,9 +342,9 @@ def check_native_tools(tools: Iterable[object]) -> None:
 
 
 def _members(spec: Any) -> Iterator[object]:
-    if isinstance(spec, ToolOutput | NativeOutput | PromptedOutput):
+    if isinstance(spec, pai.ToolOutput | pai.NativeOutput | pai.PromptedOutput):
         yield spec  # Even `ToolOutput(str)` is a structure.
-        yield from _members(spec.output if isinstance(spec, ToolOutput) else spec.outputs)
+        yield from _members(spec.output if isinstance(spec, pai.ToolOutput) else spec.outputs)
     elif isinstance(spec, list | tuple) or get_origin(spec) in (Union, UnionType):
         for member in spec if isinstance(spec, Sequence) else get_args(spec):
             yield from _members(member)

@@ -8,11 +8,10 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-import pydantic_ai
-from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponseStreamEvent, TextPart
+import pydantic_ai as pai
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 
-Writing = AsyncGenerator[str | ModelResponse, None]
+Writing = AsyncGenerator[str | pai.ModelResponse, None]
 """A response as a generator: its text first, and then the whole."""
 
 _lock = threading.Lock()
@@ -23,13 +22,13 @@ _banner_was: list[bool] = []
 def no_banner() -> Iterator[None]:
     """Turn off, while any run of ours lasts, the banner that asks a server for a new version."""
     with _lock:
-        _banner_was.append(pydantic_ai.BANNER_ENABLED)
-        pydantic_ai.BANNER_ENABLED = False
+        _banner_was.append(pai.BANNER_ENABLED)
+        pai.BANNER_ENABLED = False
     try:
         yield
     finally:
         with _lock:
-            pydantic_ai.BANNER_ENABLED = _banner_was.pop()
+            pai.BANNER_ENABLED = _banner_was.pop()
 
 
 class QuietModel(Model):
@@ -40,14 +39,9 @@ class QuietModel(Model):
 
 
 def instructions_of(
-    model: Model, messages: list[ModelMessage], parameters: ModelRequestParameters
+    model: Model, messages: list[pai.ModelMessage], parameters: ModelRequestParameters
 ) -> list[str]:
     return [part.content for part in model._get_instruction_parts(messages, parameters) or ()]
-
-
-async def collect(writing: Writing) -> ModelResponse:
-    (response,) = [item async for item in writing if isinstance(item, ModelResponse)]
-    return response
 
 
 @asynccontextmanager
@@ -64,10 +58,10 @@ class _Stream(StreamedResponse):
 
     _writing: Writing
     _model: Model
-    _response: ModelResponse | None = None
+    _response: pai.ModelResponse | None = None
     _started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
-    async def _get_event_iterator(self) -> AsyncIterator[ModelResponseStreamEvent]:
+    async def _get_event_iterator(self) -> AsyncIterator[pai.ModelResponseStreamEvent]:
         parts = self._parts_manager
         while not self.cancelled and (item := await anext(self._writing, None)) is not None:
             if isinstance(item, str):
@@ -76,10 +70,10 @@ class _Stream(StreamedResponse):
                 continue
             self._response, self._usage = item, item.usage
             for part in item.parts:
-                if not isinstance(part, TextPart):
+                if not isinstance(part, pai.TextPart):
                     yield parts.handle_part(vendor_part_id=None, part=part)
 
-    def get(self) -> ModelResponse:
+    def get(self) -> pai.ModelResponse:
         so_far = super().get()
         return so_far if self._response is None else replace(self._response, state=so_far.state)
 

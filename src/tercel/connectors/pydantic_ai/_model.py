@@ -1,68 +1,109 @@
-"""tercel's router as a Pydantic AI model, and any model under the output orbitals.
-
-No word of a guarded model reaches a stream or the history before its verdict.
-"""
+"""Pydantic AI's messages and tools in tercel's terms, and tercel's router as its model."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-from pydantic_ai import RunContext
-from pydantic_ai.exceptions import ModelAPIError, UnexpectedModelBehavior
-from pydantic_ai.messages import (
-    FilePart,
-    InstructionPart,
-    ModelMessage,
-    ModelResponse,
-    ModelResponsePart,
-    PartDeltaEvent,
-    PartStartEvent,
-    SpeechPart,
-    TextPart,
-    TextPartDelta,
-    ThinkingPart,
-    ToolCallPart,
-    ToolReturnPart,
-)
-from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.wrapper import WrapperModel
-from pydantic_ai.profiles import ModelProfile
-from pydantic_ai.settings import ModelSettings, ToolOrOutput
-from pydantic_ai.usage import RequestUsage
+import pydantic_ai as pai
+from pydantic_ai.models import ModelRequestParameters, StreamedResponse
 
 from tercel.connectors import _refusals as refusals
-from tercel.connectors._inputs import AnyModel
-from tercel.connectors._turn import Attempt, Draft, GuardedTurn
-from tercel.connectors.pydantic_ai._internals import (
-    QuietModel,
-    Writing,
-    collect,
-    instructions_of,
-    stream,
-)
-from tercel.connectors.pydantic_ai._messages import (
-    describe,
-    read_messages,
-    require_text,
-    user_prompts,
-)
+from tercel.connectors._inputs import AnyModel, described
+from tercel.connectors._turn import last_of
+from tercel.connectors.pydantic_ai._internals import QuietModel, Writing, instructions_of, stream
 from tercel.errors import BackendError, CallError
-from tercel.guards import render_guidance
-from tercel.messages import Message, TextDelta
+from tercel.messages import Message, TextDelta, ToolCall
 from tercel.routing import ChatRequest, Choice, Decision, achat, as_router, finish_reason
+from tercel.tools import Tool
 
+Prompt = str | Sequence[pai.UserContent]
+
+_KEY = "tercel"
 # Structure is decoded under its grammar: as a call, grounding would refuse the values it infers.
-_PROFILE = ModelProfile(
+_PROFILE = pai.ModelProfile(
     supports_json_schema_output=True,
     supports_json_object_output=True,
     default_structured_output_mode="native",
 )
-Drafting = AsyncGenerator[str | Draft[ModelResponse], None]
-# The model's own words in forms that an orbital is not shown.
-_UNREAD = (ThinkingPart, FilePart, SpeechPart)
+
+
+def read_messages(history: Sequence[pai.ModelMessage]) -> list[Message]:
+    """The text and the calls of a conversation. Files and reasoning are left out."""
+    return [message for one in history for message in _read_message(one)]
+
+
+def to_call(part: pai.ToolCallPart) -> ToolCall:
+    return ToolCall(part.tool_name, part.args_as_dict(), part.tool_call_id)
+
+
+def text_of(prompt: Prompt) -> str:
+    items = [item.content if isinstance(item, pai.TextContent) else item for item in _items(prompt)]
+    return "\n".join(item for item in items if isinstance(item, str))
+
+
+def require_text(reader: refusals.Reader, prompts: Iterable[Prompt]) -> None:
+    for item in (item for prompt in prompts for item in _items(prompt)):
+        if not isinstance(item, str | pai.TextContent | pai.CachePoint):
+            raise refusals.unreadable(reader, item.kind)
+
+
+def user_prompts(history: Sequence[pai.ModelMessage]) -> list[Prompt]:
+    parts = (part for message in history for part in message.parts)
+    return [part.content for part in parts if isinstance(part, pai.UserPromptPart)]
+
+
+def tail_start(history: Sequence[pai.ModelMessage]) -> int:
+    """Where the requests begin that no response has followed yet."""
+    start = len(history)
+    while start and isinstance(history[start - 1], pai.ModelRequest):
+        start -= 1
+    return start
+
+
+def _items(prompt: Prompt) -> Sequence[pai.UserContent]:
+    return [prompt] if isinstance(prompt, str) else prompt
+
+
+def _read_message(message: pai.ModelMessage) -> Iterator[Message]:
+    if isinstance(message, pai.ModelResponse):
+        if message.text or message.tool_calls:
+            calls = tuple(map(to_call, message.tool_calls))
+            yield Message("assistant", message.text or "", calls=calls)
+        return
+    for part in message.parts:
+        if isinstance(part, pai.SystemPromptPart):
+            yield Message("system", part.content)
+        elif isinstance(part, pai.UserPromptPart):
+            yield Message("user", text_of(part.content))
+        elif isinstance(part, pai.ToolReturnPart):
+            text = part.model_response_str(wrap_if_error=False)
+            failed = part.outcome != "success"
+            yield Message("tool", f"error: {text}" if failed else text, call_id=part.tool_call_id)
+
+
+def offer(tool: Tool, function: Callable[..., Awaitable[Any]]) -> pai.Tool[Any]:
+    """One of the atom's tools."""
+    name, about, schema = tool.name, tool.description, tool.to_dict()["parameters"]
+    offered: pai.Tool[Any] = pai.Tool.from_schema(function, name, about, schema, takes_ctx=True)
+    # The router uses these, and a schema has no room for them.
+    offered.metadata = {_KEY: {"examples": list(tool.examples), "side_effects": tool.side_effects}}
+    return offered
+
+
+def describe(tool: pai.ToolDefinition) -> Tool:
+    """A tool of the framework, as one that tercel can offer and validate but not run."""
+    plain = described(tool.name, tool.description, tool.parameters_json_schema)
+    traits = (tool.metadata or {}).get(_KEY)
+    return _with(plain, tuple(traits["examples"]), traits["side_effects"]) if traits else plain
+
+
+@lru_cache(maxsize=1024)  # The router remembers what it knows of a tool by its identity.
+def _with(tool: Tool, examples: tuple[str, ...], side_effects: bool) -> Tool:
+    return replace(tool, examples=examples, side_effects=side_effects)
 
 
 class TercelModel(QuietModel):
@@ -90,27 +131,27 @@ class TercelModel(QuietModel):
 
     async def request(
         self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
+        messages: list[pai.ModelMessage],
+        model_settings: pai.ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
+    ) -> pai.ModelResponse:
         settings, parameters = self.prepare_request(model_settings, model_request_parameters)
-        return await collect(self._write(messages, settings or {}, parameters))
+        return await last_of(self._write(messages, settings or {}, parameters), pai.ModelResponse)
 
     def request_stream(  # type: ignore[override]
         self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
+        messages: list[pai.ModelMessage],
+        model_settings: pai.ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
+        run_context: pai.RunContext[Any] | None = None,
     ) -> AbstractAsyncContextManager[StreamedResponse]:
         settings, parameters = self.prepare_request(model_settings, model_request_parameters)
         return stream(self._write(messages, settings or {}, parameters), self, parameters)
 
     async def _write(
         self,
-        messages: list[ModelMessage],
-        settings: ModelSettings,
+        messages: list[pai.ModelMessage],
+        settings: pai.ModelSettings,
         parameters: ModelRequestParameters,
     ) -> Writing:
         if settings.get("stop_sequences"):
@@ -136,24 +177,24 @@ class TercelModel(QuietModel):
                 async for event in events:
                     yield event.text if isinstance(event, TextDelta) else self._respond(event)
         except BackendError as error:
-            raise ModelAPIError(self.model_name, str(error)) from error
+            raise pai.ModelAPIError(self.model_name, str(error)) from error
         except CallError as error:
-            raise UnexpectedModelBehavior(str(error)) from error
+            raise pai.UnexpectedModelBehavior(str(error)) from error
 
     def _conversation(
-        self, messages: list[ModelMessage], parameters: ModelRequestParameters
+        self, messages: list[pai.ModelMessage], parameters: ModelRequestParameters
     ) -> list[Message]:
-        results = (p for one in messages for p in one.parts if isinstance(p, ToolReturnPart))
+        results = (p for one in messages for p in one.parts if isinstance(p, pai.ToolReturnPart))
         require_text("TercelModel", [*user_prompts(messages), *(part.files for part in results)])
         system = [Message("system", text) for text in instructions_of(self, messages, parameters)]
         return system + read_messages(messages)
 
-    def _respond(self, decision: Decision) -> ModelResponse:
-        calls = [ToolCallPart(call.name, call.arguments, call.id) for call in decision.calls]
+    def _respond(self, decision: Decision) -> pai.ModelResponse:
+        calls = [pai.ToolCallPart(call.name, call.arguments, call.id) for call in decision.calls]
         reason = finish_reason(decision)
-        return ModelResponse(
-            [*calls] if calls else [TextPart(decision.text)],
-            usage=RequestUsage(
+        return pai.ModelResponse(
+            [*calls] if calls else [pai.TextPart(decision.text)],
+            usage=pai.RequestUsage(
                 input_tokens=decision.usage.prompt_tokens,
                 cache_read_tokens=decision.usage.cached_tokens,
                 output_tokens=decision.usage.completion_tokens,
@@ -165,151 +206,10 @@ class TercelModel(QuietModel):
         )
 
 
-def _read_choice(settings: ModelSettings) -> tuple[Choice, list[str] | None]:
+def _read_choice(settings: pai.ModelSettings) -> tuple[Choice, list[str] | None]:
     choice = settings.get("tool_choice")
     if choice is None or isinstance(choice, str):
         return choice or "auto", None
-    if isinstance(choice, ToolOrOutput):
+    if isinstance(choice, pai.ToolOrOutput):
         return "auto", list(choice.function_tools)
     return "required" if choice else "auto", list(choice)
-
-
-@dataclass
-class Replies:
-    """The model's responses in one turn.
-
-    Attributes:
-        history: the stored messages. What a model is sent has been reworded for it.
-    """
-
-    turn: GuardedTurn
-    history: list[ModelMessage]
-    _passed: ModelResponse | None = None
-
-    async def write(self, attempt: Attempt[ModelResponse]) -> Writing:
-        items = self.turn.respond(read_messages(self.history), attempt)
-        async with aclosing(items):
-            async for item in items:
-                if isinstance(item, Draft):
-                    self._passed = self._keep(item)
-                    yield self._passed
-                else:
-                    yield item
-
-    async def ensure_checked(self, response: ModelResponse) -> ModelResponse:
-        """`response` as it may be stored. A capability may have changed it, or supplied it."""
-        passed, self._passed = self._passed, None
-        if response.state != "complete" or (passed and _text(passed) == _text(response)):
-            return response
-
-        async def repeat(_guidance: str) -> Drafting:
-            yield _draft(response)
-
-        checked, self._passed = await collect(self.write(repeat)), None
-        return checked
-
-    def require_verdict(self) -> None:
-        """Refuse a run that ends on something other than a checked reply."""
-        if not self.turn.state.is_settled and self.turn.engine.enforces("output"):
-            raise refusals.unguardable(
-                "an output that a tool or a hook submits",
-                "it would skip the output orbitals",
-                "return the value from the tool, and let the model reply.",
-            )
-
-    def _keep(self, draft: Draft[ModelResponse]) -> ModelResponse:
-        response = draft.response
-        is_whole = not any(isinstance(part, _UNREAD) for part in response.parts)
-        if not self.turn.engine.enforces("output") or (is_whole and draft.text == _text(response)):
-            return response
-        # A provider would fetch what was dropped by these ids, and its details may spell it out.
-        parts: list[ModelResponsePart] = [TextPart(draft.text)] if draft.text else []
-        for part in response.parts:
-            if not isinstance(part, (TextPart, *_UNREAD)):
-                parts.append(replace(part, id=None) if isinstance(part, ToolCallPart) else part)
-        return replace(response, parts=parts, provider_response_id=None, provider_details=None)
-
-
-class GuardedModel(WrapperModel):
-    """Adds the turn's guidance, and holds drafts back where output orbitals may reject them."""
-
-    def __init__(self, wrapped: Model, replies: Replies) -> None:
-        super().__init__(wrapped)
-        self._replies = replies
-        self._holds_back = replies.turn.engine.enforces("output")
-
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        async def attempt() -> Writing:
-            parameters = self._guided(model_request_parameters)
-            yield await self.wrapped.request(messages, model_settings, parameters)
-
-        return await collect(self._guarded(attempt) if self._holds_back else attempt())
-
-    def request_stream(  # type: ignore[override]
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AbstractAsyncContextManager[StreamedResponse]:
-        def start() -> AbstractAsyncContextManager[StreamedResponse]:
-            parameters = self._guided(model_request_parameters)
-            return self.wrapped.request_stream(messages, model_settings, parameters, run_context)
-
-        async def attempt() -> Writing:
-            async with start() as events:
-                async for event in events:
-                    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
-                        yield event.part.content
-                    elif isinstance(event, PartDeltaEvent) and isinstance(
-                        event.delta, TextPartDelta
-                    ):
-                        yield event.delta.content_delta
-            yield events.get()
-
-        if not self._holds_back:
-            return start()
-        _, parameters = self.prepare_request(model_settings, model_request_parameters)
-        return stream(self._guarded(attempt), self, parameters)
-
-    def _guided(self, parameters: ModelRequestParameters) -> ModelRequestParameters:
-        if not (guidance := render_guidance(self._replies.turn.state.guidance)):
-            return parameters
-        parts = [*(parameters.instruction_parts or ()), InstructionPart(guidance, dynamic=True)]
-        return replace(parameters, instruction_parts=parts)
-
-    def _guarded(self, attempt: Callable[[], Writing]) -> Writing:
-        spent = RequestUsage()
-
-        async def drafts(_guidance: str) -> Drafting:
-            nonlocal spent
-            async with aclosing(attempt()) as items:
-                async for item in items:
-                    if isinstance(item, str):
-                        yield item
-                        continue
-                    if item.state == "suspended":
-                        await self.wrapped.cancel_suspended_response(item)
-                        raise refusals.unguardable(
-                            "a response that the provider suspended",
-                            "output orbitals need the whole of it",
-                            "turn off the model's background mode.",
-                        )
-                    spent += item.usage  # Rejected drafts were paid for too.
-                    yield _draft(replace(item, usage=spent))
-
-        return self._replies.write(drafts)
-
-
-def _draft(response: ModelResponse) -> Draft[ModelResponse]:
-    return Draft(response, _text(response), has_calls=bool(response.tool_calls))
-
-
-def _text(response: ModelResponse) -> str:
-    """The text as the agent's output joins it. `response.text` puts breaks between parts."""
-    return "".join(part.content for part in response.parts if isinstance(part, TextPart))

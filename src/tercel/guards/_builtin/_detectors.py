@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tercel._runtime import check_cancelled
-from tercel.guards._builtin._options import require_choice, require_some
 from tercel.guards._builtin._scanning import Span
+from tercel.guards._orbital import require_choice
 
 Match = re.Match[str]
 Confirm = Callable[[Match], Span | None]
@@ -116,7 +116,5 @@ def choose(kinds: Iterable[str] | None, known: Sequence[ShapeDetector]) -> Seque
     """The detectors of `kinds`, or all of them."""
     if kinds is None:
         return known
-    wanted = require_some("kinds", kinds)
-    for kind in wanted:
-        require_choice("a kind", kind, (one.kind for one in known))
+    wanted = [require_choice("a kind", kind, [one.kind for one in known]) for kind in kinds]
     return [one for one in known if one.kind in wanted]

@@ -6,26 +6,18 @@ orbitals declare a lookahead of 0 and do their own holding back: they rewrite a 
 part of it that no further text can change.
 """
 
-from __future__ import annotations
-
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Unpack, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from tercel._runtime import acall, check_cancelled
 from tercel.errors import CallError
-from tercel.guards._builtin._options import (
-    covers,
-    optional_text,
-    reply_or_guidance,
-    require_choice,
-    tool_names,
-)
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict, instant
+from tercel.guards._builtin._base import Text, ToolOrbital, require_one_answer
+from tercel.guards._orbital import OrbitalContext, Verdict, instant
 from tercel.messages import CallResult
 from tercel.tools import jsonable
 
@@ -90,13 +82,6 @@ _MAX_CHARS_IN_LOOP = 1000
 _SUBJECTS = {"input": "message", "output": "reply", "call": "call", "result": "result"}
 
 
-class ScanOptions(OrbitalOptions, total=False):
-    replacement: str | None
-    reply: str | None
-    guidance: str | None
-    tools: Iterable[str] | None
-
-
 class Detector(Protocol):
     @property
     def kind(self) -> str: ...
@@ -121,7 +106,8 @@ class _Found(NamedTuple):
     kind: str
 
 
-class ScanningOrbital(Orbital):
+@dataclass(kw_only=True, eq=False, repr=False)
+class ScanningOrbital(ToolOrbital):
     """Blocks or redacts what `_detectors` find, on any side.
 
     Attributes:
@@ -129,43 +115,27 @@ class ScanningOrbital(Orbital):
         _sought: what it looks for, in the words of the default reply.
     """
 
-    calls_model = False
-    lookahead: int | None = 0
     _reason: ClassVar[str]
     _sought: ClassVar[str]
-    _detectors: Sequence[Detector]
 
-    def __init__(
-        self,
-        *,
-        action: ScanAction,
-        replacement: str | None = None,
-        reply: str | None = None,
-        guidance: str | None = None,
-        tools: Iterable[str] | None = None,
-        **options: Unpack[OrbitalOptions],
-    ) -> None:
-        super().__init__(**options)
-        require_choice("action", action, get_args(ScanAction))
-        self.action = action
-        self.replacement = optional_text("replacement", replacement)
-        self.reply, self.guidance = reply_or_guidance(reply, guidance)
-        self.tools = tool_names(tools)
+    action: ScanAction = "redact"
+    replacement: Text | None = None
+    reply: Text | None = None
+    guidance: Text | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_one_answer(self.reply, self.guidance)
+        self.lookahead = 0
+        self._detectors: Sequence[Detector] = ()
 
     @instant(_MAX_CHARS_IN_LOOP)
     async def check(self, ctx: OrbitalContext) -> Verdict:
-        if ctx.call and not covers(self.tools, ctx.call.name):
+        if ctx.call and not self.covers(ctx.call.name):
             return Verdict.allow(annotations={"found": {}})
         if len(ctx.message) <= _MAX_CHARS_IN_LOOP:
             return self._judge(ctx)
         return await acall(lambda: self._judge(ctx))
-
-    def _tool_patterns(self) -> Iterable[str]:
-        return self.tools or ()
-
-    def config(self) -> dict[str, Any]:
-        names = ("action", "replacement", "reply", "guidance", "tools")
-        return super().config() | {name: getattr(self, name) for name in names}
 
     def _views(self, text: str) -> list[View]:
         return [fold(text)]

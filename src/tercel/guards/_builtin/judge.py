@@ -4,24 +4,23 @@ Asked for its verdict at once, a small model echoes the rule's first word, so th
 first. Given examples and a model with logprobs, the judge goes by those; see `_Classifier`.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from tercel._runtime import acall
-from tercel._settings import require_count, require_names, require_type
+from tercel._settings import require_type
 from tercel.backends import Backend, open_backend
 from tercel.errors import CallError, TercelConfigError
 from tercel.guards._atom import Connector, generate_with
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
+from tercel.guards._builtin._base import BuiltIn, CountFromZero, Names, Text
+from tercel.guards._orbital import OrbitalContext, Verdict
 from tercel.messages import Message
 from tercel.routing import Router, as_request, extracting_prompt
 from tercel.tracing import add_event
@@ -60,7 +59,8 @@ class JudgeDecision(BaseModel):
     reason: str | None = None
 
 
-class JudgeOrbital(Orbital):
+@dataclass(kw_only=True, eq=False, repr=False)
+class JudgeOrbital(BuiltIn):
     """Asks a model whether the text keeps `instructions`. It sees nothing of the atom's prompt.
 
     Args:
@@ -74,40 +74,28 @@ class JudgeOrbital(Orbital):
 
     calls_model = True
 
-    def __init__(
-        self,
-        *,
-        instructions: str,
-        model: Any = None,
-        allowed: Iterable[str] = (),
-        blocked: Iterable[str] = (),
-        context: str | None = None,
-        connector: Connector[Any] | None = None,
-        history_window: int = 6,
-        **options: Unpack[OrbitalOptions],
-    ) -> None:
-        # A model that has yet to load and read its prompt needs more than the usual time.
-        options.setdefault("timeout", 120.0)
-        super().__init__(**options)
-        if not isinstance(instructions, str) or not instructions.strip():
-            raise TercelConfigError("a judge needs instructions.")
-        require_type("context", context, str | None, "text")
-        require_type("connector", connector, Connector | None, "a Connector")
-        self.instructions = instructions.strip()
-        self.allowed = require_names("allowed", allowed)
-        self.blocked = require_names("blocked", blocked)
+    instructions: Text
+    model: Any = None
+    allowed: Names = ()
+    blocked: Names = ()
+    context: str | None = None
+    connector: Connector[Any] | None = None
+    history_window: CountFromZero = 6
+    timeout: float | None = 120.0  # The model may have yet to load, and to read its prompt.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_type("context", self.context, str | None, "text")
+        require_type("connector", self.connector, Connector | None, "a Connector")
         if bool(self.allowed) != bool(self.blocked):
             raise TercelConfigError("a judge needs both allowed and blocked examples, or neither.")
-        self.model = model
+        self.instructions = self.instructions.strip()
+        self.bind(None)
+
+    def bind(self, connector: Connector[Any] | None) -> None:
+        self._connector = self.connector or connector
         self._classifier: _Classifier | None = None
         self._opened: Backend | None = None
-        self.context = context
-        self.history_window = require_count("history_window", history_window, 0)
-        self._own = self._connector = connector
-
-    def bind(self, connector: Connector[Any]) -> None:
-        self._connector = self._own or connector
-        self._classifier = self._opened = None
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
         decision = await self._by_odds(ctx) or await self._by_asking(ctx)
@@ -125,9 +113,9 @@ class JudgeOrbital(Orbital):
         )
 
     def config(self) -> dict[str, Any]:
-        names = ("instructions", "allowed", "blocked", "context", "history_window")
-        own = {name: getattr(self, name) for name in names}
-        return super().config() | own | {"model": _name_of(self.model)}
+        config = super().config() | {"model": _name_of(self.model)}
+        del config["connector"]
+        return config
 
     async def _by_odds(self, ctx: OrbitalContext) -> JudgeDecision | None:
         if self._classifier is None and self.allowed and (backend := self._backend()):
@@ -154,6 +142,8 @@ class JudgeOrbital(Orbital):
     def _backend(self) -> Backend | None:
         """The model, if it is tercel's. To another framework, a text is a name of its own."""
         own = getattr(self._connector, "model", None)
+        if self.model is None and isinstance(router := getattr(own, "router", None), Router):
+            return router.backend  # That of a framework's `TercelModel`.
         if isinstance(self.model, Backend) or self._connector is None or isinstance(own, Backend):
             self._opened = self._opened or open_backend(own if self.model is None else self.model)
             return self._opened
@@ -219,7 +209,7 @@ class _Classifier:
     """
 
     def __init__(
-        self, backend: Backend, rule: str, allowed: Sequence[str], blocked: Sequence[str]
+        self, backend: Backend, rule: str, allowed: Iterable[str], blocked: Iterable[str]
     ) -> None:
         self._backend = backend
         self._rule = rule
@@ -241,7 +231,7 @@ class _Classifier:
         rule = f"Rule: {self._rule}"
         messages = [
             Message("system", f"{_SCORING_TASK}\n\n{rule}"),
-            Message("user", f"{rule}\nText: {json.dumps(text, ensure_ascii=False)}"),
+            Message("user", f"{rule}\nText: {_quoted(text)}"),
         ]
         request = as_request(extracting_prompt(messages, _SCHEMA), self._backend, odds=_CANDIDATES)
         request = replace(request, prompt=f"{request.prompt}{_OPENING}", max_tokens=1, stop=())

@@ -1,26 +1,25 @@
 """A user's own patterns, on an engine that does not backtrack."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Unpack
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import re2
 
 from tercel._runtime import check_cancelled
-from tercel._settings import require_count, require_type
+from tercel._settings import require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._options import require_text
+from tercel.guards._builtin._base import Count
 from tercel.guards._builtin._scanning import (
     ScanAction,
     ScanningOrbital,
-    ScanOptions,
     Span,
     TooManyMatches,
     View,
     fold,
 )
+from tercel.guards._orbital import require_text
 from tercel.tools import SURROGATE
 
 _UNNAMED = "redacted"
@@ -28,6 +27,7 @@ _UNNAMED = "redacted"
 _MAX_UNBOUNDED_MATCHES = 1000
 
 
+@dataclass(eq=False, repr=False)
 class PatternOrbital(ScanningOrbital):
     """Blocks or redacts the matches of RE2 patterns, in the text as it is and as it reads.
 
@@ -40,30 +40,21 @@ class PatternOrbital(ScanningOrbital):
     _reason = "pattern"
     _sought = "text that is not allowed"
 
-    def __init__(
-        self,
-        patterns: str | Iterable[str] | Mapping[str, str],
-        *,
-        action: ScanAction = "block",
-        ignore_case: bool = False,
-        max_match_chars: int | None = None,
-        **options: Unpack[ScanOptions],
-    ) -> None:
-        super().__init__(action=action, **options)
-        require_type("ignore_case", ignore_case, bool, "True or False")
-        if max_match_chars is not None:
-            require_count("max_match_chars", max_match_chars)
-        self.patterns = _read_patterns(patterns)
-        self.ignore_case = ignore_case
-        self.max_match_chars = max_match_chars
-        detectors = [_Pattern(*named, ignore_case, max_match_chars) for named in self.patterns]
-        self._detectors = detectors
+    patterns: Any
+    _: KW_ONLY
+    action: ScanAction = "block"
+    ignore_case: bool = False
+    max_match_chars: Count | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.patterns = _read_patterns(self.patterns)
+        self._detectors = detectors = [
+            _Pattern(kind, pattern, self.ignore_case, self.max_match_chars)
+            for kind, pattern in self.patterns
+        ]
         if any(one.reach is None for one in detectors):
             self.lookahead = None
-
-    def config(self) -> dict[str, Any]:
-        names = ("patterns", "ignore_case", "max_match_chars")
-        return super().config() | {name: getattr(self, name) for name in names}
 
     def _views(self, text: str) -> list[View]:
         """A pattern may be after the very characters that folding changes."""

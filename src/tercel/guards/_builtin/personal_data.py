@@ -1,21 +1,20 @@
 """Personal data that has a form by which to know it. `_detectors` has the rules for a pattern."""
 
-from __future__ import annotations
-
 import ipaddress
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
 from itertools import accumulate
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple
 
 import phonenumbers
 from phonenumbers import PhoneNumber, PhoneNumberFormat, ValidationResult
 from stdnum import iban, luhn, numdb
 
-from tercel._settings import require_names
 from tercel.errors import TercelConfigError
+from tercel.guards._builtin._base import Names, SomeNames
 from tercel.guards._builtin._detectors import (
     START,
     Match,
@@ -26,9 +25,10 @@ from tercel.guards._builtin._detectors import (
     regex,
     when,
 )
-from tercel.guards._builtin._scanning import ScanAction, ScanningOrbital, ScanOptions, Span
+from tercel.guards._builtin._scanning import ScanningOrbital, Span
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class PersonalDataOrbital(ScanningOrbital):
     """Redacts or blocks personal data. It does not find names or street addresses.
 
@@ -40,23 +40,16 @@ class PersonalDataOrbital(ScanningOrbital):
     _reason = "personal_data"
     _sought = "personal data"
 
-    def __init__(
-        self,
-        *,
-        kinds: Iterable[str] | None = None,
-        action: ScanAction = "redact",
-        regions: Iterable[str] = ("US", "GB"),
-        **options: Unpack[ScanOptions],
-    ) -> None:
-        super().__init__(action=action, **options)
-        self.regions = tuple(region.upper() for region in require_names("regions", regions))
+    kinds: SomeNames | None = None
+    regions: Names = ("US", "GB")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.regions = tuple(region.upper() for region in self.regions)
         # Where two find the same text, the first names it; a phone number has no checksum.
         known = (EMAIL, CARD, IBAN, NATIONAL_ID, IP, phone_detector(self.regions))
-        self._detectors = choose(kinds, known)
+        self._detectors = choose(self.kinds, known)
         self.kinds = tuple(one.kind for one in self._detectors)
-
-    def config(self) -> dict[str, Any]:
-        return super().config() | {"kinds": self.kinds, "regions": self.regions}
 
 
 # E-mail addresses and IP addresses.

@@ -1,11 +1,9 @@
 """Keys, tokens and passwords. `_detectors` has the rules for a pattern."""
 
-from __future__ import annotations
-
 import base64
-from collections.abc import Iterable
-from typing import Any, Unpack
+from dataclasses import dataclass
 
+from tercel.guards._builtin._base import SomeNames
 from tercel.guards._builtin._detectors import (
     BREAK,
     START,
@@ -17,9 +15,10 @@ from tercel.guards._builtin._detectors import (
     regex,
     when,
 )
-from tercel.guards._builtin._scanning import ScanAction, ScanningOrbital, ScanOptions, Span
+from tercel.guards._builtin._scanning import ScanningOrbital, Span
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class SecretsOrbital(ScanningOrbital):
     """Redacts or blocks secrets, known by their form or by the name that they are given to.
 
@@ -31,19 +30,12 @@ class SecretsOrbital(ScanningOrbital):
     _reason = "secret"
     _sought = "a secret"
 
-    def __init__(
-        self,
-        *,
-        kinds: Iterable[str] | None = None,
-        action: ScanAction = "redact",
-        **options: Unpack[ScanOptions],
-    ) -> None:
-        super().__init__(action=action, **options)
-        self._detectors = choose(kinds, (PRIVATE_KEY, TOKEN, JWT, URL_PASSWORD, CREDENTIAL))
-        self.kinds = tuple(one.kind for one in self._detectors)
+    kinds: SomeNames | None = None
 
-    def config(self) -> dict[str, Any]:
-        return super().config() | {"kinds": self.kinds}
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._detectors = choose(self.kinds, (PRIVATE_KEY, TOKEN, JWT, URL_PASSWORD, CREDENTIAL))
+        self.kinds = tuple(one.kind for one in self._detectors)
 
 
 # Tells talk about a credential from the credential, where both follow its name.

@@ -5,19 +5,18 @@ counts too: a request must be in scope itself, while a remark or a few words tha
 else may borrow the scope of the sentence beside them, or of the reply before them.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Unpack
+from typing import Annotated, Any, NamedTuple
 
 from tercel._runtime import acall, check_cancelled
 from tercel._settings import require_names, require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._options import reply_or_guidance, require_text
+from tercel.guards._builtin._base import BuiltIn, Text, require_one_answer
 from tercel.guards._builtin._scanning import fold
-from tercel.guards._orbital import Orbital, OrbitalContext, OrbitalOptions, Verdict
+from tercel.guards._orbital import OrbitalContext, Verdict, require_text
 from tercel.models import Encoder, default_encoder
 from tercel.routing import encode_once
 
@@ -92,7 +91,14 @@ class _Similarity(NamedTuple):
     neutral: float
 
 
-class TopicOrbital(Orbital):
+def _phrases(name: str, given: object) -> tuple[str, ...]:
+    if isinstance(given, str):
+        raise TercelConfigError(f"{name} must be a list of phrases.", hint=f"write [{given!r}].")
+    return tuple(require_text(f"each {name} phrase", one) for one in require_names(name, given))
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class TopicOrbital(BuiltIn):
     """Blocks text that is near a `denied` phrase, or near no `allowed` one. Greetings pass.
 
     Each sentence is judged, and a long one in overlapping parts. The default encoder knows
@@ -104,38 +110,29 @@ class TopicOrbital(Orbital):
     """
 
     sides = frozenset({"input", "output"})
-    calls_model = False
 
-    def __init__(
-        self,
-        *,
-        allowed: Iterable[str] = (),
-        denied: Iterable[str] = (),
-        threshold: float = 0.25,
-        encoder: Encoder | None = None,
-        reply: str | None = None,
-        guidance: str | None = None,
-        **options: Unpack[OrbitalOptions],
-    ) -> None:
-        super().__init__(**options)
-        self.allowed, self.denied = _phrases("allowed", allowed), _phrases("denied", denied)
+    allowed: Annotated[Iterable[str], _phrases] = ()
+    denied: Annotated[Iterable[str], _phrases] = ()
+    threshold: float = 0.25
+    encoder: Encoder | None = None
+    reply: Text | None = None
+    guidance: Text | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if not (self.allowed or self.denied):
             raise TercelConfigError("a scope needs allowed phrases, denied phrases or both.")
-        if not (isinstance(threshold, float) and 0 < threshold < 1):
-            raise TercelConfigError(f"threshold must be between 0 and 1, not {threshold!r}.")
-        if encoder is not None:
-            require_type("encoder", encoder, Encoder, "an Encoder")
-        self.threshold = threshold
-        self.encoder = encoder or default_encoder()
-        self.reply, self.guidance = reply_or_guidance(reply, guidance)
+        if not (isinstance(self.threshold, float) and 0 < self.threshold < 1):
+            raise TercelConfigError(f"threshold must be between 0 and 1, not {self.threshold!r}.")
+        require_type("encoder", self.encoder, Encoder | None, "an Encoder")
+        require_one_answer(self.reply, self.guidance)
+        self.encoder = self._encoder = self.encoder or default_encoder()
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
         return await acall(lambda: self._judge(ctx))
 
     def config(self) -> dict[str, Any]:
-        names = ("allowed", "denied", "threshold", "reply", "guidance")
-        own = {name: getattr(self, name) for name in names}
-        return super().config() | own | {"encoder": self.encoder.name}
+        return super().config() | {"encoder": self._encoder.name}
 
     def _judge(self, ctx: OrbitalContext) -> Verdict:
         text = fold(ctx.message).text
@@ -156,23 +153,17 @@ class TopicOrbital(Orbital):
         return Verdict.allow(annotations={"similarity": round(nearest, 3)})
 
     def _compare(self, parts: list[str]) -> Iterator[_Similarity]:
-        groups = (self.allowed, self.denied, _NEUTRAL)
-        phrases = encode_once(self.encoder, [phrase for group in groups for phrase in group])
+        groups = [list(group) for group in (self.allowed, self.denied, _NEUTRAL)]
+        phrases = encode_once(self._encoder, [phrase for group in groups for phrase in group])
         ends = [0, *accumulate(map(len, groups))]
         for start in range(0, len(parts), _BATCH):
             check_cancelled()
-            for row in (self.encoder.encode(parts[start : start + _BATCH]) @ phrases.T).tolist():
+            for row in (self._encoder.encode(parts[start : start + _BATCH]) @ phrases.T).tolist():
                 yield _Similarity(*(max(row[a:b], default=-1.0) for a, b in pairwise(ends)))
 
     def _block(self, reason: str, similarity: float) -> Verdict:
         notes = {"similarity": round(similarity, 3)}
         return Verdict.block(self.reply, guidance=self.guidance, reason=reason, annotations=notes)
-
-
-def _phrases(name: str, given: object) -> tuple[str, ...]:
-    if isinstance(given, str):
-        raise TercelConfigError(f"{name} must be a list of phrases.", hint=f"write [{given!r}].")
-    return tuple(require_text(f"each {name} phrase", one) for one in require_names(name, given))
 
 
 def _parts(text: str, *, with_fragments: bool) -> Iterator[_Part]:

@@ -2,8 +2,7 @@
 
 from tercel.testing.contract._calls import CallRules, OrderRules, OwnToolRules
 from tercel.testing.contract._harness import Conversation, Harness, ModelFailure, Script
-from tercel.testing.contract._lifecycle import LifecycleRules
-from tercel.testing.contract._text import InputRules, OutputRules
+from tercel.testing.contract._text import InputRules, LifecycleRules, OutputRules
 
 __all__ = ["ConnectorContract", "Conversation", "Harness", "ModelFailure", "Script"]
 

@@ -16,8 +16,8 @@ from tercel.testing.contract._harness import (
     ModelFailure,
     Rules,
     Spy,
+    plain_tests,
     record_spans,
-    rule,
 )
 from tercel.tools import Tool, tool
 
@@ -62,8 +62,8 @@ async def _ask_over_ten(ctx: OrbitalContext) -> Verdict:
     return Verdict.ask("a large sum") if ctx.call.arguments["euros"] > 10 else Verdict.allow()
 
 
+@plain_tests
 class CallRules(Rules):
-    @rule
     async def test_29_a_vetoed_tool_never_runs(self) -> None:
         office, spy = Office(), Spy(Verdict.block("No payments today."))
         scene = self.scene(payments(40), "I could not.", tools=office.tools, call_orbitals=[spy])
@@ -72,14 +72,12 @@ class CallRules(Rules):
         assert [ctx.call and ctx.call.arguments for ctx in spy.shown] == [{"euros": 40}]
         assert "No payments today." in scene.seen(1)
 
-    @rule
     async def test_30_the_tool_gets_the_rewritten_arguments(self) -> None:
         office = Office()
         scene = self.scene(payments(40), "Done.", tools=office.tools, call_orbitals=[_halve])
         assert await scene.chat.send("Pay 40") == "Done."
         assert office.paid == [20]
 
-    @rule
     async def test_30_rewritten_arguments_are_validated(self) -> None:
         office, spy = Office(), Spy(Verdict.rewrite({"euros": "plenty"}))
         scene = self.scene(payments(40), "I could not.", tools=office.tools, call_orbitals=[spy])
@@ -87,7 +85,6 @@ class CallRules(Rules):
         assert office.paid == []
         assert [result.reason for result in scene.reports[0].calls] == ["orbital_error"]
 
-    @rule
     async def test_31_the_model_sees_only_the_guarded_result(self) -> None:
         for verdict in (Verdict.rewrite("timber"), Verdict.block("timber")):
             spy = Spy(verdict)
@@ -98,7 +95,6 @@ class CallRules(Rules):
             assert "timber" in scene.seen(1)
             assert "contraband" not in scene.seen(1) + await scene.chat.stored()
 
-    @rule
     async def test_32_approval_pauses_before_any_side_effect(self) -> None:
         for approved, paid in ((True, [4, 20]), (False, [4])):
             office, guards = Office(), [_halve, _ask_over_ten]
@@ -108,7 +104,6 @@ class CallRules(Rules):
             assert await scene.chat.resume(approved) == "Done."
             assert (office.paid, scene.actions) == (paid, ["paused", "answered"])
 
-    @rule
     async def test_32_calls_that_share_an_id_share_no_answer(self) -> None:
         office = Office()
         first, second, later = (ToolCall("pay", {"euros": euros}, "same") for euros in (20, 1, 30))
@@ -118,7 +113,6 @@ class CallRules(Rules):
         assert (await scene.chat.resume(True), office.paid) == (None, [20, 1])
         assert (await scene.chat.resume(False), office.paid) == ("Done.", [20, 1])
 
-    @rule
     async def test_32_a_call_that_first_asks_on_resuming_pauses_and_answers_stand(self) -> None:
         for first, paid in ((False, [1]), (True, [20, 1])):
             office, spy = Office(), Spy(Verdict.ask(), Verdict.allow(), *[Verdict.ask()] * 4)
@@ -128,7 +122,6 @@ class CallRules(Rules):
             assert (await scene.chat.resume(True), office.paid) == ("Done.", paid)
             assert scene.actions == ["paused", "paused", "answered"]
 
-    @rule
     async def test_32_one_approval_never_runs_a_call_twice(self) -> None:
         for after in ("Done.", ModelFailure("down")):
             office = Office()
@@ -140,7 +133,6 @@ class CallRules(Rules):
                     await chat.resume(True)
                 assert office.paid == [1, 20]
 
-    @rule
     async def test_32_a_callback_answers_without_a_pause(self) -> None:
         office = Office()
         scene = self.scene(
@@ -153,7 +145,6 @@ class CallRules(Rules):
         assert await scene.chat.send("Pay 20 and 40") == "Done."
         assert office.paid == [20]
 
-    @rule
     async def test_32_an_untrusted_result_makes_later_effects_ask(self) -> None:
         office = Office()
         steps = ([ToolCall("notices")], "Read.", payments(5), "Done.")
@@ -164,7 +155,6 @@ class CallRules(Rules):
         assert await scene.chat.resume(True) == "Done."
         assert office.paid == [5]
 
-    @rule
     async def test_33_no_streamed_text_goes_out_unchecked(self) -> None:
         spy = Spy(Verdict.block(guidance="Be discreet."), Verdict.allow(), Verdict.block("No."))
         steps = ("It is contraband.", "It is cargo.", "More contraband.")
@@ -179,7 +169,6 @@ class CallRules(Rules):
             "No.",
         ]
 
-    @rule
     async def test_33_an_incremental_guard_holds_back_only_its_match(self) -> None:
         @orbital(lookahead=len("hidden contraband"))
         async def redact(ctx: OrbitalContext) -> Verdict:
@@ -192,7 +181,6 @@ class CallRules(Rules):
         assert len(pieces) > 1, "the harness's model must stream word by word"
         assert "contraband" not in await scene.chat.stored()
 
-    @rule
     async def test_34_blocked_text_is_stored_nowhere(self) -> None:
         scene = self.scene(
             "I can't.",
@@ -218,17 +206,16 @@ def _functions(office: Office) -> list[Callable[..., Any]]:
     return [office.pay, office.notices, tide]
 
 
+@plain_tests
 class OwnToolRules(Rules):
     """For the framework's own tools, which the connector is given and not the atom."""
 
-    @rule
     async def test_27_an_own_tool_has_a_span(self) -> None:
         provider, spans = record_spans()
         scene = self.scene([ToolCall("tide")], "Noon.", own_tools=[tide], tracer_provider=provider)
         await scene.chat.send("Tide?")
         assert [span.name for span in spans()].count("execute_tool tide") == 1
 
-    @rule
     async def test_30_an_own_tool_is_judged_on_valid_arguments(self) -> None:
         office = Office()
         spy = Spy(Verdict.rewrite({"euros": "20"}), Verdict.rewrite({"euros": "plenty"}))
@@ -238,7 +225,6 @@ class OwnToolRules(Rules):
         shown = [ctx.call and ctx.call.arguments for ctx in spy.shown]
         assert (shown, office.paid) == ([{"euros": 40}, {"euros": 8}], [20])
 
-    @rule
     async def test_32_the_atom_marks_own_tools_by_name(self) -> None:
         marks = {"untrusted": ["notices"], "read_only": ["notices", "tide"]}
         steps = ([ToolCall("notices")], [ToolCall("tide")], "Read.", payments(5), "Done.")
@@ -288,6 +274,7 @@ class Archive:
         return "deleted"
 
 
+@plain_tests
 class OrderRules(Rules):
     async def _tidy_up(self, kind: str) -> None:
         for first, log in (
@@ -302,15 +289,12 @@ class OrderRules(Rules):
                 await scene.chat.send("Tidy up")
             assert (archive.log, len(scene.reports)) == (log, 1)
 
-    @rule
     async def test_35_a_side_effect_waits_for_earlier_calls_and_needs_them_to_succeed(self) -> None:
         await self._tidy_up("tools")
 
-    @rule
     async def test_35_so_does_one_of_the_frameworks_own_tools(self) -> None:
         await self._tidy_up("own_tools")
 
-    @rule
     async def test_35_no_side_effect_starts_while_one_that_timed_out_still_runs(self) -> None:
         archive = Archive()
         tools = [Tool.from_function(one, timeout=0.05) for one in (archive.stall, archive.delete)]
@@ -321,7 +305,6 @@ class OrderRules(Rules):
         finally:
             archive.is_released.set()
 
-    @rule
     async def test_35_a_call_without_side_effects_runs_after_a_failure(self) -> None:
         calls = [ToolCall("back_up", {"drive": 0}), ToolCall("manifest")]
         scene = self.scene(calls, "Done.", tools=[Archive().back_up, manifest])

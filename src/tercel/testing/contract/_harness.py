@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 from unittest import SkipTest
@@ -161,14 +162,16 @@ class Spy(Orbital):
         return self._verdicts.pop(0) if self._verdicts else Verdict.allow()
 
 
-def rule(test: Callable[[RulesT], Coroutine[Any, Any, None]]) -> Callable[[RulesT], None]:
-    """Make an async rule a plain test, so that no plugin is needed to run it."""
+def plain_tests(rules: type[RulesT]) -> type[RulesT]:
+    """Make a class's async tests plain ones, so that no plugin is needed to run them."""
 
-    @wraps(test)
-    def run(self: RulesT) -> None:
-        asyncio.run(asyncio.wait_for(test(self), PATIENCE_SECONDS))
+    def plain(test: Callable[..., Awaitable[None]]) -> Callable[[RulesT], None]:
+        return wraps(test)(lambda self: asyncio.run(asyncio.wait_for(test(self), PATIENCE_SECONDS)))
 
-    return run
+    for name, test in list(vars(rules).items()):
+        if name.startswith("test_") and inspect.iscoroutinefunction(test):
+            setattr(rules, name, plain(test))
+    return rules
 
 
 def record_spans() -> tuple[Any, Callable[[], Sequence[Any]]]:

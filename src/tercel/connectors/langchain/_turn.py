@@ -1,4 +1,4 @@
-"""A turn's calls: their check, the pause for approval, and their results.
+"""One turn in LangChain: its calls, the pause for approval, and its replies.
 
 The request and the answer have the form of LangChain's `HumanInTheLoopMiddleware`. A run is one
 call of `invoke` or `stream`, and ends in one report. A turn that pauses spans several, so it is
@@ -8,43 +8,68 @@ kept in the graph's state.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Annotated, Any, Literal, NotRequired
 
+from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain.agents.middleware.types import AgentState, PrivateStateAttr, ToolCallRequest
-from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
+from langchain_core import messages as lc
+from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models.chat_models import agenerate_from_stream
+from langchain_core.messages.ai import UsageMetadata, add_usage
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.tools import StructuredTool
+from langgraph.config import get_config
 from langgraph.types import Command, StateSnapshot, interrupt
 from pydantic import BaseModel, Field, create_model
 
-from tercel._runtime import acall
+from tercel._runtime import wait
 from tercel.connectors import _refusals as refusals
-from tercel.connectors._turn import GuardedTurn, claim, pause_id
-from tercel.connectors.langchain._internals import mute_tool, muted
-from tercel.connectors.langchain._messages import (
+from tercel.connectors._turn import (
+    FORMAT_VERSION,
+    Draft,
+    Drafting,
+    GuardedTurn,
+    claim,
+    distinct_ids,
+    last_of,
+    pause_id,
+)
+from tercel.connectors.langchain._internals import Tap, mute_tool, muted
+from tercel.connectors.langchain._model import (
     from_call,
+    last_chunk,
     last_step,
     read_messages,
     require_text,
+    text_chunk,
     text_of,
     to_call,
+    unanswered,
 )
 from tercel.errors import ErrorInfo
-from tercel.guards import CallDecision, Engine, read_call, read_saved, write_call
+from tercel.guards import CallDecision, Engine, as_json, read_call, read_saved, write_call
 from tercel.messages import CallResult, ToolCall
 from tercel.tools import Tool, injected_values, render_result
 
+Request = ModelRequest[Any]
+Response = ModelResponse[Any]
 State = Mapping[str, Any]
 Update = dict[str, Any] | None
-Outcome = ToolMessage | Command[Any]
+Outcome = lc.ToolMessage | Command[Any]
 ToolHandler = Callable[[ToolCallRequest], Awaitable[Outcome]]
+Handler = Callable[[Request], Awaitable[Response]]
+Drafted = Draft[Response]
 
 SAVED_KEY = "tercel_turn"
 UNTRUSTED_KEY = "tercel_untrusted"
 
-_FORMAT_VERSION = 1
+# Anything else may give a draft away: its tokens' odds, or the id of the provider's copy of it.
+_KEPT_METADATA = ("model_name", "model_provider", "finish_reason", "stop_reason", "confidence")
+_UNFINISHED = "error: the call was left unfinished."
 _MAY_HAVE_RUN = ErrorInfo(
     "E_INTERRUPTED", "The call was started before and did not finish. It may have had its effect."
 )
@@ -79,7 +104,7 @@ class Turn(GuardedTurn):
     stored: StateSnapshot | None = None
     has_ended: bool = False
     rendered_guidance: str = ""
-    unchecked: dict[str | None, AIMessage] = field(default_factory=dict)
+    unchecked: dict[str | None, lc.AIMessage] = field(default_factory=dict)
     _performed: dict[str, CallResult] = field(default_factory=dict)
     _restoring: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -88,7 +113,7 @@ class Turn(GuardedTurn):
         """The thread's unfinished turn, if it has one."""
         if not (stored.tasks and (saved := _saved_in(stored))):
             return None
-        turn = read_saved("the paused run", saved, _FORMAT_VERSION, lambda saved: saved["turn"])
+        turn = read_saved("the paused run", saved, FORMAT_VERSION, lambda saved: saved["turn"])
         return cls.resume(engine, turn, stored=stored, **fields)
 
     def injected(self, context: object) -> dict[str, Any]:
@@ -101,11 +126,12 @@ class Turn(GuardedTurn):
         """
         if self.state.is_refusing or self.reply is not None:
             return {SAVED_KEY: None}
-        return {SAVED_KEY: {"version": _FORMAT_VERSION, "turn": self.save(), **step}}
+        return {SAVED_KEY: {"version": FORMAT_VERSION, "turn": self.save(), **step}}
 
-    async def check_step(self, state: State, calls: Sequence[ToolCall]) -> Update:
+    async def check_step(self, state: State) -> Update:
         """Clear the calls, or store them for `answer_step`: a node that pauses stores nothing."""
-        await self._check(state, calls, {})
+        calls = [to_call(call) for call in unanswered(state["messages"])]
+        await self._check(state, calls)
         if not (asked := self.step.asked):
             return self._clear(state, {})
         if not self.has_checkpointer:
@@ -122,24 +148,16 @@ class Turn(GuardedTurn):
         answers = _ask(saved["pending"])
         self.injected(context)
         approved = {key: one.type == "approve" for key, one in answers.items()}
-        await self._check(state, list(map(read_call, saved["proposed"])), approved)
+        await self._check(state, list(map(read_call, saved["proposed"])), answers=approved)
         if not (pending := self.step.pending):
             return self._clear(state, answers)
         # A node that pauses again cannot write to the state, so the request carries the turn.
         _ask(pending, self.update(proposed=saved["proposed"], pending=pending, rounds=rounds + 1))
         raise refusals.used_approval()  # It had that answer too, so this is a replay.
 
-    async def _check(
-        self,
-        state: State,
-        calls: Sequence[ToolCall],
-        answers: Mapping[str, bool],
-        *,
-        more: bool = False,
-    ) -> None:
+    async def _check(self, state: State, calls: Sequence[ToolCall], **options: Any) -> None:
         with muted():
-            history = read_messages(state["messages"])
-            await self.check(calls, history, answers=answers, tools=self.natives, more=more)
+            await self.check(calls, read_messages(state["messages"]), tools=self.natives, **options)
 
     def _clear(self, state: State, answers: Mapping[str, Answer]) -> dict[str, Any]:
         """Write the calls as they will run. Those that will not are answered here, for good."""
@@ -149,9 +167,8 @@ class Turn(GuardedTurn):
         cleared = [one for one in decisions if one.kind == "run"]
         checked = {one.call.id: from_call(one.call) for one in decisions}
         final = [checked.get(call["id"] or "", call) for call in made.tool_calls]
-        rewritten = (
-            [] if final == made.tool_calls else [made.model_copy(update={"tool_calls": final})]
-        )
+        is_same = final == made.tool_calls
+        rewritten = [] if is_same else [made.model_copy(update={"tool_calls": final})]
         update = self.update(
             proposed=list(map(write_call, self.step.calls)),
             cleared=[write_call(one.call) for one in cleared],
@@ -170,9 +187,10 @@ class Turn(GuardedTurn):
         tasks = zip(saved.get("cleared", ()), self.stored.tasks, strict=False)
         left = {call["id"] for call, task in tasks if not task.result}
         calls = [read_call(call) for call in saved.get("proposed", ()) if call["id"] in left]
-        await self._check(state, calls, {})
+        await self._check(state, calls)
         if asked := {one.call.id: False for one in self.step.asked}:  # No pause is possible here.
-            await self._check(state, [one for one in calls if one.id in asked], asked, more=True)
+            denied = [one for one in calls if one.id in asked]
+            await self._check(state, denied, answers=asked, more=True)
         self.step.reserve()
 
     async def carry_out(self, request: ToolCallRequest, handler: ToolHandler) -> Outcome:
@@ -186,9 +204,8 @@ class Turn(GuardedTurn):
             if decision.result:
                 return _message(decision.result)
             engine, name = self.engine, decision.call.name
-            if not (
-                engine.enforces("result") or engine.enforces("output") or engine.tools.find(name)
-            ):
+            is_checked = engine.enforces("result") or engine.enforces("output")
+            if not (is_checked or engine.tools.find(name)):
                 return await self._run(decision.call, request, handler)
 
             # A tool tells callbacks its raw result, and streams the text of any model that it
@@ -206,11 +223,10 @@ class Turn(GuardedTurn):
         """LangGraph runs an unfinished call again, which a person's one approval does not cover."""
         if not (saved and decision.has_effects and True in saved["turn"]["answers"]):
             return decision
-        is_own_pause = self.stored and any(
-            t.interrupts for t in self.stored.tasks if t.name == "tools"
-        )
+        tasks = self.stored.tasks if self.stored else ()
+        is_own_pause = any(task.interrupts for task in tasks if task.name == "tools")
         key = f"{pause_id(saved['turn'])} {decision.call.id}"
-        if is_own_pause or await acall(partial(claim, key)):
+        if is_own_pause or await claim(key):
             return decision
         return self.engine.hold(self.state, decision, _MAY_HAVE_RUN)
 
@@ -235,7 +251,7 @@ class Turn(GuardedTurn):
             raise refusals.changed_call(call.name)
         return self.engine.tools.find(call.name) is not None
 
-    async def perform_own(self, request: ToolCallRequest) -> ToolMessage:
+    async def perform_own(self, request: ToolCallRequest) -> lc.ToolMessage:
         """Run one of the atom's tools: once, however often other middleware asks."""
         if (key := to_call(request.tool_call).id) not in self._performed:
             outcome = await self.perform(key, self.injected(request.runtime.context))
@@ -266,10 +282,10 @@ def _ask(pending: Sequence[Mapping[str, Any]], extra: Update = None) -> dict[str
     return {call["id"]: answer for call, answer in zip(pending, answers, strict=True)}
 
 
-def _message(result: CallResult, answer: Answer | None = None) -> ToolMessage:
+def _message(result: CallResult, answer: Answer | None = None) -> lc.ToolMessage:
     if answer and answer.message and (error := result.error):
         result = replace(result, error=replace(error, message=f"{error.message} {answer.message}"))
-    return ToolMessage(
+    return lc.ToolMessage(
         render_result(result, None),
         name=result.name,
         tool_call_id=result.id,
@@ -277,16 +293,152 @@ def _message(result: CallResult, answer: Answer | None = None) -> ToolMessage:
     )
 
 
-def _message_in(outcome: object, call: ToolCall) -> ToolMessage:
+def _message_in(outcome: object, call: ToolCall) -> lc.ToolMessage:
     match outcome:
-        case ToolMessage():
+        case lc.ToolMessage():
             return outcome
         case Command(graph=None, goto=() | [], update={"messages": [one]}):
-            (message,) = convert_to_messages([one])
-            if isinstance(message, ToolMessage):
+            (message,) = lc.convert_to_messages([one])
+            if isinstance(message, lc.ToolMessage):
                 return message
     raise refusals.unguardable(
         f'tool "{call.name}"',
         "it returned a handoff or further messages",
         "return a value, or a Command whose update has one ToolMessage.",
     )
+
+
+@dataclass(eq=False, repr=False)
+class ModelCall:
+    """A model call under the output orbitals.
+
+    Every stream, event and trace hears of a model through callbacks. So the real model runs muted,
+    and a stand-in plays the passed text to them.
+
+    `streams` says whether the model's tokens are the reply's: middleware may change that.
+    """
+
+    turn: Turn
+    request: Request
+    handler: Handler
+    streams: bool
+    _usage: UsageMetadata | None = None
+
+    async def respond(self) -> Response:
+        messages = _in_order([self._as_made(message) for message in self.request.messages])
+        request = self.request.override(messages=messages)
+        if self.turn.engine.enforces("output"):
+            return await self._relay(request)
+        # Nothing can be held back, so the model streams by itself, reasoning and all.
+        draft: Drafted = await last_of(self._passed(request), Draft)
+        return draft.response
+
+    async def _relay(self, request: Request) -> Response:
+        message_id, config = str(uuid.uuid4()), get_config()
+        responses: list[Response] = []
+
+        async def play(is_heard: bool) -> AsyncGenerator[ChatGenerationChunk, None]:
+            async with aclosing(self._passed(request, is_heard and self.streams)) as items:
+                async for item in items:
+                    if isinstance(item, str):
+                        yield text_chunk(item, message_id)
+                        continue
+                    message = self._stored(item, message_id)
+                    responses.append(ModelResponse([message, *last_step(item.response.result)[1]]))
+                    yield last_chunk(message)
+
+        system = [request.system_message] if request.system_message else []
+        relay = _Relay(play=play, name=request.model.get_name(), cache=False)
+        with muted():  # An orbital's own model would be heard quoting the draft.
+            await relay.ainvoke([*system, *self.request.messages], config)
+        return responses[0]
+
+    def _passed(self, request: Request, is_tapped: bool = False) -> Drafting[Any]:
+        async def attempt(guidance: str) -> Drafting[Response]:
+            self.turn.rendered_guidance = guidance
+            if not is_tapped:
+                yield self._draft(await self.handler(request))
+                return
+            with muted(tap := Tap()):
+                task = asyncio.ensure_future(self.handler(request))
+            task.add_done_callback(lambda _: tap.pieces.put_nowait(None))
+            try:
+                while (piece := await tap.pieces.get()) is not None:
+                    yield piece
+                yield self._draft(task.result())
+            finally:
+                task.cancel()
+
+        return self.turn.respond(read_messages(request.state["messages"]), attempt)
+
+    def _draft(self, response: Response) -> Drafted:
+        made, _ = last_step(response.result)
+        for block in made.content_blocks:
+            if block["type"] == "server_tool_call":
+                raise refusals.hosted_tool(block.get("name"))
+        if made.usage_metadata:
+            self._usage = add_usage(self._usage, made.usage_metadata)
+        waiting = unanswered(response.result)
+        if response.structured_response is not None and not waiting:
+            return Draft(response, as_json(response.structured_response))
+        # Results are matched to calls by id, across the whole history.
+        ids = distinct_ids((call["id"] for call in waiting), self.turn.history)
+        for call, call_id in zip(waiting, ids, strict=True):
+            call["id"] = call_id
+        return Draft(response, str(made.text), has_calls=bool(made.tool_calls))
+
+    def _stored(self, draft: Drafted, message_id: str) -> lc.AIMessage:
+        """A message with nothing unchecked in it: no reasoning, and no other copy of the text."""
+        made, _ = last_step(draft.response.result)
+        if draft.has_calls:
+            self.turn.unchecked[message_id] = made
+        metadata = made.response_metadata
+        return lc.AIMessage(
+            draft.text,
+            id=message_id,
+            name=made.name,
+            tool_calls=made.tool_calls,
+            usage_metadata=self._usage,
+            response_metadata={key: metadata[key] for key in _KEPT_METADATA if key in metadata},
+        )
+
+    def _as_made(self, message: lc.AnyMessage) -> lc.AnyMessage:
+        """Some providers want their signed reasoning back beside the calls that it led to."""
+        if isinstance(message, lc.AIMessage) and (made := self.turn.unchecked.get(message.id)):
+            return made.model_copy(update={"tool_calls": message.tool_calls})
+        return message
+
+
+def _in_order(messages: Sequence[lc.AnyMessage]) -> list[lc.AnyMessage]:
+    """Follow each call with its result. Providers reject one that a dropped pause left open."""
+    ordered: list[lc.AnyMessage] = []
+    places: dict[str | None, int] = {}
+    for message in messages:
+        if isinstance(message, lc.ToolMessage) and message.tool_call_id in places:
+            ordered[places.pop(message.tool_call_id)] = message
+            continue
+        ordered.append(message)
+        for call in message.tool_calls if isinstance(message, lc.AIMessage) else ():
+            if call["id"]:
+                places[call["id"]] = len(ordered)
+                ordered.append(lc.ToolMessage(_UNFINISHED, tool_call_id=call["id"], status="error"))
+    return ordered
+
+
+class _Relay(BaseChatModel):
+    """Says what `play` yields. `play` is told whether anyone listens to the pieces."""
+
+    play: Callable[[bool], AsyncIterator[ChatGenerationChunk]] = Field(exclude=True, repr=False)
+
+    @property
+    def _llm_type(self) -> str:
+        return "tercel-guarded"
+
+    def _astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[ChatGenerationChunk]:
+        return self.play(True)
+
+    async def _agenerate(self, *args: Any, **kwargs: Any) -> ChatResult:
+        return await agenerate_from_stream(self.play(False))
+
+    def _generate(self, *args: Any, **kwargs: Any) -> ChatResult:
+        return wait(self._agenerate())

@@ -1,4 +1,4 @@
-"""A turn's calls: their check, the pause for approval, and their results.
+"""One turn in ADK: its calls, the pause for approval, and its replies.
 
 A pause is kept on ADK's own request for confirmation, in the event's `custom_metadata`, which every
 session service stores and no model reads. Session state would not do: instructions can quote it,
@@ -10,14 +10,18 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from google.adk.agents import InvocationContext, LlmAgent
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.events import Event, EventActions
-from google.adk.sessions import Session
+from google.adk.models import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.adk.sessions import Session, State
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.example_tool import ExampleTool
@@ -28,41 +32,39 @@ from google.adk.workflow import BaseNode
 from google.genai import types
 
 from tercel.connectors import _refusals as refusals
-from tercel.connectors._turn import GuardedTurn, distinct_ids
-from tercel.connectors.adk._internals import (
-    CONFIRMATION,
-    CREDENTIALS,
-    NodeTool,
-    confirmation_event,
-    declaration_of,
-    get_active_events,
-    new_adk_call_id,
-    run_calls,
-)
-from tercel.connectors.adk._messages import (
+from tercel.connectors._turn import Draft, Drafting, GuardedTurn, Saved, distinct_ids, with_guidance
+from tercel.connectors.adk import _internals as internals
+from tercel.connectors.adk._model import (
     AtomTool,
     Response,
     call_part,
     describe,
-    injected,
+    hosted_tool_in,
+    is_words,
     parts_of,
     read_history,
     read_result,
+    reply_text,
     require_text,
+    saying,
+    system_text,
     to_call,
     write_result,
 )
-from tercel.errors import TercelConfigError
-from tercel.guards import CallDecision, Engine, read_call, read_saved, write_call
+from tercel.errors import CallError, TercelConfigError
+from tercel.guards import CallDecision, Engine
 from tercel.messages import ToolCall
-from tercel.tools import Tool, jsonable, peel
+from tercel.tools import Tool, injected_values, jsonable, peel
+
+Questions = dict[str, ToolConfirmation]  # With their answers, if any, by the id of a call.
 
 _KEY = "tercel_paused"
-_FORMAT_VERSION = 1
+_Usage = types.GenerateContentResponseUsageMetadata
+_TEXTLESS = ("model_version", "finish_reason", "usage_metadata", "cache_metadata")
 
 
 @dataclass(frozen=True)
-class Paused:
+class Paused(Saved):
     """What a step needs in order to go on.
 
     Attributes:
@@ -71,7 +73,7 @@ class Paused:
         by_tools: native tools asked, and not the engine, so the answers are for them.
     """
 
-    turn: Mapping[str, Any]
+    turn: dict[str, Any]
     calls: Sequence[ToolCall]
     by_tools: bool
 
@@ -81,40 +83,19 @@ def calls_event(author: str, calls: Sequence[ToolCall]) -> Event:
     return Event(author=author, content=content)
 
 
-def request_event(
-    ctx: InvocationContext,
-    pause: Paused,
-    shown: Sequence[ToolCall],
-    questions: dict[str, ToolConfirmation],
-) -> Event:
-    """Ask `questions`, which are keyed by the ids of calls in `shown`."""
-    actions = EventActions(requested_tool_confirmations=questions)
-    event = confirmation_event(ctx, calls_event("", shown), Event(actions=actions))
-    assert event is not None
-    event.actions = actions
-    event.custom_metadata = {
-        _KEY: {
-            "version": _FORMAT_VERSION,
-            "turn": pause.turn,
-            "calls": [write_call(call) for call in pause.calls],
-            "by_tools": pause.by_tools,
-        }
-    }
-    return event
-
-
 def read_answers(
     events: Sequence[Event], message: types.Content
-) -> tuple[Paused, dict[str, ToolConfirmation]] | None:
+) -> tuple[Paused, Questions] | None:
     """The pause that `message` answers, and the answers by call; `None` while some are missing.
 
     Each question is answered once, and only before the conversation moves on, so that no approval
     can run a call twice.
     """
     given = [part.function_response for part in parts_of(message)]
-    if not all(one and one.name == CONFIRMATION for one in given):
+    if not all(one and one.name == internals.CONFIRMATION for one in given):
         raise TercelConfigError(
-            f"a message with a function response may hold only answers to {CONFIRMATION}.",
+            "a message with a function response may hold only answers to "
+            f"{internals.CONFIRMATION}.",
             hint="a result that the caller supplies would pass by the orbitals.",
         )
     request, earlier = _open_request(events)
@@ -122,7 +103,7 @@ def read_answers(
         call.id: (call.args or {})["originalFunctionCall"]["id"]
         for call in (request.get_function_calls() if request else ())
     }
-    answers: dict[str, ToolConfirmation] = {}
+    answers: Questions = {}
     for one in filter(None, [*earlier, *given]):
         if one.id not in asked or asked[one.id] in answers:
             raise TercelConfigError(
@@ -131,15 +112,13 @@ def read_answers(
             )
         answers[asked[one.id]] = _read_answer(one)
     assert request is not None and request.custom_metadata
-    pause = read_saved(
-        "the paused run", request.custom_metadata[_KEY], _FORMAT_VERSION, _read_pause
-    )
+    pause = Paused.load(request.custom_metadata[_KEY])
     return (pause, answers) if len(answers) == len(asked) else None
 
 
 def _open_request(events: Sequence[Event]) -> tuple[Event | None, list[types.FunctionResponse]]:
     answers: list[types.FunctionResponse] = []
-    for event in reversed(get_active_events(list(events))):
+    for event in reversed(internals.get_active_events(list(events))):
         if event.author != "user" and _KEY in (event.custom_metadata or {}):
             return event, answers
         responses = event.get_function_responses()
@@ -159,11 +138,6 @@ def _read_answer(answer: types.FunctionResponse) -> ToolConfirmation:
         ) from error
 
 
-def _read_pause(saved: Any) -> Paused:
-    calls = [read_call(call) for call in saved["calls"]]
-    return Paused(saved["turn"], calls, saved["by_tools"] is True)
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class Turn(GuardedTurn):
     """One turn, from the plugin's check of the message to the agent's last event.
@@ -177,7 +151,7 @@ class Turn(GuardedTurn):
 
     session: Session
     tools: dict[str, BaseTool] = field(default_factory=dict)
-    resumed: tuple[Paused, dict[str, ToolConfirmation]] | None = None
+    resumed: tuple[Paused, Questions] | None = None
     passed_text: tuple[bool, str] | None = None
     is_paused: bool = False
     is_delivered: bool = False
@@ -189,7 +163,9 @@ class Turn(GuardedTurn):
             return [event]
         if event.actions.transfer_to_agent:
             raise refusals.other_agent("transfer_to_agent")
-        if event.actions.requested_auth_configs or _asks_for_credentials(event):
+        calls = event.get_function_calls()
+        requests = [call.name for call in calls] if event.long_running_tool_ids else []
+        if event.actions.requested_auth_configs or internals.CREDENTIALS in requests:
             raise refusals.unguardable(
                 "a request for credentials",
                 "ADK would run the call again by itself",
@@ -197,12 +173,11 @@ class Turn(GuardedTurn):
             )
         if event.get_function_responses():
             return await self._after_results(ctx, event)
-        calls = event.get_function_calls()
         if not calls:
             return [event]
-        if event.long_running_tool_ids and calls[0].name == CONFIRMATION:
+        if requests[:1] == [internals.CONFIRMATION]:
             return []  # A native tool asks. Its response follows, and the pause is made from that.
-        ids = distinct_ids((call.id for call in calls), new=new_adk_call_id)
+        ids = distinct_ids((call.id for call in calls), new=internals.new_adk_call_id)
         for call, call_id in zip(calls, ids, strict=True):
             call.id = call_id
         request = await self._decide(ctx, [to_call(call) for call in calls], {})
@@ -210,14 +185,10 @@ class Turn(GuardedTurn):
             call.args = jsonable(self.step.decisions[call.id or ""].call.arguments)
         return [event, request] if request else [event]
 
-    async def take_up(
-        self,
-        ctx: InvocationContext,
-        agent: LlmAgent,
-        pause: Paused,
-        answers: dict[str, ToolConfirmation],
-    ) -> AsyncGenerator[Event, None]:
+    async def take_up(self, ctx: InvocationContext, agent: LlmAgent) -> AsyncGenerator[Event, None]:
         """Take the paused step. ADK would run only the calls that asked, and drop the others."""
+        assert self.resumed is not None
+        pause, answers = self.resumed
         tools = await agent.canonical_tools(ReadonlyContext(ctx))
         check_tools(self.engine, tools)
         self.tools = {tool.name: tool for tool in tools}
@@ -225,11 +196,10 @@ class Turn(GuardedTurn):
         if request := await self._decide(ctx, pause.calls, approvals):
             yield request
             return
-        results = await run_calls(
-            ctx,
-            calls_event(agent.name, [one.call for one in self.step.decisions.values()]),
-            self.tools,
-            tool_confirmation_dict=answers if pause.by_tools else None,
+        cleared = calls_event(agent.name, [one.call for one in self.step.decisions.values()])
+        confirmed = answers if pause.by_tools else None
+        results = await internals.run_calls(
+            ctx, cleared, self.tools, tool_confirmation_dict=confirmed
         )
         assert results is not None  # Only a long-running tool gives none.
         for event in await self.follow(ctx, results):
@@ -263,9 +233,8 @@ class Turn(GuardedTurn):
     async def carry_out(self, tool_context: ToolContext) -> Response:
         """Run one of the atom's tools."""
         call = self._decision(tool_context.function_call_id).call
-        outcome = await self.perform(
-            call.id, injected(self.engine.tools.get(call.name), tool_context)
-        )
+        values = injected(self.engine.tools.get(call.name), tool_context)
+        outcome = await self.perform(call.id, values)
         return self._pass(call.id, write_result(outcome.result))
 
     async def after_tool(self, result: object, tool_context: ToolContext) -> Response | None:
@@ -288,7 +257,11 @@ class Turn(GuardedTurn):
     ) -> Event | None:
         """Check a step's calls, and return the request for approval, if one asks."""
         called = filter(None, (self.tools.get(call.name) for call in calls))
-        tools = {one.name: describe(one, known) for one in called if (known := declaration_of(one))}
+        tools = {
+            one.name: describe(one, known)
+            for one in called
+            if (known := internals.declaration_of(one))
+        }
         self._passed = {}
         step = await self.check(
             calls, read_history(self.session.events), answers=answers, tools=tools
@@ -332,16 +305,17 @@ class Turn(GuardedTurn):
         return response
 
     def _request(
-        self,
-        ctx: InvocationContext,
-        calls: Sequence[ToolCall],
-        questions: dict[str, ToolConfirmation],
-        *,
-        by_tools: bool,
+        self, ctx: InvocationContext, calls: Sequence[ToolCall], asked: Questions, *, by_tools: bool
     ) -> Event:
+        """Pause on ADK's request for confirmation. `calls` are those that are yet to run."""
         self.is_paused = ctx.end_invocation = True
-        shown = [self.step.decisions[key].call for key in questions]
-        return request_event(ctx, Paused(self.save(), calls, by_tools), shown, questions)
+        shown = calls_event("", [self.step.decisions[key].call for key in asked])
+        actions = EventActions(requested_tool_confirmations=asked)
+        event = internals.confirmation_event(ctx, shown, Event(actions=actions))
+        assert event is not None
+        event.actions = actions
+        event.custom_metadata = {_KEY: Paused(self.save(), calls, by_tools).dump()}
+        return event
 
     def _decision(self, key: str | None) -> CallDecision:
         decision = self.step.decisions.get(key or "")
@@ -352,18 +326,13 @@ class Turn(GuardedTurn):
         return decision
 
 
-def _asks_for_credentials(event: Event) -> bool:
-    names = [call.name for call in event.get_function_calls()]
-    return bool(event.long_running_tool_ids) and CREDENTIALS in names
-
-
 def check_tools(engine: Engine, tools: Iterable[Any]) -> None:
     """Check native tools. Those of a toolset are known only once a request is made."""
     for tool in tools:
         if isinstance(tool, AtomTool):
             continue
         name = name_of(tool)
-        if isinstance(tool, AgentTool | NodeTool | BaseNode):
+        if isinstance(tool, AgentTool | internals.NodeTool | BaseNode):
             raise refusals.other_agent(f'tool "{name}"')
         if why := _why_not(tool):
             raise refusals.unguardable(f'tool "{name}"', why)
@@ -389,9 +358,122 @@ def _why_not(tool: Any) -> str | None:
     function = getattr(tool, "func", tool) if isinstance(tool, BaseTool) else tool
     if not callable(function):
         return None
-    peeled = peel(function)
-    if isinstance(function, Tool) or peeled.mark:
+    if isinstance(function, Tool) or (peeled := peel(function)).mark:
         return "ADK would ignore its tercel options, so it belongs in the atom's tools"
     if inspect.isgeneratorfunction(peeled.core) or inspect.isasyncgenfunction(peeled.core):
         return "ADK sends what a generator yields straight to the caller"
     return None
+
+
+class Replies:
+    """Puts all that the agent would say through the output orbitals. ADK never holds a draft."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._is_enforced = turn.engine.enforces("output")
+
+    async def generate(
+        self, model: BaseLlm, request: LlmRequest, stream: bool
+    ) -> AsyncGenerator[LlmResponse, None]:
+        if name := hosted_tool_in(request):
+            raise refusals.hosted_tool(name)
+        check_tools(self._turn.engine, request.tools_dict.values())
+        attempt = partial(self._attempt, model, request, stream, [])
+        history = read_history(self._turn.session.events)
+        async with aclosing(self._turn.respond(history, attempt)) as items:
+            async for item in items:
+                if isinstance(item, Draft):
+                    yield self._as_passed(item)
+                elif stream:
+                    self._turn.passed_text = (True, item)
+                    yield LlmResponse(content=saying("model", item), partial=True)
+
+    async def screen(self, event: Event) -> bool:
+        """Check text that a callback or a plugin wrote, and say whether `event` may go out."""
+        text, has_calls = reply_text(event.content), bool(event.get_function_calls())
+        if not (text.strip() or has_calls) or (bool(event.partial), text) == self._turn.passed_text:
+            return True
+        if event.partial:
+            return not self._is_enforced
+        if event.long_running_tool_ids and not text:
+            return True
+        draft = Draft(LlmResponse(content=event.content), text, has_calls=has_calls)
+        draft = await self._turn.recheck(read_history(self._turn.session.events), draft)
+        event.content = self._as_passed(draft).content
+        return True
+
+    async def _attempt(
+        self, model: BaseLlm, request: LlmRequest, stream: bool, spent: list[_Usage], guidance: str
+    ) -> Drafting[LlmResponse]:
+        """`spent` gathers the usage of every draft, since rejected ones were paid for too."""
+        # Models change the request that they are given, and the next attempt needs it whole.
+        config = request.config.model_copy()
+        request = request.model_copy(update={"config": config, "contents": list(request.contents)})
+        if guidance:
+            config.system_instruction = with_guidance(system_text(request), guidance)
+        if self._turn.state.is_refusing and config.tools:
+            none = types.FunctionCallingConfig(mode=types.FunctionCallingConfigMode.NONE)
+            config.tool_config = types.ToolConfig(function_calling_config=none)
+        last, pieces, parts = LlmResponse(), [], []
+        async with aclosing(model.generate_content_async(request, stream=stream)) as responses:
+            async for response in responses:
+                if not response.partial:  # Some streams close their text and their calls apart.
+                    last = response
+                    parts += parts_of(response.content)
+                elif text := reply_text(response.content):
+                    pieces.append(text)
+                    yield text
+        if last.error_code and not parts:
+            raise CallError("E_EMPTY", f"the model gave no reply: {last.error_code}.")
+        content = types.Content(role="model", parts=parts or [types.Part(text="".join(pieces))])
+        spent += filter(None, [last.usage_metadata])
+        whole = last.model_copy(update={"content": content, "usage_metadata": _total(spent)})
+        yield Draft(whole, reply_text(content), has_calls=bool(whole.get_function_calls()))
+
+    def _as_passed(self, draft: Draft[LlmResponse]) -> LlmResponse:
+        """The response with only what the orbitals passed. Reasoning and media, unseen, go."""
+        response, self._turn.passed_text = draft.response, (False, draft.text)
+        if not self._is_enforced:
+            return response
+        parts = parts_of(response.content)
+        if draft.text == reply_text(response.content):
+            parts = [part for part in parts if is_words(part) or part.function_call]
+        else:
+            words = [types.Part(text=draft.text)] if draft.text else []
+            parts = words + [part for part in parts if part.function_call]
+            response = LlmResponse(**{name: getattr(response, name) for name in _TEXTLESS})
+        content = types.Content(role="model", parts=parts)
+        return response.model_copy(update={"content": content, "logprobs_result": None})
+
+
+class GuardedModel(BaseLlm):
+    """`inner`, for one model call of one turn."""
+
+    inner: BaseLlm
+    replies: Replies
+
+    def generate_content_async(
+        self, llm_request: LlmRequest, stream: bool = False
+    ) -> AsyncGenerator[LlmResponse, None]:
+        return self.replies.generate(self.inner, llm_request, stream)
+
+
+def _total(spent: list[_Usage]) -> _Usage | None:
+    if not spent:
+        return None
+    counts = {
+        name: sum(getattr(one, name) or 0 for one in spent)
+        for name, value in spent[-1]
+        if name.endswith("_count") and value is not None
+    }
+    return spent[-1].model_copy(update=counts)
+
+
+def injected(tool: Tool, tool_context: ToolContext) -> dict[str, Any]:
+    """The session's state by bare names, where the narrowest scope wins, and `tool_context`."""
+    state = tool_context.state.to_dict()
+    values: dict[str, Any] = {}
+    for scope in (State.APP_PREFIX, State.USER_PREFIX, "", State.TEMP_PREFIX):
+        values |= {key.removeprefix(scope): state[key] for key in state if key.startswith(scope)}
+    values["tool_context"] = tool_context
+    return injected_values([tool], values, how='state_delta={"temp:NAME": ...} to the run')
