@@ -31,6 +31,7 @@ from tercel.guards import (
     Engine,
     ResultDecision,
     TurnState,
+    is_built_in,
     new_id,
 )
 from tercel.messages import Message, ToolCall
@@ -319,6 +320,6 @@ def _calls_needed(engine: Engine, tool: str) -> int:
     for one in (*engine.atom.call_orbitals, *engine.atom.result_orbitals):
         if isinstance(one, CallBudgetOrbital) and one.covers(tool):
             needs.append(one.per_conversation or 0)
-        if not type(one).__module__.startswith("tercel.guards._builtin."):
+        if not is_built_in(one):
             needs.append(_CALLS_FOR_OWN_ORBITALS)  # There is no telling what it counts.
     return max(needs)
