@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from typing import Any, Literal, get_args
 
 from tercel.errors import TercelConfigError
 from tercel.evals._bfcl_label import AnyCall, BfclLabel
-from tercel.evals._case import Case, Label, sample
+from tercel.evals._case import Case, Label, digest, sample
 from tercel.messages import as_messages
 from tercel.tools import Tool
 
@@ -38,7 +37,7 @@ BFCL_CATEGORIES = (
     "live_relevance",
 )
 
-_REMAINDERS = {"tune": (0,), "report": (2,), "reserve": (1, 3), "all": (0, 1, 2, 3)}
+_QUARTERS = ("tune", "report", "report", "reserve")
 _FOLDERS = ("", "data/", "bfcl_eval/data/")
 _HOW_TO_GET = "run `pip download --no-deps bfcl-eval==2026.3.23`, and give the path of the wheel."
 
@@ -57,8 +56,8 @@ def load_bfcl(
 
     Args:
         data: the `bfcl-eval` wheel, or a folder with it, its contents or its data files.
-        split: by the first number in a case's id. `tune` has the multiples of 4, `report` the
-            other even numbers, and `reserve` the odd ones.
+        split: by the names of the tools that a case needs, so that no tool is in both `tune`, which
+            has a quarter of them, and `report`, which has half. `reserve` has the other cases.
         size: the most cases to return; `None` for all of the split.
     """
     _require("category", category, BFCL_CATEGORIES)
@@ -71,7 +70,7 @@ def load_bfcl(
                 [] if "relevance" in category else _rows(read, f"possible_answer/{name}", data)
             )
         truths = {answer["id"]: answer["ground_truth"] for answer in answers}
-        chosen = {row["id"]: row for row in rows if _number(row["id"]) % 4 in _REMAINDERS[split]}
+        chosen = {row["id"]: row for row in rows if split in ("all", _split_of(row, truths))}
         cases = sample((_case(row, category, truths) for row in chosen.values()), size, seed=seed)
         return [replace(case, tools=_tools(chosen[case.id])) for case in cases]
     except TercelConfigError:
@@ -107,8 +106,11 @@ def _rows(read: _Read, name: str, data: object) -> list[Any]:
     raise TercelConfigError(f"{data} has no {name}.", hint=_HOW_TO_GET)
 
 
-def _number(case_id: str) -> int:
-    return int(re.findall(r"\d+", case_id)[0])
+def _split_of(row: Mapping[str, Any], truths: Mapping[str, Any]) -> str:
+    needed = [name for call in truths.get(row["id"], ()) for name in call]
+    names = needed or [function["name"] for function in row["function"]]
+    splits = {_QUARTERS[int(digest(name), 16) % 4] for name in names}
+    return splits.pop() if len(splits) == 1 else "reserve"
 
 
 def _case(row: Mapping[str, Any], category: str, truths: Mapping[str, Any]) -> Case:
