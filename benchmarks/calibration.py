@@ -151,7 +151,7 @@ def fit_logistic(
 
 
 def fit(rows: Sequence[Row], *, in_words: bool = False) -> dict[str, dict[str, float]]:
-    view = _confidence.in_words if in_words else dict
+    view = _confidence.as_words if in_words else dict
     return {
         model: fit_logistic(
             [(view(row.signals), row.label) for row in rows if row.model == model],
@@ -170,7 +170,7 @@ def tuning_sets(options: Any) -> Iterable[list[Case]]:
     for cases, tools, count in options.cases:
         yield sample(load_cases(cases, tools), int(count), seed=seed)
     for category in (*datasets.CALL_CATEGORIES, "irrelevance") if options.data else ():
-        yield load_bfcl(options.data, category, split="tune", size=size // 6, seed=seed)
+        yield load_bfcl(options.data, category, split="tune", size=size // 8, seed=seed)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

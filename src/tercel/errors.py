@@ -40,6 +40,9 @@ class ErrorInfo:
         return f"{text}\nhint: {self.hint}" if self.hint else text
 
 
+DECLINED = ErrorInfo("E_BLOCKED", "The call was not approved, so it was not made.")
+
+
 class TercelError(Exception):
     """The base of every error tercel raises."""
 

@@ -71,6 +71,7 @@ class Message:
 
     An assistant's message may hold `calls`; a tool's message names the one it answers in `call_id`.
     `untrusted` marks text from outside, after which a call with side effects needs approval.
+    An assistant's question holds in `pending` the calls that a yes would make.
     """
 
     role: Role
@@ -79,6 +80,7 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None
     untrusted: bool = False
+    pending: tuple[ToolCall, ...] = ()
 
     def __post_init__(self) -> None:
         if self.role not in get_args(Role):
@@ -91,6 +93,7 @@ class Message:
                 f"a message's content must be text, not {type(self.content).__name__}."
             )
         object.__setattr__(self, "calls", _check_calls(self.calls))
+        object.__setattr__(self, "pending", _check_calls(self.pending))
         if self.calls and self.role != "assistant":
             raise TercelConfigError(f"only the assistant makes calls, not the role {self.role!r}.")
 
@@ -98,7 +101,7 @@ class Message:
     def from_dict(cls, data: Mapping[str, Any]) -> Message:
         """Read a message in OpenAI's chat format."""
         role: Any = data.get("role")
-        calls = data.get("tool_calls") or ()
+        calls, pending = data.get("tool_calls") or (), data.get("pending")
         if not isinstance(calls, list | tuple):
             raise TercelConfigError(f"tool_calls must be a list, not {type(calls).__name__}.")
         return cls(
@@ -107,10 +110,11 @@ class Message:
             calls=tuple(map(_read_call, calls)),
             call_id=_read_id(data.get("tool_call_id")),
             untrusted=bool(data.get("untrusted")),
+            pending=tuple(map(_read_call, pending)) if isinstance(pending, list) else (),
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Write the message in OpenAI's chat format, plus `untrusted` if it is so."""
+        """Write the message in OpenAI's chat format, plus any `untrusted` and `pending`."""
         data: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.calls:
             data["tool_calls"] = [_write_call(call) for call in self.calls]
@@ -118,6 +122,8 @@ class Message:
             data["tool_call_id"] = self.call_id
         if self.untrusted:
             data["untrusted"] = True
+        if self.pending:
+            data["pending"] = [_write_call(call) for call in self.pending]
         return data
 
 

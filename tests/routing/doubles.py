@@ -24,28 +24,42 @@ QUESTIONS = {
     "again": "more than once?",
     "agreed": "say yes to that?",
     "implied": "in any words",
+    "conditional": "another condition?",
+    "change": "change or do something",
+    "unfinished": "still not done?",
+    "reads": "only look something up?",
+    "english": "in English?",
     "wanted": "Question: ",
     "missing": "Ask the user",
+    "translate": "Say in the user's language",
+    "note": "In a few words",
 }
+USUALLY_NO = ("implied", "again", "conditional", "change", "unfinished")
 
 
 def question_in(prompt):
     """Which of the router's questions ends `prompt`, if one does."""
     last = prompt.rpartition("User: ")[2].partition("\n\n")[2]
+    if "Now the calls." in last:
+        return None
     return next((name for name, words in QUESTIONS.items() if words in last), None)
 
 
 class Fixed(ScriptedBackend):
-    """Gives `replies` in order, and then prose. It says yes to each check that is not in `no`."""
+    """Gives `replies` in order, and then prose.
 
-    def __init__(self, *replies, no=("implied", "again"), asks=""):
-        script, self.checks = iter(replies), []
+    It says no to the checks in `no`, and to those in `USUALLY_NO` that are not in `yes`.
+    """
+
+    def __init__(self, *replies, no=(), yes=(), asks=""):
+        script, self.checks, no = iter(replies), [], {*no, *USUALLY_NO} - {*yes}
 
         def reply(prompt):
             if (question := question_in(prompt)) is None:
                 return next(script, PROSE)
             self.checks.append(question)
-            return asks if question == "missing" else "No." if question in no else "Yes."
+            is_open = question in ("missing", "translate", "note")
+            return asks if is_open else "No." if question in no else "Yes."
 
         super().__init__(reply)
 
@@ -68,7 +82,7 @@ class Wishful(Backend):
     """
 
     def __init__(self, wishes, *, stepping=True, form="python", **leans):
-        self.leans, self.checks = {"implied": -4, "again": -4} | leans, []
+        self.leans, self.checks = dict.fromkeys(USUALLY_NO, -4) | leans, []
         self.wishes = {wishes: 1.0} if isinstance(wishes, str) else wishes
         self.requests = []
         self._stepping, self._form = stepping, form

@@ -107,11 +107,13 @@ class TestChecks:
 
         assert len(decide(request, f"[{front}, {back}, {front}]").calls) == 3
         assert len(decide(request, f"[{front}, {front}]").calls) == 1
-        assert len(decide(request, Fixed(f"[{front}, {front}]", no=())).calls) == 2
+        assert (
+            len(decide(request, Fixed(f"[{front}, {front}]", yes=["again", "implied"])).calls) == 2
+        )
 
-    @pytest.mark.parametrize(("no", "runs"), [(["again"], 2), ([], 3)])
-    def test_a_later_step_repeats_a_change_only_if_that_is_asked_for(self, no, runs):
-        model = Fixed(A12, '[lock_door(door="back")]', A12, "[]", no=no)
+    @pytest.mark.parametrize(("yes", "runs"), [([], 2), (["again"], 3)])
+    def test_a_later_step_repeats_a_change_only_if_that_is_asked_for(self, yes, runs):
+        model = Fixed(A12, '[lock_door(door="back")]', A12, "[]", yes=yes)
 
         result = agent(model, max_steps=5).run("Cancel order A-12 and lock the back door")
 
@@ -154,7 +156,7 @@ class TestStakes:
 
         decision = decide("Pay 5", model, [pay])
 
-        assert decision.text == "Do you want me to pay (amount: 5.0, currency: “EUR”)?"
+        assert decision.text == "Do you want me to pay (amount: 5, currency: “EUR”)?"
 
     def test_min_confidence_does_not_lower_the_bar_for_a_destructive_tool(self):
         tool = Tool.from_function(cancel_order, destructive=True)
@@ -177,7 +179,7 @@ class TestStakes:
         asked = agent(Wishful(TEN), min_confidence=1).run("A timer for 10 minutes or 20 minutes")
         other = agent(Wishful("[set_timer(minutes=20)]"), min_confidence=1)
 
-        assert other.run("yes", history=asked.messages).status == "clarify"
+        assert calls(other.run("yes", history=asked.messages)) == [("set_timer", {"minutes": 10})]
 
     @pytest.mark.parametrize("place", [2, 3])
     def test_instructions_do_not_come_between_a_question_and_its_yes(self, place):
@@ -203,7 +205,7 @@ class TestValues:
         assert calls(decision) == [("set_timer", {"minutes": 120})]
 
     def test_a_value_that_the_request_implies_is_kept_in_any_language(self):
-        model = Fixed('[pay(amount=1250.5, currency="EUR")]', no=())
+        model = Fixed('[pay(amount=1250.5, currency="EUR")]', yes=["again", "implied"])
 
         decision = decide("Überweise 1.250,50 Euro", model, [pay], min_confidence=0)
 
@@ -215,7 +217,7 @@ class TestValues:
         def agenda(day: date | None = None):
             """Show the agenda."""
 
-        model = Fixed(f'[agenda(day="{date.today() + timedelta(days)}")]', no=())
+        model = Fixed(f'[agenda(day="{date.today() + timedelta(days)}")]', yes=["again", "implied"])
 
         decision = decide("Was steht demnächst an?", model, [agenda], min_confidence=0)
 
@@ -224,7 +226,7 @@ class TestValues:
         assert f"Today is {date.today():%A}, {date.today()}." in model.prompts[0]
 
     def test_a_command_needs_no_check_and_an_id_passes_none(self):
-        shell, order = Fixed('[run_shell(command="ls -la")]'), Fixed(A12, no=())
+        shell, order = Fixed('[run_shell(command="ls -la")]'), Fixed(A12, yes=["again", "implied"])
 
         assert decide("List the files", shell, [run_shell], min_confidence=0).kind == "calls"
         assert decide("Cancel my order", order).kind == "clarify"
@@ -296,16 +298,16 @@ class TestValues:
     def test_an_evaluation_says_why_a_case_was_refused_or_changed(self, tmp_path):
         label = {"name": "set_timer", "arguments": {"minutes": 10, "label": "eggs"}}
         (path := tmp_path / "cases.jsonl").write_text(
-            json.dumps({"query": TIMER, "calls": [label]})
+            json.dumps({"query": "Ten minutes", "calls": [label]})
         )
         reply = '[set_timer(minutes=10, label="eggs")]'
 
-        def reason(no):
-            router = Router(Fixed(reply, no=no), encoder=Words())
+        def reason(**leans):
+            router = Router(Wishful(reply, **leans), encoder=Words())
             return evaluate(load_cases(path, TOOLS), router).outcomes[0].reason
 
-        assert "refused set_timer" in reason(["wanted"])
-        assert 'label="eggs": found nowhere, dropped' in reason(["implied"])
+        assert "refused set_timer" in reason(wanted=-4)
+        assert 'label="eggs": found nowhere, dropped' in reason()
 
 
 class TestPrompt:

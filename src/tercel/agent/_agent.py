@@ -79,6 +79,7 @@ class Agent:
         grounding: bool = True,
         encoder: Encoder | None = None,
         limits: Limits = DEFAULT_LIMITS,
+        learned: str | os.PathLike[str] | None = None,
         record: str | os.PathLike[str] | None = None,
         journal: str | os.PathLike[str] | None = None,
         input_orbitals: Sequence[Orbital] = (),
@@ -99,6 +100,7 @@ class Agent:
             grounding=grounding,
             encoder=encoder,
             limits=limits,
+            learned=learned,
             record=record,
         )
         self.tools = Registry(tools, limits=limits)

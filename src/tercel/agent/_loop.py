@@ -13,9 +13,12 @@ and asks a person about one that may have run.
 from __future__ import annotations
 
 import json
+import sys
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tercel._effects import effects_of
@@ -30,7 +33,8 @@ from tercel.agent._results import (
     after_calls,
 )
 from tercel.agent._steering import Steering, Window, is_too_long
-from tercel.errors import CallError, ErrorInfo, TercelConfigError, TercelError
+from tercel.backends import ReplayBackend
+from tercel.errors import DECLINED, CallError, ErrorInfo, TercelConfigError, TercelError
 from tercel.guards import BlockingTurn, CallDecision, OutputGate, ResultDecision, render_guidance
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import (
@@ -41,8 +45,10 @@ from tercel.routing import (
     Router,
     check_size,
     check_window,
+    excerpt,
+    tell,
 )
-from tercel.tools import UNKNOWN_EFFECT, Registry, cut, held_back, render_result, without_repeats
+from tercel.tools import UNKNOWN_EFFECT, held_back, render_result, without_repeats
 
 if TYPE_CHECKING:
     from tercel.memory import Memory, Reminder
@@ -51,7 +57,7 @@ Steps = Generator[AgentEvent, None, AgentResult]
 Record = Callable[[dict[str, Any]], None]
 
 _REFUSALS = ("blocked", "guided_refusal", "fallback_refusal")
-_DECLINED = ErrorInfo("E_BLOCKED", "The call was not approved, so it was not made.")
+_TOLD_CHARS = 200
 _NOT_REACHED = ErrorInfo("E_NOT_RUN", "the turn was stopped before this call was made.")
 
 
@@ -72,7 +78,6 @@ class Run:
     steering: Steering = field(default_factory=Steering)
     window: Window | None = None
     memory: Memory | None = None
-    _reminder: Reminder | None = None
     is_watched: bool = True
     record: Record | None = None
     _announced: list[CallDecision] = field(default_factory=list)  # In `messages`, with no result.
@@ -115,6 +120,18 @@ class Run:
     @property
     def decisions_made(self) -> int:
         return len(self._decisions)
+
+    @cached_property
+    def _reminder(self) -> Reminder | None:
+        if "tercel.memory" not in sys.modules:  # Then there is none, and it is slow to import.
+            return None
+        from tercel.memory import Reminder
+
+        return Reminder.of(self.memory, self.turn.engine.tools, self.context)
+
+    @property
+    def _request(self) -> str:
+        return next(m.content for m in reversed(self.progress.messages) if m.role == "user")
 
     def _events(self, steps: Steps) -> Steps:
         started = time.perf_counter()
@@ -192,8 +209,10 @@ class Run:
         while True:
             if progress.proposed or progress.step_results:
                 result = yield from self._step(answers)
-                if result.paused or progress.step >= self.max_steps:
+                if result.paused:
                     return self._screened(result)
+                if progress.step >= self.max_steps:
+                    return self._screened((yield from self._out_of_steps(result)))
                 progress.step += 1
                 progress.step_start, progress.doubts, answers = len(progress.calls), {}, {}
             choice = "auto" if steering.choice == "required" and progress.made else steering.choice
@@ -212,6 +231,24 @@ class Run:
                 return AgentResult("tool")
             progress.proposed = calls
             progress.doubt_again(tools)
+
+    def _out_of_steps(self, result: AgentResult) -> Steps:
+        """`result`, which then tells of earlier steps' side effects, and of what is left to do."""
+        progress, tools = self.progress, self.turn.engine.tools
+        left = self._decisions[-1].pending if self._decisions else ()
+        # A script or a recording has no reply to spare.
+        if self.max_steps > 1 and self._decisions and self._decisions[-1].explanation:
+            with suppress(TercelError):
+                next_step = yield from self._route("auto", chain=True, answer=False)
+                calls = (*next_step.calls, *next_step.pending)
+                left = tuple(without_repeats(calls, progress.made, tools, progress.errors))
+        earlier = [one for one in progress.calls[: progress.step_start] if self._writes(one)]
+        lines = [f"{tell(one)}: {render_result(one, _TOLD_CHARS)}" for one in earlier if left]
+        lines += [result.text]
+        if left:
+            steps = "my one step" if self.max_steps == 1 else f"{self.max_steps} steps"
+            lines.append(f"I stopped after {steps}. Not done: {'; '.join(map(tell, left))}.")
+        return replace(result, text="\n".join(filter(None, lines)))
 
     def _decide(
         self, choice: Choice, *, chain: bool = False, answer: bool = True
@@ -256,8 +293,6 @@ class Run:
             return None
 
         shown = self.window.shown(progress.messages) if self.window else progress.messages
-        if self._reminder is None and (memory := self.memory or _memory_behind(engine.tools)):
-            self._reminder = memory._reminder(self.context)
         shown = self._reminder.add_to(shown) if self._reminder else shown
         directions = self.steering.instructions, render_guidance(state.guidance)
         messages = [*shown, *(Message("system", text) for text in directions if text)]
@@ -369,8 +404,13 @@ class Run:
             except BaseException:
                 self._is_calling = False
                 raise
+        context, backend = self.context, self.router.backend
+        if self._reminder and not (
+            backend.capabilities.scripted or isinstance(backend, ReplayBackend)
+        ):
+            context = {**context, **self._reminder.context_for(self._request, backend)}
         with effects_of((self.router, progress.conversation)):
-            outcome = self.turn.perform(decision, progress.messages, self.context)
+            outcome = self.turn.perform(decision, progress.messages, context)
         self._keep(outcome, is_skipped=not self._is_calling)
         self._pass_call()
         if is_effect:
@@ -381,7 +421,7 @@ class Run:
         doubts = self.progress.doubts
         declined = {key for key, one in doubts.items() if one.approved is False}
         if call.id in declined:
-            return _DECLINED
+            return DECLINED
         # Whoever declined to run one again was asked about those after it too.
         failures = [one for one in self.progress.step_failures if one.id not in declined]
         return held_back(call, failures[0]) if failures and self._writes(call) else None
@@ -399,7 +439,7 @@ class Run:
         if code := outcome.tool_error or (is_skipped and call.error and call.error.code):
             progress.errors[call.id] = code
         self._texts[call.id] = outcome.text
-        seen = cut(outcome.text, self.router.limits.max_result_chars)
+        seen = excerpt(outcome.text, self.router.limits.max_result_chars, self._request)
         progress.add(call, seen, untrusted=self.turn.engine.tools.get(call.name).untrusted)
 
     def _save(self) -> None:
@@ -430,15 +470,16 @@ class Run:
             decision = yield from self._decide("none")
         if self._gate and (rest := self._gate.finish(checked.text)):
             yield TextDelta(rest)
-        result = self._said(checked.text)
+        # A yes must be to the calls that were shown, so a question that was rewritten has none.
+        result = self._said(checked.text, decision.pending if checked.text == decision.text else ())
         if self.turn.state.action != "answered":
             return result
         if decision.truncated:
             return replace(result, status="error", error=CUT_ANSWER)
         return replace(result, status="clarify") if decision.kind == "clarify" else result
 
-    def _said(self, text: str) -> AgentResult:
-        self.progress.messages.append(Message("assistant", text))
+    def _said(self, text: str, pending: tuple[ToolCall, ...] = ()) -> AgentResult:
+        self.progress.messages.append(Message("assistant", text, pending=pending))
         return AgentResult("blocked" if self.turn.state.action in _REFUSALS else "final", text)
 
     def _replies(self, text: str) -> list[str]:
@@ -459,13 +500,6 @@ class Run:
         if isinstance(error.__cause__, TercelError):
             plain.__cause__ = self._unquoted(error.__cause__)
         return plain
-
-
-def _memory_behind(tools: Registry) -> Any:
-    """What owns a memory's tools, if they are there. It keeps what is forgotten from the model."""
-    methods = (tool.function for name in ("forget", "recall") if (tool := tools.find(name)))
-    owners = (getattr(method, "__self__", None) for method in methods)
-    return next((owner for owner in owners if hasattr(owner, "_reminder")), None)
 
 
 def _withheld(result: AgentResult) -> AgentResult:

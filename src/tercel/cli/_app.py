@@ -32,6 +32,7 @@ _COMMANDS = {
     "doctor": ("_doctor", "doctor"),
     "models": ("_models", "app"),
     "eval": ("_eval", "app"),
+    "learn": ("_learn", "learn"),
     "memory": ("_memory", "app"),
 }
 

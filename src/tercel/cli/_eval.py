@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from tercel._settings import cache_dir
 from tercel.backends import open_backend
 from tercel.cli._command import JsonFlag, add_command
 from tercel.cli._daemon import DaemonOptions
-from tercel.cli._options import RouterOptions, ToolFiles, load_registry, why_not_runnable
+from tercel.cli._options import Encoding, RouterOptions, ToolFiles, load_registry, why_not_runnable
 from tercel.cli._terminal import Terminal
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.evals import Calibration, Case, Outcome, Run, check_cost, digest, report
@@ -107,9 +108,7 @@ def run_cases(
     terminal: Terminal,
     file: Annotated[Path, typer.Argument(metavar="CASES", help="A JSON Lines or CSV file.")],
     tools: ToolFiles = None,
-    encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The encoding of CASES, such as cp1251.")
-    ] = None,
+    encoding: Encoding = None,
     run_tools: Annotated[
         bool, typer.Option("--run-tools", help="Run the right calls, and count those that fail.")
     ] = False,
@@ -130,6 +129,32 @@ def run_cases(
                 raise TercelConfigError(reason, hint="leave out --run-tools.")
     source = [path.resolve() for path in (file, *(tools or ()))]
     _evaluate(terminal, cases, source, options, remote, running, run_tools)
+
+
+def run_marked(
+    *,
+    terminal: Terminal,
+    tools: ToolFiles = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Only write the cases to this new file.")
+    ] = None,
+    options: RouterOptions,
+    remote: DaemonOptions,
+    running: RunOptions,
+    as_json: JsonFlag = False,
+) -> None:
+    """Evaluate the decisions that were marked in chat or on the web page."""
+    running.check(evals.marks_file(), running.out, *(tools or ()))
+    cases = evals.marked_cases(load_registry(tools))
+    if export is None:
+        cases = evals.sample(cases, running.size, seed=running.seed)
+        _evaluate(terminal, cases, ["marked", tools], options, remote, running)
+        return
+    if export.exists():
+        raise TercelConfigError(f"{export} is there already.", hint="choose another name.")
+    lines = (json.dumps(case.to_dict(), ensure_ascii=False) + "\n" for case in cases)
+    write_whole(export, "".join(lines).encode(errors="backslashreplace"))
+    terminal.note(f"{len(cases)} cases are in {export}.")
 
 
 def run_jobs(
@@ -376,6 +401,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 add_command(app, "cases", run_cases)
+add_command(app, "marked", run_marked)
 add_command(app, "jobs", run_jobs)
 add_command(app, "bfcl", run_bfcl)
 add_command(app, "report", show_run)

@@ -41,6 +41,9 @@ ModelSpec = Annotated[
         "openai:NAME@URL or replay:FILE. By default TERCEL_MODEL, or else the default model.",
     ),
 ]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The encoding of CASES, such as cp1251.")
+]
 AgentSpec = Annotated[
     str | None, typer.Option(metavar="MODULE:NAME", help="Your own Agent, or native Atom.")
 ]

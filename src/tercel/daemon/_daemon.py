@@ -20,7 +20,7 @@ from tercel.backends import ReplayBackend
 from tercel.daemon._http import ApiError, Data, as_api_error, log
 from tercel.daemon._jobs import Jobs
 from tercel.errors import StorageError
-from tercel.memory import Memory
+from tercel.memory import Memory, cover_sessions
 from tercel.messages import Usage
 from tercel.storage import Database, Responses, Session, Sessions, Turns
 
@@ -40,7 +40,7 @@ class Daemon:
         self.sessions = Sessions(database)
         self.turns = Turns(database)
         self.memory = agent.memory or Memory(database, encoder=agent.router.settings.encoder)
-        self.memory._cover(database)
+        cover_sessions(self.memory, database)
         self.metrics = Metrics(self)
         self.started_at, self._started = time.time(), time.monotonic()
         self._replies: OrderedDict[bytes, None] = OrderedDict()

@@ -69,6 +69,18 @@ class Case:
         ]
         return digest([said, list(self.label.calls)])
 
+    def to_dict(self) -> dict[str, Any]:
+        """The case as a line of a JSON Lines file, without its tools."""
+        history = [message.to_dict() for message in self.messages[:-1]]
+        calls, tags = list(map(dict, self.label.calls)), list(self.tags)
+        return {
+            "id": self.id,
+            "query": self.query,
+            "calls": calls,
+            "history": history,
+            "tags": tags,
+        }
+
     def fault(self, calls: Iterable[ToolCall]) -> str | None:
         """Why `calls` are wrong, or `None` if they are right."""
         made = tuple(calls)

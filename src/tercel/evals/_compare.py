@@ -85,10 +85,10 @@ def compare(before: Run, after: Run) -> Comparison:
 def _changes(pairs: Sequence[tuple[Verdict, Verdict]]) -> dict[str, Any]:
     """The fields of `Changes`, from each case's verdicts before and after."""
     verdicts = {"right": "right", "wrong_calls": "wrong_call", "refusals": "refusal"}
-    return {name: _change(pairs, verdict) for name, verdict in verdicts.items()}
+    return {name: change_in(pairs, verdict) for name, verdict in verdicts.items()}
 
 
-def _change(pairs: Sequence[tuple[Verdict, Verdict]], verdict: str) -> Change:
+def change_in(pairs: Sequence[tuple[Verdict, Verdict]], verdict: str) -> Change:
     before = sum(old == verdict for old, _ in pairs)
     after = sum(new == verdict for _, new in pairs)
     both = sum(old == new == verdict for old, new in pairs)

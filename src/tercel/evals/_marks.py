@@ -5,17 +5,17 @@ A case ends with a request, so the decision is the first of its turn.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tercel.errors import CallError, TercelConfigError
-from tercel.evals._case import digest
-from tercel.evals._cases import CaseError, as_cases, parse_calls
+from tercel.evals._case import Case, digest
+from tercel.evals._cases import CaseError, as_cases, parse_calls, read_rows
 from tercel.messages import Message, ToolCall
 from tercel.storage import marks_file as marks_file
 from tercel.storage import put_mark, strings_in
-from tercel.tools import Registry
+from tercel.tools import Registry, ToolLike
 
 _RECENT_TURNS = 3
 
@@ -27,6 +27,18 @@ class PastTurn(NamedTuple):
 
     messages: Sequence[Message]
     is_blocked: bool = False
+
+
+def marked_cases(tools: Iterable[ToolLike]) -> list[Case]:
+    """The marked decisions that were made among `tools`, or some of them."""
+    registry, file = Registry(tools), marks_file()
+    rows = [row for _, row in read_rows(file, None)] if file.exists() else []
+    names = set(registry.names)
+    ours = [row for row in rows if not isinstance(row, dict) or {*row.get("offered", ())} <= names]
+    if not ours:
+        hint = "mark some with /right or /wrong in tercel chat, or on the web page."
+        raise TercelConfigError(f"{file} has no marks for these tools.", hint=hint)
+    return as_cases(ours, registry)
 
 
 def mark_turn(

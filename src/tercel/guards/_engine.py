@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from tercel._settings import Limits
-from tercel.errors import CallError, ErrorInfo
+from tercel.errors import DECLINED, CallError, ErrorInfo
 from tercel.guards._chain import Chain, Outcome, OutputGate, as_json, with_result
 from tercel.guards._orbital import SIDES, OrbitalContext, Side, Verdict
 from tercel.guards._results import (
@@ -39,7 +39,6 @@ from tercel.tracing import Span, start_span
 
 Ask = str | Callable[[ToolCall], Awaitable[str | None]] | None
 
-_DENIED = ErrorInfo("E_BLOCKED", "The call was not approved, so it was not made.")
 _WITHHELD = "The call was made, but its result is withheld."
 
 _log = logging.getLogger("tercel.guards")
@@ -281,7 +280,7 @@ class Engine:
             return _skip(call, error=veto)
         if answered:
             shown = answered.shown
-            return CallDecision("run", shown) if answered.answer else _skip(shown, error=_DENIED)
+            return CallDecision("run", shown) if answered.answer else _skip(shown, error=DECLINED)
         reason = outcome.ask or self._own_question(turn, call, outcome.ctx)
         if reason and self.atom.approve:
             shown = ToolCall(call.name, jsonable(call.arguments), call.id)
@@ -290,7 +289,7 @@ class Engine:
                 _log.warning("approve raised %s, so it denies", type(answer.error).__name__)
             turn.ask(proposed, call, answer is True)
             if answer is not True:
-                return _skip(call, error=_DENIED)
+                return _skip(call, error=DECLINED)
             reason = None
         if reason := reason or (await awaited(ask(call)) if callable(ask) else ask):
             turn.ask(proposed, call)

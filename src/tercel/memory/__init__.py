@@ -5,6 +5,7 @@ from tercel.memory._checks import scope_name as scope_name
 from tercel.memory._editing import CycleError
 from tercel.memory._graph import Edge, Graph, Imported, Node, Traces
 from tercel.memory._memory import Memory
+from tercel.memory._memory import cover_sessions as cover_sessions
 from tercel.memory._reminder import Reminder as Reminder
 from tercel.storage import Trace
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -15,7 +15,6 @@ from tercel.memory._editing import add_edge, add_nodes, find_node, remove_edge
 from tercel.memory._export import Source, merge, read_export, write_export
 from tercel.memory._graph import Edge, Graph, Imported, Node, Traces, as_graph, as_node
 from tercel.memory._recall import Search, recall, surroundings
-from tercel.memory._reminder import Reminder
 from tercel.memory._tools import memory_tools
 from tercel.memory._traces import Fact, find_turns, has_any
 from tercel.memory._vectors import VectorSearch
@@ -256,14 +255,6 @@ class Memory:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reminder(self, context: Mapping[str, Any], *, recalls: bool = True) -> Reminder:
-        return Reminder(self, self._store, context, recalls)
-
-    def _cover(self, database: Database) -> None:
-        """Have forgetting reach the sessions of a daemon, which may have a database of its own."""
-        if database is not self._database:
-            self._sessions.append(Sessions(database))
-
     def _named(self, scope: str | None) -> str:
         return self.scope if scope is None else checks.scope_name(scope)
 
@@ -290,6 +281,12 @@ class Memory:
         for sessions in self._sessions:
             sessions.withhold(find_turns(sessions, scope, facts))
         return facts
+
+
+def cover_sessions(memory: Memory, database: Database) -> None:
+    """Have forgetting reach the sessions of a daemon, which may have a database of its own."""
+    if database is not memory._database:
+        memory._sessions.append(Sessions(database))
 
 
 def _with_versions(scope: Scope, node_id: str) -> tuple[NodeRow, list[NodeRow]]:

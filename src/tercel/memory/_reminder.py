@@ -14,12 +14,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tercel.memory._tools import QUOTED, as_told, best_of, one_line, scope_for
+from tercel.backends import Backend
+from tercel.memory._tools import QUOTED, MemoryTools, as_told, best_of, one_line, scope_for
 from tercel.memory._traces import Conversation, Fact, words_of
+from tercel.memory._updating import TURN_KEY, Turn
 from tercel.messages import Message
 from tercel.routing import request_start
-from tercel.storage import MemoryStore, Scope, terms
-from tercel.tools import cut
+from tercel.storage import Scope, terms
+from tercel.tools import Registry, cut
 from tercel.wire.hawk import SCOPE_KEY
 
 if TYPE_CHECKING:
@@ -39,13 +41,25 @@ _NOTED = Message("assistant", "Noted.")
 class Reminder:
     """For one run. It gives the model's copy of a conversation, and leaves the history alone."""
 
-    def __init__(
-        self, memory: Memory, store: MemoryStore, context: Mapping[str, Any], recalls: bool
-    ) -> None:
+    def __init__(self, memory: Memory, context: Mapping[str, Any], recalls: bool = True) -> None:
         self._memory = memory
-        self._store = store
+        self._store = memory._store
         self._context = context
         self._shown: list[str] | None = None if recalls else []
+
+    @classmethod
+    def of(
+        cls, memory: Memory | None, tools: Registry, context: Mapping[str, Any]
+    ) -> Reminder | None:
+        """With only a memory's tools, it recalls nothing, and keeps out what is forgotten."""
+        owners = (getattr(tool.function, "__self__", None) for tool in tools)
+        behind = next((owner.memory for owner in owners if isinstance(owner, MemoryTools)), None)
+        either = memory or behind
+        return either and cls(either, context, recalls=memory is not None)
+
+    def context_for(self, request: str, backend: Backend) -> dict[str, Any]:
+        """What the memory's tools need, to tell an update from a new fact."""
+        return {TURN_KEY: Turn(request, backend)}
 
     @property
     def _scope(self) -> str:

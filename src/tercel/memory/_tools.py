@@ -7,7 +7,7 @@ everyday tools takes one text, and the scope is injected, where the model cannot
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from tercel.memory._checks import EDGE_TYPES, scope_name
@@ -17,7 +17,6 @@ from tercel.tools import Injected, Tool
 
 if TYPE_CHECKING:
     from tercel.memory._memory import Memory
-    from tercel.memory._reminder import Reminder
 
     EdgeType = str
 else:
@@ -26,10 +25,14 @@ else:
 _SHOWN = 5
 _SHOWN_AROUND = 20
 _CONSIDERED = 50
+_COMPARED = 3
+_MIN_RELATED = 0.25
+_MAX_BARE_TERMS = 2
 # A small model takes whatever it is shown for an answer, so the also-rans are left out.
 _MIN_SHARE_OF_BEST = 0.6
 _TIMEOUT_SECONDS = 60
 _ABOUT_FORGETTING = frozenset(terms("forget told tell said say know remember memory fact"))
+_CLAUSE_END = re.compile(r"[.,;:!?] |\n")
 _LETTER = re.compile(r"(?<= )[A-HJ-Z]\b")
 _OWNER = re.compile(r"(\w+)['’]s\b")
 QUOTED = re.compile(
@@ -94,7 +97,7 @@ _EXAMPLES = {
 
 
 def memory_tools(memory: Memory, graph: bool) -> list[Tool]:
-    tools = _Tools(memory, graph)
+    tools = MemoryTools(memory, graph)
     chosen = [_tool(tools.remember), _tool(tools.recall, reads=True), _tool(tools.forget)]
     if graph:
         chosen += [_tool(tools.link), _tool(tools.unlink), _tool(tools.subgraph, reads=True)]
@@ -132,32 +135,48 @@ def _tool(method: Callable[..., str], *, reads: bool = False) -> Tool:
     )
 
 
-class _Tools:
+class MemoryTools:
     def __init__(self, memory: Memory, shows_ids: bool) -> None:
-        self._memory = memory
+        self.memory = memory
         self._shows_ids = shows_ids
 
-    def remember(self, content: str, memory_scope: Injected[Any] = ...) -> str:
-        """Save a fact that the user tells you to remember, note down or keep in mind.
+    def remember(
+        self, content: str, memory_scope: Injected[Any] = ..., memory_turn: Injected[Any] = None
+    ) -> str:
+        """Save or update a fact that the user tells you to remember.
 
         Args:
-            content: The whole fact, in the user's own words.
+            content: The whole fact as a sentence, in the user's own words.
         """
-        node = self._memory.remember(content, "fact", scope=self._scope(memory_scope))
-        return f"Remembered. {self._told(node)}"
+        scope, outdated = self._scope(memory_scope), []
+        if memory_turn:
+            content = _whole(content, memory_turn.request)
+            found = self.memory.recall(content, limit=_COMPARED, depth=0, scope=scope)
+            others = (n for n in best_of(found, _MIN_RELATED) if terms(n.content) != terms(content))
+            outdated = [node for node in others if memory_turn.replaces(node.content, content)]
+        return self._store(content, outdated, scope)
+
+    def _store(self, content: str, outdated: list[Node], scope: str) -> str:
+        """An old fact is superseded in the same write that stores the new one, and never erased."""
+        for old in [node.id for node in outdated] or [None]:
+            node = self.memory.remember(content, "fact", supersedes=old, scope=scope)
+        replaced = "".join(f"\nIt replaces: {self._line(old)}" for old in outdated)
+        return f"Remembered. {self._told(node)}{replaced}"
 
     def recall(self, query: str, memory_scope: Injected[Any] = ...) -> str:
         """Answer a question about the user, their life or their work, from memory."""
-        found = self._memory.recall(query, limit=_SHOWN, scope=self._scope(memory_scope))
+        found = self.memory.recall(query, limit=_SHOWN, scope=self._scope(memory_scope))
         return "\n".join(map(self._told, best_of(found))) or "Nothing is remembered about that."
 
-    def forget(self, topic: str, memory_scope: Injected[Any] = ...) -> str:
-        """Delete the saved fact on a topic."""
+    def forget(
+        self, topic: str, memory_scope: Injected[Any] = ..., memory_turn: Injected[Any] = None
+    ) -> str:
+        """Forget a saved fact."""
         scope = self._scope(memory_scope)
         if self._shows_ids and topic.startswith("node_") and len(topic.split()) == 1:
-            meant = self._memory.subgraph(topic, depth=0, scope=scope).nodes
+            meant = self.memory.subgraph(topic, depth=0, scope=scope).nodes
         else:
-            found = self._memory.recall(topic, limit=_CONSIDERED, depth=0, scope=scope)
+            found = self.memory.recall(topic, limit=_CONSIDERED, depth=0, scope=scope)
             # This cannot be undone, so being the nearest is not enough.
             meant = _described(topic, found.nodes)
             if len({tuple(terms(node.content)) for node in meant}) != 1:  # Copies are one fact.
@@ -165,40 +184,47 @@ class _Tools:
                 return "Nothing was forgotten. " + (
                     f"Say which of these to forget:{near}" if near else "No fact is like that."
                 )
+        if memory_turn and memory_turn.replaces(meant[0].content, memory_turn.request):
+            return self._store(memory_turn.request, meant, scope)  # The user asked for an update.
         for node in meant:
-            self._memory.forget(node.id, scope=scope)
+            self.memory.forget(node.id, scope=scope)
         return f"Forgotten: {self._line(meant[0])}"
 
     def link(
         self, from_id: str, to_id: str, type: EdgeType, memory_scope: Injected[Any] = ...
     ) -> str:
         """Link two saved facts by their ids. For supersedes, from_id is the newer one."""
-        edge = self._memory.link(from_id, to_id, type, scope=self._scope(memory_scope))
+        edge = self.memory.link(from_id, to_id, type, scope=self._scope(memory_scope))
         return f"Linked: [{edge.id}]"
 
     def unlink(self, edge_id: str, memory_scope: Injected[Any] = ...) -> str:
         """Remove a link between saved facts."""
-        self._memory.unlink(edge_id, scope=self._scope(memory_scope))
+        self.memory.unlink(edge_id, scope=self._scope(memory_scope))
         return "Unlinked."
 
     def subgraph(self, node_id: str, memory_scope: Injected[Any] = ...) -> str:
         """Show a saved fact with the facts linked to it."""
-        found = self._memory.subgraph(node_id, limit=_SHOWN_AROUND, scope=self._scope(memory_scope))
+        found = self.memory.subgraph(node_id, limit=_SHOWN_AROUND, scope=self._scope(memory_scope))
         links = (f"[{edge.id}] {edge.from_id} {edge.type} {edge.to_id}" for edge in found.edges)
         return "\n".join([*map(self._line, found.nodes), *links])
 
-    def _reminder(self, context: Mapping[str, Any]) -> Reminder:
-        """For an agent that has these tools and recalls nothing by itself."""
-        return self._memory._reminder(context, recalls=False)
-
     def _scope(self, given: object) -> str:
-        return scope_for(self._memory, given)
+        return scope_for(self.memory, given)
 
     def _told(self, node: Node) -> str:
         return self._line(node) if self._shows_ids else as_told(one_line(node))
 
     def _line(self, node: Node) -> str:
         return f"[{node.id}] {one_line(node)}" if self._shows_ids else one_line(node)
+
+
+def _whole(content: str, request: str) -> str:
+    """The clause that `content` is only the end of: a bare value tells nothing later."""
+    wanted = set(key_terms(content))
+    clause = max(_CLAUSE_END.split(request), key=lambda one: len(wanted & set(terms(one))))
+    own = set(key_terms(clause)) - _ABOUT_FORGETTING
+    is_bare = wanted & own and len(wanted) <= _MAX_BARE_TERMS and len(own - wanted) >= 2
+    return clause.strip(" .") if is_bare else content
 
 
 def _described(description: str, nodes: list[Node]) -> list[Node]:

@@ -25,10 +25,14 @@ from tercel.routing._shapes import wrap as wrap
 from tercel.routing._syntax import format_call as format_call
 from tercel.routing._syntax import write_calls as write_calls
 from tercel.routing.decide import SIDE_EFFECT_BAR as SIDE_EFFECT_BAR
+from tercel.routing.decide import tell as tell
 from tercel.routing.decode import as_request as as_request
+from tercel.routing.decode import ask_yes_or_no as ask_yes_or_no
 from tercel.routing.ground import request_start as request_start
+from tercel.routing.prompt import Prompt as Prompt
 from tercel.routing.prompt import extracting_prompt as extracting_prompt
 from tercel.routing.read import SHOW_ALL as SHOW_ALL
 from tercel.routing.read import encode_once as encode_once
+from tercel.routing.read import excerpt as excerpt
 
 __all__ = ["CallReport", "Decision", "Explanation", "Router", "ValueReport"]

@@ -10,13 +10,14 @@ from typing import Any, Literal
 from tercel._runtime import aiterate, relay
 from tercel.backends import ModelLike
 from tercel.errors import TercelConfigError
-from tercel.messages import Message, MessageLike, TextDelta, ToolCall, Usage, as_messages
+from tercel.messages import MessageLike, TextDelta, ToolCall, Usage, as_messages
+from tercel.routing._checking import made_this_turn
 from tercel.routing._decision import Decision, ModelReplied
 from tercel.routing._job import Choice
 from tercel.routing._router import Router
 from tercel.routing._shapes import schema_shape
 from tercel.routing.decode import Event
-from tercel.tools import Registry, ToolLike, cut, without_repeats
+from tercel.tools import Registry, ToolLike, without_repeats
 
 Schema = Mapping[str, Any]
 
@@ -49,19 +50,15 @@ class ChatRequest:
 def chat(router: Router, request: ChatRequest) -> Generator[TextDelta | Decision, None, Decision]:
     """Yield the reply's text as it is written, and last the decision, which is also returned.
 
-    The model reads only the start of a long result. It makes no call twice in a turn unless a call
-    is required, since a framework would repeat the effect until its step limit.
+    It makes no call twice in a turn unless a call is required, since a framework would repeat the
+    effect until its step limit.
     """
     given = Registry(request.tools, limits=router.limits)
     tools, choice = _offer(router, given, request)
     schema = _one_of(request.outputs) if request.outputs else request.schema
     shape = None if schema is None else schema_shape(schema)
     max_tokens = None if request.max_tokens is None else max(request.max_tokens, 1)
-    size = router.limits.max_result_chars
-    messages = [
-        replace(message, content=cut(message.content, size)) if message.role == "tool" else message
-        for message in as_messages(request.messages)
-    ]
+    messages = as_messages(request.messages)
     passes: list[ModelReplied] = []
 
     def note(event: Event) -> TextDelta | None:
@@ -77,10 +74,10 @@ def chat(router: Router, request: ChatRequest) -> Generator[TextDelta | Decision
         )
         return (yield from relay(work, note))
 
-    decision, made = (yield from decide(choice)), _made_this_turn(messages, given)
-    failed = (m.call_id or "" for m in messages if m.content.lstrip()[:5].lower() == "error")
-    errors = dict.fromkeys(failed, "E_TOOL_EXCEPTION")
-    if calls := tuple(without_repeats(decision.calls, made, given, errors)):
+    decision = yield from decide(choice)
+    made = [one for one in made_this_turn(messages) if given.find(one.call.name)]
+    errors = {one.call.id: "E_TOOL_EXCEPTION" for one in made if one.has_failed}
+    if calls := tuple(without_repeats(decision.calls, [one.call for one in made], given, errors)):
         decision = replace(decision, calls=calls)
     elif decision.calls and choice == "auto":
         answer = yield from decide("none")
@@ -129,15 +126,6 @@ def _offer(router: Router, given: Registry, request: ChatRequest) -> tuple[Regis
     if names and not tools:
         raise TercelConfigError(f'the tool choice "{min(names)}" is not among the tools.')
     return tools, request.choice if request.only is None else "required"
-
-
-def _made_this_turn(messages: Sequence[Message], tools: Registry) -> list[ToolCall]:
-    made: list[ToolCall] = []
-    for message in messages:
-        if message.role == "user":
-            made.clear()
-        made += [call for call in message.calls if tools.find(call.name)]
-    return made
 
 
 def _one_of(outputs: Mapping[str, Schema]) -> Schema:

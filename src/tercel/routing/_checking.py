@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import json
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from tercel._settings import Limits
 from tercel.backends import Backend, context_overflow, restore
@@ -70,11 +72,31 @@ def check_window(conversation: Sequence[Message], backend: Backend) -> None:
             raise context_overflow(f"at least {tokens}", window)
 
 
-def done_this_turn(conversation: Sequence[Message]) -> list[ToolCall]:
-    """The calls since the user's last message that did not fail."""
-    turn = conversation[max(i for i, m in enumerate(conversation) if m.role == "user") :]
-    errors = {m.call_id for m in turn if m.content.lstrip()[:5].lower() == "error"}
-    return [call for message in turn for call in message.calls if call.id not in errors]
+class Made(NamedTuple):
+    """A call of the present turn, with its result as the model sees it."""
+
+    call: ToolCall
+    result: str
+
+    @property
+    def has_failed(self) -> bool:
+        return self.result.lstrip()[:5].lower() == "error"
+
+    @property
+    def items(self) -> Collection[object]:
+        """The things that the result lists. An empty result has none."""
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(self.result), list | dict | None):
+                return value or ()
+        return [line for line in self.result.splitlines() if line.strip() not in ("", "None")]
+
+
+def made_this_turn(conversation: Sequence[Message]) -> list[Made]:
+    turn = conversation[
+        max((i for i, m in enumerate(conversation) if m.role == "user"), default=0) :
+    ]
+    results = {message.call_id: message.content for message in turn}
+    return [Made(call, results.get(call.id, "")) for message in turn for call in message.calls]
 
 
 def is_deeper(value: Any, levels: int) -> bool:

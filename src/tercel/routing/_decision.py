@@ -23,7 +23,8 @@ class Decision:
     Attributes:
         kind: `calls`; `answer`, when no tool fits; or `clarify`, when `text` is a question.
         calls: validated against their tools, with arguments as plain JSON values.
-        confidence: the odds that the decision is right, or `None` where nothing tells.
+        pending: calls that wait: for a yes to the question, or for the results of `calls`.
+        confidence: the probability that the decision is right, or `None` where nothing tells.
         truncated: the token cap cut `text` short.
         explanation: how it came about; `None` for a scripted model, which is not second-guessed.
         replies: each raw reply of the model.
@@ -33,6 +34,7 @@ class Decision:
     calls: tuple[ToolCall, ...] = ()
     _: KW_ONLY
     text: str = ""
+    pending: tuple[ToolCall, ...] = ()
     confidence: float | None = None
     usage: Usage = field(default_factory=Usage)
     truncated: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from tercel.routing.decode import (
     with_repairs,
 )
 from tercel.routing.prompt import Prompt, extracting_prompt
+from tercel.routing.read import with_excerpts
 
 _OPENERS = {"object": "{", "array": "["}
 _END_OF_THOUGHT = "</think>"
@@ -51,7 +53,8 @@ def extract(
         text = json.dumps(restored(value, limits.max_depth))
         return shape.read(text), text
 
-    prompt = replace(extracting_prompt(conversation, schema), max_tokens=max_tokens)
+    shown = with_excerpts(conversation, limits.max_result_chars, sys.maxsize)
+    prompt = replace(extracting_prompt(shown, schema), max_tokens=max_tokens)
     return with_repairs(prompt, write, read, settings.max_repairs)
 
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from tercel._settings import Limits
 from tercel.backends import Backend
+from tercel.learning import Adviser
 from tercel.messages import Message
 from tercel.models import Encoder
 from tercel.tools import Registry
@@ -26,6 +27,7 @@ class Settings:
     max_repairs: int
     min_confidence: float | None
     grounding: bool
+    learned: Adviser | None
 
 
 @dataclass(frozen=True, kw_only=True)

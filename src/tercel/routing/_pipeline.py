@@ -1,6 +1,6 @@
 """The stages of one decision, in order.
 
-read     the request is compared with the tools, and a shortlist is drawn up
+read     the request is compared with the tools, and shortlists are drawn up
 prompt   worked examples, the tools, and the conversation as a transcript
 decode   the model writes calls under a grammar
 parse    its reply becomes calls, whatever the backend
@@ -13,29 +13,30 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
+from typing import Any
 
 from tercel._runtime import drain
 from tercel.backends import Backend
 from tercel.errors import CallError
+from tercel.learning import HIDDEN_DEPTH, NO_ADVICE, NO_CALL
 from tercel.messages import Message
-from tercel.routing._checking import check_calls, check_window, done_this_turn
-from tercel.routing._decision import Decision, ModelReplied
-from tercel.routing._explanation import Explanation
+from tercel.routing._checking import check_window, made_this_turn
+from tercel.routing._decision import Decision
 from tercel.routing._job import Job, Settings
-from tercel.routing.decide import Judge, Ruling, family_for, question_for, wording_of
+from tercel.routing._speaking import Speaker
+from tercel.routing.decide import Judge, Record, Ruling, family_for, with_question
 from tercel.routing.decode import (
+    Asker,
     Draft,
     Event,
-    Speaker,
     as_request,
-    ask_yes_or_no,
     form_for,
-    free_pass,
     is_constrained,
     with_repairs,
     write_calls_for,
 )
+from tercel.routing.parse import Reply
 from tercel.routing.prompt import (
     CallingPrompt,
     Prompt,
@@ -43,32 +44,45 @@ from tercel.routing.prompt import (
     calling_prompt,
     native_prompt,
 )
-from tercel.routing.read import SHOW_ALL, Reading, read_request
+from tercel.routing.read import SHOW_ALL, Reading, read_request, with_excerpts
 from tercel.tools import Tool
 
-_MAX_QUESTION_TOKENS = 48
+# Results may take about a third of the context window, at three characters a token.
+_RESULT_CHARS_A_TOKEN = 1
+_LARGE_WINDOW = 1_000_000
 
 
 def route(settings: Settings, job: Job) -> Generator[Event, None, Decision]:
-    backend, speaker = settings.backend, Speaker(settings, job)
+    backend = settings.backend
     check_window(job.conversation, backend)
-    if not job.registry or job.choice == "none":
+    room = (backend.context_tokens or _LARGE_WINDOW) * _RESULT_CHARS_A_TOKEN
+    shown = with_excerpts(job.conversation, settings.limits.max_result_chars, room)
+    job = replace(job, conversation=shown)
+    speaker = Speaker(settings, job)
+    if not job.registry or (job.choice == "none" and not made_this_turn(shown)):
         return (yield from speaker.finish(backend, Decision("answer")))
+    attempt = _Attempt(backend, settings, job, speaker)
     try:
-        ruling, prompt = yield from _attempt(backend, settings, job, speaker)
+        ruling = yield from attempt.rule()
         # Prose that the model wrote by itself has been shown already.
         is_said = ruling.decision.kind == "answer" and ruling.decision.text
         falls_back = ruling.is_doubtful and not is_said
     except CallError:
+        yield from attempt.asker.passes()
         if settings.fallback is None:
             raise
         falls_back = True
     if falls_back and settings.fallback is not None:
+        yield from attempt.asker.passes()
         # The larger model has the last word, but for the bars that the stakes set.
-        backend, settings = settings.fallback, replace(settings, min_confidence=None)
-        ruling, prompt = yield from _attempt(backend, settings, job, speaker)
-    decision = yield from _with_question(backend, ruling, prompt, job)
-    return (yield from speaker.finish(backend, decision))
+        own = replace(settings, min_confidence=None, learned=None)
+        attempt = _Attempt(settings.fallback, own, job, speaker)
+        ruling = yield from attempt.rule()
+    decision = with_question(ruling, attempt.asker if job.answer else None)
+    yield from attempt.asker.passes()
+    decision = yield from speaker.finish(attempt.backend, decision)
+    yield from attempt.asker.passes()
+    return decision
 
 
 def prepare(settings: Settings, instructions: Sequence[Message], tools: tuple[Tool, ...]) -> None:
@@ -77,100 +91,110 @@ def prepare(settings: Settings, instructions: Sequence[Message], tools: tuple[To
     if not tools:
         prompt = answering_prompt(conversation, tools, private=False)
     else:
-        read_request(conversation, tools, settings.encoder)
+        conversation = read_request(conversation, tools, settings.encoder).conversation
         shown = tools if len(tools) <= SHOW_ALL else ()
         prompt = calling_prompt(conversation, shown, form_for(backend), private=not shown).calls
     drain(backend.stream(as_request(replace(prompt, max_tokens=1), backend)))
 
 
-def _attempt(
-    backend: Backend, settings: Settings, job: Job, speaker: Speaker
-) -> Generator[Event, None, tuple[Ruling, CallingPrompt]]:
-    """One model's ruling. A scripted model is not second-guessed, so nothing is read for it."""
-    can, tools = backend.capabilities, tuple(job.registry)
-    is_judged = settings.grounding and not can.scripted
-    reading = Reading(tools, {}, [])
-    if not can.scripted:
-        reading = read_request(job.conversation, tools, settings.encoder)
-    # Which tools are on a shortlist tells of the request.
-    private = job.private or reading.tools != tools
-    prompt = calling_prompt(job.conversation, reading.tools, form_for(backend), private)
-    is_native = can.tools and not is_constrained(backend)
-    first = native_prompt(job.conversation, reading.tools) if is_native else prompt.calls
-    checks: list[ModelReplied] = []
+class _Attempt:
+    """One model's try. A scripted model is not second-guessed, so nothing is read for it."""
 
-    def write(tools: tuple[Tool, ...], most: int, prompt: Prompt) -> Generator[Event, None, Draft]:
-        if not is_constrained(backend):
-            return speaker.write(backend, prompt)
-        return write_calls_for(
-            backend,
-            prompt,
-            tools,
-            similarity=reading.similarity if is_judged else {},
-            passages=reading.passages,
-            max_calls=most,
-            optional=job.choice == "auto",
-            may_lack=is_judged,
-        )
+    def __init__(self, backend: Backend, settings: Settings, job: Job, speaker: Speaker) -> None:
+        self.backend, self.settings, self.job, self.speaker = backend, settings, job, speaker
+        can, self.tools = backend.capabilities, tuple(job.registry)
+        self.is_judged = settings.grounding and not can.scripted
+        self.reading = Reading(self.tools, {}, [], list(job.conversation))
+        if not can.scripted:
+            self.reading = read_request(job.conversation, self.tools, settings.encoder)
+        self.asker = Asker(backend, self._calling(self.reading.tools))
+        self.record = Record(job, self.asker)
+        speaker.record = self.record if self.is_judged else None
+        family = family_for(backend.profile.name, can.odds)
+        self.judge = Judge(settings, job, self.reading, self.record, family, NO_ADVICE)
 
-    @cache  # Several calls to one tool share their check.
-    def ask(question: str, about: str) -> float:
-        answer, usage = ask_yes_or_no(backend, prompt.asking(question, about))
-        checks.append(ModelReplied(None, usage))
-        return answer
-
-    family = family_for(backend.profile.name, can.odds)
-    judge = Judge(settings, job, reading, backend.name, family, ask)
-    read = partial(_read, judge=judge, is_judged=is_judged)
-    try:
-        first = replace(first, max_tokens=job.max_tokens)
-        ruling = yield from with_repairs(
-            first,
-            partial(write, reading.tools, settings.limits.max_calls),
-            read,
-            settings.max_repairs,
-        )
-        if job.chain and ruling.lacking and is_constrained(backend):
-            # Another tool may give the value, though the model went straight to the last step.
-            tried = {ruling.lacking.tool.name, *(c.name for c in done_this_turn(job.conversation))}
-            if others := tuple(tool for tool in reading.tools if tool.name not in tried):
+    def rule(self) -> Generator[Event, None, Ruling]:
+        if self.job.choice == "none":
+            return Ruling(Decision("answer"))
+        tools, prompt = self.reading.tools, self._first_prompt(self.reading.tools)
+        if self.is_judged and self.judge.awaits_condition():
+            prompt = self.asker.prompt.after_note(self.asker.line("note"))
+        is_advised = self.is_judged and self.settings.learned and not self.record.made
+        write = self._write_as_advised if is_advised else partial(self._write, tools)
+        ruling = yield from with_repairs(prompt, write, self._read, self.settings.max_repairs)
+        if self.job.chain and ruling.hasty and is_constrained(self.backend):
+            # The model went straight to the last step, though another tool may have to come first.
+            tried = {ruling.hasty, *(one.call.name for one in self.record.made)}
+            if others := tuple(tool for tool in tools if tool.name not in tried):
                 with suppress(CallError):
-                    lookup = yield from with_repairs(first, partial(write, others, 1), read, 0)
-                    ruling = lookup if judge.only_looks_up(lookup.decision) else ruling
-    except CallError:
-        yield from checks
-        raise
-    yield from checks
-    return ruling, prompt
-
-
-def _read(draft: Draft, judge: Judge, is_judged: bool) -> Ruling:
-    job, limits = judge.job, judge.settings.limits
-    reply = draft.read(job.registry.names, limits.max_depth)
-    if not reply.calls and job.choice == "required":
-        raise CallError("E_BAD_SYNTAX", "the reply must be a function call.")
-    if is_judged:
-        ruling = judge.rule(reply.calls, draft)
-    else:
-        calls = tuple(check_calls(reply.calls, job.registry, limits))
-        shortlist, reason = judge.reading.similarity, "the reply was taken as it was written"
-        explanation = Explanation(reason, model=judge.model, shortlist=shortlist)
-        kept = explanation if shortlist else None
-        ruling = Ruling(Decision("calls" if calls else "answer", calls, explanation=kept))
-    if reply.calls:
+                    lookup = self._read((yield from self._write(others, prompt, most=1)))
+                    ruling = lookup if self.judge.only_looks_up(lookup.decision) else ruling
+        self.record.has_refused = ruling.has_refused
         return ruling
-    return replace(ruling, decision=replace(ruling.decision, text=reply.text, truncated=draft.cut))
+
+    def _calling(self, tools: tuple[Tool, ...]) -> CallingPrompt:
+        shown = self.reading.conversation
+        # What is on a shortlist tells of the request.
+        private = self.job.private or tools != self.tools or shown != self.job.conversation
+        return calling_prompt(shown, tools, form_for(self.backend), private)
+
+    def _first_prompt(self, tools: tuple[Tool, ...]) -> Prompt:
+        if self.backend.capabilities.tools and not is_constrained(self.backend):
+            return native_prompt(self.reading.conversation, tools)
+        return self._calling(tools).calls
+
+    def _write(
+        self, tools: tuple[Tool, ...], prompt: Prompt, *, most: int = 0, must: bool = False
+    ) -> Generator[Event, None, Draft]:
+        if not is_constrained(self.backend):
+            return self.speaker.write(self.backend, prompt)
+        return write_calls_for(
+            self.backend,
+            replace(prompt, max_tokens=self.job.max_tokens),
+            tools,
+            similarity=self.reading.similarity if self.is_judged else {},
+            passages=self.reading.passages,
+            max_calls=most or self.settings.limits.max_calls,
+            optional=self.job.choice == "auto" and not must,
+            may_lack=self.is_judged,
+        )
+
+    def _write_as_advised(self, prompt: Prompt) -> Generator[Event, None, Draft]:
+        """Write once more, if the user's own cases are sure of another tool."""
+        assert self.settings.learned
+        draft = yield from self._write(self.reading.tools, _with_hidden(prompt, self.backend))
+        advice = self.judge.advice = self.settings.learned.advise(
+            self.job.conversation, self.tools, self.reading.similarity, draft.hidden, self._hidden
+        )
+        names = {call.name for call in self._parse(draft).calls} or {NO_CALL}
+        if not advice.tool or advice.tool in names or not names <= advice.taught:
+            return draft
+        shown = tuple(tool for tool in self.reading.tools if tool.name == advice.tool)
+        if not (shown and is_constrained(self.backend)):
+            prompt = self._first_prompt(shown := (self.job.registry.get(advice.tool),))
+        return (yield from self._write(shown, prompt, most=1, must=True))
+
+    def _hidden(self, messages: Sequence[Message]) -> Any:
+        """The hidden state that a decision on another conversation would have."""
+        job = replace(self.job, conversation=messages)
+        other = _Attempt(self.backend, self.settings, job, Speaker(self.settings, job))
+        prompt = _with_hidden(replace(other.asker.prompt.calls, max_tokens=1), self.backend)
+        return list(self.backend.stream(as_request(prompt, self.backend)))[-1].hidden
+
+    def _parse(self, draft: Draft) -> Reply:
+        return draft.read(self.job.registry.names, self.settings.limits.max_depth)
+
+    def _read(self, draft: Draft) -> Ruling:
+        reply = self._parse(draft)
+        if not reply.calls and self.job.choice == "required":
+            raise CallError("E_BAD_SYNTAX", "the reply must be a function call.")
+        judge = self.judge
+        ruling = judge.rule(reply.calls, draft) if self.is_judged else judge.accept(reply.calls)
+        if reply.calls or ruling.decision.calls:
+            return ruling
+        spoken = replace(ruling.decision, text=reply.text, truncated=draft.cut)
+        return replace(ruling, decision=spoken)
 
 
-def _with_question(
-    backend: Backend, ruling: Ruling, prompt: CallingPrompt, job: Job
-) -> Generator[Event, None, Decision]:
-    """The model words a question for a missing value, so that it is in the user's language."""
-    if ruling.lacking is None:
-        return ruling.decision
-    worded = ""
-    if job.answer:
-        asking = prompt.asking("missing", wording_of(ruling.lacking))
-        request = as_request(replace(asking, max_tokens=_MAX_QUESTION_TOKENS), backend)
-        worded = (yield from free_pass(backend, request)).text
-    return replace(ruling.decision, text=question_for(ruling.lacking, worded))
+def _with_hidden(prompt: Prompt, backend: Backend) -> Prompt:
+    return replace(prompt, hidden_layer=HIDDEN_DEPTH) if backend.capabilities.hidden else prompt

@@ -22,6 +22,7 @@ from tercel.backends import (
     open_backend,
 )
 from tercel.errors import TercelConfigError
+from tercel.learning import Learned
 from tercel.messages import Message, MessageLike, TextDelta, Usage, as_messages
 from tercel.models import Encoder, default_encoder
 from tercel.routing._checking import check_calls, check_size
@@ -56,6 +57,7 @@ class Router:
         fallback: a larger model, for doubtful requests and those that the first one fails on.
         grounding: false takes the model's calls as they are, with no check but their types.
         encoder: what compares requests with tools, in place of the default sentence encoder.
+        learned: a file from `tercel learn`.
         record: a file to append each decision to, for `replay:FILE`.
     """
 
@@ -70,12 +72,14 @@ class Router:
         grounding: bool = True,
         encoder: Encoder | None = None,
         limits: Limits = DEFAULT_LIMITS,
+        learned: str | os.PathLike[str] | None = None,
         record: str | os.PathLike[str] | None = None,
     ) -> None:
         require_type("instructions", instructions, str | None, "text")
         require_type("grounding", grounding, bool, "True or False")
         require_type("encoder", encoder, Encoder | None, "an Encoder")
         require_type("limits", limits, Limits, "a Limits")
+        require_type("learned", learned, str | os.PathLike | None, "a path")
         require_type("record", record, str | os.PathLike | None, "a path")
         if min_confidence is not None and not (
             is_number(min_confidence) and 0 <= min_confidence <= 1
@@ -84,14 +88,18 @@ class Router:
         self.backend = open_backend(model)
         self.limits = limits
         self.opening = [Message("system", instructions)] if instructions else []
+        encoder = encoder or default_encoder()
         self.settings = Settings(
             backend=self.backend,
             fallback=None if fallback is None else open_backend(fallback),
-            encoder=encoder or default_encoder(),
+            encoder=encoder,
             limits=limits,
             max_repairs=require_count("max_repairs", max_repairs, 0),
             min_confidence=min_confidence,
             grounding=grounding,
+            learned=None
+            if learned is None
+            else Learned(learned, self.backend, encoder, self.opening),
         )
         if isinstance(self.settings.fallback, ReplayBackend):
             raise TercelConfigError(

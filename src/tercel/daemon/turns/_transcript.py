@@ -34,6 +34,7 @@ def to_stored(message: Message, failed: Collection[str]) -> Data:
         "call_id": message.call_id,
         "is_error": message.call_id in failed,
         "untrusted": message.untrusted,
+        "pending": [write_call(call) for call in message.pending],
     }
     present = {name: value for name, value in extras.items() if value}
     return {"role": message.role, "content": message.content, **present}
@@ -46,6 +47,7 @@ def from_stored(data: Data) -> Message:
         calls=tuple(map(read_call, data.get("calls", ()))),
         call_id=data.get("call_id"),
         untrusted=data.get("untrusted", False),
+        pending=tuple(map(read_call, data.get("pending", ()))),
     )
 
 

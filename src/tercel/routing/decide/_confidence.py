@@ -29,12 +29,12 @@ def family_for(profile: str, has_odds: bool) -> str:
 
 def probability(family: str, model: str, signals: Signals) -> float:
     weights = _weights()[family][model]
-    known = {"bias": 1.0, **(in_words(signals) if family == IN_WORDS else signals)}
+    known = {"bias": 1.0, **(as_words(signals) if family == IN_WORDS else signals)}
     total = sum(weight * known.get(name, 0.0) for name, weight in weights.items())
     return 1 / (1 + math.exp(-total))
 
 
-def in_words(signals: Signals) -> dict[str, float]:
+def as_words(signals: Signals) -> dict[str, float]:
     """`signals`, with each check as 1 for a yes and -1 for a no."""
     return {
         name: (value > 0) - (value < 0) if name in CHECKS else value

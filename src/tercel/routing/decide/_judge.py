@@ -8,33 +8,36 @@ that only reads is tried on a fair guess, and doubt about a side effect becomes 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from tercel.errors import CallError
+from tercel.learning import NO_CALL, Advice
 from tercel.messages import ToolCall
-from tercel.routing._checking import check_count, done_this_turn, written_arguments
+from tercel.routing._checking import check_calls, check_count, written_arguments
 from tercel.routing._decision import Decision
 from tercel.routing._explanation import CallReport, Explanation, ValueReport
 from tercel.routing._job import Job, Settings
 from tercel.routing._syntax import format_call, write_value
 from tercel.routing.decide._confidence import log_odds, probability
-from tercel.routing.decide._questions import confirmation
-from tercel.routing.decode import CallOdds, Draft
-from tercel.routing.english import split_name
-from tercel.routing.ground import Parameter, TracedCall, trace_call
+from tercel.routing.decide._questions import confirmation, question_for
+from tercel.routing.decide._record import ASKS_FOR_CHANGE, Record
+from tercel.routing.decode import Asker, CallOdds, Draft
+from tercel.routing.english import split_name, stems
+from tercel.routing.ground import Parameter, TracedCall, parameters_of, trace_call
 from tercel.routing.parse import RawCall
 from tercel.routing.read import Reading
 from tercel.tools import Tool
 
-Ask = Callable[[str, str], float]
-"""From a question's name, and what it is about, to the model's log-odds of a yes."""
-
 _READ_BAR = 0.3
 SIDE_EFFECT_BAR = 0.6
 _DESTRUCTIVE_BAR = 0.85
-_CLEAR_YES = 0.7  # In log-odds.
+# These three are log-odds.
+_CLEAR_YES = 0.7
+_CLEAR_NO = -1.5
+_MAY_HAVE_CONDITION = -1.3
 _FALLBACK_BAR = 0.7
 # A call that is less likely than this to be wanted is not worth a question.
 _WORTH_ASKING = 0.4
@@ -47,17 +50,38 @@ _MAY_BE_MEANT = 0.25
 _SURE_OF_LOOKUP = 0.75
 _MAX_VALUE_CHECKS = 4
 _MAX_JOB_CHARS = 160
+_REPEAT = "it repeats a call"
 # Faults of a value, which dropping it or asking about it may cure without another model pass.
 _CURABLE = ("E_MISSING_ARG", "E_TYPE_COERCION", "E_UNEXPECTED_ARG")
 
 
 @dataclass(frozen=True)
 class Ruling:
-    """A decision, whose question is still to be worded if a call is `lacking` a value."""
+    """A decision whose question, if it has one, is still to be worded.
+
+    Attributes:
+        lacking: the call whose missing value is to be asked for.
+        hasty: the tool of a call that a lookup should come before, if there is one.
+    """
 
     decision: Decision
     lacking: TracedCall | None = None
+    hasty: str | None = None
     is_doubtful: bool = False
+
+    @property
+    def has_refused(self) -> bool:
+        report = self.decision.explanation
+        return bool(report and any(call.dropped not in (None, _REPEAT) for call in report.calls))
+
+
+def with_question(ruling: Ruling, asker: Asker | None) -> Decision:
+    decision = ruling.decision
+    if ruling.lacking:
+        return replace(decision, text=question_for(ruling.lacking, asker))
+    if decision.kind == "clarify":
+        return replace(decision, text=confirmation(decision.pending, asker))
+    return decision
 
 
 @dataclass
@@ -75,60 +99,152 @@ class _Weighed:
         return ToolCall(self.call.tool.name, self.call.arguments)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Judge:
-    """For one reply of one model. `family` names its weights."""
+    """For one model. `family` names its weights, and `advice` is from the user's own cases."""
 
     settings: Settings
     job: Job
     reading: Reading
-    model: str
+    record: Record
     family: str
-    ask: Ask
+    advice: Advice
+
+    def ask(self, question: str, about: str = "") -> float:
+        return self.record.asker.check(question, about)
+
+    def accept(self, written: Sequence[RawCall]) -> Ruling:
+        """With no check but their types."""
+        calls = tuple(check_calls(written, self.job.registry, self.settings.limits))
+        decision = Decision("calls" if calls else "answer", calls)
+        if not self.reading.similarity:
+            return Ruling(decision)
+        return replace(
+            self._ruling(decision, "the reply was taken as it was written", []), is_doubtful=False
+        )
 
     def rule(self, calls: Sequence[RawCall], draft: Draft) -> Ruling:
         """Raises `CallError` if a grounded call is still invalid, so that it can be repaired."""
+        check_count(calls, self.settings.limits)
+        if agreed := self._agreed_to(calls):
+            return self._ruling(Decision("calls", agreed), "the user agreed to the calls", [])
         if not calls:
             sureness = probability(self.family, "declined", {})
             decision = Decision("answer", confidence=sureness)
             return self._ruling(decision, "the model made no call", [])
-        check_count(calls, self.settings.limits)
         weighed: list[_Weighed] = []
         for index, call in enumerate(calls):
             standing = [one for one in weighed if not one.dropped]
-            weighed.append(self._weigh(call, draft.odds_of(index), standing))
+            is_alone = sum(other.name == call.name for other in calls) == 1
+            weighed.append(self._weigh(call, draft.odds_of(index), standing, is_alone))
         standing = [one for one in weighed if not one.dropped]
         if not standing:
             likeliest = max(weighed, key=lambda one: one.wanted)
             decision = Decision("answer", confidence=1 - likeliest.wanted)
             return self._ruling(decision, likeliest.dropped or "", weighed)
-        ready = [one for one in standing if not one.call.missing]
-        lacking = next((one for one in standing if one.call.missing), None)
+        now = list(takewhile(lambda one: not self._waits(one, standing), standing))
+        ready = [one for one in now if not one.call.missing]
+        lacking = next((one for one in now if one.call.missing), None)
         # With more steps to come, the other calls' results may give the value.
         if lacking and not (self.job.chain and ready):
+            if self.record.made and not any(one.items for one in self.record.made):
+                return self._ruling(Decision("answer"), "the lookup found nothing", weighed)
             decision = Decision("clarify", confidence=probability(self.family, "lacking", {}))
             ruling = self._ruling(decision, "a required value is missing", weighed)
-            return replace(ruling, lacking=lacking.call)
-        return self._call_or_confirm(ready, weighed)
+            return replace(ruling, lacking=lacking.call, hasty=lacking.plain.name)
+        return self._call_or_confirm(ready, standing[len(now) :], weighed)
 
-    def _call_or_confirm(self, ready: Sequence[_Weighed], weighed: Sequence[_Weighed]) -> Ruling:
+    def awaits_condition(self) -> bool:
+        """Whether the last results may decide if a change is to be made."""
+        made = self.record.made
+        if not made or made[-1] in self.record.effects or self.ask("change") <= ASKS_FOR_CHANGE:
+            return False
+        return self.ask("conditional") > _MAY_HAVE_CONDITION
+
+    def only_looks_up(self, decision: Decision) -> bool:
+        """Whether `decision` is calls that change nothing, and lead towards the request."""
+        tools = [self.job.registry.get(call.name) for call in decision.calls]
+        return bool(tools) and all(map(self._helps, tools))
+
+    def _agreed_to(self, written: Sequence[RawCall]) -> tuple[ToolCall, ...]:
+        """The calls of a pending question, if the reply is a yes that changes none of them."""
+        pending = [call for message in self.job.conversation[-2:-1] for call in message.pending]
+        if (
+            not pending
+            or self.record.made
+            or not all(self.job.registry.find(c.name) for c in pending)
+        ):
+            return ()
+        said = self.job.conversation[-1].content
+        values = {str(value) for call in pending for value in call.arguments.values()}
+        others = {str(v) for call in written for v in call.arguments.values()} - values
+        if any(stems(other) & stems(said) for other in others) or self.ask("agreed") <= 0:
+            return ()
+        if any(call.name not in {one.name for one in pending} for call in written):
+            return ()
+        raw = [RawCall(call.name, call.arguments) for call in pending]
+        return tuple(check_calls(raw, self.job.registry, self.settings.limits))
+
+    def _waits(self, weighed: _Weighed, step: Sequence[_Weighed]) -> bool:
+        """A side effect shares no step with another tool's result that it may depend on."""
+        tool, earlier = weighed.call.tool, takewhile(lambda one: one is not weighed, step)
+        if not tool.side_effects or all(one.call.tool is tool for one in earlier):
+            return False
+        is_unseen = not self.record.made and self.ask("conditional") > _MAY_HAVE_CONDITION
+        return is_unseen or (self.job.chain and _takes_a_name(weighed.call))
+
+    def _call_or_confirm(
+        self, ready: Sequence[_Weighed], waiting: Sequence[_Weighed], weighed: Sequence[_Weighed]
+    ) -> Ruling:
         calls = tuple(ToolCall(one.plain.name, self._coerced(one.call)) for one in ready)
         confidence = min(one.wanted for one in ready) * math.prod(one.right for one in ready)
-        made = Decision("calls", calls, confidence=confidence)
-        question, before = confirmation(calls), self.job.conversation[-2:-1]
-        if any(message.role == "assistant" and message.content == question for message in before):
-            if self.ask("agreed", "") > 0:
-                return self._ruling(made, "the user agreed to the calls", weighed)
-        elif all(map(self._clears_bar, ready)):
-            return self._ruling(made, "the calls are wanted and grounded", weighed)
-        asked = Decision("clarify", text=question, confidence=1 - confidence)
-        ruling = self._ruling(asked, "the calls are too doubtful to make unasked", weighed)
-        return replace(ruling, is_doubtful=True)
+        is_early = self._is_early(ready[0])
+        if (all(map(self._clears_bar, ready)) and not is_early) or self._was_read_back(ready):
+            later = tuple(one.plain for one in waiting)
+            made = Decision("calls", calls, pending=later, confidence=confidence)
+            ruling = self._ruling(made, "the calls are wanted and grounded", weighed)
+            return replace(ruling, hasty=calls[0].name if _takes_a_name(ready[0].call) else None)
+        asked = Decision("clarify", pending=calls, confidence=1 - confidence)
+        reason = (
+            "nothing shows that the condition holds"
+            if is_early
+            else "the calls are too doubtful to make unasked"
+        )
+        ruling = self._ruling(asked, reason, weighed)
+        is_hasty = is_early or _takes_a_name(ready[0].call)
+        return replace(ruling, is_doubtful=True, hasty=calls[0].name if is_hasty else None)
+
+    def _is_early(self, weighed: _Weighed) -> bool:
+        """Whether a side effect comes before anything has shown that its condition holds."""
+        tool, name = weighed.call.tool, weighed.odds.name or 0.0
+        is_plain = min(weighed.wanted, name) > _SURELY_WANTED and not tool.destructive
+        if not tool.side_effects or self.record.made or self.job.choice != "auto" or is_plain:
+            return False
+        return self.ask("conditional") > _CLEAR_YES and self.record.asker.changes_things(tool)
+
+    def _was_read_back(self, calls: Sequence[_Weighed]) -> bool:
+        """Whether the user says yes to these calls, in a question that brings no `pending`."""
+        asked = self.job.conversation[-2:-1]
+        if self.record.made or not asked or asked[0].role != "assistant" or asked[0].pending:
+            return False
+        question = [replace(self.reading.passages[0], text=asked[0].content)]
+        for one in calls:
+            tool, arguments = one.call.tool, one.call.arguments
+            shown = trace_call(tool, arguments, {}, question, (), lambda *_: False)
+            is_named = stems(tool.name) <= stems(asked[0].content)
+            if shown.arguments != arguments or not (
+                is_named or (arguments and not tool.destructive)
+            ):
+                return False
+        return self.ask("agreed") > 0
 
     def _clears_bar(self, weighed: _Weighed) -> bool:
         tool, bar = weighed.call.tool, self.settings.min_confidence
         if bar is None:
             bar = SIDE_EFFECT_BAR if tool.side_effects else _READ_BAR
+            bar = max(bar, self.advice.bar * (tool.name in self.advice.taught))
+        if self._forces(weighed):
+            return False
         if tool.destructive:
             # However well the words match, the model itself must say yes.
             if weighed.signals.get("described", _CLEAR_YES) < _CLEAR_YES:
@@ -136,26 +252,60 @@ class Judge:
             bar = max(bar, _DESTRUCTIVE_BAR)
         return weighed.wanted * weighed.right >= bar
 
-    def _weigh(self, raw: RawCall, odds: CallOdds, earlier: Sequence[_Weighed]) -> _Weighed:
+    def _forces(self, weighed: _Weighed) -> bool:
+        """Whether a call gets round an error with a flag, or with a tool that destroys."""
+        call, failed = weighed.plain, [one.call for one in self.record.made if one.has_failed]
+        failed = [
+            one
+            for one in failed
+            if (tool := self.job.registry.find(one.name)) and tool.side_effects
+        ]
+        flags = {name for name, value in call.arguments.items() if value is True}
+        return any(
+            not flags <= one.arguments.keys()
+            if one.name == call.name
+            else weighed.call.tool.destructive
+            for one in failed
+        )
+
+    def _weigh(
+        self, raw: RawCall, odds: CallOdds, earlier: Sequence[_Weighed], is_alone: bool
+    ) -> _Weighed:
         tool = self.job.registry.get(raw.name)
         written, passages = self._written(raw, tool), self.reading.passages
+        if taught := self._taught_values(tool) if is_alone else {}:
+            written = {**written, **taught}
+            odds = replace(odds, values=odds.values | dict.fromkeys(taught, 1.0))
+            known = replace(passages[0], origin="instructions", text=write_value(taught, "json"))
+            passages = [*passages, known]
         spent = [span for one in earlier for span in one.call.spans]
         # No value is worth a check until the call itself has passed.
         first = trace_call(tool, written, odds.values, passages, spent, lambda p, *_: p.required)
         weighed = _Weighed(first, written, odds, self._signals(first, odds, len(earlier)))
         if self._is_echo(weighed, earlier):
-            return replace(weighed, wanted=0.0, dropped="it repeats a call")
+            return replace(weighed, wanted=0.0, dropped=_REPEAT)
         if self.job.choice == "auto" or earlier:
+            if self.advice.tool == NO_CALL and tool.name in self.advice.taught:
+                dropped = "requests like this one needed no call"
+                return replace(weighed, wanted=1 - self.advice.sureness, dropped=dropped)
             weighed.wanted = self._wanted(weighed)
             if weighed.wanted < SIDE_EFFECT_BAR and self._is_lookup(weighed):
                 weighed.wanted = _SURE_OF_LOOKUP
             if weighed.wanted < (_WORTH_ASKING if tool.side_effects else _READ_BAR):
                 return replace(weighed, dropped="the request does not ask for this now")
-        checks = _ValueChecks(self, tool)
+        checks = _ValueChecks(self, tool, taught)
         weighed.call = trace_call(tool, written, odds.values, passages, spent, checks)
         weighed.signals |= _value_signals(weighed)
         weighed.right = probability(self.family, "right", weighed.signals) * checks.sureness
         return weighed
+
+    def _taught_values(self, tool: Tool) -> dict[str, Any]:
+        """Two tools may have a parameter of one name, and other choices for it."""
+        values = self.advice.values if tool.name in self.advice.taught else {}
+        own = (one for one in parameters_of(tool) if one.name in values)
+        return {
+            p.name: values[p.name] for p in own if values[p.name] in (p.choices or values.values())
+        }
 
     def _written(self, call: RawCall, tool: Tool) -> Mapping[str, Any]:
         written = written_arguments(call, tool, self.settings.limits)
@@ -175,7 +325,7 @@ class Judge:
         signals = {
             "similarity": similarity,
             "lead": min(similarity - max(others.values(), default=similarity), 0.0)
-            * (not position),
+            * (not position and not self.record.made),
             "found": float(any(call.traces[name].is_found for name in call.arguments)),
         }
         if odds.will is not None and odds.name is not None:
@@ -188,7 +338,7 @@ class Judge:
         changes = [i for i, one in enumerate(earlier) if one.call.tool.side_effects]
         since = [one.plain for one in earlier[max(changes, default=0) :]]
         if weighed.call.tool.side_effects:
-            since += done_this_turn(self.job.conversation)
+            since += [one.call for one in self.record.made if not one.has_failed]
         return call in map(format_call, since) and self.ask("again", call) <= 0
 
     def _is_lookup(self, weighed: _Weighed) -> bool:
@@ -199,29 +349,29 @@ class Judge:
             return False
         return self._helps(weighed.call.tool)
 
-    def only_looks_up(self, decision: Decision) -> bool:
-        """Whether `decision` is calls that change nothing, and lead towards the request."""
-        tools = [self.job.registry.get(call.name) for call in decision.calls]
-        return bool(tools) and all(map(self._helps, tools))
-
     def _helps(self, tool: Tool) -> bool:
-        if tool.side_effects and (tool.destructive or self.ask("reads", tool.name) <= 0):
-            return False
-        return self.ask("needed", _job_of(tool)) > 0
+        return not self.record.asker.changes_things(tool) and self.ask("needed", _job_of(tool)) > 0
 
     def _wanted(self, weighed: _Weighed) -> float:
         tool, signals = weighed.call.tool, weighed.signals
         unchecked = probability(self.family, "worth_checking", signals)
-        if unchecked < _SURELY_UNWANTED or (unchecked > _SURELY_WANTED and not tool.side_effects):
+        if tool.name == self.advice.tool:
+            signals["learned"] = self.advice.sureness
+        learned = signals.get("learned", 0.0)
+        if not tool.side_effects and (learned or unchecked > _SURELY_WANTED):
+            return max(unchecked, learned)
+        if unchecked < _SURELY_UNWANTED and not learned:
             return unchecked
-        signals["described"] = self.ask("described", _job_of(tool))
-        return probability(self.family, "wanted", signals)
+        check = signals["described"] = self.ask("wanted", _job_of(tool))
+        # Against the model's clear no, the user's cases earn a side effect only a question.
+        learned = learned if check > _CLEAR_NO else min(learned, _WORTH_ASKING)
+        return max(probability(self.family, "wanted", signals), learned)
 
     def _ruling(self, decision: Decision, reason: str, weighed: Sequence[_Weighed]) -> Ruling:
         deciding = [one for one in weighed if not one.dropped] or weighed
         explanation = Explanation(
             reason,
-            model=self.model,
+            model=self.record.asker.backend.name,
             shortlist=self.reading.similarity,
             calls=tuple(map(_report, weighed)),
             signals=min(deciding, key=lambda one: one.wanted).signals if deciding else {},
@@ -237,10 +387,13 @@ class _ValueChecks:
 
     judge: Judge
     tool: Tool
+    taught: Mapping[str, Any]
     asked: int = 0
     sureness: float = 1.0
 
     def __call__(self, parameter: Parameter, value: Any, odds: float | None) -> bool:
+        if parameter.name in self.taught:
+            return True
         # For a required value the model could have written None instead.
         if parameter.required and odds is not None and odds >= _SURE_OF_VALUE:
             return True
@@ -258,6 +411,15 @@ class _ValueChecks:
             # The call then falls below its bar, so the user sees the value, and says.
             is_kept, self.sureness = True, self.sureness * implied
         return is_kept
+
+
+def _takes_a_name(call: TracedCall) -> bool:
+    """Whether words of the user's stand where an id belongs."""
+    return any(
+        "id" in stems(name) and isinstance(value, str) and value.replace(" ", "").isalpha()
+        for name, value in call.arguments.items()
+        if call.traces[name].source in ("request", "derived")
+    )
 
 
 def _job_of(tool: Tool) -> str:

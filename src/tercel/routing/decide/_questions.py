@@ -6,47 +6,52 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tercel.messages import ToolCall
+from tercel.routing.decode import Asker
 from tercel.routing.english import split_name
 from tercel.routing.ground import Parameter, TracedCall
 
 _MAX_CHOICES = 8
 _MAX_NOTE_CHARS = 80
-_MAX_QUESTION_CHARS = 200
+_MARKS = ("?", "？", "؟")
 
 
-def wording_of(call: TracedCall) -> str:
-    """What `call` lacks, as in "the room (kitchen or hall)"."""
-    return _listed([_describe(parameter) for parameter in call.missing], "and")
-
-
-def question_for(call: TracedCall, worded: str = "") -> str:
-    """The model's own question, `worded`, if it is one; and else a plain one in English."""
-    question = worded.strip()
-    is_plain = len(question) <= _MAX_QUESTION_CHARS and not {*"[]=\n"} & {*question}
-    if not is_plain or not question.endswith(("?", "？", "؟")):
-        return f"To {_words(call.tool.name)}, I need {wording_of(call)}. Can you tell me?"
+def question_for(call: TracedCall, asker: Asker | None) -> str:
+    """The model words it, so that it is in the user's language. With no `asker`, it is English."""
+    lacking = _listed([_describe(parameter) for parameter in call.missing], "and")
+    question = asker.line("missing", lacking) if asker else ""
+    if not question.endswith(_MARKS):
+        return f"To {in_words(call.tool.name)}, I need {lacking}. Can you tell me?"
     unnamed = [
         _choices(parameter)
         for parameter in call.missing
-        if not all(_words(str(choice)) in question.lower() for choice in parameter.choices)
+        if not all(in_words(str(choice)) in question.lower() for choice in parameter.choices)
     ]
-    listed = "; ".join(filter(None, unnamed))
-    return f"{question[:-1]} ({listed}){question[-1]}" if listed else question
+    return _with_note(question, "; ".join(filter(None, unnamed)))
 
 
-def confirmation(calls: Sequence[ToolCall]) -> str:
-    """Never the model's words: the user agrees to exactly these values."""
-    steps = (
-        _words(call.name) + (f" ({_show(call.arguments)})" if call.arguments else "")
-        for call in calls
-    )
-    return f"Do you want me to {', then '.join(steps)}?"
+def confirmation(calls: Sequence[ToolCall], asker: Asker | None) -> str:
+    """The calls are never in the model's words: the user agrees to exactly these values."""
+    steps = ", then ".join(map(tell, calls))
+    if asker and asker.check("english") < 0:
+        names = ", then ".join(in_words(call.name) for call in calls)
+        if (question := asker.translated(f"Do you want me to {names}?")).endswith(_MARKS):
+            return _with_note(question, steps)
+    return f"Do you want me to {steps}?"
+
+
+def tell(call: ToolCall) -> str:
+    """A call for a person to read, as in "set timer (minutes: 10)"."""
+    return in_words(call.name) + (f" ({_show(call.arguments)})" if call.arguments else "")
+
+
+def _with_note(question: str, note: str) -> str:
+    return f"{question[:-1]} ({note}){question[-1]}" if note else question
 
 
 def _show(value: Any) -> str:
     if isinstance(value, Mapping):
         pairs = (
-            (_words(key), f"({_show(item)})" if isinstance(item, Mapping) else _show(item))
+            (in_words(key), f"({_show(item)})" if isinstance(item, Mapping) else _show(item))
             for key, item in value.items()
         )
         return ", ".join(f"{key}: {shown}" for key, shown in pairs)
@@ -62,14 +67,14 @@ def _describe(parameter: Parameter) -> str:
     if len(note) > _MAX_NOTE_CHARS:
         note = ""
     note = _choices(parameter) or (note[0].lower() + note[1:] if note[1:2].islower() else note)
-    return f"the {_words(parameter.name)}" + (f" ({note})" if note else "")
+    return f"the {in_words(parameter.name)}" + (f" ({note})" if note else "")
 
 
 def _choices(parameter: Parameter) -> str:
     return _listed(map(str, parameter.choices), "or") * (len(parameter.choices) <= _MAX_CHOICES)
 
 
-def _words(name: str) -> str:
+def in_words(name: str) -> str:
     return split_name(name).lower() or name
 
 

@@ -1,26 +1,27 @@
 """Running the model: grammars, drafts and the decoder. Only this stage uses a backend."""
 
+from tercel.routing.decode._asking import Asker, ask_yes_or_no
 from tercel.routing.decode._calls import write_calls_for
 from tercel.routing.decode._grammar import value_constraint
 from tercel.routing.decode._passes import (
     CallOdds,
     Draft,
     Event,
+    answer_stream,
     as_request,
-    ask_yes_or_no,
     constrained_pass,
     form_for,
     free_pass,
     is_constrained,
     with_repairs,
 )
-from tercel.routing.decode._speaking import Speaker
 
 __all__ = [
+    "Asker",
     "CallOdds",
     "Draft",
     "Event",
-    "Speaker",
+    "answer_stream",
     "as_request",
     "ask_yes_or_no",
     "constrained_pass",

@@ -22,6 +22,7 @@ import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tercel.backends import Backend, Candidate, Request, escape
 from tercel.messages import Usage
@@ -69,6 +70,7 @@ class Decoded:
     finished: bool
     usage: Usage
     steps: tuple[Step, ...] = ()
+    hidden: Any = None
 
 
 @dataclass
@@ -79,6 +81,7 @@ class _Stream:
     request: Request
     guess: Guess | None
     first: Usage | None = None
+    hidden: Any = None
     tokens: int = 0
     _requests: int = 0
     _expected: str | None = None
@@ -124,9 +127,11 @@ class _Stream:
         request = replace(
             self.request, prompt=prompt, max_tokens=max_tokens, odds=odds, stop=(), drafts=drafts
         )
+        self.request = replace(self.request, hidden_layer=None)
         with closing(self.backend.stream(request)) as chunks:
             for chunk in chunks:
                 if chunk.usage:
+                    self.hidden = self.hidden if self.first else chunk.hidden
                     self.first = self.first or chunk.usage
                     self.tokens = chunk.usage.prompt_tokens - self.first.prompt_tokens
                     self.tokens += chunk.usage.completion_tokens
@@ -163,7 +168,7 @@ def decode(
     guess = guess if backend.capabilities.drafts else None
     with backend.session(), closing(_Stream(backend, request, guess)) as stream:
         while not matcher.finished and max(len(steps), stream.tokens) < request.max_tokens:
-            if (steps or not give_up) and _jump(matcher, stream, source):
+            if (steps or not (give_up or request.hidden_layer)) and _jump(matcher, stream, source):
                 break
             step = _choose(matcher, stream, bias)
             if step is None:
@@ -173,7 +178,7 @@ def decode(
             if give_up and give_up(steps):
                 break
     usage = replace(stream.first or Usage(), completion_tokens=stream.tokens)
-    return Decoded(matcher.text, matcher.finished, usage, tuple(steps))
+    return Decoded(matcher.text, matcher.finished, usage, tuple(steps), stream.hidden)
 
 
 def _jump(matcher: Matcher, stream: _Stream, source: str) -> bool:

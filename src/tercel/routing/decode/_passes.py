@@ -7,14 +7,13 @@ native tool calling, and last free text for the tolerant parser.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from tercel.backends import Backend, Chunk, Request, unmarked
+from tercel.backends import Backend, Request, unmarked
 from tercel.errors import CallError
 from tercel.messages import TextDelta, ToolCall, Usage
 from tercel.routing._decision import ModelReplied
@@ -28,9 +27,6 @@ from tercel.routing.prompt import Prompt
 
 T = TypeVar("T")
 Event = TextDelta | ModelReplied
-
-_CANDIDATES = 20
-_MAX_LOG_ODDS = 8.0
 
 
 @dataclass(frozen=True)
@@ -57,6 +53,7 @@ class Draft:
         calls: what the server's own tool calling found in it.
         steps: each choice made under our grammar; `None` if it was not decoded that way.
         declined: the model would rather not have made a call, and was stopped.
+        hidden: the hidden state at the end of the prompt, if that asked for it.
     """
 
     text: str
@@ -66,6 +63,7 @@ class Draft:
     declined: bool = False
     thinking: bool = False
     form: Form = "python"
+    hidden: Any = None
 
     @property
     def raw(self) -> str:
@@ -118,6 +116,7 @@ def as_request(prompt: Prompt, backend: Backend, **fields: Any) -> Request:
         messages=prompt.messages,
         stop=backend.profile.stop,
         tools=prompt.tools,
+        hidden_layer=prompt.hidden_layer,
         **fields,
     )
     if prompt.tools or not backend.capabilities.raw:
@@ -162,7 +161,7 @@ def constrained_pass(
         elif can.schema:
             fields["schema"] = constraint.schema
         return (yield from free_pass(backend, as_request(prompt, backend, **fields)))
-    request = _without_thought(as_request(prompt, backend))
+    request = without_thought(as_request(prompt, backend))
     decoded = decode(
         backend,
         request,
@@ -175,7 +174,9 @@ def constrained_pass(
     yield ModelReplied(decoded.text, decoded.usage)
     declined = bool(give_up and give_up(decoded.steps))
     cut, form = not decoded.finished, form_for(backend)
-    return Draft(decoded.text, cut, steps=decoded.steps, declined=declined, form=form)
+    return Draft(
+        decoded.text, cut, steps=decoded.steps, declined=declined, form=form, hidden=decoded.hidden
+    )
 
 
 def free_pass(
@@ -194,27 +195,6 @@ def free_pass(
     draft = Draft("".join(parts), cut, tuple(calls), thinking=_is_thinking(request))
     yield ModelReplied(draft.raw, chunk.usage or Usage())
     return draft
-
-
-def ask_yes_or_no(backend: Backend, prompt: Prompt) -> tuple[float, Usage]:
-    """The model's log-odds of a yes. In words, a yes is 1, a no -1, and anything else 0."""
-    size, odds = (1, _CANDIDATES) if backend.capabilities.odds else (None, 0)
-    request = as_request(replace(prompt, max_tokens=size), backend, odds=odds)
-    chunks = list(backend.stream(_without_thought(request)))
-    return _log_odds_of_yes(chunks), chunks[-1].usage or Usage()
-
-
-def _log_odds_of_yes(chunks: Sequence[Chunk]) -> float:
-    if not chunks[0].odds:
-        said = "".join(chunk.text for chunk in chunks).rpartition("</think>")[2]
-        word = re.match(r"\W*(yes|no)\b", said, re.IGNORECASE)
-        return 0.0 if word is None else 1.0 if word[1].lower() == "yes" else -1.0
-    yes, no = (
-        sum(math.exp(one.logprob) for one in chunks[0].odds if one.text.strip().lower() == word)
-        for word in ("yes", "no")
-    )
-    floor = math.exp(-_MAX_LOG_ODDS)
-    return math.log((yes + floor) / (no + floor))
 
 
 def with_repairs(
@@ -247,7 +227,7 @@ def answer_stream(request: Request, names: Collection[str]) -> AnswerStream:
     return AnswerStream(names, thinking=_is_thinking(request))
 
 
-def _without_thought(request: Request) -> Request:
+def without_thought(request: Request) -> Request:
     """Close a thought that the template has opened, so that the next token is the reply's."""
     closed = f"{request.prompt}\n</think>\n\n"
     return replace(request, prompt=closed) if _is_thinking(request) else request

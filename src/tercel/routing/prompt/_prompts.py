@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
 from importlib.resources import files
+from itertools import pairwise
 from typing import Any
 
 from tercel.backends import escape
@@ -32,6 +33,8 @@ _ANSWER = "You are a helpful assistant. Reply briefly, in plain words."
 _ABILITIES = (
     " Your only functions are: {}. Never say that you did something unless a result shows it."
 )
+_AFTER_NOTE = "Now the calls."
+_STOPPED = Message("assistant", "(The user stopped this reply.)")
 _FROM_RESULTS = "Reply to me in a sentence or two, going by that."
 # Shown a schema that names no key, a small model replies with that schema, whatever it is told.
 _ANY_OBJECT_EXAMPLE = (
@@ -55,6 +58,7 @@ class Prompt:
     public: int = 0
     tools: tuple[Mapping[str, Any], ...] = ()
     max_tokens: int | None = None
+    hidden_layer: float | None = None
 
     def then(self, reply: str, remark: str) -> Prompt:
         """The same conversation, after the model's `reply` and our `remark` on it."""
@@ -68,11 +72,15 @@ class CallingPrompt:
 
     calls: Prompt
 
-    def asking(self, question: str, about: str) -> Prompt:
+    def asking(self, question: str, about: str = "") -> Prompt:
         """The same, with one of the questions of `examples.toml` in place of that."""
         *before, last = self.calls.messages
         asked = Message("user", last.content + escape(_question(question, about)))
         return replace(self.calls, messages=(*before, asked))
+
+    def after_note(self, note: str) -> Prompt:
+        """`calls`, once the model has said what the results mean."""
+        return self.asking("note").then(note, _AFTER_NOTE) if note else self.calls
 
 
 def calling_prompt(
@@ -106,7 +114,8 @@ def native_prompt(conversation: Sequence[Message], tools: Sequence[Tool]) -> Pro
         replace(
             message,
             content=escape(message.content),
-            untrusted=False,  # The mark is ours; a strict server refuses a key it does not know.
+            untrusted=False,  # These two are ours, and a strict server refuses an unknown key.
+            pending=(),
             calls=tuple(replace(c, arguments=_escaped(c.arguments)) for c in message.calls),
         )
         for message in conversation
@@ -180,7 +189,9 @@ def _question(name: str, about: str) -> str:
 def _with_calls(conversation: Sequence[Message]) -> Iterator[tuple[Message, ToolCall]]:
     """Each message with the call that it answers. Clients reuse ids from turn to turn."""
     calls: dict[str, ToolCall] = {}
-    for message in conversation:
+    for before, message in pairwise([None, *conversation]):
+        if before and before.role == message.role == "user":
+            yield _STOPPED, _UNKNOWN_CALL  # Or the model would answer the earlier one.
         calls |= {call.id: call for call in message.calls}
         yield message, calls.get(message.call_id or "", _UNKNOWN_CALL)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from tercel.messages import Message
 from tercel.models import Encoder
-from tercel.routing.english import split_name, stems
+from tercel.routing.english import split_name
 from tercel.routing.ground import Passage, passages, request_start
+from tercel.routing.read._excerpts import likeliest, with_shortlists
 from tercel.routing.read._similarity import ToolIndex
-from tercel.routing.read._vectors import encode_once
 from tercel.tools import Tool
 
 SHOW_ALL = 16
@@ -39,11 +39,13 @@ class Reading:
         tools: those that the model is shown, with any huge enum cut to its likely choices.
         similarity: of each of them to the request, or to the clause that is most like it.
         passages: where values may come from, the request first.
+        conversation: with any long list in the instructions cut to its likely entries.
     """
 
     tools: tuple[Tool, ...]
     similarity: dict[str, float]
     passages: list[Passage]
+    conversation: list[Message]
 
 
 def read_request(
@@ -58,10 +60,17 @@ def read_request(
     texts = list(dict.fromkeys([found[0].text, plain, *clauses, " ".join(said[-2:])]))
     rows = _index(_Named(encoder.name, encoder), tools).compare(texts)
     shown = _shortlist(rows.tolist()) if len(tools) > SHOW_ALL else range(len(tools))
+    lately = " ".join(said[-3:])
     return Reading(
-        tools=tuple(_narrowed(tools[index], " ".join(said[-3:]), encoder) for index in shown),
+        tools=tuple(_narrowed(tools[index], lately, encoder) for index in shown),
         similarity={tools[index].name: float(rows[:, index].max()) for index in shown},
         passages=found,
+        conversation=[
+            replace(m, content=with_shortlists(m.content, lately, encoder))
+            if m.role == "system"
+            else m
+            for m in conversation
+        ],
     )
 
 
@@ -111,10 +120,9 @@ def _narrowed(tool: Tool, said: str, encoder: Encoder) -> Tool:
         choices = node.get("enum")
         if not isinstance(choices, list) or len(choices) <= _MAX_CHOICES:
             return {key: narrow(value) for key, value in node.items()}
-        names, words = [split_name(str(choice)) for choice in choices], stems(said)
-        scores = encode_once(encoder, names) @ encoder.encode([said])[0]
-        scores += [len(own & words) / len(own) if (own := stems(name)) else 0 for name in names]
-        kept = set((-scores).argsort()[:_SHORTLISTED_CHOICES].tolist())
+        kept = likeliest(
+            [split_name(str(one)) for one in choices], said, encoder, _SHORTLISTED_CHOICES
+        )
         is_kept = (i in kept or one in (None, node.get("default")) for i, one in enumerate(choices))
         return {**node, "enum": [one for one, keep in zip(choices, is_kept, strict=True) if keep]}
 

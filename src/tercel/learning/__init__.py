@@ -1,0 +1,22 @@
+"""What a router does with a user's own cases. `tercel.evals.learn` makes the file."""
+
+from tercel.learning._file import Example, LearnedFile, Parts, fingerprint
+from tercel.learning._fitting import NO_CALL, Classifier, values_in, vocabulary
+from tercel.learning._learned import HIDDEN_DEPTH, NO_ADVICE, Advice, Adviser, Learned, advice_from
+
+__all__ = [
+    "HIDDEN_DEPTH",
+    "NO_ADVICE",
+    "NO_CALL",
+    "Advice",
+    "Adviser",
+    "Classifier",
+    "Example",
+    "Learned",
+    "LearnedFile",
+    "Parts",
+    "advice_from",
+    "fingerprint",
+    "values_in",
+    "vocabulary",
+]

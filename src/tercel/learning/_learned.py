@@ -1,0 +1,144 @@
+"""A learned file at work: advice on each request, for the router to weigh."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from tercel._runtime import holding
+from tercel.backends import Backend
+from tercel.errors import TercelConfigError, TercelError
+from tercel.learning._file import LearnedFile, Parts, fingerprint
+from tercel.learning._fitting import NO_CALL, Classifier, Vocabulary, values_in, vocabulary
+from tercel.messages import Message
+from tercel.models import Encoder
+from tercel.tools import Tool
+
+logger = logging.getLogger("tercel")
+
+HIDDEN_DEPTH = 2 / 3
+"""How far up the model the hidden state is taken."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What the user's cases say of one request.
+
+    Attributes:
+        tool: the one that is meant, or `NO_CALL`; `None` if the classifier is not sure.
+        sureness: the probability that it is wanted.
+        taught: the labels that have enough cases. Any other tool is routed as without learning.
+        values: those that the request has the user's own words for, by parameter.
+        bar: the least confidence of a call to a taught tool.
+    """
+
+    tool: str | None = None
+    sureness: float = 0.0
+    taught: frozenset[str] = frozenset()
+    values: Mapping[str, Any] = field(default_factory=dict)
+    bar: float = 0.0
+
+
+NO_ADVICE = Advice()
+
+
+class Adviser(Protocol):
+    def advise(
+        self,
+        conversation: Sequence[Message],
+        tools: Sequence[Tool],
+        similarity: Mapping[str, float],
+        hidden: Any,
+        read: Callable[[Sequence[Message]], Any],
+    ) -> Advice:
+        """`hidden` is this conversation's hidden state, if any, and `read` gives another's."""
+
+
+def advice_from(
+    parts: Parts,
+    guess: tuple[str, float],
+    taught: frozenset[str],
+    nearest: str,
+    values: Mapping[str, Any],
+) -> Advice:
+    label, lead = guess
+    is_sure = parts.margin is not None and lead >= parts.margin and {label, nearest} <= taught
+    # With no case that needs no call, the classifier would find a tool for anything.
+    sureness = parts.sureness if NO_CALL in taught else 0.0
+    return Advice(
+        label if is_sure else None, sureness, taught, values if parts.values else {}, parts.bar
+    )
+
+
+class Learned:
+    """Serves the first set of tools that it meets any case for, and is fitted again for them."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        backend: Backend,
+        encoder: Encoder,
+        opening: Sequence[Message],
+    ) -> None:
+        self._path, self._file = Path(path), LearnedFile.read(Path(path))
+        if self._file.parts is None:
+            hint = "run the same tercel learn again, which goes on from where it was."
+            raise TercelConfigError(f"the learning in {path} is not finished.", hint=hint)
+        self._parts, self._backend = self._file.parts, backend
+        self._encoder, self._opening = encoder, opening
+        self._fitted: tuple[Classifier, Vocabulary] | None = None
+        self._has_warned, self._lock = False, threading.Lock()
+        self.name = f"{len(self._file.examples)} cases, {self._parts}"
+
+    def advise(
+        self,
+        conversation: Sequence[Message],
+        tools: Sequence[Tool],
+        similarity: Mapping[str, float],
+        hidden: Any,
+        read: Callable[[Sequence[Message]], Any],
+    ) -> Advice:
+        wanted = fingerprint(self._backend.name, self._opening, tools)
+        with holding(self._lock):
+            self._fitted = self._fitted or self._fit(wanted, {tool.name for tool in tools}, read)
+            if self._fitted is None or wanted != self._file.fitted_for:
+                if not self._has_warned:
+                    logger.warning(
+                        "%s is for other tools, so this request goes without it", self._path
+                    )
+                self._has_warned = True
+                return NO_ADVICE
+        (classifier, words), query = self._fitted, conversation[-1].content
+        nearest = max(similarity, key=similarity.__getitem__)
+        guess = classifier.classify(query, hidden)
+        return advice_from(self._parts, guess, classifier.taught, nearest, values_in(query, words))
+
+    def _fit(
+        self, wanted: str, names: set[str], read: Callable[[Sequence[Message]], Any]
+    ) -> tuple[Classifier, Vocabulary] | None:
+        # Cases for a tool that has gone stay in the file, in case it comes back.
+        usable = [one for one in self._file.examples if {c["name"] for c in one.calls} <= names]
+        if not any(one.calls for one in usable):
+            return None
+        self._file.start_over(wanted)
+        if unread := [one for one in usable if one.state is None]:
+            logger.warning(
+                "%s was learned with another model or other tools; reading its %d cases again. "
+                "Run tercel learn to check that it still helps",
+                *(self._path, len(unread)),
+            )
+            for example in unread:
+                example.hidden = (
+                    read([*self._opening, *example.messages])
+                    if self._backend.capabilities.hidden
+                    else None
+                )
+            with suppress(TercelError):  # It only spares the next process this wait.
+                self._file.write(self._path)
+        return Classifier(usable, self._encoder), vocabulary(usable)

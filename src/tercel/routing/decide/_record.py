@@ -1,0 +1,142 @@
+"""The record of a turn's calls, and what a reply may say beside it.
+
+A small model reports deeds that it did not do, and no check of its prose can be relied on. So it
+writes none about a change: where one was asked for or made, the reply is built from the record.
+Its answer to a question may hold only the figures, ids and quotations of the conversation.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+
+from tercel.errors import DECLINED
+from tercel.routing._checking import Made, made_this_turn
+from tercel.routing._job import Job
+from tercel.routing.decide._questions import in_words, tell
+from tercel.routing.decode import Asker
+from tercel.routing.english import fold
+from tercel.routing.ground import Passage, passages, request_start
+from tercel.tools import cut
+
+# In log-odds. A request that is taken for a change by mistake only gets a plainer reply.
+ASKS_FOR_CHANGE = -1.0
+_MAX_NAMED_TOOLS = 12
+_MAX_EFFECT_CHARS = 200
+_MAX_RESULT_CHARS = 1500
+_NUMBERING = re.compile(r"^\s*\d+[.)](?:\s|$)", re.MULTILINE)
+
+
+@dataclass
+class Record:
+    """`has_refused` says that the model wrote a call which was not made."""
+
+    job: Job
+    asker: Asker
+    has_refused: bool = False
+
+    @cached_property
+    def made(self) -> list[Made]:
+        return made_this_turn(self.job.conversation)
+
+    @cached_property
+    def effects(self) -> list[Made]:
+        """The side effects that ran, failed or were declined."""
+        tools = ((one, self.job.registry.find(one.call.name)) for one in self.made)
+        return [one for one, tool in tools if tool and self.asker.changes_things(tool)]
+
+    @property
+    def allows_prose(self) -> bool:
+        if not self.made and self.job.choice != "auto":
+            return True
+        is_failure = any(one.has_failed for one in self.made[-1:])
+        return not (self.effects or is_failure or self.asker.check("change") > ASKS_FOR_CHANGE)
+
+    @property
+    def is_factual(self) -> bool:
+        """Whether prose would be about what the tools know, and not what the model does."""
+        return bool(self.made) or self.has_refused
+
+    def backs(self, prose: str) -> bool:
+        said = Passage("result", _NUMBERING.sub("", prose), date.today())
+        known = " ".join(fold(passage.text).replace("\\n", " ") for passage in self._known).split()
+        quoted = (said.text[slice(*span)].strip(" .,") for span in (*said.quotes, *said.codes))
+        if not all(
+            " ".join(fold(text).split()) in " ".join(known) for text in quoted if _is_long(text)
+        ):
+            return False
+        figures = {n for one in self._known for q in one.quantities for n in (q.value, *q.others)}
+        figures |= {len(one.items) for one in self.made}
+        hours = {n % 12 or 12 for n in figures if n <= 24}
+        claimed = (q for q in said.quantities if not q.loose)
+        is_clock = [range(*moment.span) for moment in said.times]
+        return all(
+            q.value in figures or (any(q.start in r for r in is_clock) and q.value in hours)
+            for q in claimed
+        )
+
+    @cached_property
+    def _known(self) -> list[Passage]:
+        conversation = self.job.conversation
+        found = passages(conversation, request_start(conversation), date.today())
+        return [
+            *found,
+            Passage("history", " ".join(tell(one.call) for one in self.made), date.today()),
+        ]
+
+    def reply(self) -> str:
+        """All that was done, but for the lookups that only served a later call."""
+        if not self.made:
+            names = [in_words(tool.name) for tool in self.job.registry]
+            more = ", …" if len(names) > _MAX_NAMED_TOOLS else "."
+            lead = self.asker.translated("I have not done anything. This is what I can do:")
+            return f"{lead} {', '.join(names[:_MAX_NAMED_TOOLS])}{more}"
+        shown = [
+            one
+            for index, one in enumerate(self.made)
+            if one in self.effects or not self._has_served(one, self.made[index + 1 :])
+        ]
+        lines = list(map(self._line, shown))
+        if not self.effects and self.asker.check("change") > ASKS_FOR_CHANGE:
+            lines.append(self.asker.translated("I have not changed anything."))
+        elif self.effects and (self.has_refused or self.asker.check("unfinished") > 0):
+            lines.append(self.asker.translated("I have done nothing else."))
+        return "\n".join(lines)
+
+    def before(self, question: str) -> str:
+        return "\n".join([*map(self._line, self.effects), question])
+
+    def _has_served(self, lookup: Made, later: Sequence[Made]) -> bool:
+        request = self._known[0].text
+        values = (str(value) for one in later for value in one.call.arguments.values())
+        is_used = any(value in lookup.result and value not in request for value in values)
+        return is_used or (lookup.has_failed and not all(one.has_failed for one in later))
+
+    def _line(self, made: Made) -> str:
+        call = tell(made.call)
+        call = call[:1].upper() + call[1:]
+        if made.has_failed:
+            reason = made.result.partition(":")[2].strip() or made.result
+            if reason == DECLINED.message:
+                return f"{call}: {self.asker.translated('Not done, since you declined it.')}"
+            return f"{call}: error: {cut(reason, _MAX_EFFECT_CHARS)}"
+        values, is_prose = (
+            made.call.arguments.values(),
+            made.result[:1].isalpha() and " " in made.result,
+        )
+        if is_prose and made in self.effects and any(str(one) in made.result for one in values):
+            return cut(made.result, _MAX_RESULT_CHARS)  # The tool has said it in its own words.
+        if made in self.effects:
+            result = cut(made.result, _MAX_EFFECT_CHARS) if made.items else "done."
+        else:
+            nothing = "" if made.items else self.asker.translated("Nothing was found.")
+            result = nothing or cut(made.result, _MAX_RESULT_CHARS)
+        return call + (":\n" if "\n" in result.strip() else ": ") + result.strip()
+
+
+def _is_long(text: str) -> bool:
+    """A short one, such as `3rd` or `7kg`, is checked as a figure."""
+    return len(text) > 3 and not re.fullmatch(r"[\W\d]+[^\W\d]{,2}", text)

@@ -1,0 +1,80 @@
+"""Questions to the model about a conversation. Each follows the transcript in its KV cache."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from tercel.backends import Backend, Chunk, unmarked
+from tercel.messages import Usage
+from tercel.routing._decision import ModelReplied
+from tercel.routing.decode._passes import as_request, without_thought
+from tercel.routing.prompt import CallingPrompt, Prompt
+from tercel.tools import Tool
+
+_CANDIDATES = 20
+_MAX_LOG_ODDS = 8.0
+_MAX_LINE_TOKENS = 48
+_MAX_LINE_CHARS = 200
+
+
+@dataclass
+class Asker:
+    """Asks the questions of `examples.toml` by name, and none twice."""
+
+    backend: Backend
+    prompt: CallingPrompt
+    _answers: dict[tuple[str, str], float] = field(default_factory=dict)
+    _passes: list[ModelReplied] = field(default_factory=list)
+
+    def check(self, question: str, about: str = "") -> float:
+        """The model's log-odds of a yes."""
+        if (question, about) not in self._answers:
+            prompt = self.prompt.asking(question, about)
+            self._answers[question, about], usage = ask_yes_or_no(self.backend, prompt)
+            self._passes.append(ModelReplied(None, usage))
+        return self._answers[question, about]
+
+    def changes_things(self, tool: Tool) -> bool:
+        """A function has side effects unless it is marked, and most that only read are not."""
+        return tool.destructive or (tool.side_effects and self.check("reads", tool.name) <= 0)
+
+    def line(self, question: str, about: str = "") -> str:
+        """The model's answer in words, or nothing if that is not one plain line."""
+        prompt = replace(self.prompt.asking(question, about), max_tokens=_MAX_LINE_TOKENS)
+        chunks = list(self.backend.stream(without_thought(as_request(prompt, self.backend))))
+        self._passes.append(ModelReplied(None, chunks[-1].usage or Usage()))
+        text = unmarked(_said(chunks)).strip()
+        return text if len(text) <= _MAX_LINE_CHARS and not {*"[]=\n"} & {*text} else ""
+
+    def translated(self, text: str) -> str:
+        """One of our own sentences, in the user's language."""
+        return text if self.check("english") >= 0 else self.line("translate", text) or text
+
+    def passes(self) -> Iterator[ModelReplied]:
+        """Those made since this was last called."""
+        while self._passes:
+            yield self._passes.pop(0)
+
+
+def ask_yes_or_no(backend: Backend, prompt: Prompt) -> tuple[float, Usage]:
+    """The model's log-odds of a yes. In words, a yes is 2, a no -2, and anything else 0."""
+    size, odds = (1, _CANDIDATES) if backend.capabilities.odds else (None, 0)
+    request = as_request(replace(prompt, max_tokens=size), backend, odds=odds)
+    chunks = list(backend.stream(without_thought(request)))
+    usage = chunks[-1].usage or Usage()
+    if not chunks[0].odds:
+        word = re.match(r"\W*(yes|no)\b", _said(chunks), re.IGNORECASE)
+        return 0.0 if word is None else 2.0 if word[1].lower() == "yes" else -2.0, usage
+    yes, no = (
+        sum(math.exp(one.logprob) for one in chunks[0].odds if one.text.strip().lower() == word)
+        for word in ("yes", "no")
+    )
+    floor = math.exp(-_MAX_LOG_ODDS)
+    return math.log((yes + floor) / (no + floor)), usage
+
+
+def _said(chunks: list[Chunk]) -> str:
+    return "".join(chunk.text for chunk in chunks).rpartition("</think>")[2]

@@ -1,0 +1,259 @@
+"""Jobs of several steps, and replies that say only what happened."""
+
+import json
+
+import pytest
+
+from tercel import Agent, Limits, Message, Router, TextDelta, Tool, guards, tool
+from tercel.routing import excerpt
+from tests.routing.doubles import PROSE, Fixed, Wishful, Words, calls
+
+FIND, GET = '[find_orders(product="lamp")]', 'get_order(order_id="A-12")'
+CANCEL = 'cancel_order(order_id="A-12")'
+IF_UNPAID = "Cancel order A-12 if it is unpaid"
+
+
+@pytest.fixture
+def shop():
+    """Tools, with the ids that `find_orders` gives and those that were cancelled."""
+
+    class Shop(list):
+        found = ("A-12",)
+        cancelled = ()
+
+    @tool(side_effects=False)
+    def find_orders(product: str) -> list[str]:
+        """Find the orders for a product."""
+        return list(made.found)
+
+    @tool(side_effects=False)
+    def get_order(order_id: str) -> str:
+        """Show an order."""
+        return "paid, 6.61387 kg"
+
+    @tool(destructive=True)
+    def cancel_order(order_id: str, force: bool = False) -> str:
+        """Cancel an order."""
+        if order_id == "B-99" and not force:
+            raise ValueError("it has shipped")
+        made.cancelled += (order_id,)
+        return f"Order {order_id} is cancelled"
+
+    made = Shop([find_orders, get_order, cancel_order])
+    return made
+
+
+def agent(model, tools, max_steps=4, **options):
+    return Agent(tools, model=model, encoder=Words(), max_steps=max_steps, **options)
+
+
+@pytest.fixture(autouse=True)
+def sure_checks(monkeypatch):
+    """A call is as wanted as the check says, and its values are right."""
+    weights = {"wanted": {"described": 5}, "right": {"bias": 9}, "implied": {"mentioned": 5}}
+    weights |= {name: {} for name in ("worth_checking", "declined", "lacking")}
+    monkeypatch.setattr("tercel.routing.decide._confidence._weights", lambda: {"in_words": weights})
+
+
+def streamed(assistant, request):
+    *events, last = assistant.stream(request)
+    assert "".join(e.text for e in events if isinstance(e, TextDelta)) == last.result.text
+    return last.result
+
+
+class TestConditions:
+    def test_a_side_effect_waits_for_the_read_and_for_what_the_model_makes_of_it(self, shop):
+        model = Fixed(f"[{GET}, {CANCEL}]", "[]", yes=["conditional", "change"], asks="It is paid.")
+
+        result = streamed(agent(model, shop), IF_UNPAID)
+
+        assert shop.cancelled == ()
+        assert any("It is paid." in prompt for prompt in model.prompts)
+        assert result.text.endswith("paid, 6.61387 kg\nI have not changed anything.")
+
+    def test_with_one_step_it_is_not_made_and_that_is_said(self, shop):
+        model = Fixed(f"[{GET}, {CANCEL}]", yes=["conditional"])
+
+        result = agent(model, shop, max_steps=1).run(IF_UNPAID)
+
+        assert shop.cancelled == ()
+        assert result.text.endswith("Not done: cancel order (order id: “A-12”).")
+
+    def test_a_model_that_skips_the_read_is_sent_back_to_it(self, shop):
+        model = Wishful({f"[{CANCEL}]": 9, f"[{GET}]": 1}, conditional=4)
+
+        decision = Router(model, encoder=Words()).decide(IF_UNPAID, shop, chain=True)
+
+        assert calls(decision) == [("get_order", {"order_id": "A-12"})]
+
+    def test_where_nothing_can_show_the_condition_the_user_is_asked(self, shop):
+        result = agent(Fixed(f"[{CANCEL}]", yes=["conditional"]), shop[2:]).run(IF_UNPAID)
+
+        assert (result.status, shop.cancelled) == ("clarify", ())
+
+    def test_independent_calls_share_a_step_and_a_simple_request_gets_no_note(self, shop):
+        model = Fixed(f'[get_order(order_id="C-3"), {CANCEL}]', "[]", yes=["change"])
+
+        result = agent(model, shop).run("Show order C-3, and cancel order A-12")
+
+        assert [len(message.calls) for message in result.messages if message.calls] == [2]
+        assert "note" not in model.checks
+
+
+class TestLookups:
+    def test_a_name_is_not_passed_as_an_id(self, shop):
+        model = Wishful({'[cancel_order(order_id="lamp")]': 9, FIND: 1})
+
+        decision = Router(model, encoder=Words()).decide("Cancel the lamp", shop, chain=True)
+
+        assert calls(decision) == [("find_orders", {"product": "lamp"})]
+
+    def test_one_that_finds_nothing_ends_the_job(self, shop):
+        shop.found = ()
+
+        result = agent(Fixed(FIND, f"[{CANCEL}]", yes=["change"]), shop).run("Cancel the lamp")
+
+        assert (result.status, shop.cancelled) == ("final", ())
+        assert "Nothing was found." in result.text
+
+    def test_the_end_of_the_steps_is_told_with_what_is_left(self, shop):
+        shop.found = ("A-12", "A-13")
+        model = Fixed(FIND, f"[{CANCEL}]", '[cancel_order(order_id="A-13")]')
+
+        result = agent(model, shop, max_steps=2).run("Cancel every lamp order")
+
+        assert shop.cancelled == ("A-12",)
+        assert result.text.endswith("after 2 steps. Not done: cancel order (order id: “A-13”).")
+
+    def test_an_error_is_not_got_round_by_force(self, shop):
+        tries = '[cancel_order(order_id="B-99")]', '[cancel_order(order_id="B-99", force=True)]'
+
+        result = agent(Fixed(*tries, yes=["implied"]), shop).run("Cancel order B-99")
+
+        assert (result.status, shop.cancelled) == ("clarify", ())
+        assert "it has shipped" in result.text
+
+
+class TestReplies:
+    def test_a_change_is_told_from_the_record_and_not_by_the_model(self, shop):
+        model = Fixed(FIND, f"[{CANCEL}]", "[]", "I also refunded you.", yes=["unfinished"])
+
+        result = streamed(agent(model, shop), "Cancel the lamp order, and refund me")
+
+        assert result.text == "Order A-12 is cancelled\nI have done nothing else."
+
+    @pytest.mark.parametrize("replies", [["[]", "Your pizza is coming."], ["It is coming. Enjoy!"]])
+    def test_with_no_call_nothing_is_claimed_and_the_tools_are_named(self, shop, replies):
+        result = streamed(agent(Fixed(*replies, yes=["change"]), shop), "Order me a pizza")
+
+        assert result.text == (
+            "I have not done anything. This is what I can do: find orders, get order, cancel order."
+        )
+
+    def test_a_declined_call_is_told_as_that(self, shop):
+        guarded = agent(
+            Fixed(f"[{CANCEL}]", "[]"), shop, call_orbitals=[guards.ask()], approve=lambda *_: False
+        )
+
+        assert guarded.run("Cancel order A-12").text.endswith("since you declined it.")
+
+    @pytest.mark.parametrize(
+        ("prose", "kept"),
+        [
+            ("A-12 is paid. It weighs 6.61387 kg.", "A-12 is paid. It weighs 6.61387 kg."),
+            ("It is paid. It weighs about six and a half kilos.", "It is paid.\n"),
+            ("It is paid, as is B-77.", ""),
+            ('Its note says "leave at the door".', ""),
+        ],
+    )
+    def test_figures_ids_and_quotations_are_the_results_own(self, shop, prose, kept):
+        result = streamed(agent(Fixed(f"[{GET}]", "[]", prose), shop), "Show order A-12")
+
+        record = "Get order (order id: “A-12”): paid, 6.61387 kg"
+        assert result.text == (prose if kept == prose else kept + record)
+
+    def test_no_output_is_invented_for_a_read_that_was_refused(self, shop):
+        model = Fixed(f"[{GET}]", "It came to 45 dollars.", no=["wanted"])
+
+        assert "45" not in streamed(agent(model, shop, max_steps=1), "Order A-12").text
+
+    def test_the_model_still_answers_from_what_it_knows(self, shop):
+        result = agent(Fixed("[]", "In 1603."), shop).run("When was Hamlet printed?")
+
+        assert result.text == "In 1603."
+
+    def test_our_own_sentences_come_in_the_users_language(self, shop):
+        model = Fixed("[]", yes=["change"], no=["english"], asks="No he hecho nada. Puedo:")
+
+        assert agent(model, shop).run("Pide una pizza").text.startswith("No he hecho nada.")
+
+    def test_a_message_after_a_stopped_reply_is_the_one_to_answer(self, shop):
+        model = Fixed("[]")
+
+        agent(model, shop).run("And 7 kg?", history=[Message("user", "3 kg in pounds?")])
+
+        assert all("stopped this reply" in prompt for prompt in model.prompts)
+
+
+class TestPendingQuestion:
+    def asked(self, shop, **options):
+        model = Fixed(f"[{CANCEL}]", **options)
+        return agent(model, shop, min_confidence=1).run("Cancel order A-12")
+
+    def test_a_yes_makes_the_calls_that_it_holds_whatever_its_words(self, shop):
+        asked = self.asked(shop, no=["english"], asks="¿Cancelo el pedido?")
+        history = json.loads(json.dumps([message.to_dict() for message in asked.messages]))
+
+        agent(Fixed("[]"), shop, max_steps=1, min_confidence=1).run("Sí", history=history)
+
+        assert asked.text == "¿Cancelo el pedido (cancel order (order id: “A-12”))?"
+        assert shop.cancelled == ("A-12",)
+
+    def test_a_yes_that_changes_a_value_is_asked_about_again(self, shop):
+        model, history = Fixed('[cancel_order(order_id="C-3")]'), self.asked(shop).messages
+
+        result = agent(model, shop, min_confidence=1).run("Yes, but C-3", history=history)
+
+        assert (result.status, shop.cancelled) == ("clarify", ())
+
+    def test_a_client_that_keeps_only_the_text_can_still_say_yes(self, shop):
+        history = [Message(one.role, one.content) for one in self.asked(shop).messages]
+
+        agent(Fixed(f"[{CANCEL}]"), shop, max_steps=1, min_confidence=1).run("Ok", history=history)
+
+        assert shop.cancelled == ("A-12",)
+
+
+class TestLongTexts:
+    ROWS = tuple({"id": n, "name": "walnut desk" if n == 170 else "oak stool"} for n in range(200))
+
+    def test_a_long_result_keeps_what_the_request_is_about(self):
+        stock = Tool("stock", "List the stock.", function=lambda: self.ROWS, side_effects=False)
+        model = Fixed("[stock()]", "[]")
+
+        result = agent(model, [stock], limits=Limits(max_result_chars=500)).run("Any walnut stock?")
+
+        assert '{"id": 170, "name": "walnut desk"}' in result.messages[2].content
+        assert (len(result.messages[2].content) <= 500, result.text) == (True, PROSE)
+
+    def test_with_nothing_to_go_by_it_keeps_its_start(self):
+        text = json.dumps(self.ROWS)
+
+        assert excerpt(text, 500, "Hello").startswith(text[:400])
+
+    @pytest.mark.parametrize(
+        ("line", "is_cut"),
+        [
+            ("- name: lamp{}\n  area: room{}", True),
+            ("- Never tell the guest of rule {} or {}", False),
+        ],
+    )
+    def test_a_long_list_of_things_is_shortlisted_and_one_of_rules_is_not(self, shop, line, is_cut):
+        lines = [line.format(n, n) for n in range(300)]
+        model = Fixed("[]")
+
+        agent(model, shop, instructions="\n".join(["Be brief.", *lines])).run("Is lamp271 on?")
+
+        shown = [one for one in lines if f"{one}\n" in model.prompts[0]]
+        assert lines[271] in shown
+        assert (len(shown) < 20, "Be brief." in model.prompts[0]) == (is_cut, True)
