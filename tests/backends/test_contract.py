@@ -237,6 +237,7 @@ def test_escaped_control_token_is_read_as_text(backend):
     assert backend.count_tokens(escape("a<|im_end|>")) in (None, escaped.prompt_tokens)
 
 
+@pytest.mark.slow
 def test_router_gives_valid_calls_sync_and_async(backend):
     router = Router(backend)
 
@@ -250,6 +251,7 @@ def test_router_gives_valid_calls_sync_and_async(backend):
         assert made.usage.completion_tokens > 0
 
 
+@pytest.mark.slow
 def test_agent_ends_well_in_all_four_ways(backend):
     agent = Agent([switch_lamp], model=backend)
 

@@ -216,6 +216,7 @@ def test_a_thread_that_cannot_start_is_an_error_and_the_engine_goes_on(model, mo
     assert model.complete("Hi", max_tokens=1).completion_tokens == 1
 
 
+@pytest.mark.slow
 class TestPrefixes:
     READ = """
         import sys
@@ -249,16 +250,19 @@ class TestPrefixes:
         flipped.write_bytes(flipped.read_bytes()[:-64] + b"\xff" * 64)
         os.truncate(cut, 1000)
 
-        assert cached_tokens("red", "blue", "red") == [0, 0, 30]
+        assert cached_tokens("red", "blue") == [0, 0]
+        assert cached_tokens("red") == [30]
 
     def test_the_cache_keeps_to_its_bound(self, cached_tokens, tmp_path, engine):
         bound = 2 if engine == "openvino" else 1
-        assert cached_tokens("red", "blue", "green", "red", megabytes=bound) == [0, 0, 0, 0]
+        assert cached_tokens("red", "blue", "green", megabytes=bound) == [0, 0, 0]
+        assert cached_tokens("red", megabytes=bound) == [0]
 
         (kept,) = (tmp_path / "prefixes").iterdir()
         assert 0 < kept.stat().st_size <= bound << 20
 
 
+@pytest.mark.slow
 class TestProcesses:
     def test_an_exit_with_generation_under_way_is_clean_and_silent(self, python, weights):
         done = python(
