@@ -361,9 +361,10 @@ def _finished(partial: list[_PartialCall]) -> Chunk:
     calls: dict[str, ToolCall] = {}
     for call in partial:
         text = "".join(call.pieces)
-        arguments: Any = {} if text.strip() in ("", "null") else parse(text)
+        parsed = {} if text.strip() in ("", "null") else parse(text)
+        arguments: Any = text if parsed is None else parsed
         id = call.id if call.id and call.id not in calls else new_call_id()
-        calls[id] = ToolCall(call.name, text if arguments is None else arguments, id)
+        calls[id] = ToolCall(call.name, arguments, id)
     if all(call.name and isinstance(call.arguments, dict) for call in calls.values()):
         return Chunk(calls=tuple(calls.values()))
     return Chunk(_as_text(calls.values()))  # The model's fault, which the router can repair.
