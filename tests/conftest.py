@@ -45,6 +45,16 @@ def _no_handler_on_a_closed_stream():
             logger.removeHandler(handler)
 
 
+@pytest.fixture(scope="session")
+def default_model(_own_settings):
+    """It stays loaded for every backend of its spec, so the worked examples are read only once."""
+    from tercel.backends import open_backend
+
+    with open_backend(None) as backend:
+        backend.count_tokens(".")
+        yield backend
+
+
 @pytest.fixture
 def python():
     """Run a program in a new interpreter, and return the finished process, which succeeded."""

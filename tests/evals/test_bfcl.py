@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -76,10 +77,20 @@ def test_the_truth_is_shown_as_users_write_labels():
     }
 
 
-def test_splits_go_by_the_first_number_in_the_id(bfcl_folder):
-    assert numbers(load_bfcl(bfcl_folder, "live_simple", split="tune")) == [0, 4, 8, 12]
-    assert numbers(load_bfcl(bfcl_folder, "live_simple")) == [2, 6, 10, 14]
-    assert numbers(load_bfcl(bfcl_folder, "live_simple", split="reserve")) == list(range(1, 16, 2))
+def test_no_tool_is_in_two_splits(bfcl_folder):
+    rows = [
+        {"id": f"irrelevance_{n}", "question": [[{"role": "user", "content": "Hi"}]]}
+        | {"function": [{"name": f"tool{n % 20}", "parameters": {"type": "dict"}}]}
+        for n in range(60)
+    ]
+    file = bfcl_folder / "bfcl_eval/data/BFCL_v4_irrelevance.json"
+    file.write_text("\n".join(map(json.dumps, rows)))
+
+    splits = [load_bfcl(bfcl_folder, "irrelevance", split=s) for s in ("tune", "report", "reserve")]
+
+    tools = [{case.tools[0].name for case in cases} for cases in splits]
+    assert all(tools)
+    assert (sum(map(len, tools)), sum(map(len, splits))) == (20, 60)
 
 
 def test_a_wheel_and_each_kind_of_folder_give_the_same_sample(bfcl_folder, tmp_path):
@@ -97,7 +108,7 @@ def test_a_wheel_and_each_kind_of_folder_give_the_same_sample(bfcl_folder, tmp_p
 
 def test_each_category_has_its_own_kind_of_label(bfcl_folder):
     simple, irrelevant, relevant = (
-        load_bfcl(bfcl_folder, name, size=1)[0]
+        load_bfcl(bfcl_folder, name, split="all", size=1)[0]
         for name in ("live_simple", "irrelevance", "live_relevance")
     )
     right = ToolCall("tea.brew", {"cups": numbers([simple])[0]})

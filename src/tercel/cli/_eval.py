@@ -196,7 +196,8 @@ def run_bfcl(
         ),
     ] = None,
     split: Annotated[
-        Literal["tune", "report", "reserve", "all"], typer.Option(help="Which cases, by their id.")
+        Literal["tune", "report", "reserve", "all"],
+        typer.Option(help="Which cases, by their tools."),
     ] = "report",
     options: RouterOptions,
     remote: DaemonOptions,

@@ -93,6 +93,21 @@ def test_a_range_gives_both_its_ends_in_order(text, first, last):
     assert ground(text, written, first=DATE, last=DATE) == {"first": first, "last": last}
 
 
+@pytest.mark.parametrize(
+    ("text", "first", "last"),
+    [
+        ("next week", "2027-03-15", "2027-03-21"),
+        ("this weekend", "2027-03-13", "2027-03-14"),
+        ("last month", "2027-02-01", "2027-02-28"),
+    ],
+)
+def test_a_period_gives_its_two_ends_but_no_single_day(text, first, last):
+    guess = {"a": "2024-01-08", "b": "2024-01-09"}
+
+    assert ground(f"Show {text}", guess, a=DATE, b=DATE) == {"a": first, "b": last}
+    assert ground(f"Book {text}", {"a": "2024-01-08"}, a=DATE) == {}
+
+
 def test_one_parameter_does_not_take_the_date_of_another():
     written = {"first": GUESS, "last": "2022-05-03"}
 

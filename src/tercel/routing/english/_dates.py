@@ -11,7 +11,7 @@ from calendar import monthrange
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
 
 from tercel.routing.english._moments import Moment, Reading, lowered, with_counted
 from tercel.routing.english._numbers import Quantity
@@ -63,6 +63,7 @@ _WEEKDAY = re.compile(
     rf"\b(?:(?P<week>{_WHICH}) week,? (?:on )?|(?P<which>{_WHICH}) )?"
     rf"(?P<day>{'|'.join(_WEEKDAYS)})\b(?:,? (?:of )?(?P<of>{_WHICH}) week\b)?"
 )
+_PERIOD = re.compile(rf"(?<!of )\b(?P<which>{_WHICH}) (?P<kind>weekend|week|month)\b")
 _UNCLEAR_BEFORE = re.compile(r"\b(?:first|second|third|fourth|good|black|easter|cyber) $")
 _UNCLEAR_AFTER = re.compile(
     rf",? (?:after|before|week|the {_NTH}|\d\d?(?:st|nd|rd|th)|(?:of|in) (?:{_MONTH_NAME}|\S+ "
@@ -85,6 +86,7 @@ def find_dates(text: str, quantities: list[Quantity], today: date) -> list[Momen
     named = (*_near_days(text, today), *_weekdays(text, starts, today))
     found = [_neighbour(text, moment) for moment in (*dated, *named)]
     found += _distances(text, quantities, today)
+    found = [moment for moment in found if moment.readings] or list(_periods(text, today))
     found = sorted((moment for moment in found if moment.readings), key=lambda m: m.start)
     return list(with_counted(text, found, quantities, _shifted))
 
@@ -209,6 +211,20 @@ def _weekdays(text: str, dates: set[int], today: date) -> Iterator[Moment]:
         else:
             steps = [ahead] if match["which"] else [ahead or 7, ahead]
         yield Moment(start, end, _after([today], *dict.fromkeys(steps)))
+
+
+def _periods(text: str, today: date) -> Iterator[Moment]:
+    """The first day of a week, a weekend or a month, and then its last. They share their span."""
+    for match in _PERIOD.finditer(text):
+        step, monday = _STEPS[match["which"]], today - timedelta(today.weekday())
+        first = monday + timedelta(7 * step + 5 * (match["kind"] == "weekend"))
+        length = 2 if match["kind"] == "weekend" else 7
+        if match["kind"] == "month":
+            year, month = divmod(today.year * 12 + today.month - 1 + step, 12)
+            first, length = date(year, month + 1, 1), monthrange(year, month + 1)[1]
+        # An end may be the day after, and the present period may start now.
+        for readings in ((first, *[today] * (step == 0)), _after([first], length - 1, length)):
+            yield Moment(*match.span(), readings, is_period=True)
 
 
 def _neighbour(text: str, moment: Moment) -> Moment:

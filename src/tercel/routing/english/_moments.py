@@ -24,6 +24,7 @@ class Moment:
     Attributes:
         ambiguous: no reading is likelier than another, as with 03/04/2027.
         counted: the length of time that leads to it from another, as in "two days before Friday".
+        is_period: it is one end of a period, such as "next week", and so no day to act on.
     """
 
     start: int
@@ -31,6 +32,7 @@ class Moment:
     readings: tuple[Reading, ...]
     ambiguous: bool = False
     counted: Quantity | None = None
+    is_period: bool = False
 
     @property
     def span(self) -> tuple[int, int]:

@@ -85,7 +85,8 @@ def _candidates(passage: Passage, search: Search) -> list[Moment]:
     if passage is not search.request or sum(p.kind == "date" for p in search.parameters) != 1:
         return passage.dates
     told = [span for span, _ in passage.statements_of_today]
-    return [moment for moment in passage.dates if not overlaps(moment.span, told)] or passage.dates
+    days = [moment for moment in passage.dates if not moment.is_period]
+    return [moment for moment in days if not overlaps(moment.span, told)] or days
 
 
 def _in_year(value: str, search: Search) -> Trace | None:
