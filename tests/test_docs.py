@@ -11,7 +11,8 @@ LINKING = [*PAGES, ROOT / "fuzz/README.md", *sorted(ROOT.glob("benchmarks/**/REA
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 OUTPUT = re.compile(r"# => (.*)")
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)")
-NEED_A_MODEL = ("README.md", "routing.md", "writing-tools.md")
+NEED_A_MODEL = ("README.md", "routing.md", "tutorial.md", "writing-tools.md")
+ON_DEFAULT_MODEL = [pytest.mark.model, pytest.mark.slow, pytest.mark.usefixtures("default_model")]
 
 
 def examples(page):
@@ -23,7 +24,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.model] * (page.name in NEED_A_MODEL))
+        pytest.param(page, id=page.name, marks=ON_DEFAULT_MODEL * (page.name in NEED_A_MODEL))
         for page in PAGES
         if examples(page)
     ],

@@ -19,8 +19,8 @@ ROOT = Path(__file__).parents[2]
 # Only tercel makes these, so their attributes and methods are promised, and not their constructors.
 MADE_BY_TERCEL = {
     "tercel.client": "DaemonInfo",
-    "tercel.evals": "Bin Calibration Change Comparison Confusion CurvePoint Estimate Outcome Share "
-    "Summary",
+    "tercel.evals": "Bin Calibration Change Comparison Confusion CurvePoint Estimate Job "
+    "Learning Outcome Share Summary",
     "tercel.guards": "CallDecision CheckResult InputDecision OrbitalResult OutputAttempt "
     "OutputDecision OutputGate ResultDecision TurnReport TurnState",
     "tercel.memory": "Edge Graph Imported Node",
