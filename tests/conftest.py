@@ -20,6 +20,20 @@ DROPPED = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests on the default model are slow, and come last, so that it is loaded once."""
+
+    def is_on_default(item):
+        marked = (name for mark in item.iter_markers("usefixtures") for name in mark.args)
+        return "default_model" in (*item.fixturenames, *marked)
+
+    for item in filter(is_on_default, items):
+        item.add_marker(pytest.mark.model)
+        item.add_marker(pytest.mark.slow)
+    items.sort(key=is_on_default)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_settings():
     """Downloaded models are shared with the user; saved prefixes are not."""

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from tercel import Agent, Router, TextDelta, tool
 
-pytestmark = pytest.mark.model
+pytestmark = pytest.mark.usefixtures("default_model")
 
 CONTACTS = {"Ines": "ines.m@example.org"}
 

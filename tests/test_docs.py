@@ -12,7 +12,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 OUTPUT = re.compile(r"# => (.*)")
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)")
 NEED_A_MODEL = ("README.md", "routing.md", "tutorial.md", "writing-tools.md")
-ON_DEFAULT_MODEL = [pytest.mark.model, pytest.mark.slow, pytest.mark.usefixtures("default_model")]
+ON_DEFAULT_MODEL = [pytest.mark.usefixtures("default_model")]
 
 
 def examples(page):

@@ -9,8 +9,6 @@ import pytest
 from tercel import Agent, Message, Router, Tool, tool
 from tercel.memory import Memory
 
-pytestmark = [pytest.mark.model, pytest.mark.slow]
-
 TODAY = Message("system", "Today is Wednesday, 2027-03-10.")
 
 

@@ -98,7 +98,7 @@ def test_a_round_trip_that_ends_in_structured_output(daemon, ask, ending, stream
     assert answer == Weather(degrees=21)
 
 
-@pytest.mark.model
+@pytest.mark.usefixtures("default_model")
 @both_ways
 def test_a_real_model_makes_the_round_trip(daemon, streamed):
     from tercel.backends import open_backend

@@ -29,19 +29,20 @@ QUESTIONS = {
     "unfinished": "still not done?",
     "reads": "only look something up?",
     "english": "in English?",
+    "several": "all of several things",
+    "singled_out": "the only result",
+    "holds": "Going by the results:",
     "wanted": "Question: ",
     "missing": "Ask the user",
     "translate": "Say in the user's language",
-    "note": "In a few words",
+    "condition": "Write the user's condition",
 }
-USUALLY_NO = ("implied", "again", "conditional", "change", "unfinished")
+USUALLY_NO = ("implied", "again", "conditional", "change", "several", "singled_out")
 
 
 def question_in(prompt):
     """Which of the router's questions ends `prompt`, if one does."""
     last = prompt.rpartition("User: ")[2].partition("\n\n")[2]
-    if "Now the calls." in last:
-        return None
     return next((name for name, words in QUESTIONS.items() if words in last), None)
 
 
@@ -52,13 +53,15 @@ class Fixed(ScriptedBackend):
     """
 
     def __init__(self, *replies, no=(), yes=(), asks=""):
-        script, self.checks, no = iter(replies), [], {*no, *USUALLY_NO} - {*yes}
+        left, self.checks, no = list(replies), [], {*no, *USUALLY_NO} - {*yes}
 
         def reply(prompt):
             if (question := question_in(prompt)) is None:
-                return next(script, PROSE)
+                return left.pop(0) if left else PROSE
             self.checks.append(question)
-            is_open = question in ("missing", "translate", "note")
+            if question == "unfinished" and question not in yes:  # While a call is to come.
+                return "Yes." if left and left[0].startswith("[") and left[0] != "[]" else "No."
+            is_open = question in ("missing", "translate", "condition")
             return asks if is_open else "No." if question in no else "Yes."
 
         super().__init__(reply)

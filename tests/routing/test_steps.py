@@ -6,6 +6,7 @@ import pytest
 
 from tercel import Agent, Limits, Message, Router, TextDelta, Tool, guards, tool
 from tercel.routing import excerpt
+from tercel.testing import ScriptedBackend
 from tests.routing.doubles import PROSE, Fixed, Wishful, Words, calls
 
 FIND, GET = '[find_orders(product="lamp")]', 'get_order(order_id="A-12")'
@@ -62,14 +63,20 @@ def streamed(assistant, request):
 
 
 class TestConditions:
-    def test_a_side_effect_waits_for_the_read_and_for_what_the_model_makes_of_it(self, shop):
-        model = Fixed(f"[{GET}, {CANCEL}]", "[]", yes=["conditional", "change"], asks="It is paid.")
+    @pytest.mark.parametrize(("no", "cancelled"), [((), ("A-12",)), (["holds"], ())])
+    def test_a_side_effect_waits_for_the_read_and_for_what_that_shows(self, shop, no, cancelled):
+        class Reasoning(Fixed):
+            def generate(self, request):
+                is_ruled_out = request.prompt.count('"Is it unpaid?" is no?')
+                return (ScriptedBackend(["No."]) if is_ruled_out else super()).generate(request)
+
+        replies = f"[{GET}, {CANCEL}]", f"[{CANCEL}]"
+        model = Reasoning(*replies, yes=["conditional", "change"], no=no, asks="Is it unpaid?")
 
         result = streamed(agent(model, shop), IF_UNPAID)
 
-        assert shop.cancelled == ()
-        assert any("It is paid." in prompt for prompt in model.prompts)
-        assert result.text.endswith("paid, 6.61387 kg\nI have not changed anything.")
+        assert (shop.cancelled, result.calls[0].name) == (cancelled, "get_order")
+        assert result.text.endswith("I have not changed anything.") != bool(cancelled)
 
     def test_with_one_step_it_is_not_made_and_that_is_said(self, shop):
         model = Fixed(f"[{GET}, {CANCEL}]", yes=["conditional"])
@@ -91,13 +98,13 @@ class TestConditions:
 
         assert (result.status, shop.cancelled) == ("clarify", ())
 
-    def test_independent_calls_share_a_step_and_a_simple_request_gets_no_note(self, shop):
+    def test_independent_calls_share_a_step_and_a_simple_request_is_not_planned(self, shop):
         model = Fixed(f'[get_order(order_id="C-3"), {CANCEL}]', "[]", yes=["change"])
 
         result = agent(model, shop).run("Show order C-3, and cancel order A-12")
 
         assert [len(message.calls) for message in result.messages if message.calls] == [2]
-        assert "note" not in model.checks
+        assert "condition" not in model.checks
 
 
 class TestLookups:
@@ -116,9 +123,18 @@ class TestLookups:
         assert (result.status, shop.cancelled) == ("final", ())
         assert "Nothing was found." in result.text
 
+    @pytest.mark.parametrize("others", ["", ', cancel_order(order_id="A-13")'])
+    def test_one_that_finds_several_asks_which(self, shop, others):
+        shop.found = ("A-12", "A-13")
+        model = Fixed(FIND, f"[{CANCEL}{others}]", yes=["change"], asks="Which one?")
+
+        result = agent(model, shop).run("Cancel the lamp")
+
+        assert (result.text, shop.cancelled) == ("Which one (A-12 or A-13)?", ())
+
     def test_the_end_of_the_steps_is_told_with_what_is_left(self, shop):
         shop.found = ("A-12", "A-13")
-        model = Fixed(FIND, f"[{CANCEL}]", '[cancel_order(order_id="A-13")]')
+        model = Fixed(FIND, f"[{CANCEL}]", '[cancel_order(order_id="A-13")]', yes=["several"])
 
         result = agent(model, shop, max_steps=2).run("Cancel every lamp order")
 

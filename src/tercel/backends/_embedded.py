@@ -78,7 +78,7 @@ class EmbeddedBackend(Backend):
         engine = engine or os.environ.get("TERCEL_ENGINE", "").strip() or None
         if engine not in (None, _TUNED, _LLAMA):
             raise TercelConfigError(f"engine must be {_TUNED} or {_LLAMA}, not {engine!r}.")
-        cache_mb = count_setting("prefix_cache_mb", None, 0)
+        cache_mb = count_setting("prefix_cache_mb", None, 0)  # From TERCEL_PREFIX_CACHE_MB.
         self._settings = EngineSettings(
             engine=engine,
             threads=count_setting("threads", threads),

@@ -111,6 +111,7 @@ def empty_run(router: Router | RemoteRouter, **settings: Any) -> Run:
     """A run with all that its outcomes will depend on, and a name in place of each object."""
     if isinstance(router, Router):
         own = {key: getattr(value, "name", value) for key, value in vars(router.settings).items()}
+        del own["answers"]
         model, own["instructions"] = own.pop("backend"), "".join(m.content for m in router.opening)
     else:
         model = router.model

@@ -10,6 +10,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -125,7 +126,5 @@ class LearnedFile:
 
 def fingerprint(model: str, opening: Iterable[Message], tools: Iterable[Tool]) -> str:
     """A name for all that a hidden state depends on. A release may change the prompt."""
-    from tercel import __version__
-
-    shown = [__version__, model, [m.content for m in opening], [t.to_dict() for t in tools]]
+    shown = [version("tercel"), model, [m.content for m in opening], [t.to_dict() for t in tools]]
     return hashlib.sha256(json.dumps(shown, sort_keys=True).encode()).hexdigest()[:16]

@@ -83,6 +83,10 @@ class Made(NamedTuple):
         return self.result.lstrip()[:5].lower() == "error"
 
     @property
+    def is_list(self) -> bool:
+        return not isinstance(self.items, dict)
+
+    @property
     def items(self) -> Collection[object]:
         """The things that the result lists. An empty result has none."""
         with suppress(ValueError, RecursionError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tercel._settings import Limits
@@ -28,6 +28,7 @@ class Settings:
     min_confidence: float | None
     grounding: bool
     learned: Adviser | None
+    answers: dict[int, float] = field(default_factory=dict, repr=False)  # To the latest checks.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,6 @@ speak    the answer or the question is put into words
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,6 +24,7 @@ from tercel.routing._checking import check_window, made_this_turn
 from tercel.routing._decision import Decision
 from tercel.routing._job import Job, Settings
 from tercel.routing._speaking import Speaker
+from tercel.routing._steps import Planner
 from tercel.routing.decide import Judge, Record, Ruling, family_for, with_question
 from tercel.routing.decode import (
     Asker,
@@ -107,7 +107,9 @@ class _Attempt:
         self.reading = Reading(self.tools, {}, [], list(job.conversation))
         if not can.scripted:
             self.reading = read_request(job.conversation, self.tools, settings.encoder)
-        self.asker = Asker(backend, self._calling(self.reading.tools))
+        asked = max(index for index, one in enumerate(job.conversation) if one.role == "user") + 1
+        prompts = (self._calling(self.reading.tools, end) for end in (None, asked))
+        self.asker = Asker(backend, *prompts, settings.answers)
         self.record = Record(job, self.asker)
         speaker.record = self.record if self.is_judged else None
         family = family_for(backend.profile.name, can.odds)
@@ -116,27 +118,21 @@ class _Attempt:
     def rule(self) -> Generator[Event, None, Ruling]:
         if self.job.choice == "none":
             return Ruling(Decision("answer"))
-        tools, prompt = self.reading.tools, self._first_prompt(self.reading.tools)
-        if self.is_judged and self.judge.awaits_condition():
-            prompt = self.asker.prompt.after_note(self.asker.line("note"))
-        is_advised = self.is_judged and self.settings.learned and not self.record.made
+        tools, record = self.reading.tools, self.record
+        is_advised = self.is_judged and self.settings.learned and not record.made
         write = self._write_as_advised if is_advised else partial(self._write, tools)
-        ruling = yield from with_repairs(prompt, write, self._read, self.settings.max_repairs)
-        if self.job.chain and ruling.hasty and is_constrained(self.backend):
-            # The model went straight to the last step, though another tool may have to come first.
-            tried = {ruling.hasty, *(one.call.name for one in self.record.made)}
-            if others := tuple(tool for tool in tools if tool.name not in tried):
-                with suppress(CallError):
-                    lookup = self._read((yield from self._write(others, prompt, most=1)))
-                    ruling = lookup if self.judge.only_looks_up(lookup.decision) else ruling
-        self.record.has_refused = ruling.has_refused
-        return ruling
+        # A backend that writes freely is most often a large model, which needs no help to plan.
+        is_job = self.is_judged and is_constrained(self.backend) and (self.job.chain or record.made)
+        if is_job and self.job.choice == "auto":
+            write = Planner(self.judge, self._write, write).next_step
+        prompt, repairs = self._first_prompt(tools), self.settings.max_repairs
+        return (yield from with_repairs(prompt, write, self._read, repairs))
 
-    def _calling(self, tools: tuple[Tool, ...]) -> CallingPrompt:
+    def _calling(self, tools: tuple[Tool, ...], end: int | None = None) -> CallingPrompt:
         shown = self.reading.conversation
         # What is on a shortlist tells of the request.
         private = self.job.private or tools != self.tools or shown != self.job.conversation
-        return calling_prompt(shown, tools, form_for(self.backend), private)
+        return calling_prompt(shown[:end], tools, form_for(self.backend), private)
 
     def _first_prompt(self, tools: tuple[Tool, ...]) -> Prompt:
         if self.backend.capabilities.tools and not is_constrained(self.backend):
@@ -148,11 +144,12 @@ class _Attempt:
     ) -> Generator[Event, None, Draft]:
         if not is_constrained(self.backend):
             return self.speaker.write(self.backend, prompt)
+        similarity = self.reading.similarity if self.is_judged else {}
         return write_calls_for(
             self.backend,
             replace(prompt, max_tokens=self.job.max_tokens),
             tools,
-            similarity=self.reading.similarity if self.is_judged else {},
+            similarity=similarity,
             passages=self.reading.passages,
             max_calls=most or self.settings.limits.max_calls,
             optional=self.job.choice == "auto" and not must,
@@ -190,6 +187,7 @@ class _Attempt:
             raise CallError("E_BAD_SYNTAX", "the reply must be a function call.")
         judge = self.judge
         ruling = judge.rule(reply.calls, draft) if self.is_judged else judge.accept(reply.calls)
+        self.record.has_refused = ruling.has_refused
         if reply.calls or ruling.decision.calls:
             return ruling
         spoken = replace(ruling.decision, text=reply.text, truncated=draft.cut)

@@ -22,13 +22,13 @@ from tercel.routing._explanation import CallReport, Explanation, ValueReport
 from tercel.routing._job import Job, Settings
 from tercel.routing._syntax import format_call, write_value
 from tercel.routing.decide._confidence import log_odds, probability
-from tercel.routing.decide._questions import confirmation, question_for
-from tercel.routing.decide._record import ASKS_FOR_CHANGE, Record
+from tercel.routing.decide._questions import confirmation, in_brief, question_for
+from tercel.routing.decide._record import Record
 from tercel.routing.decode import Asker, CallOdds, Draft
 from tercel.routing.english import split_name, stems
 from tercel.routing.ground import Parameter, TracedCall, parameters_of, trace_call
 from tercel.routing.parse import RawCall
-from tercel.routing.read import Reading
+from tercel.routing.read import Reading, shared_words
 from tercel.tools import Tool
 
 _READ_BAR = 0.3
@@ -48,6 +48,7 @@ _SURE_OF_VALUE = 0.9
 # An optional value that is this likely to be meant is not dropped from a change unasked.
 _MAY_BE_MEANT = 0.25
 _SURE_OF_LOOKUP = 0.75
+_LED_WILL = 2.0
 _MAX_VALUE_CHECKS = 4
 _MAX_JOB_CHARS = 160
 _REPEAT = "it repeats a call"
@@ -61,12 +62,10 @@ class Ruling:
 
     Attributes:
         lacking: the call whose missing value is to be asked for.
-        hasty: the tool of a call that a lookup should come before, if there is one.
     """
 
     decision: Decision
     lacking: TracedCall | None = None
-    hasty: str | None = None
     is_doubtful: bool = False
 
     @property
@@ -109,6 +108,9 @@ class Judge:
     record: Record
     family: str
     advice: Advice
+    is_led: bool = False  # The model had to write a change, so its will to do so tells nothing.
+    is_lookup: bool = False  # The planner has put these calls before a change.
+    case: str = ""  # What the results say of the request's condition.
 
     def ask(self, question: str, about: str = "") -> float:
         return self.record.asker.check(question, about)
@@ -132,6 +134,10 @@ class Judge:
             sureness = probability(self.family, "declined", {})
             decision = Decision("answer", confidence=sureness)
             return self._ruling(decision, "the model made no call", [])
+        if self.is_lookup:
+            made = self.accept(calls).decision.calls
+            decision = Decision("calls", made, confidence=_SURE_OF_LOOKUP)
+            return self._ruling(decision, "something has to be looked up first", [])
         weighed: list[_Weighed] = []
         for index, call in enumerate(calls):
             standing = [one for one in weighed if not one.dropped]
@@ -142,29 +148,45 @@ class Judge:
             likeliest = max(weighed, key=lambda one: one.wanted)
             decision = Decision("answer", confidence=1 - likeliest.wanted)
             return self._ruling(decision, likeliest.dropped or "", weighed)
+        if unclear := self._one_of_several(standing):
+            decision = Decision("clarify", confidence=probability(self.family, "lacking", {}))
+            return replace(self._ruling(decision, "several were found", weighed), lacking=unclear)
         now = list(takewhile(lambda one: not self._waits(one, standing), standing))
         ready = [one for one in now if not one.call.missing]
         lacking = next((one for one in now if one.call.missing), None)
         # With more steps to come, the other calls' results may give the value.
         if lacking and not (self.job.chain and ready):
-            if self.record.made and not any(one.items for one in self.record.made):
+            if self.record.made and not all(one.items for one in self.record.made):
                 return self._ruling(Decision("answer"), "the lookup found nothing", weighed)
             decision = Decision("clarify", confidence=probability(self.family, "lacking", {}))
             ruling = self._ruling(decision, "a required value is missing", weighed)
-            return replace(ruling, lacking=lacking.call, hasty=lacking.plain.name)
+            return replace(ruling, lacking=lacking.call)
         return self._call_or_confirm(ready, standing[len(now) :], weighed)
 
-    def awaits_condition(self) -> bool:
-        """Whether the last results may decide if a change is to be made."""
-        made = self.record.made
-        if not made or made[-1] in self.record.effects or self.ask("change") <= ASKS_FOR_CHANGE:
-            return False
+    def traced(self, draft: Draft) -> list[TracedCall]:
+        """The calls of `draft`, with each required value that is not an id taken on trust."""
+        registry, passages = self.job.registry, self.reading.passages
+        calls = draft.read(registry.names, self.settings.limits.max_depth).calls
+        return [
+            trace_call(tool, self._written(call, tool), {}, passages, (), lambda p, *_: p.required)
+            for call in calls
+            if (tool := registry.find(call.name))
+        ]
+
+    def has_condition(self) -> bool:
         return self.ask("conditional") > _MAY_HAVE_CONDITION
 
-    def only_looks_up(self, decision: Decision) -> bool:
-        """Whether `decision` is calls that change nothing, and lead towards the request."""
-        tools = [self.job.registry.get(call.name) for call in decision.calls]
-        return bool(tools) and all(map(self._helps, tools))
+    def may_be_early(self, draft: Draft) -> bool:
+        """Whether the changes in `draft` wait on a condition. A sure and harmless one is not asked."""
+        calls, odds = self.traced(draft), draft.odds_of(0)
+        is_sure = min(odds.name or 0.0, odds.will or 0.0) > _SURELY_WANTED and not self.is_led
+        is_plain = (
+            is_sure and len({call.tool for call in calls}) == 1 and not calls[0].tool.destructive
+        )
+        return not is_plain and self.ask("conditional") > 0
+
+    def may_want(self, tool: Tool) -> bool:
+        return self.ask("wanted", _job_of(tool)) > _CLEAR_NO
 
     def _agreed_to(self, written: Sequence[RawCall]) -> tuple[ToolCall, ...]:
         """The calls of a pending question, if the reply is a yes that changes none of them."""
@@ -185,13 +207,37 @@ class Judge:
         raw = [RawCall(call.name, call.arguments) for call in pending]
         return tuple(check_calls(raw, self.job.registry, self.settings.limits))
 
+    def _one_of_several(self, step: Sequence[_Weighed]) -> TracedCall | None:
+        """A change to a thing that a lookup gave among others just as like the request."""
+        call = step[0].call
+        looked_up = (p for p in parameters_of(call.tool) if p.name in call.arguments)
+        for parameter in looked_up if call.tool.side_effects else ():
+            value, trace = str(call.arguments[parameter.name]), call.traces[parameter.name]
+            lists = (list(map(in_brief, one.items)) for one in self.record.made if one.is_list)
+            items = next((own for own in lists if any(value in item for item in own)), [])
+            if trace.source != "result" or len(items) < 2:
+                continue
+            scores = shared_words(items, self.reading.passages[0].text)
+            own = max(score for score, item in zip(scores, items, strict=True) if value in item)
+            is_many = any(
+                o.call.tool is call.tool and o.plain.arguments.get(parameter.name) != trace.value
+                for o in step
+            )
+            is_clear = not is_many and sum(score >= own for score in scores) == 1
+            if is_clear or self.ask("several") > 0:
+                continue
+            if is_many or self.ask("singled_out", value) <= _CLEAR_YES:
+                rivals = [item for item, score in zip(items, scores, strict=True) if score >= own]
+                return replace(call, missing=(replace(parameter, schema={"enum": rivals}),))
+        return None
+
     def _waits(self, weighed: _Weighed, step: Sequence[_Weighed]) -> bool:
         """A side effect shares no step with another tool's result that it may depend on."""
         tool, earlier = weighed.call.tool, takewhile(lambda one: one is not weighed, step)
         if not tool.side_effects or all(one.call.tool is tool for one in earlier):
             return False
-        is_unseen = not self.record.made and self.ask("conditional") > _MAY_HAVE_CONDITION
-        return is_unseen or (self.job.chain and _takes_a_name(weighed.call))
+        is_unseen = not self.record.made and self.has_condition()
+        return is_unseen or (self.job.chain and bool(takes_a_name(weighed.call)))
 
     def _call_or_confirm(
         self, ready: Sequence[_Weighed], waiting: Sequence[_Weighed], weighed: Sequence[_Weighed]
@@ -202,8 +248,7 @@ class Judge:
         if (all(map(self._clears_bar, ready)) and not is_early) or self._was_read_back(ready):
             later = tuple(one.plain for one in waiting)
             made = Decision("calls", calls, pending=later, confidence=confidence)
-            ruling = self._ruling(made, "the calls are wanted and grounded", weighed)
-            return replace(ruling, hasty=calls[0].name if _takes_a_name(ready[0].call) else None)
+            return self._ruling(made, "the calls are wanted and grounded", weighed)
         asked = Decision("clarify", pending=calls, confidence=1 - confidence)
         reason = (
             "nothing shows that the condition holds"
@@ -211,8 +256,7 @@ class Judge:
             else "the calls are too doubtful to make unasked"
         )
         ruling = self._ruling(asked, reason, weighed)
-        is_hasty = is_early or _takes_a_name(ready[0].call)
-        return replace(ruling, is_doubtful=True, hasty=calls[0].name if is_hasty else None)
+        return replace(ruling, is_doubtful=True)
 
     def _is_early(self, weighed: _Weighed) -> bool:
         """Whether a side effect comes before anything has shown that its condition holds."""
@@ -289,8 +333,6 @@ class Judge:
                 dropped = "requests like this one needed no call"
                 return replace(weighed, wanted=1 - self.advice.sureness, dropped=dropped)
             weighed.wanted = self._wanted(weighed)
-            if weighed.wanted < SIDE_EFFECT_BAR and self._is_lookup(weighed):
-                weighed.wanted = _SURE_OF_LOOKUP
             if weighed.wanted < (_WORTH_ASKING if tool.side_effects else _READ_BAR):
                 return replace(weighed, dropped="the request does not ask for this now")
         checks = _ValueChecks(self, tool, taught)
@@ -330,31 +372,26 @@ class Judge:
         }
         if odds.will is not None and odds.name is not None:
             signals |= {"will": log_odds(odds.will), "name": log_odds(odds.name)}
+            signals["will"] = max(signals["will"], _LED_WILL) if self.is_led else signals["will"]
         return signals
 
     def _is_echo(self, weighed: _Weighed, earlier: Sequence[_Weighed]) -> bool:
         """On, off, on is three calls. Any other repeat of a change must be asked for."""
-        call = format_call(weighed.plain)
+        call, made = format_call(weighed.plain), self.record.made
+        if not weighed.call.tool.side_effects and call in (format_call(m.call) for m in made):
+            return not self.record.effects or self.ask("again", call) <= _CLEAR_YES
         changes = [i for i, one in enumerate(earlier) if one.call.tool.side_effects]
         since = [one.plain for one in earlier[max(changes, default=0) :]]
         if weighed.call.tool.side_effects:
             since += [one.call for one in self.record.made if not one.has_failed]
         return call in map(format_call, since) and self.ask("again", call) <= 0
 
-    def _is_lookup(self, weighed: _Weighed) -> bool:
-        """Whether a call that nobody asked for only finds what a later step needs."""
-        if not self.job.chain or not weighed.signals["found"]:
-            return False
-        if weighed.signals.get("will", 0.0) < 0 or weighed.call.missing:
-            return False
-        return self._helps(weighed.call.tool)
-
-    def _helps(self, tool: Tool) -> bool:
-        return not self.record.asker.changes_things(tool) and self.ask("needed", _job_of(tool)) > 0
-
     def _wanted(self, weighed: _Weighed) -> float:
         tool, signals = weighed.call.tool, weighed.signals
         unchecked = probability(self.family, "worth_checking", signals)
+        if self.case:
+            signals["described"] = self.ask("wanted_if", f"{_job_of(tool)} if {self.case}")
+            return _SURELY_WANTED * (signals["described"] > _CLEAR_YES)
         if tool.name == self.advice.tool:
             signals["learned"] = self.advice.sureness
         learned = signals.get("learned", 0.0)
@@ -413,13 +450,14 @@ class _ValueChecks:
         return is_kept
 
 
-def _takes_a_name(call: TracedCall) -> bool:
-    """Whether words of the user's stand where an id belongs."""
-    return any(
-        "id" in stems(name) and isinstance(value, str) and value.replace(" ", "").isalpha()
+def takes_a_name(call: TracedCall) -> list[str]:
+    """The parameters for an id that have words of the user's instead."""
+    return [
+        name
         for name, value in call.arguments.items()
+        if "id" in stems(name) and isinstance(value, str) and value.replace(" ", "").isalpha()
         if call.traces[name].source in ("request", "derived")
-    )
+    ]
 
 
 def _job_of(tool: Tool) -> str:

@@ -18,7 +18,10 @@ _MARKS = ("?", "？", "؟")
 def question_for(call: TracedCall, asker: Asker | None) -> str:
     """The model words it, so that it is in the user's language. With no `asker`, it is English."""
     lacking = _listed([_describe(parameter) for parameter in call.missing], "and")
-    question = asker.line("missing", lacking) if asker else ""
+    question = ""
+    if asker:  # Left to itself, the model may take the language of a worked example.
+        is_english = asker.check("english") >= 0
+        question = asker.line("missing_in_english" if is_english else "missing", lacking)
     if not question.endswith(_MARKS):
         return f"To {in_words(call.tool.name)}, I need {lacking}. Can you tell me?"
     unnamed = [
@@ -42,6 +45,12 @@ def confirmation(calls: Sequence[ToolCall], asker: Asker | None) -> str:
 def tell(call: ToolCall) -> str:
     """A call for a person to read, as in "set timer (minutes: 10)"."""
     return in_words(call.name) + (f" ({_show(call.arguments)})" if call.arguments else "")
+
+
+def in_brief(item: object) -> str:
+    """One thing that a result lists, without the names of its fields."""
+    values = item.values() if isinstance(item, Mapping) else [item]
+    return " / ".join(str(value) for value in values if value is not None)
 
 
 def _with_note(question: str, note: str) -> str:

@@ -23,7 +23,7 @@ from tercel.routing.ground import Passage, passages, request_start
 from tercel.tools import cut
 
 # In log-odds. A request that is taken for a change by mistake only gets a plainer reply.
-ASKS_FOR_CHANGE = -1.0
+_ASKS_FOR_CHANGE = -1.0
 _MAX_NAMED_TOOLS = 12
 _MAX_EFFECT_CHARS = 200
 _MAX_RESULT_CHARS = 1500
@@ -49,11 +49,15 @@ class Record:
         return [one for one, tool in tools if tool and self.asker.changes_things(tool)]
 
     @property
+    def asks_for_change(self) -> bool:
+        return self.asker.check("change") > _ASKS_FOR_CHANGE
+
+    @property
     def allows_prose(self) -> bool:
         if not self.made and self.job.choice != "auto":
             return True
         is_failure = any(one.has_failed for one in self.made[-1:])
-        return not (self.effects or is_failure or self.asker.check("change") > ASKS_FOR_CHANGE)
+        return not (self.effects or is_failure or self.asks_for_change)
 
     @property
     def is_factual(self) -> bool:
@@ -100,7 +104,7 @@ class Record:
             if one in self.effects or not self._has_served(one, self.made[index + 1 :])
         ]
         lines = list(map(self._line, shown))
-        if not self.effects and self.asker.check("change") > ASKS_FOR_CHANGE:
+        if not self.effects and self.asks_for_change:
             lines.append(self.asker.translated("I have not changed anything."))
         elif self.effects and (self.has_refused or self.asker.check("unfinished") > 0):
             lines.append(self.asker.translated("I have done nothing else."))

@@ -14,6 +14,8 @@ from tercel.routing.decode._passes import as_request, without_thought
 from tercel.routing.prompt import CallingPrompt, Prompt
 from tercel.tools import Tool
 
+_OF_THE_REQUEST = {"again", "change", "condition", "conditional", "english", "several", "wanted_if"}
+_MAX_ANSWERS = 256
 _CANDIDATES = 20
 _MAX_LOG_ODDS = 8.0
 _MAX_LINE_TOKENS = 48
@@ -22,20 +24,31 @@ _MAX_LINE_CHARS = 200
 
 @dataclass
 class Asker:
-    """Asks the questions of `examples.toml` by name, and none twice."""
+    """Asks the questions of `examples.toml` by name, and none twice in a job.
+
+    `request` is `prompt` without this turn's results, which only distract from some questions.
+    """
 
     backend: Backend
     prompt: CallingPrompt
-    _answers: dict[tuple[str, str], float] = field(default_factory=dict)
+    request: CallingPrompt
+    answers: dict[int, float]
     _passes: list[ModelReplied] = field(default_factory=list)
 
     def check(self, question: str, about: str = "") -> float:
         """The model's log-odds of a yes."""
-        if (question, about) not in self._answers:
-            prompt = self.prompt.asking(question, about)
-            self._answers[question, about], usage = ask_yes_or_no(self.backend, prompt)
+        prompt = self._asking(question, about)
+        # What a tool does is the same in any conversation.
+        key = hash(
+            (id(self.backend), about if question == "reads" else prompt.messages[-1].content)
+        )
+        if (answer := self.answers.get(key)) is None:
+            answer, usage = ask_yes_or_no(self.backend, prompt)
             self._passes.append(ModelReplied(None, usage))
-        return self._answers[question, about]
+            if len(self.answers) >= _MAX_ANSWERS:
+                self.answers.clear()
+            self.answers[key] = answer
+        return answer
 
     def changes_things(self, tool: Tool) -> bool:
         """A function has side effects unless it is marked, and most that only read are not."""
@@ -43,11 +56,11 @@ class Asker:
 
     def line(self, question: str, about: str = "") -> str:
         """The model's answer in words, or nothing if that is not one plain line."""
-        prompt = replace(self.prompt.asking(question, about), max_tokens=_MAX_LINE_TOKENS)
+        prompt = replace(self._asking(question, about), max_tokens=_MAX_LINE_TOKENS)
         chunks = list(self.backend.stream(without_thought(as_request(prompt, self.backend))))
         self._passes.append(ModelReplied(None, chunks[-1].usage or Usage()))
         text = unmarked(_said(chunks)).strip()
-        return text if len(text) <= _MAX_LINE_CHARS and not {*"[]=\n"} & {*text} else ""
+        return text if len(text) <= _MAX_LINE_CHARS and not re.match(r"[\[{]|.*\n", text) else ""
 
     def translated(self, text: str) -> str:
         """One of our own sentences, in the user's language."""
@@ -57,6 +70,11 @@ class Asker:
         """Those made since this was last called."""
         while self._passes:
             yield self._passes.pop(0)
+
+    def _asking(self, question: str, about: str) -> Prompt:
+        return (self.request if question in _OF_THE_REQUEST else self.prompt).asking(
+            question, about
+        )
 
 
 def ask_yes_or_no(backend: Backend, prompt: Prompt) -> tuple[float, Usage]:

@@ -33,7 +33,6 @@ _ANSWER = "You are a helpful assistant. Reply briefly, in plain words."
 _ABILITIES = (
     " Your only functions are: {}. Never say that you did something unless a result shows it."
 )
-_AFTER_NOTE = "Now the calls."
 _STOPPED = Message("assistant", "(The user stopped this reply.)")
 _FROM_RESULTS = "Reply to me in a sentence or two, going by that."
 # Shown a schema that names no key, a small model replies with that schema, whatever it is told.
@@ -77,10 +76,6 @@ class CallingPrompt:
         *before, last = self.calls.messages
         asked = Message("user", last.content + escape(_question(question, about)))
         return replace(self.calls, messages=(*before, asked))
-
-    def after_note(self, note: str) -> Prompt:
-        """`calls`, once the model has said what the results mean."""
-        return self.asking("note").then(note, _AFTER_NOTE) if note else self.calls
 
 
 def calling_prompt(

@@ -33,7 +33,7 @@ def excerpt(text: str, size: int, request: str) -> str:
         return text
     lines = _LINES.split(text)
     lines = lines if max(map(len, lines)) < size / 2 else _PHRASES.split(text)
-    scores = _shared_words(lines, request)
+    scores = shared_words(lines, request)
     kept, room = [], size - _MARK_CHARS
     for index in sorted(range(len(lines)), key=lambda index: -scores[index]):
         if (room := room - len(lines[index]) - 1) < 0:
@@ -81,13 +81,13 @@ def with_shortlists(instructions: str, said: str, encoder: Encoder) -> str:
 
 def likeliest(texts: Sequence[str], said: str, encoder: Encoder, count: int) -> set[int]:
     """The places of the `texts` that are most like what was `said`, in meaning and in words."""
-    shared = _shared_words(texts, said)
+    shared = shared_words(texts, said)
     scores = encode_once(encoder, texts) @ encoder.encode([said])[0]
     scores += [one / (max(shared) or 1) for one in shared]
     return set((-scores).argsort()[:count].tolist())
 
 
-def _shared_words(texts: Sequence[str], request: str) -> list[float]:
+def shared_words(texts: Sequence[str], request: str) -> list[float]:
     """A word counts for more, the fewer of `texts` have it."""
     wanted = stems(request)
     shared = [stems(text) & wanted for text in texts]

@@ -1,0 +1,117 @@
+"""Choosing the next step of a job, by working back from the change that the user wants.
+
+Asked to plan, a small model loses its way. It does know which change is wanted, and can say which
+of its values nobody gave. So that call is written first, and whatever it lacks is looked up, one
+narrow question at a time. A simple request shows no such need, and its first draft stands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tercel.errors import CallError
+from tercel.messages import ToolCall
+from tercel.routing._syntax import write_calls
+from tercel.routing.decide import Judge, in_words, takes_a_name
+from tercel.routing.decode import Draft, Event
+from tercel.routing.ground import TracedCall, parameters_of
+from tercel.routing.prompt import Prompt
+from tercel.tools import Tool
+
+Writing = Generator[Event, None, Draft]
+
+_SURE_OF_TOOL = 0.9
+_WORTH_PLANNING = 0.2
+_ALL_DONE = -1.0  # In log-odds.
+_MAX_LOOKUPS = 2
+
+
+@dataclass
+class Planner:
+    """`write` takes the tools to choose among and a prompt; its `must` rules out no call."""
+
+    judge: Judge
+    write: Callable[..., Writing]
+    first: Callable[[Prompt], Writing]
+
+    def next_step(self, prompt: Prompt) -> Writing:
+        judge, record, asker = self.judge, self.judge.record, self.judge.record.asker
+        if record.made and not record.effects and record.asks_for_change:
+            if judge.ask("conditional") > 0 and (question := asker.line("condition")):
+                answer = "yes" if judge.ask("holds", question) > 0 else "no"
+                judge.case = f'the answer to "{question}" is {answer}'
+                prompt = asker.prompt.asking("in_that_case", judge.case)
+            draft = yield from self._change(prompt)
+            return (yield from self._lookups(draft)) or draft
+        if (
+            record.effects
+            and not record.made[-1].has_failed
+            and judge.ask("unfinished") < _ALL_DONE
+        ):
+            return Draft("", declined=True)
+        draft = goal = yield from self.first(prompt)
+        odds, calls = draft.odds_of(0), judge.traced(draft)
+        if (odds.will or 1.0) < _WORTH_PLANNING:
+            return draft
+        is_unsure = calls and (odds.name or 1.0) < _SURE_OF_TOOL and not record.made
+        if is_unsure and not _changes(calls) and record.asks_for_change:
+            goal = yield from self._change(prompt)
+        return (yield from self._lookups(goal)) or draft
+
+    def _change(self, prompt: Prompt) -> Writing:
+        tools, used = self.judge.reading.tools, {one.call.name for one in self.judge.record.made}
+        changes = tuple(tool for tool in tools if tool.side_effects and tool.name not in used)
+        self.judge.is_led = bool(changes)
+        return self.write(changes or tools, prompt, must=bool(changes))
+
+    def _lookups(self, draft: Draft) -> Generator[Event, None, Draft | None]:
+        """What has to be looked up before the calls of `draft`, if anything."""
+        judge, asker, calls = self.judge, self.judge.record.asker, self.judge.traced(draft)
+        tried = {one.call.name for one in judge.record.made}
+        if goal := next((one for one in calls if one.missing or takes_a_name(one)), None):
+            names = [*(one.name for one in goal.missing), *takes_a_name(goal)][:_MAX_LOOKUPS]
+            needs = [f"the {in_words(name)}" for name in names]
+        elif _changes(calls) and not tried and judge.may_be_early(draft):
+            goal, needs = _changes(calls)[-1], ["whether the user's condition holds"]
+            names = []
+        else:
+            return None
+        others = [one for one in judge.reading.tools if one.name not in {goal.tool.name, *tried}]
+        reads = [one for one in others if not one.side_effects]
+        if not any(not one.side_effects for one in judge.reading.tools):  # Nobody marked them.
+            reads = [one for one in others if not one.destructive]
+        found = _about_the_same(goal, reads) if not names or judge.has_condition() else []
+        found = found or [_broad(one) for one in calls if one.tool in reads and not one.missing]
+        if tried and any(one.items for one in judge.record.made):
+            needs = [need for need in needs if judge.ask("among", need) <= 0]
+        for need in needs if reads and len(found) < len(needs) and (names or not found) else ():
+            with suppress(CallError):
+                asking = asker.prompt.asking("lookup", need)
+                lookup = yield from self.write(tuple(reads), asking, most=1, must=True)
+                found += [_broad(one) for one in judge.traced(lookup) if not one.missing]
+        unique = {write_calls([call], "python"): call for call in found}.values()
+        safe = [one for one in unique if not asker.changes_things(judge.job.registry.get(one.name))]
+        if not safe or not (tried or judge.may_want(goal.tool)):
+            return None
+        judge.is_lookup = True
+        return Draft(write_calls(safe, "python"))
+
+
+def _changes(calls: Sequence[TracedCall]) -> list[TracedCall]:
+    return [call for call in calls if call.tool.side_effects]
+
+
+def _broad(lookup: TracedCall) -> ToolCall:
+    """With one filter at most: the model also filters by what the change is to bring about."""
+    required = lookup.tool.parameters.get("required") or list(lookup.arguments)[:1]
+    return ToolCall(lookup.tool.name, {name: lookup.arguments[name] for name in required})
+
+
+def _about_the_same(goal: TracedCall, reads: Sequence[Tool]) -> list[ToolCall]:
+    """The one read that takes only values of `goal`, as `get_order` does beside `cancel_order`."""
+    needed = {tool.name: [p.name for p in parameters_of(tool) if p.required] for tool in reads}
+    fits = [name for name, own in needed.items() if own and {*own} <= goal.arguments.keys()]
+    calls = [ToolCall(name, {key: goal.arguments[key] for key in needed[name]}) for name in fits]
+    return calls if len(calls) == 1 else []
