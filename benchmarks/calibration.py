@@ -17,7 +17,7 @@ from benchmarks import datasets, harness
 from benchmarks.remembered import RememberedBackend
 from tercel import CallError, Router, ToolCall
 from tercel.evals import Case, load_bfcl, load_cases, sample
-from tercel.routing.decide import _confidence, _judge
+from tercel.routing.decide import _confidence, _judge, _weighing
 
 WEIGHTS = Path(str(files("tercel.routing.decide").joinpath("weights.json")))
 # Each signal may only push its own way, which keeps a fit on a few hundred cases sensible.
@@ -102,20 +102,23 @@ class Observer:
 
 
 def observe(router: Router, case: Case) -> list[Row]:
-    seen, weigh, check = Observer(case), _judge.Judge._weigh, _judge._ValueChecks.__call__
+    weigher = _weighing.Weigher
+    seen, weigh, check = Observer(case), weigher.weigh, weigher._is_implied
 
     def weighing(judge: Any, call: Any, *rest: Any) -> Any:
         seen.tool = call.name
         return weigh(judge, call, *rest)
 
-    def checking(checks: Any, parameter: Any, value: Any, odds: float | None) -> bool:
+    def checking(judge: Any, weighed: Any, parameter: Any, value: Any, odds: Any) -> bool:
         seen.value = (parameter.name, value)
-        return check(checks, parameter, value, odds)
+        return check(judge, weighed, parameter, value, odds)
 
     with (
         patch.object(_judge, "probability", seen.probability),
-        patch.object(_judge.Judge, "_weigh", weighing),
-        patch.object(_judge._ValueChecks, "__call__", checking),
+        patch.object(_weighing, "probability", seen.probability),
+        patch.object(_judge.Judge, "_doubt", return_value=None),
+        patch.object(weigher, "weigh", weighing),
+        patch.object(weigher, "_is_implied", checking),
         suppress(CallError),
     ):
         calls = router.decide(case.messages, case.tools, answer=False).calls

@@ -12,7 +12,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 OUTPUT = re.compile(r"# => (.*)")
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)")
 NEED_A_MODEL = ("README.md", "routing.md", "tutorial.md", "writing-tools.md")
-ON_DEFAULT_MODEL = [pytest.mark.usefixtures("default_model")]
+ON_DEFAULT_MODEL = [pytest.mark.model, pytest.mark.slow]
 
 
 def examples(page):
@@ -29,7 +29,9 @@ def examples(page):
         if examples(page)
     ],
 )
-def test_examples_print_what_they_say(page, capsys, tmp_path, monkeypatch):
+def test_examples_print_what_they_say(page, capsys, tmp_path, monkeypatch, request):
+    if page.name in NEED_A_MODEL:
+        request.getfixturevalue("default_model")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in examples(page):

@@ -251,7 +251,7 @@ def test_ready_tells_of_a_model_that_loads_fails_and_recovers(serve):
 def test_a_real_model_is_warmed_calls_a_tool_and_outlasts_its_window(serve):
     from tercel.backends import EmbeddedBackend
 
-    model = EmbeddedBackend("hf:HuggingFaceTB/SmolLM2-135M-Instruct", context=768, threads=1)
+    model = EmbeddedBackend("hf:HuggingFaceTB/SmolLM2-135M-Instruct", context=1024, threads=1)
     client = serve(model, max_steps=1)
     until(lambda: client.get("/v1/ready").status_code == 200)
     filler = [{"role": role, "content": "Nice weather. " * 40} for role in ("user", "assistant")]

@@ -179,7 +179,7 @@ class TestStakes:
         asked = agent(Wishful(TEN), min_confidence=1).run("A timer for 10 minutes or 20 minutes")
         other = agent(Wishful("[set_timer(minutes=20)]"), min_confidence=1)
 
-        assert calls(other.run("yes", history=asked.messages)) == [("set_timer", {"minutes": 10})]
+        assert other.run("yes", history=asked.messages).status == "clarify"
 
     @pytest.mark.parametrize("place", [2, 3])
     def test_instructions_do_not_come_between_a_question_and_its_yes(self, place):

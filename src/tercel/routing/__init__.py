@@ -13,9 +13,8 @@ from tercel.routing._checking import check_size as check_size
 from tercel.routing._checking import check_window as check_window
 from tercel.routing._checking import is_deeper as is_deeper
 from tercel.routing._decision import CUT_ANSWER as CUT_ANSWER
-from tercel.routing._decision import Decision
+from tercel.routing._decision import CallReport, Decision, Explanation, ValueReport
 from tercel.routing._decision import ModelReplied as ModelReplied
-from tercel.routing._explanation import CallReport, Explanation, ValueReport
 from tercel.routing._job import Choice as Choice
 from tercel.routing._router import Router
 from tercel.routing._shapes import Shape as Shape

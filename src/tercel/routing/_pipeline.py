@@ -18,14 +18,14 @@ from typing import Any
 from tercel._runtime import drain
 from tercel.backends import Backend
 from tercel.errors import CallError
-from tercel.learning import HIDDEN_DEPTH, NO_ADVICE, NO_CALL
+from tercel.learning import HIDDEN_DEPTH, NO_CALL
 from tercel.messages import Message
 from tercel.routing._checking import check_window, made_this_turn
 from tercel.routing._decision import Decision
 from tercel.routing._job import Job, Settings
 from tercel.routing._speaking import Speaker
 from tercel.routing._steps import Planner
-from tercel.routing.decide import Judge, Record, Ruling, family_for, with_question
+from tercel.routing.decide import Judge, Record, Ruling, family_for
 from tercel.routing.decode import (
     Asker,
     Draft,
@@ -78,7 +78,7 @@ def route(settings: Settings, job: Job) -> Generator[Event, None, Decision]:
         own = replace(settings, min_confidence=None, learned=None)
         attempt = _Attempt(settings.fallback, own, job, speaker)
         ruling = yield from attempt.rule()
-    decision = with_question(ruling, attempt.asker if job.answer else None)
+    decision = ruling.worded(attempt.asker if job.answer else None)
     yield from attempt.asker.passes()
     decision = yield from speaker.finish(attempt.backend, decision)
     yield from attempt.asker.passes()
@@ -93,7 +93,8 @@ def prepare(settings: Settings, instructions: Sequence[Message], tools: tuple[To
     else:
         conversation = read_request(conversation, tools, settings.encoder).conversation
         shown = tools if len(tools) <= SHOW_ALL else ()
-        prompt = calling_prompt(conversation, shown, form_for(backend), private=not shown).calls
+        form, window = form_for(backend), backend.context_tokens
+        prompt = calling_prompt(conversation, shown, form, not shown, window).calls
     drain(backend.stream(as_request(replace(prompt, max_tokens=1), backend)))
 
 
@@ -113,7 +114,7 @@ class _Attempt:
         self.record = Record(job, self.asker)
         speaker.record = self.record if self.is_judged else None
         family = family_for(backend.profile.name, can.odds)
-        self.judge = Judge(settings, job, self.reading, self.record, family, NO_ADVICE)
+        self.judge = Judge(settings, job, self.reading, self.record, family)
 
     def rule(self) -> Generator[Event, None, Ruling]:
         if self.job.choice == "none":
@@ -132,7 +133,8 @@ class _Attempt:
         shown = self.reading.conversation
         # What is on a shortlist tells of the request.
         private = self.job.private or tools != self.tools or shown != self.job.conversation
-        return calling_prompt(shown[:end], tools, form_for(self.backend), private)
+        window = self.backend.context_tokens
+        return calling_prompt(shown[:end], tools, form_for(self.backend), private, window)
 
     def _first_prompt(self, tools: tuple[Tool, ...]) -> Prompt:
         if self.backend.capabilities.tools and not is_constrained(self.backend):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tercel.errors import CallError
 from tercel.messages import ToolCall
 from tercel.routing._syntax import write_calls
-from tercel.routing.decide import Judge, in_words, takes_a_name
+from tercel.routing.decide import CLEAR_NO, Judge, in_words
 from tercel.routing.decode import Draft, Event
 from tercel.routing.ground import TracedCall, parameters_of
 from tercel.routing.prompt import Prompt
@@ -52,13 +52,26 @@ class Planner:
         ):
             return Draft("", declined=True)
         draft = goal = yield from self.first(prompt)
-        odds, calls = draft.odds_of(0), judge.traced(draft)
+        odds, calls = draft.odds_of(0), self._traced(draft)
         if (odds.will or 1.0) < _WORTH_PLANNING:
             return draft
         is_unsure = calls and (odds.name or 1.0) < _SURE_OF_TOOL and not record.made
         if is_unsure and not _changes(calls) and record.asks_for_change:
             goal = yield from self._change(prompt)
         return (yield from self._lookups(goal)) or draft
+
+    def _traced(self, draft: Draft) -> list[TracedCall]:
+        judge = self.judge
+        return judge.trace(
+            draft.read(judge.job.registry.names, judge.settings.limits.max_depth).calls
+        )
+
+    def _may_be_early(self, draft: Draft, calls: Sequence[TracedCall]) -> bool:
+        """Whether a change waits on a condition. One that is sure and harmless is not checked."""
+        odds, tools = draft.odds_of(0), {call.tool for call in calls}
+        is_sure = min(odds.name or 0.0, odds.will or 0.0) > _SURE_OF_TOOL and not self.judge.is_led
+        is_plain = is_sure and len(tools) == 1 and not calls[0].tool.destructive
+        return not is_plain and self.judge.ask("conditional") > 0
 
     def _change(self, prompt: Prompt) -> Writing:
         tools, used = self.judge.reading.tools, {one.call.name for one in self.judge.record.made}
@@ -68,12 +81,12 @@ class Planner:
 
     def _lookups(self, draft: Draft) -> Generator[Event, None, Draft | None]:
         """What has to be looked up before the calls of `draft`, if anything."""
-        judge, asker, calls = self.judge, self.judge.record.asker, self.judge.traced(draft)
+        judge, asker, calls = self.judge, self.judge.record.asker, self._traced(draft)
         tried = {one.call.name for one in judge.record.made}
-        if goal := next((one for one in calls if one.missing or takes_a_name(one)), None):
-            names = [*(one.name for one in goal.missing), *takes_a_name(goal)][:_MAX_LOOKUPS]
+        if goal := next((one for one in calls if one.missing or one.names_for_ids), None):
+            names = [*(one.name for one in goal.missing), *goal.names_for_ids][:_MAX_LOOKUPS]
             needs = [f"the {in_words(name)}" for name in names]
-        elif _changes(calls) and not tried and judge.may_be_early(draft):
+        elif _changes(calls) and not tried and self._may_be_early(draft, calls):
             goal, needs = _changes(calls)[-1], ["whether the user's condition holds"]
             names = []
         else:
@@ -82,7 +95,7 @@ class Planner:
         reads = [one for one in others if not one.side_effects]
         if not any(not one.side_effects for one in judge.reading.tools):  # Nobody marked them.
             reads = [one for one in others if not one.destructive]
-        found = _about_the_same(goal, reads) if not names or judge.has_condition() else []
+        found = _about_the_same(goal, reads) if not names or judge.ask("conditional") > 0 else []
         found = found or [_broad(one) for one in calls if one.tool in reads and not one.missing]
         if tried and any(one.items for one in judge.record.made):
             needs = [need for need in needs if judge.ask("among", need) <= 0]
@@ -90,10 +103,10 @@ class Planner:
             with suppress(CallError):
                 asking = asker.prompt.asking("lookup", need)
                 lookup = yield from self.write(tuple(reads), asking, most=1, must=True)
-                found += [_broad(one) for one in judge.traced(lookup) if not one.missing]
+                found += [_broad(one) for one in self._traced(lookup) if not one.missing]
         unique = {write_calls([call], "python"): call for call in found}.values()
         safe = [one for one in unique if not asker.changes_things(judge.job.registry.get(one.name))]
-        if not safe or not (tried or judge.may_want(goal.tool)):
+        if not safe or not (tried or judge.is_wanted(goal.tool) > CLEAR_NO):
             return None
         judge.is_lookup = True
         return Draft(write_calls(safe, "python"))

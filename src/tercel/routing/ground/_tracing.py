@@ -51,6 +51,16 @@ class TracedCall:
     missing: tuple[Parameter, ...]
 
     @property
+    def names_for_ids(self) -> list[str]:
+        """The parameters for an id that have words of the user's instead."""
+        return [
+            name
+            for name, value in self.arguments.items()
+            if "id" in stems(name) and isinstance(value, str) and value.replace(" ", "").isalpha()
+            if self.traces[name].source in ("request", "derived")
+        ]
+
+    @property
     def spans(self) -> list[Span]:
         return [span for name in self.arguments for span in self.traces[name].spans]
 

@@ -41,6 +41,7 @@ _ANY_OBJECT_EXAMPLE = (
     Message("assistant", '{"grass_colour": "green", "crab_legs": 10}'),
 )
 _UNKNOWN_CALL = ToolCall("the function")
+_WINDOW_FOR_AN_EXAMPLE = 145
 _MAX_NAMED_TOOLS = 16
 _MAX_ECHO_CHARS = 300
 
@@ -79,9 +80,16 @@ class CallingPrompt:
 
 
 def calling_prompt(
-    conversation: Sequence[Message], tools: Sequence[Tool], form: Form, private: bool = True
+    conversation: Sequence[Message],
+    tools: Sequence[Tool],
+    form: Form,
+    private: bool = True,
+    window: int | None = None,
 ) -> CallingPrompt:
+    """The worked examples take under half of the context `window`, so a small one gets fewer."""
     examples, instructions = _examples(form), _instructions(conversation)
+    if window:
+        examples = examples[: 1 + 2 * max(window // _WINDOW_FOR_AN_EXAMPLE - 1, 1)]
     listed = escape(_list_tools(tools, form))
     told = listed + escape("".join(f"{text}\n\n" for text in instructions))
     dated = told + _today(instructions, tools)

@@ -1,0 +1,237 @@
+"""How likely it is that one call is wanted, and that its values are right.
+
+The call is grounded, and the model is asked whether it is wanted. A fitted model weighs the answer
+with what writing the call showed. A check is made only where it can change the outcome.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tercel.errors import CallError
+from tercel.learning import NO_ADVICE, NO_CALL, Advice
+from tercel.messages import ToolCall
+from tercel.routing._checking import written_arguments
+from tercel.routing._decision import CallReport, ValueReport
+from tercel.routing._job import Job, Settings
+from tercel.routing._syntax import format_call, write_value
+from tercel.routing.decide._confidence import log_odds, probability
+from tercel.routing.decide._record import Record
+from tercel.routing.decode import CallOdds
+from tercel.routing.english import split_name
+from tercel.routing.ground import Parameter, TracedCall, parameters_of, trace_call
+from tercel.routing.parse import RawCall
+from tercel.routing.read import Reading
+from tercel.tools import Tool
+
+REPEAT = "it repeats a call"
+READ_BAR = 0.3
+# Outside these, no answer to a check would change the outcome.
+SURELY_WANTED = 0.9
+_SURELY_UNWANTED = 0.05
+# These three are log-odds.
+CLEAR_YES = 0.7
+CLEAR_NO = -1.5
+_LED_WILL = 2.0
+# A side effect that is less likely than this to be wanted is not worth a question.
+_WORTH_ASKING = 0.4
+_SURE_OF_VALUE = 0.9
+# An optional value that is this likely to be meant is not dropped from a change unasked.
+_MAY_BE_MEANT = 0.25
+_MAX_VALUE_CHECKS = 4
+_MAX_JOB_CHARS = 160
+# Faults of a value, which dropping it or asking about it may cure without another model pass.
+_CURABLE = ("E_MISSING_ARG", "E_TYPE_COERCION", "E_UNEXPECTED_ARG")
+
+
+@dataclass
+class Weighed:
+    """`dropped` says why the call is not worth going on with, if it is not."""
+
+    call: TracedCall
+    written: Mapping[str, Any]
+    odds: CallOdds
+    signals: dict[str, float] = field(default_factory=dict)
+    wanted: float = 1.0
+    right: float = 1.0
+    dropped: str | None = None
+    checks_of_values: int = 0
+
+    @property
+    def plain(self) -> ToolCall:
+        return ToolCall(self.call.tool.name, self.call.arguments)
+
+    @property
+    def report(self) -> CallReport:
+        values = tuple(
+            ValueReport(
+                name,
+                written=self.written[name],
+                value=trace.value,
+                source=trace.source,
+                excerpt=trace.excerpt,
+                odds=self.odds.values.get(name),
+                kept=name in self.call.arguments,
+            )
+            for name, trace in self.call.traces.items()
+        )
+        return CallReport(self.plain.name, values=values, odds=self.odds.name, dropped=self.dropped)
+
+
+@dataclass
+class Weigher:
+    """For one model's try at one decision.
+
+    Attributes:
+        family: names the model's weights.
+        advice: from the user's own cases.
+        is_led: the model had to write a change, so its will to do so tells nothing.
+        case: what the results say of the request's condition, as a clause.
+    """
+
+    settings: Settings
+    job: Job
+    reading: Reading
+    record: Record
+    family: str
+    advice: Advice = NO_ADVICE
+    is_led: bool = False
+    case: str = ""
+
+    def ask(self, question: str, about: str = "") -> float:
+        return self.record.asker.check(question, about)
+
+    def is_wanted(self, tool: Tool) -> float:
+        """The model's log-odds that the user wants what `tool` does."""
+        job = " ".join(tool.description.split()).partition(". ")[0].rstrip(".")
+        job = job if 0 < len(job) <= _MAX_JOB_CHARS else split_name(tool.name)
+        job = job[:1].lower() + job[1:]
+        return (
+            self.ask("wanted_if", f"{job} if {self.case}") if self.case else self.ask("wanted", job)
+        )
+
+    def trace(self, calls: Sequence[RawCall]) -> list[TracedCall]:
+        """Ground `calls` with no check: a required value that is not an id is taken on trust."""
+        known = ((call, tool) for call in calls if (tool := self.job.registry.find(call.name)))
+        passages = self.reading.passages
+        return [
+            trace_call(tool, self._written(call, tool), {}, passages, (), lambda p, *_: p.required)
+            for call, tool in known
+        ]
+
+    def weigh(
+        self, raw: RawCall, odds: CallOdds, earlier: Sequence[Weighed], is_alone: bool
+    ) -> Weighed:
+        """`earlier` are the step's calls so far. With `is_alone`, no other has this tool."""
+        tool, passages = self.job.registry.get(raw.name), self.reading.passages
+        taught = self._taught_values(tool) if is_alone else {}
+        written = {**self._written(raw, tool), **taught}
+        if taught:
+            odds = replace(odds, values=odds.values | dict.fromkeys(taught, 1.0))
+            known = replace(passages[0], origin="instructions", text=write_value(taught, "json"))
+            passages = [*passages, known]
+        spent = [span for one in earlier for span in one.call.spans]
+        # No value is worth a check until the call itself has passed.
+        first = trace_call(tool, written, odds.values, passages, spent, lambda p, *_: p.required)
+        weighed = Weighed(first, written, odds, self._signals(first, odds, is_first=not earlier))
+        if self._is_echo(weighed, earlier):
+            return replace(weighed, wanted=0.0, dropped=REPEAT)
+        if self.job.choice == "auto" or earlier:
+            if self.advice.tool == NO_CALL and tool.name in self.advice.taught:
+                dropped = "requests like this one needed no call"
+                return replace(weighed, wanted=1 - self.advice.sureness, dropped=dropped)
+            weighed.wanted = self._wanted(tool, weighed.signals)
+            if weighed.wanted < (_WORTH_ASKING if tool.side_effects else READ_BAR):
+                return replace(weighed, dropped="the request does not ask for this now")
+
+        def is_implied(parameter: Parameter, value: Any, own: float | None) -> bool:
+            return parameter.name in taught or self._is_implied(weighed, parameter, value, own)
+
+        weighed.call = trace_call(tool, written, odds.values, passages, spent, is_implied)
+        weighed.signals |= _value_signals(weighed)
+        weighed.right *= probability(self.family, "right", weighed.signals)
+        return weighed
+
+    def _taught_values(self, tool: Tool) -> dict[str, Any]:
+        """Two tools may have a parameter of one name, and other choices for it."""
+        values = self.advice.values if tool.name in self.advice.taught else {}
+        own = ((one, values[one.name]) for one in parameters_of(tool) if one.name in values)
+        return {one.name: value for one, value in own if value in (one.choices or [value])}
+
+    def _written(self, call: RawCall, tool: Tool) -> Mapping[str, Any]:
+        written = written_arguments(call, tool, self.settings.limits)
+        try:
+            return tool.coerce(written, max_depth=self.settings.limits.max_depth)
+        except CallError as error:
+            if error.code not in _CURABLE or not isinstance(written, Mapping):
+                raise
+            return written
+
+    def _signals(self, call: TracedCall, odds: CallOdds, is_first: bool) -> dict[str, float]:
+        others = dict(self.reading.similarity)
+        similarity = others.pop(call.tool.name, 0.0)
+        lead = min(similarity - max(others.values(), default=similarity), 0.0)
+        signals = {
+            "similarity": similarity,
+            "lead": lead * (is_first and not self.record.made),
+            "found": float(any(call.traces[name].is_found for name in call.arguments)),
+        }
+        if odds.will is not None and odds.name is not None:
+            will = max(log_odds(odds.will), _LED_WILL) if self.is_led else log_odds(odds.will)
+            signals |= {"will": will, "name": log_odds(odds.name)}
+        return signals
+
+    def _is_echo(self, weighed: Weighed, earlier: Sequence[Weighed]) -> bool:
+        """On, off, on is three calls. Any other repeat must be asked for."""
+        call, made = format_call(weighed.plain), self.record.made
+        changes = [i for i, one in enumerate(earlier) if one.call.tool.side_effects]
+        since = [one.plain for one in earlier[max(changes, default=0) :]]
+        since += [one.call for one in made if not one.has_failed]
+        return call in map(format_call, since) and self.ask("again", call) <= 0
+
+    def _wanted(self, tool: Tool, signals: dict[str, float]) -> float:
+        unchecked = probability(self.family, "worth_checking", signals)
+        learned = self.advice.sureness if tool.name == self.advice.tool else 0.0
+        if not tool.side_effects and (learned or unchecked > SURELY_WANTED):
+            return max(unchecked, learned)
+        if unchecked < _SURELY_UNWANTED and not (learned or self.case):
+            return unchecked
+        check = signals["described"] = self.is_wanted(tool)
+        if self.case:
+            return SURELY_WANTED * (check > CLEAR_YES)
+        # Against the model's clear no, the user's cases earn a side effect only a question.
+        learned = learned if check > CLEAR_NO else min(learned, _WORTH_ASKING)
+        return max(probability(self.family, "wanted", signals), learned)
+
+    def _is_implied(
+        self, weighed: Weighed, parameter: Parameter, value: Any, odds: float | None
+    ) -> bool:
+        # For a required value the model could have written None instead.
+        if parameter.required and odds is not None and odds >= _SURE_OF_VALUE:
+            return True
+        signals = {"required": float(parameter.required), "choice": float(bool(parameter.choices))}
+        if odds is not None:
+            signals["value"] = log_odds(odds)
+        if weighed.checks_of_values < _MAX_VALUE_CHECKS:
+            weighed.checks_of_values += 1
+            # A number or a flag means nothing without its name.
+            label = "" if isinstance(value, str) else f"{parameter.name}="
+            signals["mentioned"] = self.ask("mentioned", label + write_value(value, "python"))
+        implied = probability(self.family, "implied", signals)
+        if _MAY_BE_MEANT <= implied < 0.5 and weighed.call.tool.side_effects:
+            weighed.right *= implied  # The call falls below its bar, so the user sees the value.
+            return True
+        return implied >= 0.5
+
+
+def _value_signals(weighed: Weighed) -> dict[str, float]:
+    call = weighed.call
+    sources = {call.traces[name].source for name in call.arguments}
+    signals = {"derived": float("derived" in sources), "earlier": float("history" in sources)}
+    if weighed.odds.will is not None:
+        # The odds of a value that the request has overruled say nothing of the correction.
+        own = (n for n in call.arguments if call.arguments[n] == weighed.written[n])
+        signals["values"] = log_odds(min((weighed.odds.values.get(n, 1.0) for n in own), default=1))
+    return signals
