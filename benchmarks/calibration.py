@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 from benchmarks import datasets, harness
 from benchmarks.remembered import RememberedBackend
 from tercel import CallError, Router, ToolCall
-from tercel.evals import Case, load_bfcl, load_cases, sample
+from tercel.evals import BFCL_CATEGORIES, Case, load_bfcl, load_cases, sample
 from tercel.routing.decide import _confidence, _judge, _weighing
 
 WEIGHTS = Path(str(files("tercel.routing.decide").joinpath("weights.json")))
@@ -25,7 +26,8 @@ _WRITING = {"similarity": 1, "lead": 1, "found": 1, "will": 1, "name": 1}
 SIGNS: dict[str, dict[str, int]] = {
     "worth_checking": _WRITING,
     "wanted": _WRITING | {"described": 1},
-    "right": {"derived": -1, "earlier": -1, "values": 1},
+    "probed": _WRITING | {"described": 1, "probe": 1},
+    "right": {"derived": -1, "earlier": -1, "arguments": -1, "values": 1},
     "implied": {"mentioned": 1, "value": 1, "required": 1, "choice": 1},
     "declined": {},
     "lacking": {},
@@ -46,6 +48,7 @@ class Row:
     signals: Mapping[str, float]
     label: bool
     tools: str
+    hidden: Any = None
 
 
 @dataclass
@@ -55,6 +58,7 @@ class Observer:
     case: Case
     rows: list[Row] = field(default_factory=list)
     tool: str = ""
+    hidden: Any = None
     value: tuple[str, Any] = ("", None)
     right: list[Mapping[str, float]] = field(default_factory=list)
 
@@ -62,8 +66,16 @@ class Observer:
     def lacks_a_value(self) -> bool:
         return not _LACKS_A_VALUE.isdisjoint(self.case.tags)
 
+    @property
+    def tools(self) -> str:
+        """Names the set that the case is from."""
+        return "bfcl" if {*self.case.tags} & {*BFCL_CATEGORIES} else self.case.tools[0].name
+
+    def probe(self, family: str, hidden: Any) -> None:
+        self.hidden = hidden
+
     def add(self, model: str, signals: Mapping[str, float], label: bool) -> None:
-        self.rows.append(Row(model, dict(signals), label, self.case.tools[0].name))
+        self.rows.append(Row(model, dict(signals), label, self.tools, self.hidden))
 
     def probability(self, family: str, model: str, signals: Mapping[str, float]) -> float:
         if model == "wanted":
@@ -116,6 +128,7 @@ def observe(router: Router, case: Case) -> list[Row]:
     with (
         patch.object(_judge, "probability", seen.probability),
         patch.object(_weighing, "probability", seen.probability),
+        patch.object(_weighing, "probe", seen.probe),
         patch.object(_judge.Judge, "_doubt", return_value=None),
         patch.object(weigher, "weigh", weighing),
         patch.object(weigher, "_is_implied", checking),
@@ -153,6 +166,28 @@ def fit_logistic(
     return {name: round(float(weight), 2) for name, weight in named.items() if round(weight, 2)}
 
 
+def fit_probe(rows: Sequence[Row]) -> Any:
+    """Ridge regression from standardised hidden states to the label: the bias, then the weights."""
+    x, y = np.array([row.hidden for row in rows], float), np.array([r.label for r in rows], float)
+    mean, spread = x.mean(axis=0), x.std(axis=0)
+    scale = (spread + spread.mean() / 10) * len(mean) ** 0.5
+    z = (x - mean) / scale
+    weights = z.T @ np.linalg.solve(z @ z.T + np.eye(len(y)), y - y.mean()) / scale
+    return np.r_[y.mean() - weights @ mean, weights]
+
+
+def probed(rows: Sequence[Row]) -> list[Row]:
+    """Each row with the score of a probe that has seen nothing of its set of tools."""
+    probes = {
+        one: fit_probe([r for r in rows if r.tools != one]) for one in {r.tools for r in rows}
+    }
+    scores = (float(probes[row.tools] @ np.r_[1, row.hidden]) for row in rows)
+    return [
+        replace(row, model="probed", signals={**row.signals, "probe": score})
+        for row, score in zip(rows, scores, strict=True)
+    ]
+
+
 def fit(rows: Sequence[Row], *, in_words: bool = False) -> dict[str, dict[str, float]]:
     view = _confidence.as_words if in_words else dict
     return {
@@ -162,6 +197,7 @@ def fit(rows: Sequence[Row], *, in_words: bool = False) -> dict[str, dict[str, f
             _START_IN_WORDS if in_words else _START,
         )
         for model, signs in SIGNS.items()
+        if model != "probed" or (not in_words and any(row.model == model for row in rows))
     }
 
 
@@ -191,8 +227,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         for number, case in enumerate(cases, 1):
             rows += observe(router, case)
             harness.note(f"{number}/{len(cases)}")
+        family = router.backend.profile.name
+        if checked := [row for row in rows if row.model == "wanted" and row.hidden is not None]:
+            rows += probed(checked)
+            text = textwrap.fill(
+                " ".join(f"{one:.4g}" for one in fit_probe(checked)), 100, break_on_hyphens=False
+            )
+            WEIGHTS.with_name(f"probe.{family}.txt").write_text(f"{text}\n", encoding="utf-8")
         weights = json.loads(WEIGHTS.read_text(encoding="utf-8"))
-        weights[router.backend.profile.name] = fit(rows)
+        weights[family] = fit(rows)
         if options.in_words:
             weights[_confidence.IN_WORDS] = fit(rows, in_words=True)
         WEIGHTS.write_text(json.dumps(weights, indent=2) + "\n", encoding="utf-8")

@@ -13,9 +13,9 @@ import numpy as np
 from tercel import Usage
 from tercel.backends import Candidate, Chunk, EmbeddedBackend, Request
 from tercel.evals import digest
+from tercel.routing.decode._passes import HIDDEN_DEPTH
 
 FILE = Path(__file__).parent / "runs" / "replies.sqlite"
-_HIDDEN_DEPTH = 2 / 3
 
 
 class RememberedBackend(EmbeddedBackend):
@@ -38,7 +38,7 @@ class RememberedBackend(EmbeddedBackend):
         if (row := found.fetchone()) is None:
             # A reply's first token needs a pass in any case, so its hidden state comes free.
             is_first = self.capabilities.hidden and (request.prompt or "").endswith("\n")
-            asked = replace(request, private=(), hidden_layer=_HIDDEN_DEPTH if is_first else None)
+            asked = replace(request, private=(), hidden_layer=HIDDEN_DEPTH if is_first else None)
             chunks = list(super().generate(asked))
             kept = [(chunk.text, list(map(astuple, chunk.odds)), chunk.finish) for chunk in chunks]
             state = chunks[-1].hidden

@@ -31,6 +31,7 @@ QUESTIONS = {
     "english": "in English?",
     "several": "all of several things",
     "singled_out": "the only result",
+    "calls": "Which call",
     "holds": "Going by the results:",
     "wanted": "Question: ",
     "missing": "Ask the user",
@@ -43,7 +44,8 @@ USUALLY_NO = ("implied", "again", "conditional", "change", "several", "singled_o
 def question_in(prompt):
     """Which of the router's questions ends `prompt`, if one does."""
     last = prompt.rpartition("User: ")[2].partition("\n\n")[2]
-    return next((name for name, words in QUESTIONS.items() if words in last), None)
+    found = next((name for name, words in QUESTIONS.items() if words in last), None)
+    return None if found == "calls" else found
 
 
 class Fixed(ScriptedBackend):

@@ -307,7 +307,7 @@ class TestValues:
             return evaluate(load_cases(path, TOOLS), router).outcomes[0].reason
 
         assert "refused set_timer" in reason(wanted=-4)
-        assert 'label="eggs": found nowhere, dropped' in reason()
+        assert 'label="eggs": found nowhere, odds 1.00, dropped' in reason()
 
 
 class TestPrompt:

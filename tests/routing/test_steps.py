@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tercel import Agent, Limits, Message, Router, TextDelta, Tool, guards, tool
+from tercel.backends import Capabilities
 from tercel.routing import excerpt
 from tercel.testing import ScriptedBackend
 from tests.routing.doubles import PROSE, Fixed, Wishful, Words, calls
@@ -66,8 +67,10 @@ class TestConditions:
     @pytest.mark.parametrize(("no", "cancelled"), [((), ("A-12",)), (["holds"], ())])
     def test_a_side_effect_waits_for_the_read_and_for_what_that_shows(self, shop, no, cancelled):
         class Reasoning(Fixed):
+            capabilities = Capabilities(raw=True, grammar=True)
+
             def generate(self, request):
-                is_ruled_out = request.prompt.count('"Is it unpaid?" is no?')
+                is_ruled_out = "is no?" in request.prompt
                 return (ScriptedBackend(["No."]) if is_ruled_out else super()).generate(request)
 
         replies = f"[{GET}, {CANCEL}]", f"[{CANCEL}]"

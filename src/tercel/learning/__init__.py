@@ -2,10 +2,9 @@
 
 from tercel.learning._file import Example, LearnedFile, Parts, fingerprint
 from tercel.learning._fitting import NO_CALL, Classifier, values_in, vocabulary
-from tercel.learning._learned import HIDDEN_DEPTH, NO_ADVICE, Advice, Adviser, Learned, advice_from
+from tercel.learning._learned import NO_ADVICE, Advice, Adviser, Learned, advice_from
 
 __all__ = [
-    "HIDDEN_DEPTH",
     "NO_ADVICE",
     "NO_CALL",
     "Advice",

@@ -22,9 +22,6 @@ from tercel.tools import Tool
 
 logger = logging.getLogger("tercel")
 
-HIDDEN_DEPTH = 2 / 3
-"""How far up the model the hidden state is taken."""
-
 
 @dataclass(frozen=True)
 class Advice:

@@ -36,7 +36,7 @@ class Turn:
         for *pair, answer in _EXAMPLES:
             messages += [_asking(*pair), Message("assistant", answer)]
         prompt = Prompt((*messages, _asking(old, new)), (messages[-2].content,), public=1)
-        return ask_yes_or_no(self.backend, prompt)[0] > 0
+        return ask_yes_or_no(self.backend, prompt).log_odds > 0
 
 
 def _asking(old: str, new: str) -> Message:

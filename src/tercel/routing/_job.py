@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from tercel._settings import Limits
 from tercel.backends import Backend
@@ -28,7 +28,7 @@ class Settings:
     min_confidence: float | None
     grounding: bool
     learned: Adviser | None
-    answers: dict[int, float] = field(default_factory=dict, repr=False)  # To the latest checks.
+    answers: dict[int, Any] = field(default_factory=dict, repr=False)  # To the latest checks.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from typing import Any
 from tercel._runtime import drain
 from tercel.backends import Backend
 from tercel.errors import CallError
-from tercel.learning import HIDDEN_DEPTH, NO_CALL
+from tercel.learning import NO_CALL
 from tercel.messages import Message
 from tercel.routing._checking import check_window, made_this_turn
 from tercel.routing._decision import Decision
@@ -33,6 +33,7 @@ from tercel.routing.decode import (
     as_request,
     form_for,
     is_constrained,
+    with_hidden,
     with_repairs,
     write_calls_for,
 )
@@ -161,7 +162,7 @@ class _Attempt:
     def _write_as_advised(self, prompt: Prompt) -> Generator[Event, None, Draft]:
         """Write once more, if the user's own cases are sure of another tool."""
         assert self.settings.learned
-        draft = yield from self._write(self.reading.tools, _with_hidden(prompt, self.backend))
+        draft = yield from self._write(self.reading.tools, with_hidden(prompt, self.backend))
         advice = self.judge.advice = self.settings.learned.advise(
             self.job.conversation, self.tools, self.reading.similarity, draft.hidden, self._hidden
         )
@@ -177,7 +178,7 @@ class _Attempt:
         """The hidden state that a decision on another conversation would have."""
         job = replace(self.job, conversation=messages)
         other = _Attempt(self.backend, self.settings, job, Speaker(self.settings, job))
-        prompt = _with_hidden(replace(other.asker.prompt.calls, max_tokens=1), self.backend)
+        prompt = with_hidden(replace(other.asker.prompt.calls, max_tokens=1), self.backend)
         return list(self.backend.stream(as_request(prompt, self.backend)))[-1].hidden
 
     def _parse(self, draft: Draft) -> Reply:
@@ -194,7 +195,3 @@ class _Attempt:
             return ruling
         spoken = replace(ruling.decision, text=reply.text, truncated=draft.cut)
         return replace(ruling, decision=spoken)
-
-
-def _with_hidden(prompt: Prompt, backend: Backend) -> Prompt:
-    return replace(prompt, hidden_layer=HIDDEN_DEPTH) if backend.capabilities.hidden else prompt

@@ -106,7 +106,7 @@ class Planner:
                 found += [_broad(one) for one in self._traced(lookup) if not one.missing]
         unique = {write_calls([call], "python"): call for call in found}.values()
         safe = [one for one in unique if not asker.changes_things(judge.job.registry.get(one.name))]
-        if not safe or not (tried or judge.is_wanted(goal.tool) > CLEAR_NO):
+        if not safe or not (tried or judge.is_wanted(goal.tool).log_odds > CLEAR_NO):
             return None
         judge.is_lookup = True
         return Draft(write_calls(safe, "python"))

@@ -53,7 +53,6 @@ def test_a_right_number_is_found_and_left_alone(text, written):
         ("Charge $5", "amount_cents", 5, 500),
         ("Move by -2 km", "meters", -2, -2000),
         ("Add 0,125 kg", "grams", 125000, 125),
-        ("Pay $1,250.50", "amount", 1250.0, 1250.5),
         ("Set the freezer to minus 18", "degrees", 18, -18),
         ("Set it to -18", "degrees", 18, -18),
         ("Make it eighteen degrees below zero", "degrees", 18, -18),

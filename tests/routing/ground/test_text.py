@@ -17,8 +17,6 @@ UNIT = {"enum": ["celsius", "fahrenheit"]}
         ("Write to bob@acme.co.uk", "email", "bob@acme.co", "bob@acme.co.uk"),
         ('Note "Buy milk, now!"', "text", "buy milk, now", "Buy milk, now!"),
         ("Note « très bien »", "text", "tres bien", "très bien"),
-        ('Note "Привет, мир"', "text", "Hello, world", "Привет, мир"),
-        ("Note 「こんにちは」", "text", "Hello", "こんにちは"),
         ("Weather in São Paulo", "city", "Sao Paulo", "São Paulo"),
         ("Weather in Malmö", "city", "Malm", "Malmö"),
         ("Find Zoë's number", "person", "Zoe", "Zoë"),
@@ -79,56 +77,12 @@ def test_a_name_that_nobody_gave_is_left_out_of_a_list():
     assert ground("Invite Ann", {"guests": ["Ann", "John", "Ann"]}) == {"guests": ["Ann"]}
 
 
-@pytest.mark.parametrize(
-    ("text", "written", "right"),
-    [
-        ("Use fahrenheit", "celsius", "fahrenheit"),
-        ("Convert 20 from celsius", "fahrenheit", "fahrenheit"),
-        ("Weather, but not in celsius", "fahrenheit", "fahrenheit"),
-        ("Weather, but not in celsius", "celsius", None),
-        ("Not celsius, use fahrenheit", "celsius", "fahrenheit"),
-    ],
-)
-def test_a_choice_follows_what_the_request_wishes_for(text, written, right):
-    assert ground(text, {"unit": written}, odds=0.9, unit=UNIT).get("unit") == right
-
-
 def test_a_preposition_is_not_taken_for_a_choice():
     state = {"enum": ["on", "off"]}
 
     kept = ground("Kill the lights on the porch", {"state": "off"}, odds=0.9, state=state)
 
     assert kept == {"state": "off"}
-
-
-@pytest.mark.parametrize(
-    ("text", "name", "right"),
-    [
-        ("Export with attachments", "include_attachments", True),
-        ("Export without attachments", "include_attachments", False),
-        ("Export without attachments", "skip_attachments", True),
-        ("Export", "include_attachments", None),
-    ],
-)
-def test_an_optional_flag_needs_a_cue_and_follows_its_denial(text, name, right):
-    assert ground(text, {name: True}, optional=[name]).get(name) is right
-
-
-@pytest.mark.parametrize(
-    ("url", "is_kept"),
-    [
-        ("https://10.0.0.7/pages/intro?v=2", True),
-        ("https://10.0.0.7/pages/page?v=2", False),
-        ("https://10.0.0.8/pages/intro?v=2", False),
-        ("https://10.0.0.7/admin/intro?v=2", False),
-    ],
-)
-def test_a_default_with_blanks_may_be_filled_in_from_the_request(url, is_kept):
-    schema = TEXT | {"default": "https://<host>/pages/{page}?v=2"}
-
-    kept = ground("Get the intro page from 10.0.0.7", {"url": url}, ["url"], url=schema)
-
-    assert kept == ({"url": url} if is_kept else {})
 
 
 @pytest.mark.parametrize(

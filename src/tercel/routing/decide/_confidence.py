@@ -2,6 +2,7 @@
 
     worth_checking   that a call is wanted, from what writing it showed
     wanted           the same, with the model's check
+    probed           the same, with a linear probe of the model's hidden state at the check
     right            that a wanted call has the right values
     implied          that the request implies a value which it does not hold
 
@@ -16,6 +17,7 @@ import math
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 Signals = Mapping[str, float]
 
@@ -34,6 +36,16 @@ def probability(family: str, model: str, signals: Signals) -> float:
     return 1 / (1 + math.exp(-total))
 
 
+def probe(family: str, hidden: Any) -> float | None:
+    """The check's hidden state tells a request from a mention better than its answer does."""
+    import numpy as np
+
+    weights = _probe(family)
+    if hidden is None or len(weights) != len(hidden) + 1:
+        return None
+    return float(np.dot(weights[1:], hidden) + weights[0])
+
+
 def as_words(signals: Signals) -> dict[str, float]:
     """`signals`, with each check as 1 for a yes and -1 for a no."""
     return {
@@ -45,6 +57,13 @@ def as_words(signals: Signals) -> dict[str, float]:
 def log_odds(probability: float) -> float:
     bounded = min(max(probability, 1e-3), 1 - 1e-3)
     return math.log(bounded / (1 - bounded))
+
+
+@cache
+def _probe(family: str) -> list[float]:
+    """A bias, and then a weight for each channel."""
+    file = files(__package__).joinpath(f"probe.{family}.txt")
+    return list(map(float, file.read_text(encoding="utf-8").split())) if file.is_file() else []
 
 
 @cache

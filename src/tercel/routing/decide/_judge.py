@@ -84,8 +84,12 @@ class Judge(Weigher):
         weighed: list[Weighed] = []
         for index, call in enumerate(calls):
             standing = [one for one in weighed if not one.dropped]
-            is_alone = sum(other.name == call.name for other in calls) == 1
-            weighed.append(self.weigh(call, draft.odds_of(index), standing, is_alone))
+            weighed.append(self.weigh(call, draft.odds_of(index), standing, calls))
+        for one in weighed:
+            # Beside a call to its tool with new values, this is an earlier turn's call over again.
+            fresh = (other.call.tool for other in weighed if "request" in other.call.sources)
+            if one.call.sources == {"history"} and one.call.tool in fresh:
+                one.dropped = REPEAT
         if not (standing := [one for one in weighed if not one.dropped]):
             likeliest = max(weighed, key=lambda one: one.wanted)
             decision = Decision("answer", confidence=1 - likeliest.wanted)

@@ -17,9 +17,9 @@ from tercel.routing._checking import written_arguments
 from tercel.routing._decision import CallReport, ValueReport
 from tercel.routing._job import Job, Settings
 from tercel.routing._syntax import format_call, write_value
-from tercel.routing.decide._confidence import log_odds, probability
+from tercel.routing.decide._confidence import log_odds, probability, probe
 from tercel.routing.decide._record import Record
-from tercel.routing.decode import CallOdds
+from tercel.routing.decode import Answer, CallOdds
 from tercel.routing.english import split_name
 from tercel.routing.ground import Parameter, TracedCall, parameters_of, trace_call
 from tercel.routing.parse import RawCall
@@ -30,7 +30,7 @@ REPEAT = "it repeats a call"
 READ_BAR = 0.3
 # Outside these, no answer to a check would change the outcome.
 SURELY_WANTED = 0.9
-_SURELY_UNWANTED = 0.05
+_SURELY_UNWANTED = 0.02
 # These three are log-odds.
 CLEAR_YES = 0.7
 CLEAR_NO = -1.5
@@ -38,6 +38,8 @@ _LED_WILL = 2.0
 # A side effect that is less likely than this to be wanted is not worth a question.
 _WORTH_ASKING = 0.4
 _SURE_OF_VALUE = 0.9
+# An optional value that is found nowhere is an invention, unless the model is this sure of it.
+_WORTH_CHECKING = 0.6
 # An optional value that is this likely to be meant is not dropped from a change unasked.
 _MAY_BE_MEANT = 0.25
 _MAX_VALUE_CHECKS = 4
@@ -103,14 +105,13 @@ class Weigher:
     def ask(self, question: str, about: str = "") -> float:
         return self.record.asker.check(question, about)
 
-    def is_wanted(self, tool: Tool) -> float:
-        """The model's log-odds that the user wants what `tool` does."""
+    def is_wanted(self, tool: Tool) -> Answer:
+        """Whether the model says that the user wants what `tool` does."""
         job = " ".join(tool.description.split()).partition(". ")[0].rstrip(".")
         job = job if 0 < len(job) <= _MAX_JOB_CHARS else split_name(tool.name)
         job = job[:1].lower() + job[1:]
-        return (
-            self.ask("wanted_if", f"{job} if {self.case}") if self.case else self.ask("wanted", job)
-        )
+        question, about = ("wanted_if", f"{job} if {self.case}") if self.case else ("wanted", job)
+        return self.record.asker.answer(question, about)
 
     def trace(self, calls: Sequence[RawCall]) -> list[TracedCall]:
         """Ground `calls` with no check: a required value that is not an id is taken on trust."""
@@ -122,20 +123,24 @@ class Weigher:
         ]
 
     def weigh(
-        self, raw: RawCall, odds: CallOdds, earlier: Sequence[Weighed], is_alone: bool
+        self, raw: RawCall, odds: CallOdds, earlier: Sequence[Weighed], step: Sequence[RawCall]
     ) -> Weighed:
-        """`earlier` are the step's calls so far. With `is_alone`, no other has this tool."""
+        """`raw` is one of the calls of `step`, and `earlier` are those before it that stand."""
         tool, passages = self.job.registry.get(raw.name), self.reading.passages
+        is_alone = sum(other.name == raw.name for other in step) == 1
         taught = self._taught_values(tool) if is_alone else {}
         written = {**self._written(raw, tool), **taught}
+        # That the model gives an optional value at all is as much in doubt as the value is.
+        optional = odds.keys.keys() - tool.parameters.get("required", ())
+        joint = {name: odds.values[name] * odds.keys[name] for name in optional}
+        odds = replace(odds, values=odds.values | joint | dict.fromkeys(taught, 1.0))
         if taught:
-            odds = replace(odds, values=odds.values | dict.fromkeys(taught, 1.0))
             known = replace(passages[0], origin="instructions", text=write_value(taught, "json"))
             passages = [*passages, known]
         spent = [span for one in earlier for span in one.call.spans]
         # No value is worth a check until the call itself has passed.
         first = trace_call(tool, written, odds.values, passages, spent, lambda p, *_: p.required)
-        weighed = Weighed(first, written, odds, self._signals(first, odds, is_first=not earlier))
+        weighed = Weighed(first, written, odds, self._signals(first, odds, is_only=len(step) == 1))
         if self._is_echo(weighed, earlier):
             return replace(weighed, wanted=0.0, dropped=REPEAT)
         if self.job.choice == "auto" or earlier:
@@ -169,13 +174,13 @@ class Weigher:
                 raise
             return written
 
-    def _signals(self, call: TracedCall, odds: CallOdds, is_first: bool) -> dict[str, float]:
+    def _signals(self, call: TracedCall, odds: CallOdds, is_only: bool) -> dict[str, float]:
         others = dict(self.reading.similarity)
         similarity = others.pop(call.tool.name, 0.0)
         lead = min(similarity - max(others.values(), default=similarity), 0.0)
         signals = {
             "similarity": similarity,
-            "lead": lead * (is_first and not self.record.made),
+            "lead": lead * (is_only and not self.record.made),
             "found": float(any(call.traces[name].is_found for name in call.arguments)),
         }
         if odds.will is not None and odds.name is not None:
@@ -198,12 +203,17 @@ class Weigher:
             return max(unchecked, learned)
         if unchecked < _SURELY_UNWANTED and not (learned or self.case):
             return unchecked
-        check = signals["described"] = self.is_wanted(tool)
+        check, _, hidden = self.is_wanted(tool)
+        signals["described"] = check
         if self.case:
             return SURELY_WANTED * (check > CLEAR_YES)
         # Against the model's clear no, the user's cases earn a side effect only a question.
         learned = learned if check > CLEAR_NO else min(learned, _WORTH_ASKING)
-        return max(probability(self.family, "wanted", signals), learned)
+        # The probe was fitted on first steps, and on no prompt with results.
+        if not self.record.made and (probed := probe(self.family, hidden)) is not None:
+            signals["probe"] = probed
+        model = "probed" if "probe" in signals else "wanted"
+        return max(probability(self.family, model, signals), learned)
 
     def _is_implied(
         self, weighed: Weighed, parameter: Parameter, value: Any, odds: float | None
@@ -211,6 +221,8 @@ class Weigher:
         # For a required value the model could have written None instead.
         if parameter.required and odds is not None and odds >= _SURE_OF_VALUE:
             return True
+        if not parameter.required and odds is not None and odds < _WORTH_CHECKING:
+            return False
         signals = {"required": float(parameter.required), "choice": float(bool(parameter.choices))}
         if odds is not None:
             signals["value"] = log_odds(odds)
@@ -227,11 +239,14 @@ class Weigher:
 
 
 def _value_signals(weighed: Weighed) -> dict[str, float]:
-    call = weighed.call
-    sources = {call.traces[name].source for name in call.arguments}
+    call, sources = weighed.call, weighed.call.sources
     signals = {"derived": float("derived" in sources), "earlier": float("history" in sources)}
+    signals["arguments"] = float(len(call.arguments))
     if weighed.odds.will is not None:
         # The odds of a value that the request has overruled say nothing of the correction.
-        own = (n for n in call.arguments if call.arguments[n] == weighed.written[n])
+        own = [n for n in call.arguments if call.arguments[n] == weighed.written[n]]
+        # A required value that the request holds is all but never wrong.
+        required = call.tool.parameters.get("required", ())
+        own = [n for n in own if n not in required or call.traces[n].source != "request"]
         signals["values"] = log_odds(min((weighed.odds.values.get(n, 1.0) for n in own), default=1))
     return signals

@@ -1,6 +1,6 @@
 """Running the model: grammars, drafts and the decoder. Only this stage uses a backend."""
 
-from tercel.routing.decode._asking import Asker, ask_yes_or_no
+from tercel.routing.decode._asking import Answer, Asker, ask_yes_or_no
 from tercel.routing.decode._calls import write_calls_for
 from tercel.routing.decode._grammar import value_constraint
 from tercel.routing.decode._passes import (
@@ -13,10 +13,12 @@ from tercel.routing.decode._passes import (
     form_for,
     free_pass,
     is_constrained,
+    with_hidden,
     with_repairs,
 )
 
 __all__ = [
+    "Answer",
     "Asker",
     "CallOdds",
     "Draft",
@@ -29,6 +31,7 @@ __all__ = [
     "free_pass",
     "is_constrained",
     "value_constraint",
+    "with_hidden",
     "with_repairs",
     "write_calls_for",
 ]

@@ -6,11 +6,12 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from tercel.backends import Backend, Chunk, unmarked
 from tercel.messages import Usage
 from tercel.routing._decision import ModelReplied
-from tercel.routing.decode._passes import as_request, without_thought
+from tercel.routing.decode._passes import as_request, with_hidden, without_thought
 from tercel.routing.prompt import CallingPrompt, Prompt
 from tercel.tools import Tool
 
@@ -20,6 +21,14 @@ _CANDIDATES = 20
 _MAX_LOG_ODDS = 8.0
 _MAX_LINE_TOKENS = 48
 _MAX_LINE_CHARS = 200
+
+
+class Answer(NamedTuple):
+    """`log_odds` are those of a yes. In words, a yes is 2, a no -2, and anything else 0."""
+
+    log_odds: float
+    usage: Usage
+    hidden: Any = None
 
 
 @dataclass
@@ -32,19 +41,22 @@ class Asker:
     backend: Backend
     prompt: CallingPrompt
     request: CallingPrompt
-    answers: dict[int, float]
+    answers: dict[int, Answer]
     _passes: list[ModelReplied] = field(default_factory=list)
 
     def check(self, question: str, about: str = "") -> float:
         """The model's log-odds of a yes."""
+        return self.answer(question, about).log_odds
+
+    def answer(self, question: str, about: str) -> Answer:
         prompt = self._asking(question, about)
         # What a tool does is the same in any conversation.
         key = hash(
             (id(self.backend), about if question == "reads" else prompt.messages[-1].content)
         )
         if (answer := self.answers.get(key)) is None:
-            answer, usage = ask_yes_or_no(self.backend, prompt)
-            self._passes.append(ModelReplied(None, usage))
+            answer = ask_yes_or_no(self.backend, with_hidden(prompt, self.backend))
+            self._passes.append(ModelReplied(None, answer.usage))
             if len(self.answers) >= _MAX_ANSWERS:
                 self.answers.clear()
             self.answers[key] = answer
@@ -77,21 +89,20 @@ class Asker:
         )
 
 
-def ask_yes_or_no(backend: Backend, prompt: Prompt) -> tuple[float, Usage]:
-    """The model's log-odds of a yes. In words, a yes is 2, a no -2, and anything else 0."""
+def ask_yes_or_no(backend: Backend, prompt: Prompt) -> Answer:
     size, odds = (1, _CANDIDATES) if backend.capabilities.odds else (None, 0)
     request = as_request(replace(prompt, max_tokens=size), backend, odds=odds)
     chunks = list(backend.stream(without_thought(request)))
     usage = chunks[-1].usage or Usage()
     if not chunks[0].odds:
         word = re.match(r"\W*(yes|no)\b", _said(chunks), re.IGNORECASE)
-        return 0.0 if word is None else 2.0 if word[1].lower() == "yes" else -2.0, usage
+        return Answer(0.0 if word is None else 2.0 if word[1].lower() == "yes" else -2.0, usage)
     yes, no = (
         sum(math.exp(one.logprob) for one in chunks[0].odds if one.text.strip().lower() == word)
         for word in ("yes", "no")
     )
     floor = math.exp(-_MAX_LOG_ODDS)
-    return math.log((yes + floor) / (no + floor)), usage
+    return Answer(math.log((yes + floor) / (no + floor)), usage, chunks[-1].hidden)
 
 
 def _said(chunks: list[Chunk]) -> str:

@@ -25,6 +25,9 @@ from tercel.routing.decode._progress import read_progress
 from tercel.routing.parse import AnswerStream, RawCall, Reply, parse_reply
 from tercel.routing.prompt import Prompt
 
+HIDDEN_DEPTH = 2 / 3
+"""How far up the model the hidden state is taken."""
+
 T = TypeVar("T")
 Event = TextDelta | ModelReplied
 
@@ -37,11 +40,13 @@ class CallOdds:
         will: that it makes a call at all.
         name: of this tool, given that it does.
         values: of each value, by parameter.
+        keys: that each parameter is given at all.
     """
 
     will: float | None = None
     name: float | None = None
     values: dict[str, float] = field(default_factory=dict)
+    keys: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,12 @@ class Draft:
             key: math.exp(sum(s.logprob for s in within(*span) if any(map(str.isalnum, s.text))))
             for key, span in call.spans.items()
         }
-        return CallOdds(will_of(steps), name, values)
+        ends = [call.start + len(call.name), *(end for _, end in call.spans.values())]
+        keys = {
+            key: math.exp(sum(step.logprob for step in within(end, start)))
+            for (key, (start, _)), end in zip(call.spans.items(), ends, strict=False)
+        }
+        return CallOdds(will_of(steps), name, values, keys)
 
     def read(self, names: Collection[str], max_depth: int) -> Reply:
         if self.declined:
@@ -129,6 +139,11 @@ def as_request(prompt: Prompt, backend: Backend, **fields: Any) -> Request:
     }
     private = tuple(start for start, is_private in starts.items() if is_private)
     return replace(request, prompt=text, prefixes=tuple(starts), private=private)
+
+
+def with_hidden(prompt: Prompt, backend: Backend) -> Prompt:
+    """Ask for the hidden state too, if the backend has it."""
+    return replace(prompt, hidden_layer=HIDDEN_DEPTH) if backend.capabilities.hidden else prompt
 
 
 def form_for(backend: Backend) -> Form:

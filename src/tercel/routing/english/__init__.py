@@ -6,7 +6,6 @@ from tercel.routing.english._numbers import Quantity, find_quantities, same
 from tercel.routing.english._times import find_times, minutes_of
 from tercel.routing.english._units import UNITS, Unit, unit_of
 from tercel.routing.english._words import (
-    DISSENT,
     FUNCTION_WORDS,
     WORD,
     akin,
@@ -18,7 +17,6 @@ from tercel.routing.english._words import (
 )
 
 __all__ = [
-    "DISSENT",
     "FUNCTION_WORDS",
     "UNITS",
     "WORD",

@@ -13,14 +13,6 @@ _MIN_SHARED_START = 4
 _MAX_ENDING = 3
 _MAX_CACHED_CHARS = 2000
 
-_NO = r"no|nope|nah|never ?mind|forget (?:it|that)|cancel|stop|don['’]?t|do not|not (?:now|yet)"
-DISSENT = re.compile(
-    rf"\W*(?:(?:ok|okay|oh|please|actually|wait)\W+)?(?:{_NO})"
-    rf"(?:\W+(?:{_NO}|thanks|thank you|please|do (?:it|that))){{0,3}}\W*",
-    re.IGNORECASE,
-)
-"""A whole reply that takes a request back."""
-
 FUNCTION_WORDS = frozenset(
     """a about also am an and any are as at be been being both but by can could did do does each
     for from had has have he her here him his how i if in into is it its just let like may me

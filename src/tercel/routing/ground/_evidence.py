@@ -14,7 +14,6 @@ from typing import Literal
 
 from tercel.messages import Message
 from tercel.routing.english import (
-    DISSENT,
     FUNCTION_WORDS,
     Moment,
     Quantity,
@@ -46,11 +45,6 @@ _TODAY = re.compile(
     re.IGNORECASE,
 )
 _MAX_STATEMENTS = 4
-_PLEASANTRY = re.compile(
-    r"\b(?:anything else|what else|(?:can|may) i (?:help|assist|do for)|how are you)\b"
-    r"[^.!?]{0,60}\?$",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -160,9 +154,7 @@ def request_start(conversation: Sequence[Message]) -> int:
         asked, question = conversation[index - 2 : index]
         text = question.content.rstrip()
         is_question = question.role == "assistant" and text.endswith(("?", "？", "؟"))
-        # Neither "anything else?" nor a question after a "no" keeps the old request alive.
-        is_over = _PLEASANTRY.search(text) or DISSENT.fullmatch(asked.content)
-        if asked.role != "user" or not is_question or is_over:
+        if asked.role != "user" or not is_question:
             break
         index -= 2
     return index

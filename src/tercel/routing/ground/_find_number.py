@@ -24,7 +24,7 @@ def find_number(value: float, parameter: Parameter, search: Search) -> Trace | N
     for passage in search.passages:
         trace = _stated(value, parameter, passage, search) or _in_moment(value, parameter, passage)
         if not trace and passage is search.present[-1]:
-            trace = _only_candidate(value, parameter, search) or _rounded(value, parameter, search)
+            trace = _only_candidate(value, parameter, search)
         if trace:
             return trace
     return None
@@ -165,14 +165,3 @@ def _is_worked_out(
             if any(same(value, result) for result in results):
                 return True
     return False
-
-
-def _rounded(value: float, parameter: Parameter, search: Search) -> Trace | None:
-    """An amount whose fraction the model left off: 1250 for "$1,250.50"."""
-    request = search.request
-    for q in request.quantities if parameter.required and not parameter.unit else ():
-        is_unused = search.wear(request, q.start, q.end) == (False, False)
-        if q.unit and is_unused and value and abs(value) in (int(q.value), round(q.value)):
-            exact = math.copysign(q.value, value) if _takes_fractions(parameter) else value
-            return None if search.claims(q) else Trace.at(exact, request, (q.start, q.end))
-    return None

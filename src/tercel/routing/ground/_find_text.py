@@ -9,7 +9,7 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import islice
 
-from tercel.routing.english import FUNCTION_WORDS, WORD, fold, split_name, stem, stems
+from tercel.routing.english import WORD, fold, split_name, stem, stems
 from tercel.routing.ground._evidence import Passage, Span, is_code, words_of
 from tercel.routing.ground._parameters import Parameter
 from tercel.routing.ground._trace import Search, Trace
@@ -26,7 +26,6 @@ _AFFIXED = re.compile(r"(?:[dl]['’])?(.+?)(?:['’][a-z]{1,3})?", re.DOTALL)
 # Other scripts join words to their neighbours, and so have no boundaries to respect.
 _LATIN = r"[0-9A-Za-zÀ-ÖØ-öø-ɏḀ-ỿ\u0300-\u036f]"
 _PATH = re.compile(r"(?P<folder>.+)[/\\](?P<name>[^/\\]+)")
-_BLANK = re.compile(r"<\w+>|\{\w+\}")
 _SCHEME = re.compile(r"^https?://")
 _DICTATED = str.maketrans({"@": " at ", ".": " dot ", "_": " underscore ", "-": " dash "})
 _CONTAINER = re.compile(r"\b(?:parent|contain(?:s|ing)|hold(?:s|ing))\b", re.IGNORECASE)
@@ -53,8 +52,7 @@ def find_text(value: str, parameter: Parameter, search: Search) -> Trace | None:
         for passage in search.passages:
             if trace := find_words(value, passage, search, share):
                 return trace
-    assembled = _in_known_folder(value, search) or _filled_in(value, parameter, search)
-    return assembled or _only_quote(value, parameter, search)
+    return _in_known_folder(value, search)
 
 
 def _in_known_folder(value: str, search: Search) -> Trace | None:
@@ -73,22 +71,6 @@ def _in_known_folder(value: str, search: Search) -> Trace | None:
     place = next((span for span in places if span in wholes), None)
     is_known = any(whole.search(passage.text) for passage in search.passages)
     return Trace.at(value, request, place) if place and is_known else None
-
-
-def _filled_in(value: str, parameter: Parameter, search: Search) -> Trace | None:
-    """The parameter's own template, such as `https://<host>/{page}`, with its blanks filled."""
-    template = parameter.schema.get("default")
-    fixed = _BLANK.split(template) if isinstance(template, str) else []
-    if len(fixed) < 2 or not value.startswith(fixed[0]) or not value.endswith(fixed[-1]):
-        return None
-    rest, fillings = value[len(fixed[0]) : len(value) - len(fixed[-1])], []
-    for piece in fixed[1:-1]:
-        filling, _, rest = rest.partition(piece) if piece else ("", "", rest)
-        fillings.append(filling)
-    request = search.request
-    unfilled = {"", *FUNCTION_WORDS, *(blank[1:-1] for blank in _BLANK.findall(str(template)))}
-    places = [[] if one in unfilled else _occurrences(one, request) for one in (*fillings, rest)]
-    return Trace.at(value, request, *(found[0] for found in places)) if all(places) else None
 
 
 def find_words(value: str, passage: Passage, search: Search, share: float = 1.0) -> Trace | None:
@@ -251,17 +233,3 @@ def _foreign_phrases(text: str, length: int) -> Iterator[Span]:
 
 def _is_foreign(text: str) -> bool:
     return not text.isascii() and any(c.isalpha() and not c.isascii() for c in text)
-
-
-def _only_quote(value: str, parameter: Parameter, search: Search) -> Trace | None:
-    """The request's one unused quotation in another script, which the model translated."""
-    request = search.request
-    free = [span for span in request.quotes if search.wear(request, *span) == (False, False)]
-    if len(free) != 1 or not parameter.required or parameter.identifies or parameter.is_program:
-        return None
-    text = request.text[slice(*free[0])]
-    rivals = [p for p in search.parameters if p.required and p.kind == "text"]
-    is_its_place = parameter.is_composed or not any(p.is_composed for p in rivals)
-    if not is_its_place or any(fold(text) in fold(other) for other in search.other_texts(value)):
-        return None
-    return Trace.at(text, request, free[0]) if _is_foreign(text) else None

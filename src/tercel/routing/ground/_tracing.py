@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tercel.routing.english import WORD, stem, stems
-from tercel.routing.ground._cues import denies_flag, flag_cue
 from tercel.routing.ground._evidence import Passage, Span
-from tercel.routing.ground._find_choice import as_listed, find_choice, find_code
 from tercel.routing.ground._find_moment import (
     find_date,
     find_time,
@@ -18,9 +16,8 @@ from tercel.routing.ground._find_moment import (
     with_times_in_order,
 )
 from tercel.routing.ground._find_number import find_number
-from tercel.routing.ground._find_text import find_text
+from tercel.routing.ground._find_text import find_text, find_words
 from tercel.routing.ground._parameters import Parameter, parameters_of
-from tercel.routing.ground._roles import with_roles_mended
 from tercel.routing.ground._trace import IsImplied, Search, Source, Trace
 from tercel.tools import Tool
 
@@ -61,6 +58,10 @@ class TracedCall:
         ]
 
     @property
+    def sources(self) -> set[Source]:
+        return {self.traces[name].source for name in self.arguments}
+
+    @property
     def spans(self) -> list[Span]:
         return [span for name in self.arguments for span in self.traces[name].spans]
 
@@ -82,7 +83,7 @@ def trace_call(
         if parameter.name in arguments:
             value = arguments[parameter.name]
             traces[parameter.name] = _trace(value, parameter, odds.get(parameter.name), search)
-    traces = with_times_in_order(with_roles_mended(traces, known, search))
+    traces = with_times_in_order(traces)
     kept = {
         name: trace.value
         for name, trace in traces.items()
@@ -108,9 +109,7 @@ def _keeps(trace: Trace, required: bool) -> bool:
 def _trace(value: Any, parameter: Parameter, odds: float | None, search: Search) -> Trace:
     if isinstance(value, list | dict) and value:
         return _trace_parts(value, parameter, odds, search)
-    trace = find_code(value, parameter, odds, search) if type(value) is int else None
-    trace = trace or _find(value, parameter, search)
-    if trace is None:
+    if (trace := _find(value, parameter, search)) is None:
         trace = Trace(value, _unfound_source(value, parameter, odds, search))
     search.taken += trace.spans
     return trace
@@ -184,12 +183,6 @@ def _given_items(traces: Mapping[int, Trace]) -> dict[int, Trace]:
 
 
 def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
-    if isinstance(value, bool):
-        cue = flag_cue(parameter, search)
-        if cue is None:
-            return None
-        is_wanted = value and not denies_flag(parameter, cue, search)
-        return Trace.at(is_wanted, search.request, (cue.start, cue.end))
     if isinstance(value, int | float):
         return find_number(value, parameter, search)
     if value == [] and (places := search.request.places(stem("empty"))):
@@ -197,7 +190,8 @@ def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
     if not isinstance(value, str):
         return None
     if parameter.choices:
-        return find_choice(value, parameter, search)
+        places = (find_words(value, passage, search, 0.5) for passage in search.passages)
+        return next(filter(None, places), None) if value in parameter.choices else None
     if parameter.kind in ("date", "time"):
         find = find_date if parameter.kind == "date" else find_time
         # The description may allow a word beside its format, such as "latest".
@@ -212,8 +206,7 @@ def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
             return trace
         if re.fullmatch(r"-?\d{1,15}(?:\.\d+)?", value):
             return _find_numeral(value, parameter, search)
-    trace = find_text(value, parameter, search)
-    return trace and replace(trace, value=as_listed(trace.value, parameter, search))
+    return find_text(value, parameter, search)
 
 
 def _find_numeral(value: str, parameter: Parameter, search: Search) -> Trace | None:
