@@ -74,8 +74,7 @@ def among_many(
     others = {
         tool.name: tool
         for category in (*CALL_CATEGORIES, "irrelevance")
-        for half in ("tune", "report")
-        for case in load_bfcl(data, category, split=half, size=None, seed=seed)
+        for case in load_bfcl(data, category, split="all", size=None, seed=seed)
         for tool in case.tools
     }
     spare = [tool for tool in others.values() if not any(_twins(tool, one) for one in needed)]

@@ -90,7 +90,9 @@ class TestDecoding:
 
     @pytest.mark.parametrize("form", ["python", "json"])
     def test_the_engine_loads_every_grammar_and_agrees_with_the_matcher(self, model, form):
-        awkward = Tool("f", parameters={"properties": {"x": {"enum": AWKWARD}}, "required": ["x"]})
+        # llguidance, which the tuned engine uses, refuses GBNF with a DEL in it.
+        choices = [one for one in AWKWARD if one != "\x7f" or not model.capabilities.drafts]
+        awkward = Tool("f", parameters={"properties": {"x": {"enum": choices}}, "required": ["x"]})
         grammars = [calls_grammar(random_tools(Random(seed)), form, 16) for seed in range(6)]
 
         for grammar in [*grammars, calls_grammar([awkward], form, 5000)]:

@@ -212,10 +212,16 @@ class TestDisk:
     @pytest.fixture
     def saved(self, cache, monkeypatch):
         """The sizes of the saved prefixes, shortest first."""
-        monkeypatch.setenv("TERCEL_PREFIX_CACHE_MB", "100")
+        monkeypatch.setenv("TERCEL_PREFIX_CACHE_MB", "200")
         yield lambda: sorted(path.stat().st_size for path in cache.glob("prefixes/*"))
         for path in cache.glob("prefixes/*"):
             path.unlink()
+
+    @pytest.fixture
+    def backend(self, folder):
+        """The tiny model has a token for each byte, so the worked examples need more room."""
+        with EmbeddedBackend(folder, engine="openvino", threads=1, context=8192) as made:
+            yield made
 
     @pytest.fixture
     def router(self, saved, backend):

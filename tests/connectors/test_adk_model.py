@@ -142,7 +142,7 @@ def test_a_structured_call_uses_the_connectors_model_or_the_one_given():
         assert asyncio.run(call) == Sum(total=total)
 
 
-@pytest.mark.model
+@pytest.mark.usefixtures("default_model")
 def test_a_real_model_makes_a_plain_agent_run_its_tool():
     asked = []
 
@@ -151,7 +151,7 @@ def test_a_real_model_makes_a_plain_agent_run_its_tool():
         asked.append(city)
         return "sunny, 21 degrees"
 
-    model = TercelModel("hf:HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0")
+    model = TercelModel()
     config = types.GenerateContentConfig(max_output_tokens=48)
     runner = plain(model, tools=[get_weather], generate_content_config=config)
     events = run(runner, "What is the weather in Paris?", run_config=RunConfig(max_llm_calls=3))

@@ -155,14 +155,14 @@ def test_the_connector_takes_tercels_own_models(wrap):
     assert "Do sums." not in backend.prompts[-1]
 
 
-@pytest.mark.model
+@pytest.mark.usefixtures("default_model")
 def test_a_real_model_runs_a_tool():
     def get_weather(city: str) -> str:
         """Get the current weather in a city."""
         asked.append(city)
         return "sunny, 21 degrees"
 
-    asked, model = [], TercelModel("hf:HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", max_tokens=40)
+    asked, model = [], TercelModel(max_tokens=40)
     agent = create_agent(model, [get_weather])
     output = agent.invoke(saying("What is the weather in Paris?"), {"recursion_limit": 8})
     assert asked == ["Paris"]

@@ -152,7 +152,7 @@ def test_the_connector_takes_tercels_models(wrap):
     assert "high tide" not in backend.prompts[2]
 
 
-@pytest.mark.model
+@pytest.mark.usefixtures("default_model")
 def test_a_real_model_runs_a_tool_in_a_plain_agent():
     timers = []
 
@@ -161,7 +161,7 @@ def test_a_real_model_runs_a_tool_in_a_plain_agent():
         timers.append(minutes)
         return f"The timer is set for {minutes} minutes."
 
-    model = TercelModel("hf:HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0")
+    model = TercelModel()
     agent = af.Agent(model, tools=[set_timer], default_options={"max_tokens": 40})
     response = asyncio.run(agent.run("Set a timer for 10 minutes"))
     assert timers == [10]

@@ -1002,7 +1002,7 @@ async def test_a_backend_serves_an_atom_and_its_judge():
     assert berth == Berth(number=7)
 
 
-@pytest.mark.model
+@pytest.mark.usefixtures("default_model")
 def test_a_real_model_runs_a_plain_agents_tool():
     timers = []
 
@@ -1014,7 +1014,7 @@ def test_a_real_model_runs_a_plain_agents_tool():
 
     agent = Agent(
         "kitchen",
-        model=TercelModel("hf:HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0"),
+        model=TercelModel(),
         model_settings=ModelSettings(max_tokens=48),
         tools=[set_timer],
     )

@@ -188,9 +188,9 @@ def test_the_framework_looks_for_no_new_version_of_itself(make, checks, monkeypa
     assert (len(started), pydantic_ai.BANNER_ENABLED) == (checks, True)
 
 
-@pytest.mark.model
+@pytest.mark.usefixtures("default_model")
 def test_a_real_model_runs_a_tool():
-    agent = Agent(TercelModel("hf:HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0"))
+    agent = Agent(TercelModel())
     cities = []
 
     @agent.tool_plain

@@ -16,6 +16,7 @@ from tests.daemon.support import (
     SEND,
     STREAM,
     Talker,
+    add,
     chat,
     events,
     messages,
@@ -252,7 +253,7 @@ def test_a_real_model_is_warmed_calls_a_tool_and_outlasts_its_window(serve):
     from tercel.backends import EmbeddedBackend
 
     model = EmbeddedBackend("hf:HuggingFaceTB/SmolLM2-135M-Instruct", context=1024, threads=1)
-    client = serve(model, max_steps=1)
+    client = serve(model, max_steps=1, tools=[add], grounding=False)
     until(lambda: client.get("/v1/ready").status_code == 200)
     filler = [{"role": role, "content": "Nice weather. " * 40} for role in ("user", "assistant")]
 

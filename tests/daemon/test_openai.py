@@ -371,7 +371,7 @@ def test_metrics_count_completions_and_the_document_describes_them(connect):
         assert f"hawk_daemon_{sample}" in text
 
 
-@pytest.mark.model
+@pytest.mark.usefixtures("default_model")
 def test_a_real_model_makes_a_round_trip_and_writes_json(connect, complete):
     from tercel.backends import open_backend
 
@@ -384,7 +384,7 @@ def test_a_real_model_makes_a_round_trip_and_writes_json(connect, complete):
     class Place(BaseModel):
         city: str
 
-    client = connect(open_backend("hf:HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0"), tools=[])
+    client = connect(open_backend(None), tools=[])
     tools = [openai.pydantic_function_tool(Weather, name="get_weather")]
     history = [user("What is the weather in Paris?")]
 

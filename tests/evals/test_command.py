@@ -130,7 +130,7 @@ def test_calibrate_withholds_nothing_and_fits_the_threshold(run, monkeypatch):
 
 
 def test_bfcl_is_sampled_and_reported_by_category(run, bfcl_folder):
-    words = f"bfcl --data {bfcl_folder} -c irrelevance -c live_simple --size 3 --json"
+    words = f"bfcl --data {bfcl_folder} -c irrelevance -c live_simple --split all --size 3 --json"
 
     by_tag = run(words, ["No."] * 6).json["summary"]["by_tag"]
 

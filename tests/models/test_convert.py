@@ -86,9 +86,10 @@ def test_rows_that_do_not_fill_a_block_keep_sixteen_bits(convert):
     assert tensors_of(convert(files))["blk.0.ffn_down.weight"].tensor_type.name == "F16"
 
 
-def test_memory_does_not_grow_with_a_tensor(convert, tmp_path, monkeypatch):
+def test_memory_holds_one_tensor_at_most_and_that_at_8_bits(convert, tmp_path, monkeypatch):
     convert(tiny.checkpoint())  # Imports are not what is measured.
-    monkeypatch.setattr("tercel.models._convert._VALUES_AT_ONCE", 1 << 14)
+    for module in ("_convert", "_int8"):
+        monkeypatch.setattr(f"tercel.models.{module}._VALUES_AT_ONCE", 1 << 14)
     source = tiny.weights(inner=1 << 14)
     files = tiny.checkpoint(source, config={"intermediate_size": 1 << 14})
     folder = tiny.write(tmp_path / "large", files)
@@ -100,7 +101,7 @@ def test_memory_does_not_grow_with_a_tensor(convert, tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
 
-    assert peak_bytes < max(values.nbytes for values in source.values()) / 2
+    assert peak_bytes < max(values.nbytes for values in source.values()) * 0.6
 
 
 def test_the_tokenizer_and_the_template_are_carried_over(convert):

@@ -91,7 +91,7 @@ def test_the_tuned_engines_files_are_made_only_where_it_runs(hub, monkeypatch, m
     path = fetch_model(SPEC)
 
     files = tiny.contents(path.parent)
-    assert ("int8.v1.bin" in files) == has_tuned
+    assert ("int8.v2.bin" in files) == has_tuned
     assert list_models()[0].size_bytes == sum(map(len, files.values())) - len(
         files["manifest.json"]
     )

@@ -21,7 +21,6 @@ from tercel.backends import (
     EmbeddedBackend,
     OllamaBackend,
     OpenAIBackend,
-    ServerBackend,
     choose_engine,
     open_backend,
 )
@@ -142,6 +141,8 @@ def _cache() -> _Finding:
 
 def _model(spec: str | None, timeout_seconds: float) -> _Finding:
     backend = open_backend(spec)
+    from tercel.backends import ServerBackend  # It brings the HTTP client.
+
     if isinstance(backend, ServerBackend):
         report = backend.check(timeout_seconds)
         return report.summary, list(report.advice)

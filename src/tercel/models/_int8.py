@@ -112,7 +112,7 @@ def write_int8(
     """Write the weights, and tell `advance` of each number of values that is done."""
     for name, shape in architecture.shapes().items():
         scales, offsets, done = [], [], 0
-        matrix = np.empty(shape, np.int8)
+        matrix = np.empty(shape, np.int8, order="F")
         for rows in tensors[name].read(max(_VALUES_AT_ONCE // shape[-1], 1)):
             if len(shape) == 1:
                 file.write(rows.astype("<f4").tobytes())
@@ -122,8 +122,9 @@ def write_int8(
                 scales.append(scale)
                 offsets.append(-ZERO_POINT * values.sum(axis=1))
             advance(rows.size)
-        for start in range(0, shape[1], _ALIGNMENT) if len(shape) == 2 else ():
-            file.write(matrix[:, start : start + _ALIGNMENT].copy().tobytes("F"))
+        if len(shape) == 2:
+            file.write(matrix.T.data)
+        del matrix
         for parts in (scales, offsets):
             file.write(bytes(-file.tell() % _ALIGNMENT))
             file.write(b"".join(part.astype("<f4").tobytes() for part in parts))
