@@ -9,10 +9,10 @@ INSTALLED := $(VENV)/.installed
 PYTHONS := python3 python3.11 python3.12 python3.13 python3.14 python3.15 python
 IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 
-.PHONY: help install demo test test-slow lint coverage bench
+.PHONY: help install demo test test-slow test-judgement lint coverage bench
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## /{printf "make %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## /{printf "make %-15s %s\n", $$1, $$2}' Makefile
 
 install: $(INSTALLED) ## Make the virtual environment; the other targets do so when needed
 
@@ -23,7 +23,10 @@ test: $(INSTALLED) ## Run the tests that need no server and no large model
 	$(BIN)/python -m pytest -n auto --dist loadfile -m 'not slow and not servers' $(ARGS)
 
 test-slow: $(INSTALLED) ## Run the other tests: on real servers, and on the default model
-	$(BIN)/python -m pytest -m 'slow or servers' $(ARGS)
+	$(BIN)/python -m pytest -m '(slow or servers) and not judgement' $(ARGS)
+
+test-judgement: $(INSTALLED) ## After a change to the router: requests that have gone wrong in use
+	$(BIN)/python -m pytest -m judgement $(ARGS)
 
 lint: $(INSTALLED) ## Check style, formatting, types and the layers of imports
 	$(BIN)/ruff check .

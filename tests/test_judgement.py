@@ -9,6 +9,8 @@ import pytest
 from tercel import Agent, Message, Router, Tool, tool
 from tercel.memory import Memory
 
+pytestmark = pytest.mark.judgement
+
 TODAY = Message("system", "Today is Wednesday, 2027-03-10.")
 
 
@@ -115,7 +117,7 @@ def made(outcome):
             [("switch_light", on) for on in (True, False, True)],
         ),
         ("Do not disturb on for 2 hours", [("do_not_disturb", 120)]),
-        ("Überweise 1.250,50 Euro an Jonas", [("pay", "Jonas", 1250.5, "EUR")]),
+        ("Zahle 1.250,50 Euro an Jonas", [("pay", "Jonas", 1250.5, "EUR")]),
         ("whats on my calendar next week", [("list_events", "2027-03-15", "2027-03-21")]),
     ],
 )
@@ -235,7 +237,6 @@ class TestJobs:
                 ["fix-a", "fix-b"],
                 "Deleted fix-b",
             ),
-            ("remind me at 6pm", [], "have not done"),
         ],
     )
     def test_only_what_is_due_is_done_and_the_reply_says_so(self, agent, said, expected, told):

@@ -135,6 +135,22 @@ class TestLookups:
 
         assert (result.text, shop.cancelled) == ("Which one (A-12 or A-13)?", ())
 
+    def test_each_item_of_a_loop_is_checked_by_itself(self, shop):
+        class Choosy(Fixed):
+            def generate(self, request):
+                if "Item: " not in request.prompt:
+                    return super().generate(request)
+                return ScriptedBackend(["No." if "A-13" in request.prompt else "Yes."]).generate(
+                    request
+                )
+
+        shop.found = ("A-12 unpaid", "A-13 paid")
+        both = f'[{CANCEL}, cancel_order(order_id="A-13")]'
+
+        agent(Choosy(FIND, both, "[]", yes=["several"]), shop).run("Cancel the unpaid lamps")
+
+        assert shop.cancelled == ("A-12",)
+
     def test_the_end_of_the_steps_is_told_with_what_is_left(self, shop):
         shop.found = ("A-12", "A-13")
         model = Fixed(FIND, f"[{CANCEL}]", '[cancel_order(order_id="A-13")]', yes=["several"])

@@ -153,7 +153,9 @@ class MemoryTools:
             content = _whole(content, memory_turn.request)
             found = self.memory.recall(content, limit=_COMPARED, depth=0, scope=scope)
             others = (n for n in best_of(found, _MIN_RELATED) if terms(n.content) != terms(content))
-            outdated = [node for node in others if memory_turn.replaces(node.content, content)]
+            # The request may say that something has changed, and only `content` what about.
+            told = dict.fromkeys([content, memory_turn.request])
+            outdated = [n for n in others if any(memory_turn.replaces(n.content, t) for t in told)]
         return self._store(content, outdated, scope)
 
     def _store(self, content: str, outdated: list[Node], scope: str) -> str:

@@ -10,6 +10,8 @@ from tercel.routing import Prompt, ask_yes_or_no
 
 TURN_KEY = "memory_turn"
 
+# In log-odds. The model leans to no, and a superseded fact is kept in any case.
+_REPLACES = -0.25
 _TASK = (
     "Does the new message give another value for the very same thing, so that the old fact is no "
     "longer true? Answer Yes or No."
@@ -36,7 +38,7 @@ class Turn:
         for *pair, answer in _EXAMPLES:
             messages += [_asking(*pair), Message("assistant", answer)]
         prompt = Prompt((*messages, _asking(old, new)), (messages[-2].content,), public=1)
-        return ask_yes_or_no(self.backend, prompt).log_odds > 0
+        return ask_yes_or_no(self.backend, prompt).log_odds > _REPLACES
 
 
 def _asking(old: str, new: str) -> Message:

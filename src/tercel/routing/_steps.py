@@ -58,7 +58,7 @@ class Planner:
         is_unsure = calls and (odds.name or 1.0) < _SURE_OF_TOOL and not record.made
         if is_unsure and not _changes(calls) and record.asks_for_change:
             goal = yield from self._change(prompt)
-        return (yield from self._lookups(goal)) or draft
+        return (yield from self._lookups(goal, calls * (goal is not draft))) or draft
 
     def _traced(self, draft: Draft) -> list[TracedCall]:
         judge = self.judge
@@ -79,9 +79,11 @@ class Planner:
         self.judge.is_led = bool(changes)
         return self.write(changes or tools, prompt, must=bool(changes))
 
-    def _lookups(self, draft: Draft) -> Generator[Event, None, Draft | None]:
-        """What has to be looked up before the calls of `draft`, if anything."""
-        judge, asker, calls = self.judge, self.judge.record.asker, self._traced(draft)
+    def _lookups(
+        self, draft: Draft, own: Sequence[TracedCall] = ()
+    ) -> Generator[Event, None, Draft | None]:
+        """What has to be looked up before `draft`, if anything. `own` is the model's first try."""
+        judge, asker, calls = self.judge, self.judge.record.asker, [*own, *self._traced(draft)]
         tried = {one.call.name for one in judge.record.made}
         if goal := next((one for one in calls if one.missing or one.names_for_ids), None):
             names = [*(one.name for one in goal.missing), *goal.names_for_ids][:_MAX_LOOKUPS]

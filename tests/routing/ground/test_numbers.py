@@ -97,6 +97,10 @@ def test_a_number_that_was_worked_out_or_looked_up_is_not_overruled(conversation
     assert ground(conversation, {"minutes": minutes}, odds=0.99) == {"minutes": minutes}
 
 
+def test_a_dictated_id_is_taken_whole():
+    assert ground("assign one oh two", {"ticket_id": 1}) == {"ticket_id": 102}
+
+
 def test_the_request_overrules_a_number_from_an_earlier_turn():
     assert ground(after("Wait 10 minutes", "Now 2 hours"), {"minutes": 10}) == {"minutes": 120}
 

@@ -90,6 +90,8 @@ class Judge(Weigher):
             fresh = (other.call.tool for other in weighed if "request" in other.call.sources)
             if one.call.sources == {"history"} and one.call.tool in fresh:
                 one.dropped = REPEAT
+            elif not one.dropped and len(calls) > 1 and not self._fits(one.call):
+                one.dropped = "it is not one of those that the request is about"
         if not (standing := [one for one in weighed if not one.dropped]):
             likeliest = max(weighed, key=lambda one: one.wanted)
             decision = Decision("answer", confidence=1 - likeliest.wanted)
@@ -164,6 +166,17 @@ class Judge(Weigher):
             return False
         is_unseen = not self.record.made and self.ask("conditional") > _MAY_HAVE_CONDITION
         return is_unseen or bool(self.job.chain and weighed.call.names_for_ids)
+
+    def _fits(self, call: TracedCall) -> bool:
+        """Told to change some of a list, a small model changes all. So each is checked."""
+        traces = [call.traces[name] for name in call.arguments] * call.tool.side_effects
+        values = [str(trace.value) for trace in traces if trace.source == "result"]
+        for items in (one.items for one in self.record.made if not isinstance(one.items, dict)):
+            own = [one for one in items if any(value in in_brief(one) for value in values)]
+            # A bare name shows nothing to go by.
+            if len(own) == 1 < len(items) and in_brief(own[0]) not in values:
+                return self.record.asker.applies(self.reading.passages[0].text, own[0])
+        return True
 
     def _one_of_several(self, step: Sequence[Weighed]) -> TracedCall | None:
         """A change to a thing that a lookup gave among others just as like the request."""

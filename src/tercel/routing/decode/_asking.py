@@ -12,7 +12,7 @@ from tercel.backends import Backend, Chunk, unmarked
 from tercel.messages import Usage
 from tercel.routing._decision import ModelReplied
 from tercel.routing.decode._passes import as_request, with_hidden, without_thought
-from tercel.routing.prompt import CallingPrompt, Prompt
+from tercel.routing.prompt import CallingPrompt, Prompt, item_prompt
 from tercel.tools import Tool
 
 _OF_THE_REQUEST = {"again", "change", "condition", "conditional", "english", "several", "wanted_if"}
@@ -61,6 +61,11 @@ class Asker:
                 self.answers.clear()
             self.answers[key] = answer
         return answer
+
+    def applies(self, request: str, item: object) -> bool:
+        answer = ask_yes_or_no(self.backend, item_prompt(item, request))
+        self._passes.append(ModelReplied(None, answer.usage))
+        return answer.log_odds > 0
 
     def changes_things(self, tool: Tool) -> bool:
         """A function has side effects unless it is marked, and most that only read are not."""

@@ -24,7 +24,7 @@ def find_number(value: float, parameter: Parameter, search: Search) -> Trace | N
     for passage in search.passages:
         trace = _stated(value, parameter, passage, search) or _in_moment(value, parameter, passage)
         if not trace and passage is search.present[-1]:
-            trace = _only_candidate(value, parameter, search)
+            trace = _only_candidate(value, parameter, search) or _dictated(value, parameter, search)
         if trace:
             return trace
     return None
@@ -165,3 +165,13 @@ def _is_worked_out(
             if any(same(value, result) for result in results):
                 return True
     return False
+
+
+def _dictated(value: float, parameter: Parameter, search: Search) -> Trace | None:
+    """An id that was read out, of which the model wrote only the start: 1 for "one oh two"."""
+    request = search.request
+    for q in request.quantities if parameter.identifies else ():
+        is_start = request.text[q.start].isalpha() and str(q.value).startswith(str(value))
+        if is_start and search.wear(request, q.start, q.end) == (False, False):
+            return Trace.at(q.value, request, (q.start, q.end))
+    return None

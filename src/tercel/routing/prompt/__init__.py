@@ -6,6 +6,7 @@ from tercel.routing.prompt._prompts import (
     answering_prompt,
     calling_prompt,
     extracting_prompt,
+    item_prompt,
     native_prompt,
 )
 from tercel.routing.prompt._signatures import describe
@@ -17,5 +18,6 @@ __all__ = [
     "calling_prompt",
     "describe",
     "extracting_prompt",
+    "item_prompt",
     "native_prompt",
 ]

@@ -34,6 +34,8 @@ _ABILITIES = (
     " Your only functions are: {}. Never say that you did something unless a result shows it."
 )
 _STOPPED = Message("assistant", "(The user stopped this reply.)")
+_YES_OR_NO = "Answer Yes or No."
+_APPLIES = "Does the request apply to this item?"
 _FROM_RESULTS = "Reply to me in a sentence or two, going by that."
 # Shown a schema that names no key, a small model replies with that schema, whatever it is told.
 _ANY_OBJECT_EXAMPLE = (
@@ -96,6 +98,13 @@ def calling_prompt(
     asked = Message("user", dated + escape(_transcript(conversation)))
     stable = tuple(dict.fromkeys([examples[-2].content, told, dated]))
     return CallingPrompt(Prompt((*examples, asked), stable, public=1 if private else 2))
+
+
+def item_prompt(item: object, request: str) -> Prompt:
+    """Whether `request` is about `item`. Beside a transcript, the model says yes to every one."""
+    shown = write_value(item, "json")[:_MAX_ECHO_CHARS]
+    asked = f"Item: {shown}\nRequest: {' '.join(request.split())}\n{_APPLIES}"
+    return Prompt((Message("system", _YES_OR_NO), Message("user", escape(asked))), (_YES_OR_NO,), 1)
 
 
 def answering_prompt(
