@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from tercel.evals import load_run
+from tercel import Router
+from tercel.evals import kept_cases, load_run
 from tercel.workflow import DurableRunner, WorkflowPaused
 from tests.compatibility import program
+from tests.evals.test_learn import TOOLS, Literalist
 from tests.memory.doubles import contents
+from tests.routing.doubles import Words
 
 SAMPLES = Path(__file__).with_name("samples")
 VERSION_QUERIES = {
@@ -127,3 +130,12 @@ def test_todays_versions_all_have_a_sample(tmp_path):
     program.write_samples(tmp_path)
 
     assert versions(tmp_path) <= versions(SAMPLES)
+
+
+@each("learned")
+def test_a_learned_file_has_its_cases_and_still_advises(sample):
+    router = Router(Literalist(has_state=True), encoder=Words(), learned=sample)
+
+    (call,) = router.decide("park ticket 77", TOOLS).calls
+
+    assert (call.name, len(kept_cases(sample, TOOLS))) == ("hold_ticket", 20)

@@ -65,7 +65,8 @@ class Request:
         private: those of `prefixes` that must stay off the disk. A state gives its text away.
         drafts: guesses at what follows `prompt`, the best first. They never change a reply, but a
             later request for the prompt with the start of one costs no pass of the model.
-        hidden_layer: report the hidden state of the prompt's last token after this many layers.
+        hidden_layer: report the hidden state of the prompt's last token after this many layers,
+            or for a float, after that share of them.
     """
 
     max_tokens: int
@@ -79,7 +80,7 @@ class Request:
     prefixes: tuple[str, ...] = ()
     private: tuple[str, ...] = ()
     drafts: tuple[str, ...] = ()
-    hidden_layer: int | None = None
+    hidden_layer: float | None = None
 
 
 @dataclass(frozen=True)

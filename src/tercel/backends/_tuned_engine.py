@@ -91,9 +91,8 @@ class TunedEngine(Engine):
         yield Chunk(finish=finish, usage=usage, hidden=hidden)
 
     def _read_prompt(self, prompt: str, tokens: list[int], request: Request) -> Floats | None:
-        layer, layers = request.hidden_layer, self._network.architecture.layers
-        if isinstance(layer, float):
-            layer = round(layer * layers)
+        depth, layers = request.hidden_layer, self._network.architecture.layers
+        layer = round(depth * layers) if isinstance(depth, float) else depth
         if layer is not None and not 1 <= layer <= layers:
             raise TercelConfigError(f"hidden_layer must be from 1 to {layers}, not {layer!r}.")
         # The best draft goes last, since the last is the one that the KV cache keeps.

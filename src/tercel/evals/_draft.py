@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tercel._files import write_whole
 from tercel._settings import require_count
@@ -16,7 +17,7 @@ from tercel.errors import CallError, TercelConfigError
 from tercel.evals._case import written
 from tercel.messages import Message
 from tercel.routing import Router
-from tercel.tools import Registry, ToolLike
+from tercel.tools import Registry, Tool, ToolLike
 
 _WANTED = (
     "Write {} varied messages in which a user asks an assistant for this, in everyday words. "
@@ -49,14 +50,17 @@ def draft_cases(
         for task, size in ((_WANTED, count), (_NEAR_MISSES, (count + 1) // 2)):
             asked = f"{router.describe(tool)}\n\n{task.format(size)} Reply with a numbered list."
             for query in _ITEM.findall(router.decide([Message("user", asked)]).text)[:size]:
-                calls = None if task is _WANTED else []
-                with suppress(CallError):
-                    if calls is None:  # A request that lacks a value is left out.
-                        made = router.decide(query, [tool], answer=False, choice="required")
-                        calls = written(made.calls or made.pending) or None
-                if calls is not None:
+                if (calls := _label(router, query, tool) if task is _WANTED else []) is not None:
                     row = {"query": query, "calls": calls, "tags": [_TAG]}
                     rows.setdefault(query, json.dumps(row, ensure_ascii=False) + "\n")
         write_whole(path, "".join(rows.values()).encode(errors="backslashreplace"))
     on_progress(len(offered), len(offered))
     return len(rows)
+
+
+def _label(router: Router, query: str, tool: Tool) -> list[dict[str, Any]] | None:
+    """`None` for a request that lacks a value, which is left out."""
+    with suppress(CallError):
+        made = router.decide(query, [tool], answer=False, choice="required")
+        return written(made.calls or made.pending) or None
+    return None

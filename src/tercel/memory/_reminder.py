@@ -55,7 +55,7 @@ class Reminder:
         owners = (getattr(tool.function, "__self__", None) for tool in tools)
         behind = next((owner.memory for owner in owners if isinstance(owner, MemoryTools)), None)
         either = memory or behind
-        return either and cls(either, context, recalls=memory is not None)
+        return cls(either, context, recalls=memory is not None) if either else None
 
     def context_for(self, request: str, backend: Backend) -> dict[str, Any]:
         """What the memory's tools need, to tell an update from a new fact."""

@@ -160,9 +160,10 @@ class MemoryTools:
 
     def _store(self, content: str, outdated: list[Node], scope: str) -> str:
         """An old fact is superseded in the same write that stores the new one, and never erased."""
-        for old in [node.id for node in outdated] or [None]:
+        ids: list[str | None] = [node.id for node in outdated]
+        for old in ids or [None]:
             node = self.memory.remember(content, "fact", supersedes=old, scope=scope)
-        replaced = "".join(f"\nIt replaces: {self._line(old)}" for old in outdated)
+        replaced = "".join(f"\nIt replaces: {self._line(one)}" for one in outdated)
         return f"Remembered. {self._told(node)}{replaced}"
 
     def recall(self, query: str, memory_scope: Injected[Any] = ...) -> str:

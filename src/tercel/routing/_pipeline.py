@@ -110,8 +110,8 @@ class _Attempt:
         if not can.scripted:
             self.reading = read_request(job.conversation, self.tools, settings.encoder)
         asked = max(index for index, one in enumerate(job.conversation) if one.role == "user") + 1
-        prompts = (self._calling(self.reading.tools, end) for end in (None, asked))
-        self.asker = Asker(backend, *prompts, settings.answers)
+        whole, request = (self._calling(self.reading.tools, end) for end in (None, asked))
+        self.asker = Asker(backend, whole, request, settings.answers)
         self.record = Record(job, self.asker)
         speaker.record = self.record if self.is_judged else None
         family = family_for(backend.profile.name, can.odds)

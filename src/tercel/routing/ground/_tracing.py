@@ -190,8 +190,8 @@ def _find(value: Any, parameter: Parameter, search: Search) -> Trace | None:
     if not isinstance(value, str):
         return None
     if parameter.choices:
-        places = (find_words(value, passage, search, 0.5) for passage in search.passages)
-        return next(filter(None, places), None) if value in parameter.choices else None
+        named = (find_words(value, passage, search, 0.5) for passage in search.passages)
+        return next(filter(None, named), None) if value in parameter.choices else None
     if parameter.kind in ("date", "time"):
         find = find_date if parameter.kind == "date" else find_time
         # The description may allow a word beside its format, such as "latest".

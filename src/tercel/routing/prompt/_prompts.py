@@ -201,8 +201,8 @@ def _question(name: str, about: str) -> str:
 def _with_calls(conversation: Sequence[Message]) -> Iterator[tuple[Message, ToolCall]]:
     """Each message with the call that it answers. Clients reuse ids from turn to turn."""
     calls: dict[str, ToolCall] = {}
-    for before, message in pairwise([None, *conversation]):
-        if before and before.role == message.role == "user":
+    for before, message in pairwise([_STOPPED, *conversation]):
+        if before.role == message.role == "user":
             yield _STOPPED, _UNKNOWN_CALL  # Or the model would answer the earlier one.
         calls |= {call.id: call for call in message.calls}
         yield message, calls.get(message.call_id or "", _UNKNOWN_CALL)
