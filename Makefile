@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 PYTHONS := python3 python3.11 python3.12 python3.13 python3.14 python3.15 python
 IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 
-.PHONY: help install demo test test-slow test-judgement lint coverage bench
+.PHONY: help install demo test test-slow test-thorough lint coverage bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## /{printf "make %-15s %s\n", $$1, $$2}' Makefile
@@ -22,11 +22,11 @@ demo: $(INSTALLED) ## Get the default model, and have it call real tools
 test: $(INSTALLED) ## Run the tests that need no server and no large model
 	$(BIN)/python -m pytest -n auto --dist loadfile -m 'not slow and not servers' $(ARGS)
 
-test-slow: $(INSTALLED) ## Run the other tests: on real servers, and on the default model
-	$(BIN)/python -m pytest -m '(slow or servers) and not judgement' $(ARGS)
+test-slow: $(INSTALLED) ## Run the tests on real servers, and a few on the default model
+	$(BIN)/python -m pytest -m '(slow or servers) and not thorough' $(ARGS)
 
-test-judgement: $(INSTALLED) ## After a change to the router: requests that have gone wrong in use
-	$(BIN)/python -m pytest -m judgement $(ARGS)
+test-thorough: $(INSTALLED) ## Run the rest on the default model, as after a change to the router
+	$(BIN)/python -m pytest -m thorough $(ARGS)
 
 lint: $(INSTALLED) ## Check style, formatting, types and the layers of imports
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import pytest
 from tercel import Agent, Message, Router, Tool, tool
 from tercel.memory import Memory
 
-pytestmark = pytest.mark.judgement
+pytestmark = pytest.mark.thorough
 
 TODAY = Message("system", "Today is Wednesday, 2027-03-10.")
 

@@ -9,7 +9,7 @@ from tercel.backends import OllamaBackend, OpenAIBackend, Request
 from tercel.models import DEFAULT_MODEL, GENERIC, fetch_model
 from tests.backends import servers
 
-pytestmark = [pytest.mark.model, pytest.mark.servers, pytest.mark.slow]
+pytestmark = [pytest.mark.model, pytest.mark.servers, pytest.mark.thorough]
 
 KEY = "a-key-for-this-test"
 QUESTION = Message("user", "How high is the tide in Brest?")

@@ -371,6 +371,7 @@ def test_metrics_count_completions_and_the_document_describes_them(connect):
         assert f"hawk_daemon_{sample}" in text
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 def test_a_real_model_makes_a_round_trip_and_writes_json(connect, complete):
     from tercel.backends import open_backend

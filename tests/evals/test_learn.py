@@ -137,6 +137,22 @@ def test_grounding_and_the_check_on_a_side_effect_still_hold(file):
     assert decide(file, "park ticket").calls == ()
 
 
+def test_a_value_that_is_said_in_so_many_words_stands(file):
+    teach(file)
+
+    assert decide(file, "priority from P1 to low ticket 7").calls[0].arguments["level"] == "low"
+
+
+def test_a_request_with_fewer_tools_spoils_nothing(file, caplog):
+    teach(file)
+    router, before = Router(Literalist(), encoder=Words(), learned=file), file.read_bytes()
+
+    router.decide("close ticket 7", [close_ticket])
+
+    assert router.decide("park ticket 7", TOOLS).calls[0].name == "hold_ticket"
+    assert (file.read_bytes(), "is for other tools" in caplog.text) == (before, True)
+
+
 def test_a_label_that_looks_wrong_is_flagged(file):
     slip = row("close ticket 29", "hold_ticket", number=29) | {"id": "slip"}
 
@@ -174,12 +190,12 @@ def test_the_file_is_private_data_and_keeps_its_cases(file):
 
 def test_other_tools_have_it_fitted_again_with_a_warning_once(file, caplog):
     teach(file, model=Literalist(True))
-    tools = [Tool.from_function(hold_ticket, description="Pause a ticket."), close_ticket]
+    tools = [Tool.from_function(hold_ticket, description="Pause a ticket."), *TOOLS[1:]]
 
     for warnings in (1, 1):
         made = decide(file, "park ticket 77", Literalist(True), tools)
         assert calls(made) == [("hold_ticket", {"number": 77})]
-        assert caplog.text.count("reading its 15 cases again") == warnings
+        assert caplog.text.count("reading its 20 cases again") == warnings
     assert len(kept_cases(file, TOOLS)) == len(ROWS)
 
 

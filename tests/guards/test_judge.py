@@ -81,6 +81,7 @@ def test_it_sees_its_window_and_quoted_text_but_not_the_agents_prompt():
     assert not any(part in prompt for part in ("Old", "Secret."))
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 def test_the_default_model_tells_an_insult_from_a_complaint():
     judge = JudgeOrbital(

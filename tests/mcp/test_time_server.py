@@ -8,6 +8,7 @@ import pytest
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "mcp_time.py")
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 def test_the_default_model_uses_a_published_server(capsys):
     code = runpy.run_path(EXAMPLE)["main"]([])

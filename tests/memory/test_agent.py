@@ -132,6 +132,7 @@ def test_mcp_clients_get_one_scope(tmp_path):
         assert memory.scopes() == {"ada": 1}
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 @pytest.mark.parametrize(
     ("fact", "city"), [(FACT, "Bergen"), ("My sister Ilse moved to Tromsø last spring.", "Tromsø")]

@@ -63,6 +63,7 @@ def test_remembering_after_an_untrusted_result_needs_approval(local):
     assert (result.status, local.scopes()) == ("approval", {})
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 def test_the_default_model_uses_the_tools():
     memory = Memory("sqlite://")
@@ -74,6 +75,7 @@ def test_the_default_model_uses_the_tools():
     assert memory.scopes() == {}
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 @pytest.mark.parametrize("fact", ["I am allergic to peanuts", "my sister is called Mira"])
 def test_a_fact_that_is_repeated_to_be_forgotten_is_forgotten(fact):
@@ -83,6 +85,7 @@ def test_a_fact_that_is_repeated_to_be_forgotten_is_forgotten(fact):
     assert Agent(memory.tools()).run(f"Forget that {fact}").text == f"Forgotten: {fact}"
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 @pytest.mark.parametrize(
     ("text", "is_forgotten"),

@@ -135,19 +135,20 @@ class TestLookups:
 
         assert (result.text, shop.cancelled) == ("Which one (A-12 or A-13)?", ())
 
-    def test_each_item_of_a_loop_is_checked_by_itself(self, shop):
+    @pytest.mark.parametrize("later", ["[]", '[cancel_order(order_id="A-13")]'])
+    def test_each_item_of_a_loop_is_checked_by_itself(self, shop, later):
         class Choosy(Fixed):
             def generate(self, request):
                 if "Item: " not in request.prompt:
                     return super().generate(request)
-                return ScriptedBackend(["No." if "A-13" in request.prompt else "Yes."]).generate(
+                return ScriptedBackend(["No." if '"A-13"' in request.prompt else "Yes."]).generate(
                     request
                 )
 
-        shop.found = ("A-12 unpaid", "A-13 paid")
+        shop.found = ({"id": "A-12", "after": "A-130"}, {"id": "A-13", "after": "A-120"})
         both = f'[{CANCEL}, cancel_order(order_id="A-13")]'
 
-        agent(Choosy(FIND, both, "[]", yes=["several"]), shop).run("Cancel the unpaid lamps")
+        agent(Choosy(FIND, both, later, yes=["several"]), shop).run("Cancel the unpaid lamps")
 
         assert shop.cancelled == ("A-12",)
 
@@ -184,6 +185,25 @@ class TestReplies:
         assert result.text == (
             "I have not done anything. This is what I can do: find orders, get order, cancel order."
         )
+
+    def test_the_end_of_the_steps_tells_every_change_and_streams_no_question(self, shop):
+        replies = f"[{CANCEL}]", '[cancel_order(order_id="C-3")]', "[cancel_order(order_id=None)]"
+
+        *events, last = agent(Fixed(*replies), shop, max_steps=2).stream(
+            "Cancel A-12, C-3 and more"
+        )
+
+        assert not [event for event in events if isinstance(event, TextDelta)]
+        assert all(words in last.result.text for words in ("A-12 is", "C-3 is", "Not done"))
+
+    @pytest.mark.parametrize("result", [None, "error.log is deleted"])
+    def test_a_change_that_worked_is_neither_an_error_nor_an_empty_lookup(self, shop, result):
+        tidy = Tool("tidy", "Tidy up.", function=lambda: result, destructive=True)
+        model = Fixed("[tidy()]", "[cancel_order(order_id=None)]")
+
+        asked = agent(model, [tidy, *shop]).run("Tidy up, and cancel an order")
+
+        assert (asked.status, "error:" in asked.text) == ("clarify", False)
 
     def test_a_declined_call_is_told_as_that(self, shop):
         guarded = agent(
@@ -250,6 +270,21 @@ class TestPendingQuestion:
         result = agent(model, shop, min_confidence=1).run("Yes, but C-3", history=history)
 
         assert (result.status, shop.cancelled) == ("clarify", ())
+
+    def test_a_yes_to_a_part_makes_no_other(self, shop):
+        both = Fixed(f'[{CANCEL}, cancel_order(order_id="C-3")]')
+        history = agent(both, shop, min_confidence=1).run("Cancel A-12 and C-3").messages
+
+        agent(Fixed(f"[{CANCEL}]"), shop, max_steps=1).run("Yes, but only A-12", history=history)
+
+        assert shop.cancelled == ("A-12",)
+
+    def test_a_yes_is_not_spent_on_a_lookup(self, shop):
+        model = Wishful(f"[{CANCEL}]", conditional=4, unfinished=-4)
+
+        agent(model, shop).run("Yes", history=self.asked(shop).messages)
+
+        assert shop.cancelled == ("A-12",)
 
     def test_a_client_that_keeps_only_the_text_can_still_say_yes(self, shop):
         history = [Message(one.role, one.content) for one in self.asked(shop).messages]

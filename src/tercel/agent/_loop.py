@@ -22,7 +22,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tercel._effects import effects_of
-from tercel._runtime import check_cancelled, relay
+from tercel._runtime import check_cancelled, drain, relay
 from tercel.agent._paused import INTERRUPTED, Progress, Question, question_for, write_paused
 from tercel.agent._results import (
     AgentEvent,
@@ -46,6 +46,7 @@ from tercel.routing import (
     check_size,
     check_window,
     excerpt,
+    request_start,
     tell,
 )
 from tercel.tools import UNKNOWN_EFFECT, held_back, render_result, without_repeats
@@ -131,7 +132,9 @@ class Run:
 
     @property
     def _request(self) -> str:
-        return next(m.content for m in reversed(self.progress.messages) if m.role == "user")
+        """With what led to it, if it is the reply to a question."""
+        messages = self.progress.messages
+        return "\n".join(m.content for m in messages[request_start(messages) :] if m.role == "user")
 
     def _events(self, steps: Steps) -> Steps:
         started = time.perf_counter()
@@ -143,7 +146,10 @@ class Run:
                 self.turn.abort(error)
                 raise
             self._failure = error
-            result = AgentResult("error", error=self._unquoted(error).info)
+            told = "\n".join(self._effects_told(len(self.progress.calls)))
+            # Text that output orbitals would have to check is left to `calls`.
+            told = "" if self.turn.engine.enforces("output") else told
+            result = AgentResult("error", told, error=self._unquoted(error).info)
         if result.error:
             report = self.turn.abort(self._failure or _as_exception(result.error))
         elif result.status == "approval":
@@ -212,7 +218,7 @@ class Run:
                 if result.paused:
                     return self._screened(result)
                 if progress.step >= self.max_steps:
-                    return self._screened((yield from self._out_of_steps(result)))
+                    return self._screened(self._out_of_steps(result))
                 progress.step += 1
                 progress.step_start, progress.doubts, answers = len(progress.calls), {}, {}
             choice = "auto" if steering.choice == "required" and progress.made else steering.choice
@@ -232,23 +238,29 @@ class Run:
             progress.proposed = calls
             progress.doubt_again(tools)
 
-    def _out_of_steps(self, result: AgentResult) -> Steps:
+    def _out_of_steps(self, result: AgentResult) -> AgentResult:
         """`result`, which then tells of earlier steps' side effects, and of what is left to do."""
         progress, tools = self.progress, self.turn.engine.tools
         left = self._decisions[-1].pending if self._decisions else ()
-        # A script or a recording has no reply to spare.
+        undone = list(map(tell, left))
+        # A script or a recording has no reply to spare, and its results stand as they are.
         if self.max_steps > 1 and self._decisions and self._decisions[-1].explanation:
             with suppress(TercelError):
-                next_step = yield from self._route("auto", chain=True, answer=False)
-                calls = (*next_step.calls, *next_step.pending)
-                left = tuple(without_repeats(calls, progress.made, tools, progress.errors))
-        earlier = [one for one in progress.calls[: progress.step_start] if self._writes(one)]
-        lines = [f"{tell(one)}: {render_result(one, _TOLD_CHARS)}" for one in earlier if left]
-        lines += [result.text]
-        if left:
+                ahead = drain(self._route("auto", chain=True, answer=False, is_shown=False))
+                calls = (*ahead.calls, *ahead.pending)
+                undone = [*map(tell, without_repeats(calls, progress.made, tools, progress.errors))]
+                if ahead.kind == "clarify" and not undone:
+                    undone = ["the rest, for which I need to know more"]
+        lines = [*self._effects_told(progress.step_start), result.text]
+        if undone:
             steps = "my one step" if self.max_steps == 1 else f"{self.max_steps} steps"
-            lines.append(f"I stopped after {steps}. Not done: {'; '.join(map(tell, left))}.")
+            lines.append(f"I stopped after {steps}. Not done: {'; '.join(undone)}.")
         return replace(result, text="\n".join(filter(None, lines)))
+
+    def _effects_told(self, end: int) -> list[str]:
+        is_judged = any(one.explanation for one in self._decisions)
+        effects = (one for one in self.progress.calls[:end] if is_judged and self._writes(one))
+        return [f"{tell(one)}: {render_result(one, _TOLD_CHARS)}" for one in effects]
 
     def _decide(
         self, choice: Choice, *, chain: bool = False, answer: bool = True
@@ -278,7 +290,7 @@ class Run:
         return self.window is not None and self.window.shrink(self.progress.messages)
 
     def _route(
-        self, choice: Choice, chain: bool, answer: bool
+        self, choice: Choice, chain: bool, answer: bool, is_shown: bool = True
     ) -> Generator[AgentEvent, None, Decision]:
         engine, state, progress = self.turn.engine, self.turn.state, self.progress
         gate = self._gate = self._gate or engine.open_gate(state, history=progress.messages)
@@ -287,7 +299,11 @@ class Run:
 
         def note(event: TextDelta | ModelReplied) -> TextDelta | None:
             if isinstance(event, TextDelta):
-                text = self.turn.feed(gate, event.text) if self.is_watched and not shape else ""
+                text = (
+                    self.turn.feed(gate, event.text)
+                    if self.is_watched and is_shown and not shape
+                    else ""
+                )
                 return TextDelta(text) if text else None
             self._passes.append(event)
             return None

@@ -74,7 +74,7 @@ def advice_from(
 
 
 class Learned:
-    """Serves the first set of tools that it meets any case for, and is fitted again for them."""
+    """Serves the tools that it was made for. If those have changed, it is fitted again, once."""
 
     def __init__(
         self,
@@ -90,6 +90,7 @@ class Learned:
         self._parts, self._backend = self._file.parts, backend
         self._encoder, self._opening = encoder, opening
         self._fitted: tuple[Classifier, Vocabulary] | None = None
+        self._labels = {call["name"] for one in self._file.examples for call in one.calls}
         self._has_warned, self._lock = False, threading.Lock()
         self.name = f"{len(self._file.examples)} cases, {self._parts}"
 
@@ -102,13 +103,16 @@ class Learned:
         read: Callable[[Sequence[Message]], Any],
     ) -> Advice:
         wanted = fingerprint(self._backend.name, self._opening, tools)
+        names = {tool.name for tool in tools}
         with holding(self._lock):
-            self._fitted = self._fitted or self._fit(wanted, {tool.name for tool in tools}, read)
-            if self._fitted is None or wanted != self._file.fitted_for:
+            is_own = wanted == self._file.fitted_for
+            # One request may narrow the tools, or bring its own, and that is no change of them.
+            if self._fitted is None and (is_own or names >= self._labels):
+                self._fitted = self._fit(wanted, read)
+            elif self._fitted is None or not is_own:
                 if not self._has_warned:
-                    logger.warning(
-                        "%s is for other tools, so this request goes without it", self._path
-                    )
+                    message = "%s is for other tools, so this goes without it; see tercel learn"
+                    logger.warning(message, self._path)
                 self._has_warned = True
                 return NO_ADVICE
         (classifier, words), query = self._fitted, conversation[-1].content
@@ -117,14 +121,11 @@ class Learned:
         return advice_from(self._parts, guess, classifier.taught, nearest, values_in(query, words))
 
     def _fit(
-        self, wanted: str, names: set[str], read: Callable[[Sequence[Message]], Any]
-    ) -> tuple[Classifier, Vocabulary] | None:
-        # Cases for a tool that has gone stay in the file, in case it comes back.
-        usable = [one for one in self._file.examples if {c["name"] for c in one.calls} <= names]
-        if not any(one.calls for one in usable):
-            return None
+        self, wanted: str, read: Callable[[Sequence[Message]], Any]
+    ) -> tuple[Classifier, Vocabulary]:
+        examples = self._file.examples
         self._file.start_over(wanted)
-        if unread := [one for one in usable if one.state is None]:
+        if unread := [one for one in examples if one.state is None]:
             logger.warning(
                 "%s was learned with another model or other tools; reading its %d cases again. "
                 "Run tercel learn to check that it still helps",
@@ -138,4 +139,4 @@ class Learned:
                 )
             with suppress(TercelError):  # It only spares the next process this wait.
                 self._file.write(self._path)
-        return Classifier(usable, self._encoder), vocabulary(usable)
+        return Classifier(examples, self._encoder), vocabulary(examples)

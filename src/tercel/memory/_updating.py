@@ -38,7 +38,10 @@ class Turn:
         for *pair, answer in _EXAMPLES:
             messages += [_asking(*pair), Message("assistant", answer)]
         prompt = Prompt((*messages, _asking(old, new)), (messages[-2].content,), public=1)
-        return ask_yes_or_no(self.backend, prompt).log_odds > _REPLACES
+        return (
+            ask_yes_or_no(self.backend, prompt).log_odds
+            > _REPLACES * self.backend.capabilities.odds
+        )
 
 
 def _asking(old: str, new: str) -> Message:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -16,6 +17,10 @@ from tercel.routing.parse import RawCall
 from tercel.tools import Registry, Tool
 
 _MOST_CHARS_A_TOKEN = 16
+# How tercel, and the frameworks, word a failure. "error.log is deleted" is none.
+_ERROR = re.compile(
+    r"\s*(?:an )?error(?::|\[| (?:occurred|executing|invoking|calling|while)\b)", re.I
+)
 
 
 def check_calls(calls: Sequence[RawCall], registry: Registry, limits: Limits) -> list[ToolCall]:
@@ -80,7 +85,7 @@ class Made(NamedTuple):
 
     @property
     def has_failed(self) -> bool:
-        return self.result.lstrip()[:5].lower() == "error"
+        return bool(_ERROR.match(self.result))
 
     @property
     def is_list(self) -> bool:

@@ -125,7 +125,8 @@ class _Attempt:
         write = self._write_as_advised if is_advised else partial(self._write, tools)
         # A backend that writes freely is most often a large model, which needs no help to plan.
         is_job = self.is_judged and is_constrained(self.backend) and (self.job.chain or record.made)
-        if is_job and self.job.choice == "auto":
+        is_confirming = any(message.pending for message in self.job.conversation[-2:-1])
+        if is_job and self.job.choice == "auto" and not is_confirming:
             write = Planner(self.judge, self._write, write).next_step
         prompt, repairs = self._first_prompt(tools), self.settings.max_repairs
         return (yield from with_repairs(prompt, write, self._read, repairs))

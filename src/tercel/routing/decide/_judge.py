@@ -7,6 +7,7 @@ guess, and doubt about a side effect becomes a question.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -85,12 +86,13 @@ class Judge(Weigher):
         for index, call in enumerate(calls):
             standing = [one for one in weighed if not one.dropped]
             weighed.append(self.weigh(call, draft.odds_of(index), standing, calls))
+        is_loop = len(calls) > 1 or any(one.call.name == calls[0].name for one in self.record.made)
         for one in weighed:
             # Beside a call to its tool with new values, this is an earlier turn's call over again.
             fresh = (other.call.tool for other in weighed if "request" in other.call.sources)
             if one.call.sources == {"history"} and one.call.tool in fresh:
                 one.dropped = REPEAT
-            elif not one.dropped and len(calls) > 1 and not self._fits(one.call):
+            elif not one.dropped and is_loop and not self._fits(one.call):
                 one.dropped = "it is not one of those that the request is about"
         if not (standing := [one for one in weighed if not one.dropped]):
             likeliest = max(weighed, key=lambda one: one.wanted)
@@ -104,7 +106,7 @@ class Judge(Weigher):
             if self.job.chain and ready
             else next((o.call for o in now if o.call.missing), None)
         )
-        if lacking and not all(one.items for one in self.record.made):
+        if lacking and any(not (o.items or o in self.record.effects) for o in self.record.made):
             return self._ruling(Decision("answer"), "the lookup found nothing", weighed)
         if unclear := lacking or self._one_of_several(standing):
             decision = Decision("clarify", confidence=probability(self.family, "lacking", {}))
@@ -172,7 +174,7 @@ class Judge(Weigher):
         traces = [call.traces[name] for name in call.arguments] * call.tool.side_effects
         values = [str(trace.value) for trace in traces if trace.source == "result"]
         for items in (one.items for one in self.record.made if not isinstance(one.items, dict)):
-            own = [one for one in items if any(value in in_brief(one) for value in values)]
+            own = [one for one in items if any(_names(one, value) for value in values)]
             # A bare name shows nothing to go by.
             if len(own) == 1 < len(items) and in_brief(own[0]) not in values:
                 return self.record.asker.applies(self.reading.passages[0].text, own[0])
@@ -181,20 +183,17 @@ class Judge(Weigher):
     def _one_of_several(self, step: Sequence[Weighed]) -> TracedCall | None:
         """A change to a thing that a lookup gave among others just as like the request."""
         call = step[0].call
-        lists = [
-            [*map(in_brief, o.items)] for o in self.record.made if not isinstance(o.items, dict)
-        ]
+        lists = [list(one.items) for one in self.record.made if not isinstance(one.items, dict)]
         for parameter in parameters_of(call.tool) if call.tool.side_effects else ():
             trace = call.traces.get(parameter.name)
             value = str(trace.value) if trace and trace.source == "result" else None
-            items = next((own for own in lists if value and any(value in one for one in own)), [])
+            items = next((own for own in lists if value and any(_names(o, value) for o in own)), [])
             if not value or len(items) < 2:
                 continue
-            scored = list(
-                zip(items, shared_words(items, self.reading.passages[0].text), strict=True)
-            )
-            own = max(score for item, score in scored if value in item)
-            rivals = [item for item, score in scored if score >= own]
+            scores = shared_words(list(map(in_brief, items)), self.reading.passages[0].text)
+            scored = list(zip(items, scores, strict=True))
+            own = max(score for item, score in scored if _names(item, value))
+            rivals = [in_brief(item) for item, score in scored if score >= own]
             same_tool = (one.plain.arguments for one in step if one.call.tool is call.tool)
             is_many = any(str(other.get(parameter.name)) != value for other in same_tool)
             if (len(rivals) == 1 and not is_many) or self.ask("several") > 0:
@@ -208,8 +207,10 @@ class Judge(Weigher):
         pending = [call for message in self.job.conversation[-2:-1] for call in message.pending]
         if not pending or not all(self.job.registry.find(call.name) for call in pending):
             return ()
-        again = (ToolCall(one.tool.name, one.arguments) for one in self.trace(written))
-        is_same = all(any(is_same_call(one, other) for other in pending) for one in again)
+        again = [ToolCall(one.tool.name, one.arguments) for one in self.trace(written)]
+        is_same = not again or (
+            len(again) == len(pending) and all(map(is_same_call, again, pending))
+        )
         return self._checked(pending) if is_same and self.ask("agreed") > 0 else ()
 
     def _was_read_back(self, step: Sequence[Weighed]) -> bool:
@@ -239,3 +240,10 @@ class Judge(Weigher):
             _FALLBACK_BAR if bar is None else bar
         )
         return Ruling(replace(decision, explanation=explanation), is_doubtful=is_doubtful)
+
+
+def _names(item: object, value: str) -> bool:
+    """Whether one thing that a result lists has `value` as a field, or as whole words."""
+    if isinstance(item, dict):
+        return value in map(str, item.values())
+    return bool(re.search(rf"(?<![\w-]){re.escape(value)}(?![\w-])", str(item)))

@@ -21,7 +21,7 @@ from tercel.routing.decide._confidence import log_odds, probability, probe
 from tercel.routing.decide._record import Record
 from tercel.routing.decode import Answer, CallOdds
 from tercel.routing.english import split_name
-from tercel.routing.ground import Parameter, TracedCall, parameters_of, trace_call
+from tercel.routing.ground import Parameter, Trace, TracedCall, parameters_of, trace_call
 from tercel.routing.parse import RawCall
 from tercel.routing.read import Reading
 from tercel.tools import Tool
@@ -129,6 +129,9 @@ class Weigher:
         tool, passages = self.job.registry.get(raw.name), self.reading.passages
         is_alone = sum(other.name == raw.name for other in step) == 1
         taught = self._taught_values(tool) if is_alone else {}
+        if taught:  # What the request says in so many words stands.
+            said = self.trace([raw])[0].traces
+            taught = {n: v for n, v in taught.items() if n not in said or not _is_said(said[n])}
         written = {**self._written(raw, tool), **taught}
         # That the model gives an optional value at all is as much in doubt as the value is.
         optional = odds.keys.keys() - tool.parameters.get("required", ())
@@ -236,6 +239,11 @@ class Weigher:
             weighed.right *= implied  # The call falls below its bar, so the user sees the value.
             return True
         return implied >= 0.5
+
+
+def _is_said(trace: Trace) -> bool:
+    """Only a word counts: the 1 of "P1" is in the request too."""
+    return trace.source == "request" and isinstance(trace.value, str) and trace.value.isalpha()
 
 
 def _value_signals(weighed: Weighed) -> dict[str, float]:

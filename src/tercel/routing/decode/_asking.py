@@ -48,12 +48,10 @@ class Asker:
         """The model's log-odds of a yes."""
         return self.answer(question, about).log_odds
 
-    def answer(self, question: str, about: str) -> Answer:
+    def answer(self, question: str, about: str, tool: Tool | None = None) -> Answer:
+        """One that is only about `tool` holds in any conversation."""
         prompt = self._asking(question, about)
-        # What a tool does is the same in any conversation.
-        key = hash(
-            (id(self.backend), about if question == "reads" else prompt.messages[-1].content)
-        )
+        key = hash((id(self.backend), str(tool.to_dict()) if tool else prompt.messages[-1].content))
         if (answer := self.answers.get(key)) is None:
             answer = ask_yes_or_no(self.backend, with_hidden(prompt, self.backend))
             self._passes.append(ModelReplied(None, answer.usage))
@@ -69,7 +67,9 @@ class Asker:
 
     def changes_things(self, tool: Tool) -> bool:
         """A function has side effects unless it is marked, and most that only read are not."""
-        return tool.destructive or (tool.side_effects and self.check("reads", tool.name) <= 0)
+        return tool.destructive or (
+            tool.side_effects and self.answer("reads", tool.name, tool).log_odds <= 0
+        )
 
     def line(self, question: str, about: str = "") -> str:
         """The model's answer in words, or nothing if that is not one plain line."""
