@@ -113,9 +113,10 @@ class Judge(Weigher):
             reason = "a required value is missing" if lacking else "several were found"
             return replace(self._ruling(decision, reason, weighed), lacking=unclear)
         made = self._checked([one.plain for one in ready])
-        confidence = min(one.wanted for one in ready) * math.prod(one.right for one in ready)
+        wanted = min(one.wanted for one in ready)
+        confidence = wanted * math.prod(one.right for one in ready)
         if (doubt := self._doubt(ready)) and not self._was_read_back(ready):
-            decision = Decision("clarify", pending=made, confidence=1 - confidence)
+            decision = Decision("clarify", pending=made, confidence=1 - wanted)
             return replace(self._ruling(decision, doubt, weighed), is_doubtful=True)
         later = tuple(one.plain for one in standing[len(now) :])
         decision = Decision("calls", made, pending=later, confidence=confidence)
