@@ -118,6 +118,13 @@ class TestLookups:
 
         assert calls(decision) == [("find_orders", {"product": "lamp"})]
 
+    def test_with_nothing_to_search_by_the_user_is_asked(self, shop):
+        model = Wishful({"[cancel_order(order_id=None)]": 9, '[find_orders(product="order")]': 1})
+
+        decision = Router(model, encoder=Words()).decide("Cancel an order", shop[::2], chain=True)
+
+        assert decision.kind == "clarify"
+
     def test_one_that_finds_nothing_ends_the_job(self, shop):
         shop.found = ()
 

@@ -98,14 +98,14 @@ class Planner:
         if not any(not one.side_effects for one in judge.reading.tools):  # Nobody marked them.
             reads = [one for one in others if not one.destructive]
         found = _about_the_same(goal, reads) if not names or judge.ask("conditional") > 0 else []
-        found = found or [_broad(one) for one in calls if one.tool in reads and not one.missing]
+        found = found or [_broad(one) for one in calls if one.tool in reads and _is_grounded(one)]
         if tried and any(one.items for one in judge.record.made):
             needs = [need for need in needs if judge.ask("among", need) <= 0]
         for need in needs if reads and len(found) < len(needs) and (names or not found) else ():
             with suppress(CallError):
                 asking = asker.prompt.asking("lookup", need)
                 lookup = yield from self.write(tuple(reads), asking, most=1, must=True)
-                found += [_broad(one) for one in self._traced(lookup) if not one.missing]
+                found += [_broad(one) for one in self._traced(lookup) if _is_grounded(one)]
         unique = {write_calls([call], "python"): call for call in found}.values()
         safe = [one for one in unique if not asker.changes_things(judge.job.registry.get(one.name))]
         if not safe or not (tried or judge.is_wanted(goal.tool).log_odds > CLEAR_NO):
@@ -116,6 +116,11 @@ class Planner:
 
 def _changes(calls: Sequence[TracedCall]) -> list[TracedCall]:
     return [call for call in calls if call.tool.side_effects]
+
+
+def _is_grounded(lookup: TracedCall) -> bool:
+    """Where the request gives nothing to search by, the model makes something up."""
+    return not lookup.missing and "derived" not in lookup.sources
 
 
 def _broad(lookup: TracedCall) -> ToolCall:
