@@ -137,7 +137,10 @@ class Judge(Weigher):
     def _clears_bar(self, weighed: Weighed) -> bool:
         tool, bar = weighed.call.tool, self.settings.min_confidence
         if bar is None:
-            bar = SIDE_EFFECT_BAR if tool.side_effects else READ_BAR
+            is_under = weighed.wanted * weighed.right < SIDE_EFFECT_BAR
+            # Nobody wants to confirm a look at the weather, and such tools are seldom marked.
+            is_read = not tool.side_effects or (is_under and self.record.asker.surely_reads(tool))
+            bar = READ_BAR if is_read else SIDE_EFFECT_BAR
             bar = max(bar, self.advice.bar * (tool.name in self.advice.taught))
         if tool.destructive:
             # However well the words match, the model itself must say yes.

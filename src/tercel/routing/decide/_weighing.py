@@ -158,6 +158,7 @@ class Weigher:
             return parameter.name in taught or self._is_implied(weighed, parameter, value, own)
 
         weighed.call = trace_call(tool, written, odds.values, passages, spent, is_implied)
+        weighed.call = _without_padding(weighed.call, joint)
         weighed.signals |= _value_signals(weighed)
         weighed.right *= probability(self.family, "right", weighed.signals)
         return weighed
@@ -239,6 +240,18 @@ class Weigher:
             weighed.right *= implied  # The call falls below its bar, so the user sees the value.
             return True
         return implied >= 0.5
+
+
+def _without_padding(call: TracedCall, odds: Mapping[str, float]) -> TracedCall:
+    """Drop an optional value that only repeats the words of a likelier one. `odds` are theirs."""
+    words = {name: set(call.traces[name].spans) for name in call.arguments if name in odds}
+    padding = {
+        name
+        for name, own in words.items()
+        if isinstance(call.arguments[name], str) and odds[name] < _WORTH_CHECKING
+        if any(own & words[other] and odds[other] > odds[name] for other in words)
+    }
+    return replace(call, arguments={n: v for n, v in call.arguments.items() if n not in padding})
 
 
 def _is_said(trace: Trace) -> bool:

@@ -16,6 +16,8 @@ from tercel.routing.prompt import CallingPrompt, Prompt, item_prompt
 from tercel.tools import Tool
 
 _OF_THE_REQUEST = {"again", "change", "condition", "conditional", "english", "several", "wanted_if"}
+# In log-odds. A yes in words is not enough.
+_SURELY = 2.0
 _MAX_ANSWERS = 256
 _CANDIDATES = 20
 _MAX_LOG_ODDS = 8.0
@@ -70,6 +72,9 @@ class Asker:
         return tool.destructive or (
             tool.side_effects and self.answer("reads", tool.name, tool).log_odds <= 0
         )
+
+    def surely_reads(self, tool: Tool) -> bool:
+        return not tool.destructive and self.answer("reads", tool.name, tool).log_odds > _SURELY
 
     def line(self, question: str, about: str = "") -> str:
         """The model's answer in words, or nothing if that is not one plain line."""
