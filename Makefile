@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTHONS := python3 python3.11 python3.12 python3.13 python3.14 python3.15 python
 IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+# Each worker may load a model, so there are two at most, with a thread each.
+SIDE_BY_SIDE := TERCEL_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: help install demo test test-slow test-thorough lint coverage bench
 
@@ -20,12 +22,12 @@ demo: $(INSTALLED) ## Get the default model, and have it call real tools
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(INSTALLED) ## Run the tests that need no server and no large model
-	$(BIN)/python -m pytest -n auto --dist loadfile -m 'not slow and not servers' $(ARGS)
+	$(SIDE_BY_SIDE) -m 'not (slow or servers or thorough)' $(ARGS)
 
 test-slow: $(INSTALLED) ## Run the tests on real servers, and a few on the default model
-	$(BIN)/python -m pytest -m '(slow or servers) and not thorough' $(ARGS)
+	$(SIDE_BY_SIDE) -m '(slow or servers) and not thorough' $(ARGS)
 
-test-thorough: $(INSTALLED) ## Run the rest on the default model, as after a change to the router
+test-thorough: $(INSTALLED) ## Run the rest on real models, as after a change to the router
 	$(BIN)/python -m pytest -m thorough $(ARGS)
 
 lint: $(INSTALLED) ## Check style, formatting, types and the layers of imports

@@ -66,6 +66,7 @@ def test_requests_become_calls(request_, expected):
     assert (result.status, made(result)) == ("tool", expected)
 
 
+@pytest.mark.thorough
 def test_a_follow_up_and_an_answer_to_a_question_go_on_from_the_history():
     agent = Agent(TOOLS)
 
@@ -78,6 +79,7 @@ def test_a_follow_up_and_an_answer_to_a_question_go_on_from_the_history():
     assert made(again) == [("get_weather", {"city": "Oslo"})]
 
 
+@pytest.mark.thorough
 def test_one_result_feeds_the_next_call():
     result = Agent(TOOLS, max_steps=2).run('Send Ines an email saying "The keys are here"')
 
@@ -87,12 +89,14 @@ def test_one_result_feeds_the_next_call():
     ]
 
 
+@pytest.mark.thorough
 def test_a_result_is_an_argument_beside_a_value_from_the_request():
     result = Agent(TOOLS, max_steps=2).run("What is 19 plus 23? Then add 5 to that.")
 
     assert [call.result for call in result.calls] == [42, 47]
 
 
+@pytest.mark.thorough
 def test_a_result_becomes_a_streamed_answer():
     *events, last = Agent(TOOLS, max_steps=3).stream("What's the weather in Riga?")
 

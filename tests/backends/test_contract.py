@@ -251,7 +251,7 @@ def test_router_gives_valid_calls_sync_and_async(backend):
         assert made.usage.completion_tokens > 0
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_agent_ends_well_in_all_four_ways(backend):
     agent = Agent([switch_lamp], model=backend)
 

@@ -142,6 +142,7 @@ def test_a_structured_call_uses_the_connectors_model_or_the_one_given():
         assert asyncio.run(call) == Sum(total=total)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 def test_a_real_model_makes_a_plain_agent_run_its_tool():
     asked = []

@@ -155,6 +155,7 @@ def test_the_connector_takes_tercels_own_models(wrap):
     assert "Do sums." not in backend.prompts[-1]
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 def test_a_real_model_runs_a_tool():
     def get_weather(city: str) -> str:

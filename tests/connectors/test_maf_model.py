@@ -152,6 +152,7 @@ def test_the_connector_takes_tercels_models(wrap):
     assert "high tide" not in backend.prompts[2]
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 def test_a_real_model_runs_a_tool_in_a_plain_agent():
     timers = []

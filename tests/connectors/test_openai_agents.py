@@ -1002,6 +1002,7 @@ async def test_a_backend_serves_an_atom_and_its_judge():
     assert berth == Berth(number=7)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_model")
 def test_a_real_model_runs_a_plain_agents_tool():
     timers = []

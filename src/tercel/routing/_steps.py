@@ -44,7 +44,10 @@ class Planner:
                 judge.case = f'the answer to "{question}" is {answer}'
                 prompt = asker.prompt.asking("in_that_case", judge.case)
             draft = yield from self._change(prompt)
-            return (yield from self._lookups(draft)) or draft
+            answers = (judge.is_wanted(call.tool).log_odds for call in self._traced(draft))
+            if judge.case or not judge.is_led or any(answer > 0 for answer in answers):
+                return (yield from self._lookups(draft)) or draft
+            judge.is_led = False  # No change is wanted after all, though another read may be.
         if (
             record.effects
             and not record.made[-1].has_failed
@@ -94,18 +97,22 @@ class Planner:
         else:
             return None
         others = [one for one in judge.reading.tools if one.name not in {goal.tool.name, *tried}]
-        reads = [one for one in others if not one.side_effects]
-        if not any(not one.side_effects for one in judge.reading.tools):  # Nobody marked them.
-            reads = [one for one in others if not one.destructive]
-        found = _about_the_same(goal, reads) if not names or judge.ask("conditional") > 0 else []
-        found = found or [_broad(one) for one in calls if one.tool in reads and _is_grounded(one)]
+        reads = tuple(one for one in others if not one.side_effects)
+        unmarked = tuple(one for one in others if one.side_effects and not one.destructive)
+        is_about = not names or judge.ask("conditional") > 0
+        found = _about_the_same(goal, reads or unmarked) if is_about else []
+        drafted = (one for one in calls if one.tool in (reads or unmarked) and _is_grounded(one))
+        found = found or list(map(_broad, drafted))
         if tried and any(one.items for one in judge.record.made):
             needs = [need for need in needs if judge.ask("among", need) <= 0]
-        for need in needs if reads and len(found) < len(needs) and (names or not found) else ():
-            with suppress(CallError):
-                asking = asker.prompt.asking("lookup", need)
-                lookup = yield from self.write(tuple(reads), asking, most=1, must=True)
-                found += [_broad(one) for one in self._traced(lookup) if _is_grounded(one)]
+        for need in needs if len(found) < len(needs) and (names or not found) else ():
+            asking = asker.prompt.asking("lookup", need)
+            for tools in filter(None, (reads, unmarked)):
+                with suppress(CallError):
+                    lookup = yield from self.write(tools, asking, most=1, must=True)
+                    if grounded := list(filter(_is_grounded, self._traced(lookup))):
+                        found += map(_broad, grounded)
+                        break
         unique = {write_calls([call], "python"): call for call in found}.values()
         safe = [one for one in unique if not asker.changes_things(judge.job.registry.get(one.name))]
         if not safe or not (tried or judge.is_wanted(goal.tool).log_odds > CLEAR_NO):
