@@ -23,7 +23,7 @@ REQUESTS = [
     "What day of the week was July 20, 1969?",
     "How many days are there between 2026-03-14 and 2026-12-25?",
     "Search my files for passport.",
-    "Add buy milk and call the dentist to my to-do list.",  # Two calls.
+    "Add buy milk to my to-do list. Also add call the dentist.",  # Two calls.
     "What is on my to-do list?",
     "Who wrote Pride and Prejudice?",  # No tool fits, so the model answers.
 ]

@@ -87,7 +87,7 @@ class Wishful(Backend):
     """
 
     def __init__(self, wishes, *, stepping=True, form="python", **leans):
-        self.leans, self.checks = dict.fromkeys(USUALLY_NO, -4) | leans, []
+        self.leans, self.checks = dict.fromkeys((*USUALLY_NO, "reads"), -4) | leans, []
         self.wishes = {wishes: 1.0} if isinstance(wishes, str) else wishes
         self.requests = []
         self._stepping, self._form = stepping, form

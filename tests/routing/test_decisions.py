@@ -151,6 +151,9 @@ class TestStakes:
 
         assert [self.kind(probability, **options) for options in stakes] == kinds
 
+    def test_an_unmarked_tool_that_surely_only_reads_has_the_lowest_bar(self):
+        assert decide("Oslo", Wishful(OSLO, wanted=0, reads=4), [get_weather]).kind == "calls"
+
     def test_a_value_that_may_be_meant_is_shown_for_a_yes(self):
         model = Wishful('[pay(amount=5, currency="EUR")]', implied=-0.5)
 
@@ -274,6 +277,16 @@ class TestValues:
         sources = [value.source for value in decision.explanation.calls[0].values]
         assert sources == ["instructions", "history"]
 
+    def test_an_optional_value_that_only_repeats_a_likelier_one_is_dropped(self):
+        def play(genre: str = "", song: str = ""):
+            """Play music."""
+
+        wishes = {'[play(genre="jazz", song="jazz")]': 5.5, '[play(genre="jazz")]': 4.5}
+
+        assert calls(decide("Play some jazz", Wishful(wishes), [play])) == [
+            ("play", {"genre": "jazz"})
+        ]
+
     def test_a_list_cannot_run_away(self):
         def invite(names: list[str]):
             """Invite people."""
@@ -354,6 +367,7 @@ class TestPrompt:
         class Hasty(Wishful):
             def generate(self, request):
                 self.wishes = {A12: 1} if "Result: A-12" in request.prompt else wishes
+                self.leans["reads"] = 4 if "function find_order" in request.prompt else -4
                 return super().generate(request)
 
         tools = [Tool.from_function(find_order, **options), cancel_order]

@@ -11,16 +11,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from textwrap import shorten
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from tercel import backends  # Its servers are loaded on first use, with the HTTP client.
 from tercel._machine import available_memory_bytes, format_size, usable_cpus
 from tercel._settings import cache_dir, env_count
 from tercel.backends import (
     EmbeddedBackend,
-    OllamaBackend,
-    OpenAIBackend,
     choose_engine,
     open_backend,
 )
@@ -41,7 +40,7 @@ from tercel.models import (
 )
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
-_SERVERS: dict[str, Any] = {"OLLAMA_HOST": OllamaBackend, "OPENAI_BASE_URL": OpenAIBackend}
+_SERVERS = {"OLLAMA_HOST": "OllamaBackend", "OPENAI_BASE_URL": "OpenAIBackend"}
 _CPU_INFO = Path("/proc/cpuinfo")
 _VECTOR_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "asimd", "asimddp", "i8mm")
 _LOW_MEMORY_BYTES = 4_000_000_000
@@ -141,9 +140,7 @@ def _cache() -> _Finding:
 
 def _model(spec: str | None, timeout_seconds: float) -> _Finding:
     backend = open_backend(spec)
-    from tercel.backends import ServerBackend  # It brings the HTTP client.
-
-    if isinstance(backend, ServerBackend):
+    if isinstance(backend, backends.ServerBackend):
         report = backend.check(timeout_seconds)
         return report.summary, list(report.advice)
     if isinstance(backend, EmbeddedBackend):
@@ -178,6 +175,6 @@ def _stored(spec: str) -> _Finding:
 
 
 def _server(variable: str, timeout_seconds: float) -> _Finding:
-    with _SERVERS[variable]("any", timeout=timeout_seconds) as backend:
+    with getattr(backends, _SERVERS[variable])("any", timeout=timeout_seconds) as backend:
         names = ", ".join(backend.models()) or "no models"
         return f"{backend.base_url} has {shorten(names, 200)}", []

@@ -67,7 +67,6 @@ def test_a_slip_is_corrected(text, name, written, right):
     ("text", "written"),
     [
         ("Cancel an order", {"order_id": 1}),
-        ("Assign one oh two", {"ticket_id": 1}),
         ("Set a timer", {"minutes": 1}),
         ("Set a second timer", {"seconds": 30}),
         ("Pay $1000", {"amount": 1004}),

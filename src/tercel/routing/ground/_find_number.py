@@ -172,6 +172,6 @@ def _dictated(value: float, parameter: Parameter, search: Search) -> Trace | Non
     request = search.request
     for q in request.quantities if parameter.identifies else ():
         is_start = request.text[q.start].isalpha() and str(q.value).startswith(str(value))
-        if is_start and search.wear(request, q.start, q.end) == (False, False):
+        if is_start and q.value != value and search.wear(request, q.start, q.end) == (False, False):
             return Trace.at(q.value, request, (q.start, q.end))
     return None
