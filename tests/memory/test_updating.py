@@ -42,6 +42,15 @@ def test_only_a_yes_supersedes(verdict, is_superseded):
     assert facts_after(model, f"Remember that {NEW}") == {OLD: is_superseded, NEW: False}
 
 
+def test_a_fact_that_is_repeated_to_be_forgotten_is_no_update():
+    class Agreeable(Fixed):
+        def generate(self, request):
+            is_asked = "\nNew: " in request.prompt
+            return (ScriptedBackend(["Yes."]) if is_asked else super()).generate(request)
+
+    assert facts_after(Agreeable('[forget(topic="locker number")]'), f"Forget that {OLD}") == {}
+
+
 def test_a_bare_value_is_stored_with_its_subject():
     said = "The boiler service is in March"
 

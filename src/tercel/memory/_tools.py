@@ -187,8 +187,10 @@ class MemoryTools:
                 return "Nothing was forgotten. " + (
                     f"Say which of these to forget:{near}" if near else "No fact is like that."
                 )
-        if memory_turn and memory_turn.replaces(meant[0].content, memory_turn.request):
-            return self._store(memory_turn.request, meant, scope)  # The user asked for an update.
+        said, fact = memory_turn.request if memory_turn else "", meant[0].content
+        has_news = set(key_terms(said)) - set(terms(fact)) - _ABOUT_FORGETTING
+        if has_news and memory_turn.replaces(fact, said, surely=True):
+            return self._store(said, meant, scope)  # The user asked for an update.
         for node in meant:
             self.memory.forget(node.id, scope=scope)
         return f"Forgotten: {self._line(meant[0])}"

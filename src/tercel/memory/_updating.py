@@ -12,6 +12,7 @@ TURN_KEY = "memory_turn"
 
 # In log-odds. The model leans to no, and a superseded fact is kept in any case.
 _REPLACES = -0.25
+_SURELY = 1.5
 _TASK = (
     "Does the new message give another value for the very same thing, so that the old fact is no "
     "longer true? Answer Yes or No."
@@ -33,15 +34,13 @@ class Turn:
     request: str
     backend: Backend
 
-    def replaces(self, old: str, new: str) -> bool:
+    def replaces(self, old: str, new: str, *, surely: bool = False) -> bool:
         messages = [Message("system", _TASK)]
         for *pair, answer in _EXAMPLES:
             messages += [_asking(*pair), Message("assistant", answer)]
         prompt = Prompt((*messages, _asking(old, new)), (messages[-2].content,), public=1)
-        return (
-            ask_yes_or_no(self.backend, prompt).log_odds
-            > _REPLACES * self.backend.capabilities.odds
-        )
+        bar = _SURELY if surely else _REPLACES * self.backend.capabilities.odds
+        return ask_yes_or_no(self.backend, prompt).log_odds > bar
 
 
 def _asking(old: str, new: str) -> Message:
