@@ -36,7 +36,7 @@ from tercel.learning import (
 )
 from tercel.messages import ToolCall
 from tercel.routing import Router
-from tercel.tools import Registry, ToolLike
+from tercel.tools import Tool, ToolLike
 
 # The plainest come first, and win a tie.
 _CHOICES = [Parts(*one) for one in product((None, 0.6, 0.4, 0.2), (False, True), (0.0, 0.7, 0.85))]
@@ -109,8 +109,8 @@ def learn(
         on_progress(len(listed) + index, 2 * len(listed))
         values = values_in(example.query, vocabulary(examples[:index] + examples[index + 1 :]))
         made.append([])
+        guess = classifier.left_out(index)
         for parts in _CHOICES:
-            guess = classifier.left_out(index)
             advice = advice_from(parts, guess, classifier.taught, example.nearest, values)
             advice = _new_in(advice, plain[index][1], tools)
             is_idle = advice.tool is None and not advice.values
@@ -148,12 +148,12 @@ def _example(case: Case, known: Mapping[str, Example]) -> Example:
     return replace(old, id=case.id, calls=new.calls, outcomes=dict(old.outcomes))
 
 
-def _new_in(advice: Advice, calls: Sequence[ToolCall], tools: Iterable[ToolLike]) -> Advice:
+def _new_in(advice: Advice, calls: Sequence[ToolCall], tools: Iterable[Tool]) -> Advice:
     """`advice`, without what agrees with the `calls` that were made without it."""
     names = [call.name for call in calls] or [NO_CALL]
     if advice.tool == NO_CALL:
         return replace(advice, tool=None if not calls else NO_CALL, values={})
-    offered = [one for one in Registry(tools) if not calls or one.name in (advice.tool, *names)]
+    offered = [one for one in tools if not calls or one.name in (advice.tool, *names)]
     takes = {name for tool in offered for name in tool.parameters["properties"]}
     values = {name: value for name, value in advice.values.items() if name in takes}
     is_said = all(any(c.arguments.get(n) == v for c in calls) for n, v in values.items())

@@ -52,7 +52,7 @@ class Record:
     def asks_for_change(self) -> bool:
         return self.asker.check("change") > _ASKS_FOR_CHANGE
 
-    @property
+    @cached_property
     def allows_prose(self) -> bool:
         if not self.made and self.job.choice != "auto":
             return True
@@ -66,14 +66,10 @@ class Record:
 
     def backs(self, prose: str) -> bool:
         said = Passage("result", _NUMBERING.sub("", prose), date.today())
-        known = " ".join(fold(passage.text).replace("\\n", " ") for passage in self._known).split()
         quoted = (said.text[slice(*span)].strip(" .,") for span in (*said.quotes, *said.codes))
-        if not all(
-            " ".join(fold(text).split()) in " ".join(known) for text in quoted if _is_long(text)
-        ):
+        if not all(" ".join(fold(one).split()) in self._text for one in quoted if _is_long(one)):
             return False
-        figures = {n for one in self._known for q in one.quantities for n in (q.value, *q.others)}
-        figures |= {len(one.items) for one in self.made}
+        figures = self._figures
         hours = {n % 12 or 12 for n in figures if n <= 24}
         claimed = (q for q in said.quantities if not q.loose)
         is_clock = [range(*moment.span) for moment in said.times]
@@ -81,6 +77,16 @@ class Record:
             q.value in figures or (any(q.start in r for r in is_clock) and q.value in hours)
             for q in claimed
         )
+
+    @cached_property
+    def _text(self) -> str:
+        texts = (fold(passage.text).replace("\\n", " ") for passage in self._known)
+        return " ".join(" ".join(texts).split())
+
+    @cached_property
+    def _figures(self) -> set[float]:
+        stated = {n for one in self._known for q in one.quantities for n in (q.value, *q.others)}
+        return stated | {len(one.items) for one in self.made}
 
     @cached_property
     def _known(self) -> list[Passage]:
