@@ -31,7 +31,7 @@ from tercel.guards._results import (
 )
 from tercel.guards._settings import AtomSettings
 from tercel.guards._state import Ending, History, Question, Transcript, TurnState, new_id
-from tercel.guards._waiting import Failed, ask_approver, awaited, tell
+from tercel.guards._waiting import Failed, ask_approver, awaited, run_blocking, tell
 from tercel.messages import CallResult, Message, ToolCall, as_messages
 from tercel.routing import check_size
 from tercel.tools import Registry, Tool, ToolLike, as_tool, jsonable, render_result
@@ -74,6 +74,9 @@ class Engine:
         }
         plain = [one for one in atom.output_orbitals if not one.calls_model]
         self._after_judge = Chain(plain, self._recorder, observe=atom.observe)
+        again = [one for one in atom.call_orbitals if one._checks_again and not one.observe]
+        self._before_start = Chain([] if atom.observe else again, self._recorder)
+        self._checked_again = {name for one in again for name in one._argument_names()}
 
     def enforces(self, side: Side) -> bool:
         """Whether an orbital may stop or change what crosses `side`, and does not only observe."""
@@ -276,8 +279,7 @@ class Engine:
         if verdict and verdict.action == "respond":
             return _skip(call, result=verdict.reply)
         if verdict:
-            veto = ErrorInfo("E_BLOCKED", verdict.guidance or self._words(verdict))
-            return _skip(call, error=veto)
+            return _skip(call, error=self._veto(verdict))
         if answered:
             shown = answered.shown
             return CallDecision("run", shown) if answered.answer else _skip(shown, error=DECLINED)
@@ -311,17 +313,30 @@ class Engine:
     def start_call(self, turn: TurnState, decision: CallDecision) -> CallDecision:
         """The last word on a call, just before it starts: `decision`, or a `skip` in its place.
 
-        A call with side effects does not start after an earlier call of its step has failed.
+        A call with side effects does not start after an earlier call of its step has failed. Nor
+        does one whose path has come to lead out of its folder since the step was checked.
         """
         call = decision.call
         if decision.kind == "ask":
             raise RuntimeError("a call that waits for approval cannot be carried out.")
-        if decision.kind == "skip" or not self.has_effects(call, decision.tool):
+        if decision.kind == "skip":
             return decision
-        if failed := turn.failure_before(call):
+        if self.has_effects(call, decision.tool) and (failed := turn.failure_before(call)):
             why = f'The call was not made, because "{failed}" did not succeed before it.'
             return self.hold(turn, decision, ErrorInfo("E_NOT_RUN", why))
+        if self._before_start:
+            ctx = turn.context("call", as_json(call.arguments), (), call, decision.tool)
+            ctx = replace(ctx, annotations=turn.call_annotations.get(call.id, {}))
+            results: list[OrbitalResult] = []
+            if verdict := run_blocking(self._before_start.run(ctx, record=results.append)).stop:
+                turn.record(results[-1])
+                return self.hold(turn, decision, self._veto(verdict))
         return decision
+
+    def checks_again(self, call: ToolCall) -> bool:
+        """Whether a side effect could overturn the verdict on this call of one of `tools`."""
+        declared = self.tools.get(call.name).parameters["properties"]
+        return bool(self._before_start) and not self._checked_again.isdisjoint(declared)
 
     def hold(self, turn: TurnState, decision: CallDecision, why: ErrorInfo) -> CallDecision:
         """Skip a call that was let through. Those after it in its step count it as failed."""
@@ -417,6 +432,9 @@ class Engine:
         ctx = replace(outcome.ctx, side="output", message=words, annotations=outcome.annotations)
         checked = await self._after_judge.run(ctx)
         return self._words(checked.stop) if checked.stop else checked.ctx.message
+
+    def _veto(self, verdict: Verdict) -> ErrorInfo:
+        return ErrorInfo("E_BLOCKED", verdict.guidance or self._words(verdict))
 
     def _words(self, verdict: Verdict) -> str:
         return verdict.reply if verdict.reply and verdict.reply.strip() else self.atom.refusal

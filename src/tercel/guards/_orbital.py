@@ -179,6 +179,8 @@ class Orbital(ABC):
     sides: Collection[Side] = frozenset(SIDES)
     calls_model: bool
     lookahead: int | None = None
+    # It judges what another call can change, so it checks a call again just before that starts.
+    _checks_again = False
 
     def __init__(
         self,

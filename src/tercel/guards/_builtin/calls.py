@@ -269,6 +269,8 @@ class PathOrbital(_ValueOrbital):
             The history holds what the tool got, and a small model imitates long paths.
     """
 
+    _checks_again = True  # An earlier call of the step may have made a link.
+
     folder: Annotated[str | os.PathLike[str], _read_folder]
     _: KW_ONLY
     arguments: SomeNames = ("path",)
