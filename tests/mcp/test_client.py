@@ -136,6 +136,12 @@ def test_excluding_a_tool_that_is_not_there_is_an_error(odd, key):
     assert is_gone(odd.pids[0])
 
 
+def test_both_spellings_of_an_exclusion_hold_at_once(odd):
+    entry = odd(tools=named("a", "b", "c"), excludeTools=["a"], disabledTools=["b"])
+    with MCPTools(config(s=entry)) as tools:
+        assert names(tools) == ["c"]
+
+
 def test_a_tool_is_destructive_only_if_its_server_says_so(odd):
     hints = [{"destructiveHint": True}, {}, {"destructiveHint": True, "readOnlyHint": True}]
     listed = [{"name": name, "annotations": one} for name, one in zip("abc", hints, strict=True)]
@@ -251,7 +257,7 @@ def test_a_death_between_calls_costs_no_call(odd):
     with MCPTools(config(a=odd())) as tools:
         child = call(tools, "spawn").result["child"]  # It holds the server's stdout open.
         os.kill(odd.pids[0], signal.SIGKILL)
-        until(lambda: is_gone(child) and not tools._connections[0]._links)
+        until(lambda: is_gone(child) and tools._connections[0]._links[-1].is_over)
         assert call(tools, "pid").result["pid"] == odd.pids[1]
 
 

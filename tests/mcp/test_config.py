@@ -57,17 +57,18 @@ def test_a_file_reads_the_same_however_it_was_saved(read, data):
     ("text", "words"),
     [
         ("// nothing\n", "is empty"),
-        ("[]", "must hold an object"),
+        ("[]", "must be an object"),
         ('{"mcpservers": {"a": {"command": "x"}}}', 'has no "mcpServers"'),
-        ('{"mcpServers": []}', "must map names to servers"),
+        ('{"mcpServers": []}', '"mcpServers" must be an object'),
         ('{"servers": {"a": "x"}}', 'server "a" must be an object'),
         ('/*\n*/{"servers": {"a": {"command": "C:\\Work"}}}', "(?s)line 2, column 36.*twice"),
         ('{"servers": {"a": {"command": "C:\\tools"}}}', '(?s)"a": "command" holds.*twice'),
         ('{"a": {"command": "x", "args": ["--in=C:\\temp"]}}', "(?s)args.0.. holds.*twice"),
         ("{“servers”: {}}", "straight double quotes"),
-        ('{"servers": {"a": {"command": "x"}, "a": {"command": "y"}}}', 'has "a" twice'),
-        ('{"servers": {"a": {"command": "x"}}, "servers": {}}', 'has "servers" twice'),
-        ('{"servers": {"a": {"command": "x", "env": {"K": 1, "K": 2}}}}', '"a" has "K" twice'),
+        ('{"servers": {"a": {"command": "x"}, "a": {"command": "y"}}}', '"a" is given twice'),
+        ('{"servers": {"a": {"command": "x"}}, "servers": {}}', '"servers" is given twice'),
+        ('{"servers": {"a": {"command": "x", "env": {"K": 1, "K": 2}}}}', '"env.K" is given twice'),
+        ('{"a": {"command": "x"}, "a": {"command": "y"}}', '"a" is given twice'),
     ],
 )
 def test_a_broken_file_is_named_with_the_cause(read, text, words):
@@ -90,7 +91,7 @@ def test_a_broken_file_is_named_with_the_cause(read, text, words):
         ({"command": "x", "disabled": "false"}, '"disabled" must be true or false'),
         ({"command": "x", "disable": True}, 'did you mean "disabled"'),
         ({"command": "x", "timeout": 0}, '"timeout" must be a positive'),
-        ({"command": "x", "type": "sse"}, '"type" does not go with "command"'),
+        ({"command": "x", "type": "sse"}, '"type" must be "stdio" with "command"'),
         ({"url": "http://h", "type": "ws"}, '"type" must be'),
         ({"url": f"ftp://me:{SECRET}@h"}, '"url" is not an http'),
         ({"url": "http:///mcp"}, '"url" has no host'),
@@ -117,7 +118,7 @@ def test_variables_are_filled_in_once(monkeypatch):
 
     filled = one(command="x", args=args).place.args
 
-    assert filled == ("${OTHER}", "<${OTHER}>", "a:b", "", "$WORD", "8", "true")
+    assert filled == ["${OTHER}", "<${OTHER}>", "a:b", "", "$WORD", "8", "true"]
 
 
 def test_arguments_may_use_the_entrys_own_variables(monkeypatch):
@@ -127,7 +128,7 @@ def test_arguments_may_use_the_entrys_own_variables(monkeypatch):
 
     filled = one(command="x", args=args, env=env).place.args
 
-    assert filled[1:] == ("Authorization:Bearer ours", "its", "ours")
+    assert filled[1:] == ["Authorization:Bearer ours", "its", "ours"]
 
 
 def test_a_key_that_mcp_remote_fills_in_stays_off_the_command_line():
@@ -135,7 +136,7 @@ def test_a_key_that_mcp_remote_fills_in_stays_off_the_command_line():
 
     place = one(command="npx", args=args, env={"AUTH_HEADER": SECRET, "URL": "http://h"}).place
 
-    assert place.args[1:] == ("http://h", "--header", "Authorization:${AUTH_HEADER}")
+    assert place.args[1:] == ["http://h", "--header", "Authorization:${AUTH_HEADER}"]
     assert place.env["AUTH_HEADER"] == SECRET
 
 
@@ -150,7 +151,7 @@ def test_folders_start_at_the_workspace(tmp_path):
 
     place = read_servers(file)[0].place
 
-    assert (place.cwd, place.args) == (tmp_path / "sub", (str(tmp_path), tmp_path.name + os.sep))
+    assert (place.cwd, place.args) == (tmp_path / "sub", [str(tmp_path), tmp_path.name + os.sep])
 
 
 @pytest.mark.parametrize(
@@ -168,7 +169,7 @@ def test_the_transport_is_as_written_or_as_the_path_suggests(entry, is_sse):
 
 def test_a_whole_command_line_is_split():
     place = one(command='npx -y "my server"').place
-    assert (place.command, place.args) == ("npx", ("-y", "my server"))
+    assert (place.command, place.args) == ("npx", ["-y", "my server"])
 
 
 @pytest.mark.parametrize("written", [30, "30", 30_000])

@@ -51,10 +51,8 @@ class MCPTools(Sequence[Tool]):
     ) -> None:
         self.problems: tuple[ErrorInfo, ...] = ()
         self._specs = read_servers(config)
-        self._seconds = (
-            require_seconds("timeout", timeout),
-            require_seconds("start_timeout", start_timeout),
-        )
+        self._timeout = require_seconds("timeout", timeout)
+        self._start_timeout = require_seconds("start_timeout", start_timeout)
         self._reserved = require_names("reserved", reserved)
         self._connections: list[Connection] | None = None
         self._tools: list[Tool] | None = None
@@ -62,7 +60,7 @@ class MCPTools(Sequence[Tool]):
     def __enter__(self) -> Self:
         if self._connections is not None:
             raise TercelConfigError("these MCP servers have already been started.")
-        self._connections = [Connection(spec, *self._seconds) for spec in self._specs]
+        self._connections = [Connection(s, self._timeout, self._start_timeout) for s in self._specs]
         try:
             self._adopt(wait(_each(Connection.start, self._connections), io=True))
         except BaseException:
@@ -90,9 +88,6 @@ class MCPTools(Sequence[Tool]):
     def __getitem__(self, index: slice) -> Sequence[Tool]: ...
     def __getitem__(self, index: int | slice) -> Tool | Sequence[Tool]:
         return self._listed()[index]
-
-    def __iter__(self) -> Iterator[Tool]:
-        return iter(self._listed())
 
     def __len__(self) -> int:
         return len(self._listed())

@@ -12,13 +12,14 @@ import os
 import re
 import shlex
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
+
+from mcp import StdioServerParameters as Program
 
 from tercel._settings import is_seconds
 from tercel._text import decode_text
@@ -43,62 +44,54 @@ _FILLER = re.compile(rf"{_STRING}|//[^\n]*|/\*[\s\S]*?\*/|[\xa0\u200b]")
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
 
 _BACKSLASH_HINT = 'write each backslash twice, as in "C:\\\\tools".'
-_SPELLINGS = {
-    "type": ("transport", "transportType"),
-    "url": ("serverUrl", "httpUrl"),
-    "excludeTools": ("disabledTools",),
-}
+_TYPE_KEYS = ("type", "transport", "transportType")
+_URL_KEYS = ("url", "serverUrl", "httpUrl")
 _ONLY_FOR = {"command": ("args", "env", "cwd"), "url": ("headers",)}
 _KEYS = (
     *("command", "args", "env", "cwd", "headers", "disabled", "enabled", "timeout", "prefix"),
-    *("includeTools", *_SPELLINGS, *(key for keys in _SPELLINGS.values() for key in keys)),
+    *("includeTools", "excludeTools", "disabledTools", *_TYPE_KEYS, *_URL_KEYS),
 )
 # Other clients' labels and approvals. Here only guards say what needs approval.
 _IGNORED = ("alwaysAllow", "autoApprove", "description", "gallery", "name", "trust", "version")
-_TRANSPORTS = {"stdio": "stdio", "http": "http", "streamablehttp": "http", "sse": "sse"}
+_KINDS = {
+    Mapping: 'an object, as in {"NAME": ...}',
+    list | tuple: 'a list, as in ["one", "two"]',
+    bool: "true or false, with no quotes",
+    str | os.PathLike: "text",
+}
+_TWICE = object()  # The value of a repeated key, of which a dict would silently keep the last.
 _MAX_TIMEOUT_SECONDS = 3600
 _VARIABLE = re.compile(r"\$\{(?:(\w+):(?!-))?([A-Za-z_][\w.-]*|/)(?::-([^}]*))?\}")
 # JSON reads "C:\temp" without complaint, with a tab in it.
-_MANGLED_PATH = re.compile(r"(?:^|=)[A-Za-z]:[\b\f\n\r\t]\S")
+_MANGLED_PATH = re.compile(r"\0|(?:^|=)[A-Za-z]:[\b\f\n\r\t]\S")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile("key|token|secret|passw|auth|credential", re.IGNORECASE)
 
 _log = logging.getLogger("tercel.mcp")
 
 
-@dataclass(frozen=True)
-class Program:
-    command: str
-    args: tuple[str, ...] = field(repr=False)
-    env: dict[str, str] = field(repr=False)
-    cwd: Path | None
-
-    @property
-    def secrets(self) -> list[str]:
-        return [value for name, value in self.env.items() if _SECRET_NAME.search(name)]
-
-
-@dataclass(frozen=True)
-class Endpoint:
+class Endpoint(NamedTuple):
     address: Address
-    target: str = field(repr=False)
-    headers: dict[str, str] = field(repr=False)
+    target: str
+    headers: dict[str, str]
     is_sse: bool
-
-    @property
-    def secrets(self) -> list[str]:
-        query = [value for _, value in parse_qsl(self.target.partition("?")[2])]
-        return [*self.headers.values(), *query, *(self.address.credentials or ())]
 
 
 @dataclass(frozen=True)
 class ServerSpec:
     name: str
-    place: Program | Endpoint
+    place: Program | Endpoint = field(repr=False)
     timeout_seconds: float | None
     prefix: str
-    included: tuple[str, ...] | None
-    excluded: tuple[str, ...]
+    included: list[str] | None
+    excluded: list[str]
+
+    @property
+    def secrets(self) -> list[str]:
+        if isinstance(place := self.place, Program):
+            return [value for name, value in (place.env or {}).items() if _SECRET_NAME.search(name)]
+        query = [value for _, value in parse_qsl(place.target.partition("?")[2])]
+        return [*place.headers.values(), *query, *(place.address.credentials or ())]
 
 
 def read_servers(config: Source | Sequence[Source]) -> list[ServerSpec]:
@@ -124,47 +117,29 @@ def _read(source: object) -> Iterator[ServerSpec]:
     else:
         kind = type(source).__name__
         raise TercelConfigError(f"an MCP configuration must be a path or a dict, not {kind}.")
-    for name, values in _entries(document, place):
-        where = f"{place}: server {show(name)}"
-        if not isinstance(values, Mapping):
-            raise TercelConfigError(f"{where} must be an object.", hint=_EXAMPLE)
-        entry = _Entry(where, values, folder)
-        if not entry.is_disabled:
-            for value in (values, *values.values()):
-                _refuse_repeats(value, where)
-            yield entry.read(str(name))
-
-
-def _entries(document: object, place: str) -> Iterator[tuple[str, object]]:
-    if not isinstance(document, Mapping):
-        raise TercelConfigError(f"{place} must hold an object.", hint=_EXAMPLE)
+    document = _require(place, document, Mapping, _EXAMPLE)
     if isinstance(settings := document.get("mcp"), Mapping) and "servers" in settings:
         document = settings  # VS Code's settings.json.
     tables = {key: document[key] for key in ("mcpServers", "servers") if key in document}
-    if not tables:
-        if not any(isinstance(v, Mapping) and {"command", "url"} & {*v} for v in document.values()):
-            raise TercelConfigError(f'{place} has no "mcpServers" or "servers".', hint=_EXAMPLE)
-        tables = {"mcpServers": document}
-    _refuse_repeats(document, place, among=tables)
-    for key, table in tables.items():
-        if not isinstance(table, Mapping):
-            raise TercelConfigError(f'{place}: "{key}" must map names to servers.', hint=_EXAMPLE)
-        _refuse_repeats(table, place)
-        yield from table.items()
+    if not tables and not any(map(_is_server, document.values())):
+        raise TercelConfigError(f'{place} has no "mcpServers" or "servers".', hint=_EXAMPLE)
+    for key, table in (tables or {"mcpServers": document}).items():
+        for name, values in _require(f'{place}: "{key}"', table, Mapping, _EXAMPLE).items():
+            entry = _Entry(f"{place}: server {show(name)}", values, folder)
+            if not entry.get("disabled", bool, False) and entry.get("enabled", bool, True):
+                yield entry.read(str(name))
 
 
-class _Object(dict[str, Any]):
-    """A JSON object that knows its repeated keys, of which a dict silently keeps the last."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.repeated = [key for key, count in Counter(k for k, _ in pairs).items() if count > 1]
+def _is_server(value: object) -> bool:
+    return value is _TWICE or (isinstance(value, Mapping) and bool({"command", "url"} & {*value}))
 
 
-def _refuse_repeats(value: object, where: str, among: Mapping[str, Any] | None = None) -> None:
-    for key in value.repeated if isinstance(value, _Object) else ():
-        if among is None or key in among:
-            raise TercelConfigError(f"{where} has {show(key)} twice.", hint="keep one of them.")
+def _require(where: str, value: object, kind: Any, hint: str | None = None) -> Any:
+    if value is _TWICE:
+        raise TercelConfigError(f"{where} is given twice.", hint="keep one of them.")
+    if not isinstance(value, kind):
+        raise TercelConfigError(f"{where} must be {_KINDS[kind]}.", hint=hint)
+    return value
 
 
 def _parse(file: Path) -> Any:
@@ -179,7 +154,7 @@ def _parse(file: Path) -> Any:
     if not text.strip():
         raise TercelConfigError(f"{file} is empty.", hint=_EXAMPLE)
     try:
-        return json.loads(text, object_pairs_hook=_Object)
+        return json.loads(text, object_pairs_hook=_mark_repeats)
     except json.JSONDecodeError as error:
         hint = _BACKSLASH_HINT if "escape" in error.msg else None
         if text[error.pos : error.pos + 1] in tuple("'‘’“”"):
@@ -191,6 +166,13 @@ def _parse(file: Path) -> Any:
         raise TercelConfigError(f"{file}: invalid JSON: {error}.") from None
 
 
+def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        members[key] = _TWICE if key in members else value
+    return members
+
+
 def _blank(match: re.Match[str]) -> str:
     """Keep a string; turn anything else into spaces, so that errors keep their line and column."""
     return match[1] or re.sub(r".", " ", match[0])
@@ -199,44 +181,35 @@ def _blank(match: re.Match[str]) -> str:
 class _Entry:
     """Reads `values`. `where` starts each message, and relative folders start at `folder`."""
 
-    def __init__(self, where: str, values: Mapping[str, Any], folder: Path) -> None:
+    def __init__(self, where: str, values: object, folder: Path) -> None:
         self._where, self._folder = where, folder
-        self._values = {key: value for key, value in values.items() if value is not None}
+        members = _require(where, values, Mapping, _EXAMPLE).items()
+        self._values = {key: value for key, value in members if value is not None}
 
-    @property
-    def is_disabled(self) -> bool:
-        return self._flag("disabled", False) or not self._flag("enabled", True)
+    def get(self, key: str, kind: Any, default: object) -> Any:
+        return _require(f"{self._where}: {show(key)}", self._values.get(key, default), kind)
 
     def read(self, name: str) -> ServerSpec:
-        self._check_keys()
-        return ServerSpec(
-            name,
-            self._place(),
-            self._timeout(),
-            self._text("prefix"),
-            self._list("includeTools") if "includeTools" in self._values else None,
-            self._list(self._spelling("excludeTools")),
-        )
-
-    def _check_keys(self) -> None:
         for key in map(str, self._values):
             if key in _KEYS or key in _IGNORED or key.startswith(("_", "$", "//")):
                 continue
             if near := difflib.get_close_matches(key.lower(), _KEYS, 1, cutoff=0.8):
                 raise self._mistake(key, "is not a known key", f'did you mean "{near[0]}"?')
             _log.warning("%s: %s is not a known key, and is ignored.", self._where, show(key))
+        included = self._list("includeTools") if "includeTools" in self._values else None
+        excluded = self._list("excludeTools") + self._list("disabledTools")
+        place, prefix = self._place(), self._text("prefix")
+        return ServerSpec(name, place, self._timeout(), prefix, included, excluded)
 
     def _place(self) -> Program | Endpoint:
-        type_key, url_key = self._spelling("type"), self._spelling("url")
-        written = re.sub("[-_ ]", "", self._text(type_key).lower())
-        if written and written not in _TRANSPORTS:
-            raise self._mistake(type_key, 'must be "stdio", "http" or "sse"')
+        type_key, url_key = self._spelling(_TYPE_KEYS), self._spelling(_URL_KEYS)
+        transport = re.sub("[-_ ]|^streamable", "", self._text(type_key).lower())
         command, url = self._path("command"), self._text(url_key).strip()
         if bool(command) == bool(url):
             raise TercelConfigError(f'{self._where} needs either "command" or "url".')
-        transport = _TRANSPORTS.get(written)
-        if transport and (transport == "stdio") != bool(command):
-            raise self._mistake(type_key, f'does not go with "{"command" if command else url_key}"')
+        if transport and transport not in (("stdio",) if command else ("http", "sse")):
+            problem = 'must be "stdio" with "command", or "http" or "sse" with "url"'
+            raise self._mistake(type_key, problem)
         other = "url" if command else "command"
         for key in _ONLY_FOR[other]:
             if self._values.get(key):
@@ -247,15 +220,15 @@ class _Entry:
         args, cwd, env = self._list("args"), self._path("cwd"), self._table("env")
         if " " in command and not args and not shutil.which(command):  # A whole command line.
             try:
-                words = shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
+                line = command.replace("\\", "\\\\") if os.name == "nt" else command
+                command, *args = shlex.split(line)
             except ValueError:
                 raise self._mistake("command", "has an unclosed quote") from None
-            command, args = words[0], tuple(words[1:])
         if not all(re.fullmatch(r"[^=\0]+", name) for name in env):
             raise self._mistake("env", "has a name that no variable can have")
-        return Program(command, args, env, self._folder / cwd if cwd else None)
+        return Program(command=command, args=args, env=env, cwd=self._folder / cwd if cwd else None)
 
-    def _endpoint(self, key: str, url: str, transport: str | None) -> Endpoint:
+    def _endpoint(self, key: str, url: str, transport: str) -> Endpoint:
         hint = "write it as http://HOST:PORT/PATH or https://HOST/PATH."
         try:
             parts = urlsplit(url)
@@ -275,52 +248,40 @@ class _Entry:
         return Endpoint(address, target, headers, is_sse)
 
     def _timeout(self) -> float | None:
-        if (value := self._values.get("timeout")) is None:
+        if not (text := self._text("timeout")):
             return None
-        if isinstance(value, str):
-            with suppress(ValueError):
-                value = float(self._text("timeout"))
-        if not is_seconds(value):
-            raise self._mistake("timeout", "must be a positive number of seconds")
-        # Some clients count this key in milliseconds, and none allows more seconds than these.
-        return float(value / 1000 if value > _MAX_TIMEOUT_SECONDS else value)
+        with suppress(ValueError):
+            if is_seconds(value := float(text)):
+                # Some clients count this key in milliseconds, and none allows more seconds.
+                return value / 1000 if value > _MAX_TIMEOUT_SECONDS else value
+        raise self._mistake("timeout", "must be a positive number of seconds")
 
-    def _spelling(self, key: str) -> str:
-        return next((one for one in (key, *_SPELLINGS[key]) if one in self._values), key)
-
-    def _flag(self, key: str, default: bool) -> bool:
-        if not isinstance(value := self._values.get(key, default), bool):
-            raise self._mistake(key, "must be true or false, with no quotes")
-        return value
+    def _spelling(self, keys: Sequence[str]) -> str:
+        return next((key for key in keys if key in self._values), keys[0])
 
     def _text(self, key: str) -> str:
-        if not isinstance(value := self._values.get(key, ""), str | os.PathLike):
-            raise self._mistake(key, "must be text")
-        return self._expand(key, value)
+        return self._expand(key, self._values.get(key, ""))
 
     def _path(self, key: str) -> str:
         if re.search(r"[\0-\x1f]", text := self._text(key).strip()):
             raise self._mistake(key, "holds a control character", _BACKSLASH_HINT)
         return os.path.expanduser(text)  # noqa: PTH111 (`Path` would drop a leading "./")
 
-    def _list(self, key: str) -> tuple[str, ...]:
-        if not isinstance(items := self._values.get(key, ()), list | tuple):
-            raise self._mistake(key, "must be a list", 'write it as ["one", "two"].')
-        return tuple(self._expand(f"{key}[{index}]", item) for index, item in enumerate(items))
+    def _list(self, key: str) -> list[str]:
+        items = enumerate(self.get(key, list | tuple, ()))
+        return [self._expand(f"{key}[{index}]", item) for index, item in items]
 
     def _table(self, key: str) -> dict[str, str]:
-        if not isinstance(table := self._values.get(key) or {}, Mapping):
-            raise self._mistake(key, "must be an object", 'write it as {"NAME": "value"}.')
-        return {str(k): self._expand(f"{key}.{k}", v) for k, v in table.items() if v is not None}
+        items = self.get(key, Mapping, {}).items() if self._values.get(key) else ()
+        return {str(k): self._expand(f"{key}.{k}", v) for k, v in items if v is not None}
 
     def _expand(self, key: str, value: object) -> str:
         if isinstance(value, int | float):
             return json.dumps(value)
-        if not isinstance(value, str | os.PathLike) or "\0" in os.fspath(value):
-            raise self._mistake(key, "must be text")
-        if _MANGLED_PATH.search(os.fspath(value)):
+        text: str = os.fspath(_require(f"{self._where}: {show(key)}", value, str | os.PathLike))
+        if _MANGLED_PATH.search(text):
             raise self._mistake(key, "holds a control character", _BACKSLASH_HINT)
-        return _VARIABLE.sub(lambda match: self._look_up(key, match), os.fspath(value))
+        return _VARIABLE.sub(lambda match: self._look_up(key, match), text)
 
     def _look_up(self, key: str, match: re.Match[str]) -> str:
         kind, name, default = match.groups()
