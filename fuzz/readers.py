@@ -20,7 +20,7 @@ _ADDRESS = "http://localhost"
 def _ollama() -> OllamaBackend:
     """One that knows its server's release, since every request is answered with the same body."""
     backend = OllamaBackend("m", _ADDRESS, profile=GENERIC, num_ctx=4096)
-    backend._facts["release"] = (0, 24, 0)
+    backend._facts["_version"] = "0.24.0"
     return backend
 
 

@@ -1,6 +1,8 @@
 import itertools
 import json
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -227,6 +229,21 @@ def test_server_is_asked_once_but_a_failure_is_not_remembered(stub):
 
     assert all(backend.capabilities.odds for _ in range(3))
     assert [seen.path for seen in stub.seen] == ["/api/show", "/api/show", "/api/version"]
+
+
+def test_requests_of_one_call_share_its_timeout(stub, monkeypatch):
+    def slow_version(_):
+        clock.monotonic = lambda: time.monotonic() + 2 * PATIENCE_SECONDS
+        return whole({"version": "0.24.0"})
+
+    clock = SimpleNamespace(monotonic=time.monotonic)
+    monkeypatch.setattr("tercel.backends._transport.time", clock)
+    stub.on("/api/version", slow_version)
+    backend = OllamaBackend("m", stub.url, timeout=PATIENCE_SECONDS)
+
+    with pytest.raises(BackendError, match="E_BACKEND_TIMEOUT"):
+        backend.complete("x", max_tokens=1)
+    assert backend.complete("x", max_tokens=1).text == "a"
 
 
 def test_old_server_declares_no_odds(stub):

@@ -9,11 +9,10 @@ from typing import NamedTuple, Unpack
 
 from tercel._runtime import holding
 from tercel.backends import _llama
-from tercel.backends._base import Capabilities, Chunk, Request
+from tercel.backends._base import Chunk, Request
 from tercel.backends._control import pieces
 from tercel.backends._replies import Hints, Json, objects, optional, required, sse
-from tercel.backends._server import ServerBackend, ServerOptions, ServerReport
-from tercel.backends._transport import Deadline
+from tercel.backends._server import ServerBackend, ServerOptions, ServerReport, learned
 from tercel.errors import BackendError
 from tercel.messages import Message, Usage
 from tercel.models import Profile
@@ -40,6 +39,7 @@ class LlamaCppBackend(ServerBackend):
     """
 
     _PROVIDER = "llama.cpp"
+    capabilities = _llama.CAPABILITIES
 
     def __init__(self, host: str | None = None, **options: Unpack[ServerOptions]) -> None:
         address = Address.parse("" if host is None else host, default_port=8080, drop=("/v1",))
@@ -51,10 +51,6 @@ class LlamaCppBackend(ServerBackend):
         return f"llamacpp:{self.base_url}"
 
     @property
-    def capabilities(self) -> Capabilities:
-        return _llama.CAPABILITIES
-
-    @property
     def profile(self) -> Profile:
         return self._profile or self._model().profile
 
@@ -62,7 +58,7 @@ class LlamaCppBackend(ServerBackend):
         return _llama.render_prompt(messages, *self._model())
 
     def count_tokens(self, text: str) -> int:
-        return len(self._tokenize(pieces(text), None, bos=False))
+        return len(self._tokenize(pieces(text), bos=False))
 
     def session(self) -> AbstractContextManager[object]:
         # With several slots, the server gives each run the one that holds its prefix.
@@ -70,19 +66,15 @@ class LlamaCppBackend(ServerBackend):
         return nullcontext() if several else holding(self._slot)
 
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
-        deadline = self._transport.deadline()
-        if (prompt := request.prompt) is None:
-            self._model(deadline)
-            prompt = self.render(request.messages)
+        prompt = self.render(request.messages) if request.prompt is None else request.prompt
         parts = pieces(prompt)
         body = {
-            "prompt": self._tokenize(parts, deadline) if len(parts) > 1 else prompt,
+            "prompt": self._tokenize(parts) if len(parts) > 1 else prompt,
             **_llama.sampling_fields(request, self._seed),
             # The server closes the connection after a stream, and steps must not each open one.
             "stream": request.max_tokens > 1,
         }
-        events = self._transport.events("/completion", deadline, body, sse, "stop", prompt)
-        with closing(events):
+        with closing(self._transport.events("/completion", body, sse, "stop", prompt)) as events:
             for event in events:
                 # A server that was restarted with another model has been sent the last's template.
                 name = optional(event, "model", str)
@@ -93,8 +85,8 @@ class LlamaCppBackend(ServerBackend):
                     raise BackendError("E_BACKEND_PROTOCOL", detail, hint=hint)
                 yield from _read_event(event, request)
 
-    def check(self, timeout: float | None = None) -> ServerReport:
-        profile, properties, _ = self._ask(self._transport.deadline(timeout))
+    def _report(self) -> ServerReport:
+        profile, properties, _ = self._model()
         context = optional(optional(properties, "default_generation_settings", dict), "n_ctx", int)
         advice = []
         if not (profile.template or properties.get("chat_template")):
@@ -105,20 +97,18 @@ class LlamaCppBackend(ServerBackend):
         summary = f"llama-server has {file or 'a model'}, with a window of {context} tokens"
         return ServerReport(f"{summary}; profile {profile.name}", advice)
 
-    def _model(self, deadline: Deadline | None = None) -> _Model:
-        return self._learn("model", lambda: self._ask(deadline or self._transport.deadline()))
-
-    def _ask(self, deadline: Deadline) -> _Model:
-        properties = self._transport.fetch("/props", deadline)
+    @learned
+    def _model(self) -> _Model:
+        properties = self._transport.fetch("/props")
         for name in ("chat_template", "bos_token", "eos_token"):
             optional(properties, name, str)
         names = (optional(properties, name, str) for name in ("model_path", "model_alias"))
         profile = self._profile or _llama.own_template_profile(*names)
-        return _Model(profile, properties, adds_bos=bool(self._tokenize([""], deadline)))
+        return _Model(profile, properties, adds_bos=bool(self._tokenize([""])))
 
-    def _tokenize(self, texts: list[str], deadline: Deadline | None, bos: bool = True) -> list[int]:
+    def _tokenize(self, texts: list[str], bos: bool = True) -> list[int]:
         body = {"content": texts, "add_special": bos}
-        return required(self._transport.fetch("/tokenize", deadline, body), "tokens", list, int)
+        return required(self._transport.fetch("/tokenize", body), "tokens", list, int)
 
 
 def _read_event(event: Json, request: Request) -> Iterator[Chunk]:

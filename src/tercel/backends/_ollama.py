@@ -15,8 +15,7 @@ from tercel.backends import _replies
 from tercel.backends._base import Candidate, Capabilities, Chunk, Request, count_setting
 from tercel.backends._llama import GREEDY
 from tercel.backends._replies import Json, Refusal, logprob, objects, optional, required
-from tercel.backends._server import ServerBackend, ServerOptions, ServerReport, environment
-from tercel.backends._transport import Deadline
+from tercel.backends._server import ServerBackend, ServerOptions, ServerReport, environment, learned
 from tercel.errors import BackendError
 from tercel.messages import Message, Usage
 from tercel.models import GENERIC, Profile, find_profile
@@ -88,7 +87,7 @@ class OllamaBackend(ServerBackend):
     def capabilities(self) -> Capabilities:
         if self.profile.template is None or self._show().is_remote:
             return Capabilities(schema=True)
-        return Capabilities(raw=True, odds=self._learn("odds", self._ask_for_odds), schema=True)
+        return Capabilities(raw=True, odds=self._has_odds(), schema=True)
 
     @property
     def profile(self) -> Profile:
@@ -101,13 +100,11 @@ class OllamaBackend(ServerBackend):
         chunks = self._generate(request)
         return chunks if request.schema is None else _replies.until_value_ends(chunks)
 
-    def check(self, timeout: float | None = None) -> ServerReport:
-        version = self._version(deadline := self._transport.deadline(timeout))
-        shown = self._ask_about_model(deadline)
-        advice = [_UPGRADE] if () < _read_release(version) < _FIRST_WITH_ODDS else []
+    def _report(self) -> ServerReport:
+        server, shown = f"Ollama {self._version()}".strip(), self._show()
+        advice = [_UPGRADE] if () < self._release() < _FIRST_WITH_ODDS else []
         if shown.is_remote:
             advice.append("this model runs off the machine: pull a local one to keep prompts here.")
-        server = f"Ollama {version}".strip()
         summary = f"{server} at {self.base_url} has {self.model}; profile {shown.profile.name}"
         return ServerReport(summary, advice)
 
@@ -118,23 +115,22 @@ class OllamaBackend(ServerBackend):
 
     def _generate(self, request: Request) -> Generator[Chunk, None, None]:
         ends = self.profile.stop if request.odds else ()
-        deadline = self._transport.deadline()
-        with closing(self._events(request, deadline)) as events:
+        with closing(self._events(request)) as events:
             for event in events:
                 done, text = required(event, "done", bool), _text(event)
                 if request.odds and (entries := objects(event, "logprobs")):
                     yield from _split_tokens(text, entries, ends)
                 elif request.odds and text:
-                    self._facts["odds"] = False
+                    self._facts["_has_odds"] = False
                     detail = "the server left out the odds that its version promises."
                     hint = "try again: this backend now uses a JSON Schema instead."
                     raise BackendError("E_BACKEND_PROTOCOL", detail, hint=hint)
                 elif text:
                     yield Chunk(text)
                 if done:
-                    yield self._last_chunk(event, deadline)
+                    yield self._last_chunk(event)
 
-    def _events(self, request: Request, deadline: Deadline) -> Generator[Json, None, None]:
+    def _events(self, request: Request) -> Generator[Json, None, None]:
         options: Json = {**GREEDY, "presence_penalty": 0, "frequency_penalty": 0}
         options |= {"seed": self._seed, "num_predict": request.max_tokens}
         options["stop"] = [] if request.odds else list(request.stop)
@@ -144,12 +140,12 @@ class OllamaBackend(ServerBackend):
         body |= {"model": self.model, "options": options, "stream": True}
         body |= {"think": False, "truncate": False}
         if request.prompt is None:
-            shown = self._show(deadline)
+            shown = self._show()
             # Ours replace the stop words that the template relies on.
             options["stop"] = list(dict.fromkeys([*request.stop, *shown.stop]))
             # Ollama sets reasoning apart only if it was asked for. A schema leaves no room for any.
             body["think"] = shown.always_thinks and request.schema is None
-        if self._release(deadline) < _FIRST_WITH_FIXED_SHIFT:
+        if self._release() < _FIRST_WITH_FIXED_SHIFT:
             body["shift"] = False
         if request.schema is not None:
             body["format"] = request.schema
@@ -157,15 +153,15 @@ class OllamaBackend(ServerBackend):
             body |= {"logprobs": True, "top_logprobs": min(request.odds, _MAX_RIVALS)}
         if self._keep_alive is not None:
             body["keep_alive"] = self._keep_alive
-        return self._transport.events(route, deadline, body, _replies.ndjson, "done")
+        return self._transport.events(route, body, _replies.ndjson, "done")
 
-    def _last_chunk(self, event: Json, deadline: Deadline) -> Chunk:
+    def _last_chunk(self, event: Json) -> Chunk:
         """Raises if the server dropped part of the prompt, which it does not report."""
         read, written = (optional(event, n, int) for n in ("prompt_eval_count", "eval_count"))
-        release, window = self._release(deadline), self._num_ctx
+        release, window = self._release(), self._num_ctx
         shifts = release >= _FIRST_WITH_FIXED_SHIFT
         if shifts or () < release < _FIRST_WITH_ODDS:
-            window = self._learn("window", lambda: self._ask_for_window(deadline)) or window
+            window = self._window() or window
         # A release that ignores `truncate` cuts the prompt to exactly the window.
         if window and read + (written if shifts else 1) > window:
             detail = f"the prompt and the reply overflow the context window of {window} tokens."
@@ -174,39 +170,43 @@ class OllamaBackend(ServerBackend):
         cut = optional(event, "done_reason", str) == "length"
         return Chunk(finish="length" if cut else "stop", usage=usage)
 
-    def _ask_for_odds(self) -> bool:
+    @learned
+    def _has_odds(self) -> bool:
         # A trial would push the tools out of the server's cache, so the version is asked first.
-        release = self._release(deadline := self._transport.deadline())
+        release = self._release()
         if release and (release < _FIRST_WITH_ODDS or self._show().is_gguf):
             return release >= _FIRST_WITH_ODDS
         trial = Request(prompt="1, 2, 3,", max_tokens=2, odds=1)
         try:
-            return any(objects(event, "logprobs") for event in list(self._events(trial, deadline)))
+            return any(objects(event, "logprobs") for event in list(self._events(trial)))
         except Refusal as error:
             if error.fields.isdisjoint({"logprobs", "top_logprobs"}):
                 raise
             return False
 
-    def _ask_for_window(self, deadline: Deadline) -> int:
+    @learned
+    def _window(self) -> int:
         """The context window of the model as it is loaded, or 0 if the server does not say."""
         names = {self.model.lower(), f"{self.model}:latest".lower()}
         with suppress(Refusal):  # A gateway may keep this route to itself.
-            for model in objects(self._transport.fetch("/api/ps", deadline), "models"):
+            for model in objects(self._transport.fetch("/api/ps"), "models"):
                 if optional(model, "name", str).lower() in names:
                     return optional(model, "context_length", int)
         return 0
 
-    def _release(self, deadline: Deadline) -> tuple[int, ...]:
-        return self._learn("release", lambda: _read_release(self._version(deadline)))
+    def _release(self) -> tuple[int, ...]:
+        """The version's numbers. A build from source calls itself 0.0.0, which says nothing."""
+        match = re.match(r"v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})", self._version())
+        numbers = tuple(map(int, match.groups())) if match else ()
+        return numbers if any(numbers) else ()
 
-    def _version(self, deadline: Deadline) -> str:
-        return optional(self._describe("/api/version", deadline), "version", str)
+    @learned
+    def _version(self) -> str:
+        return optional(self._describe("/api/version"), "version", str)
 
-    def _show(self, deadline: Deadline | None = None) -> _Shown:
-        return self._learn("model", lambda: self._ask_about_model(deadline))
-
-    def _ask_about_model(self, deadline: Deadline | None) -> _Shown:
-        reply = self._describe("/api/show", deadline, {"model": self.model})
+    @learned
+    def _show(self) -> _Shown:
+        reply = self._describe("/api/show", {"model": self.model})
         details, info = optional(reply, "details", dict), optional(reply, "model_info", dict)
         keys = ("name", "basename", "finetune", "architecture")
         name, basename, finetune, architecture = (optional(info, f"general.{k}", str) for k in keys)
@@ -228,10 +228,10 @@ class OllamaBackend(ServerBackend):
             bos="<bos>" if lacks_bos else "",
         )
 
-    def _describe(self, route: str, deadline: Deadline | None, body: Json | None = None) -> Json:
+    def _describe(self, route: str, body: Json | None = None) -> Json:
         """Ask a route that a gateway in front of Ollama might not pass on."""
         try:
-            return self._transport.fetch(route, deadline, body)
+            return self._transport.fetch(route, body)
         except Refusal as error:
             if not error.no_route:
                 raise
@@ -265,13 +265,6 @@ def _always_thinks(shown: Json, names: Sequence[str]) -> bool:
     template = optional(shown, "template", str)
     has_no_switch = "<think>" in template and not re.search(r"\.Think\b|enable_thinking", template)
     return has_no_switch or any("thinking" in name.lower() for name in names)
-
-
-def _read_release(version: str) -> tuple[int, ...]:
-    """The numbers of a version. A build from source calls itself 0.0.0, which says nothing."""
-    match = re.match(r"v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})", version)
-    numbers = tuple(map(int, match.groups())) if match else ()
-    return numbers if any(numbers) else ()
 
 
 def _stop_words(parameters: str) -> Iterator[str]:

@@ -18,8 +18,7 @@ from tercel.backends import _replies
 from tercel.backends._base import Capabilities, Chunk, Request
 from tercel.backends._llama import GREEDY
 from tercel.backends._replies import Json, Refusal, malformed, objects, optional, parse, required
-from tercel.backends._server import ServerBackend, ServerOptions, ServerReport, environment
-from tercel.backends._transport import Deadline
+from tercel.backends._server import ServerBackend, ServerOptions, ServerReport, environment, learned
 from tercel.errors import TercelConfigError
 from tercel.messages import Message, ToolCall, Usage, new_call_id, well_formed
 from tercel.models import Profile, find_profile
@@ -81,8 +80,11 @@ class OpenAIBackend(ServerBackend):
             no_model=f"use one of the names listed at {address}/models.",
             overflow="shorten the history or the tools, or give the server a larger context.",
         )
-        if options.get("api_key") is None:
-            options["api_key"] = _openai_key(address)
+        with suppress(TercelConfigError):
+            # OpenAI's key goes only to the server that OpenAI's own client would send it to.
+            keyed = _address(environment("OPENAI_BASE_URL") or _OPENAI)
+            if options.get("api_key") is None and address.origin == keyed.origin:
+                options["api_key"] = environment("OPENAI_API_KEY") or None
         super().__init__(address, hints, options)
 
     @property
@@ -91,18 +93,15 @@ class OpenAIBackend(ServerBackend):
 
     @property
     def capabilities(self) -> Capabilities:
-        mode = self._learn("mode", self._find_mode) if self._mode == "auto" else self._mode
+        mode = self._find_mode() if self._mode == "auto" else self._mode
         return Capabilities(schema=mode == "schema", tools=mode == "tools")
 
     @property
     def profile(self) -> Profile:
         return self._profile or find_profile(self.model)
 
-    def generate(self, request: Request) -> Generator[Chunk, None, None]:
-        return self._generate(request, self._transport.deadline())
-
-    def check(self, timeout: float | None = None) -> ServerReport:
-        names = self._list(self._transport.deadline(timeout))
+    def _report(self) -> ServerReport:
+        names = self.models()
         listed = ", ".join(names[:_MAX_LISTED_MODELS]) or "no models"
         absent = f"the server does not list {self.model}; it lists {listed}."
         summary = f"{self.base_url} answers; profile {self.profile.name}"
@@ -110,17 +109,15 @@ class OpenAIBackend(ServerBackend):
 
     def models(self) -> list[str]:
         """The names of the models that the server lists."""
-        return self._list(None)
+        models = objects(self._transport.fetch("/models"), "data")
+        return [required(model, "id", str) for model in models]
 
-    def _list(self, deadline: Deadline | None) -> list[str]:
-        reply = self._transport.fetch("/models", deadline)
-        return [required(model, "id", str) for model in objects(reply, "data")]
-
-    def _generate(self, request: Request, deadline: Deadline) -> Generator[Chunk, None, None]:
+    def generate(self, request: Request) -> Generator[Chunk, None, None]:
         refused = self._facts.get("refused", frozenset())
         while True:
-            route, body = self._write(request, refused)
-            with closing(self._transport.events(route, deadline, body, _replies.sse)) as events:
+            is_wrapped = _ANY_ROOT in refused and _has_other_root(request)
+            route, body = self._write(_wrap(request) if is_wrapped else request, refused)
+            with closing(self._transport.events(route, body, _replies.sse)) as events:
                 try:
                     first = list(islice(events, 1))
                 except Refusal as error:
@@ -130,7 +127,6 @@ class OpenAIBackend(ServerBackend):
                 chunks = read_reply(chain(first, events), request, self._facts)
                 if request.schema is not None:
                     chunks = _replies.until_value_ends(chunks)
-                is_wrapped = _ANY_ROOT in refused and _has_other_root(request)
                 yield from _unwrap(chunks) if is_wrapped else chunks
                 return
 
@@ -142,7 +138,6 @@ class OpenAIBackend(ServerBackend):
         if request.stop:
             body["stop"] = list(request.stop)
         if (schema := request.schema) is not None:
-            schema = _wrap(schema) if _ANY_ROOT in refused and _has_other_root(request) else schema
             named: Json = {"name": "reply", "schema": schema}
             if "strict" not in refused and schema.get("type") == "object":
                 with suppress(_NotStrict):
@@ -188,22 +183,22 @@ class OpenAIBackend(ServerBackend):
             return {"strict"}
         raise error
 
+    @learned
     def _find_mode(self) -> str:
-        deadline = self._transport.deadline()
-        if chunks := self._try(_SCHEMA_TRIAL, deadline):
+        if chunks := self._try(_SCHEMA_TRIAL):
             text = "".join("".join(chunk.text for chunk in chunks).split())
             # A model that thinks first may spend the whole trial on that.
             if text == '["zq"]' or (chunks[-1].finish == "length" and '["zq"]'.startswith(text)):
                 return "schema"
-        if any(chunk.calls for chunk in self._try(_TOOLS_TRIAL, deadline)):
+        if any(chunk.calls for chunk in self._try(_TOOLS_TRIAL)):
             return "tools"
         if not chunks:  # A server that refuses everything has not shown what it takes.
-            list(self._generate(_TEXT_TRIAL, deadline))
+            list(self.generate(_TEXT_TRIAL))
         return "text"
 
-    def _try(self, trial: Request, deadline: Deadline) -> list[Chunk]:
+    def _try(self, trial: Request) -> list[Chunk]:
         try:
-            return list(self._generate(trial, deadline))
+            return list(self.generate(trial))
         except Refusal as error:
             if not error.is_rejection:
                 raise
@@ -216,14 +211,6 @@ def _address(text: str) -> Address:
         raise TercelConfigError("an OpenAI-compatible server needs an address.", hint=hint)
     address = Address.parse(text, default_port=8000, drop=("/chat/completions",))
     return replace(address, path=address.path or "/v1")
-
-
-def _openai_key(address: Address) -> str | None:
-    """`OPENAI_API_KEY`, if `address` is the server that OpenAI's own client would send it to."""
-    with suppress(TercelConfigError):
-        if address.origin == _address(environment("OPENAI_BASE_URL") or _OPENAI).origin:
-            return environment("OPENAI_API_KEY") or None
-    return None
 
 
 def _has_other_root(request: Request) -> bool:
@@ -260,11 +247,11 @@ def _strict(schema: Any) -> Json:
     return node
 
 
-def _wrap(schema: Mapping[str, Any]) -> Json:
-    inner = dict(schema)
+def _wrap(request: Request) -> Request:
+    inner = dict(request.schema or {})
     definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
     wrapper = {"type": "object", "properties": {"value": inner}, "required": ["value"]}
-    return {**wrapper, "additionalProperties": False, **definitions}
+    return replace(request, schema={**wrapper, "additionalProperties": False, **definitions})
 
 
 def _unwrap(chunks: Iterable[Chunk]) -> Generator[Chunk, None, None]:
@@ -285,13 +272,11 @@ class _PartialCall:
     scanner: _replies.ValueScanner = field(default_factory=_replies.ValueScanner)
     is_closed: bool = False
 
-    def is_continued_by(self, id: str, name: str) -> bool:
+    def is_continued_by(self, id: str, name: str, text: str) -> bool:
         """Some servers give every call the index 0, and some repeat the name in every piece."""
-        if id and self.id and id != self.id:
-            return not name
-        if not (name and self.name):
-            return True
-        return name == self.name and not self.is_closed
+        if id and self.id and (id != self.id or not text):
+            return id == self.id or not name
+        return not (name and self.name) or (name == self.name and not self.is_closed)
 
 
 def read_reply(
@@ -349,7 +334,7 @@ def _add(calls: list[_PartialCall], call: _PartialCall | None, piece: Json) -> _
     id, name = optional(piece, "id", str), optional(function, "name", str)
     arguments = function.get("arguments")
     text = (arguments or "") if isinstance(arguments, str | None) else json.dumps(arguments)
-    if call is None or not ((id and id == call.id and not text) or call.is_continued_by(id, name)):
+    if call is None or not call.is_continued_by(id, name, text):
         calls.append(call := _PartialCall())
     call.id, call.name = call.id or id, call.name or name
     call.pieces.append(text)

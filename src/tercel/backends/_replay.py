@@ -107,6 +107,8 @@ class Recorder:
 class ReplayBackend(Backend):
     """Plays back a file written with `record=`. Its calls are validated and run as usual."""
 
+    capabilities = Capabilities(scripted=True)
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser()
         self._outcomes = _read(self._path)
@@ -114,10 +116,6 @@ class ReplayBackend(Backend):
     @property
     def name(self) -> str:
         return f"replay:{self._path}"
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return Capabilities(scripted=True)
 
     def recall(self, *moments: Moment) -> Recorded:
         """What was decided at the first of `moments` that the file holds."""

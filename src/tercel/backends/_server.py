@@ -20,6 +20,7 @@ from tercel.models import Profile
 from tercel.wire import DEFAULT_MAX_REPLY_BYTES, Address, require_header, require_seconds
 
 T = TypeVar("T")
+Server = TypeVar("Server", bound="ServerBackend")
 
 logger = logging.getLogger("tercel")
 
@@ -108,8 +109,9 @@ class ServerBackend(Backend):
         # A server keeps reasoning out of the text, and may not even report it. Asking again would
         # only spend the same tokens, so this is no fault for the router to repair.
         is_blank = request.prompt is None and request.max_tokens == self.max_output_tokens
+        call = self._transport.one_call()
         with closing(super().stream(request)) as chunks:
-            for chunk in chunks:
+            while chunk := call.run(lambda: next(chunks, None)):
                 is_blank = is_blank and not (chunk.text.strip() or chunk.calls)
                 if is_blank and chunk.finish == "length":
                     raise BackendError(
@@ -120,9 +122,13 @@ class ServerBackend(Backend):
                     )
                 yield chunk
 
-    @abstractmethod
     def check(self, timeout: float | None = None) -> ServerReport:
         """Raise `BackendError` unless the server is there and has the model, which is not run."""
+        self._facts.clear()
+        return self._transport.one_call(timeout).run(self._report)
+
+    @abstractmethod
+    def _report(self) -> ServerReport: ...
 
     def close(self) -> None:
         self._facts.clear()
@@ -137,13 +143,18 @@ class ServerBackend(Backend):
             raise TercelConfigError(f"model must be the name of a model, not {model!r}.")
         return model.strip()
 
-    def _learn(self, fact: str, ask: Callable[[], T]) -> T:
-        """A fact that one thread asks for when it is first needed. A failure is not kept."""
-        if (value := self._facts.get(fact)) is None:
-            with holding(self._asking):
-                if (value := self._facts.get(fact)) is None:
-                    value = self._facts[fact] = ask()
+
+def learned(ask: Callable[[Server], T]) -> Callable[[Server], T]:
+    """A fact that one thread asks the server for when it is first needed. A failure is not kept."""
+
+    def recall(backend: Server) -> T:
+        if (value := backend._facts.get(ask.__name__)) is None:
+            with holding(backend._asking):
+                if (value := backend._facts.get(ask.__name__)) is None:
+                    value = backend._facts[ask.__name__] = ask(backend)
         return cast(T, value)
+
+    return recall
 
 
 def environment(name: str) -> str:

@@ -17,9 +17,9 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
 
 import httpx2
 from httpx2 import AsyncClient, Response
@@ -39,13 +39,8 @@ _LOADING_POLL_SECONDS = 0.1
 _DRAIN_SECONDS = 0.1
 _MAX_RETRIES = 2
 _MAX_ERROR_BYTES = 1 << 16
-
-
-class Deadline(NamedTuple):
-    """All the requests of one generation share one. `end` is on the monotonic clock."""
-
-    seconds: float
-    end: float
+# The timeout of the call under way, and its end on the monotonic clock.
+_deadline = ContextVar[tuple[float, float]]("deadline")
 
 
 @dataclass
@@ -54,8 +49,9 @@ class _Exchange:
 
     route: str
     body: Json | None
-    deadline: Deadline
     prompt: str
+    seconds: float
+    end: float
     queue: asyncio.Queue[bytes | Exception | None] = field(default_factory=asyncio.Queue)
     response: Response | None = None
     complaint: bytes = b""
@@ -76,32 +72,28 @@ class Transport:
         self._clients: dict[int, AsyncClient] = {}
         self._lock = threading.Lock()
 
-    def deadline(self, seconds: float | None = None) -> Deadline:
+    def one_call(self, seconds: float | None = None) -> Context:
+        """A context in which all requests share one timeout, which starts now."""
         self._client()  # Loading certificates is not the server's time.
-        seconds = seconds or self.timeout_seconds
-        return Deadline(seconds, time.monotonic() + seconds)
+        context, seconds = copy_context(), seconds or self.timeout_seconds
+        context.run(_deadline.set, (seconds, time.monotonic() + seconds))
+        return context
 
-    def fetch(self, route: str, deadline: Deadline | None = None, body: Json | None = None) -> Json:
+    def fetch(self, route: str, body: Json | None = None) -> Json:
         """Send a request, and return the object that answers it."""
-        (reply,) = self.events(route, deadline, body, lambda chunks: [b"".join(chunks)])
+        (reply,) = self.events(route, body, lambda chunks: [b"".join(chunks)])
         return reply
 
     def events(
-        self,
-        route: str,
-        deadline: Deadline | None,
-        body: Json | None,
-        framing: Framing,
-        last_field: str | None = None,
-        prompt: str = "",
+        self, route: str, body: Json | None, framing: Framing, last: str = "", prompt: str = ""
     ) -> Generator[Json, None, None]:
         """Send a request, and yield each object of the reply. Closing this drops the connection.
 
-        The reply ends at `[DONE]`, or with the object whose `last_field` is true. No error repeats
+        The reply ends at `[DONE]`, or with the object whose field `last` is true. No error repeats
         what is in `body`, or a `prompt` that was sent as tokens.
         """
         check_cancelled()
-        exchange = _Exchange(route, body, deadline or self.deadline(), prompt)
+        exchange = _Exchange(route, body, prompt, *_deadline.get(self.one_call()[_deadline]))
         content = well_formed(json.dumps(body, ensure_ascii=False, default=dict)).encode()
         task = submit(self._run(self._client(), exchange, content if body else None), io=True)
         try:
@@ -113,7 +105,7 @@ class Transport:
                     raise malformed("is not a JSON object in UTF-8")
                 if event.get("error") not in (None, False) or event.get("object") == "error":
                     raise self._refusal(exchange, 200, event)
-                if is_last := last_field and event.get(last_field) is True:
+                if is_last := last and event.get(last) is True:
                     settle(task, _DRAIN_SECONDS)
                 yield event
                 if is_last:
@@ -158,7 +150,7 @@ class Transport:
 
     async def _run(self, client: AsyncClient, exchange: _Exchange, data: bytes | None) -> None:
         try:
-            async with asyncio.timeout(exchange.deadline.end - time.monotonic()):
+            async with asyncio.timeout(exchange.end - time.monotonic()):
                 await self._send(client, exchange, data)
         except Exception as error:
             exchange.queue.put_nowait(error)
@@ -187,7 +179,7 @@ class Transport:
                 await asyncio.sleep(_LOADING_POLL_SECONDS)
                 continue
             delay = retry_delay(response.headers.get("Retry-After"), retries)
-            in_time = time.monotonic() + delay < exchange.deadline.end
+            in_time = time.monotonic() + delay < exchange.end
             if response.status_code not in (429, 503) or retries == _MAX_RETRIES or not in_time:
                 return None
             retries += 1
@@ -212,7 +204,7 @@ class Transport:
         if isinstance(error, TimeoutError):
             is_loading = _LOADING.search(exchange.complaint)
             state = "was still loading its model" if is_loading else "had not finished"
-            detail = f"{self.address} {state} after {exchange.deadline.seconds:g} s."
+            detail = f"{self.address} {state} after {exchange.seconds:g} s."
             hint = "raise TERCEL_BACKEND_TIMEOUT (timeout= in Python), or use a smaller model."
             return BackendError("E_BACKEND_TIMEOUT", detail, hint=hint)
         # Once a request is out, an error may quote the reply, so it is not chained.
