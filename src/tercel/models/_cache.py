@@ -152,11 +152,8 @@ class Entry:
         sizes = {name: path.stat().st_size for name, path in staged.items()}
         hashes = {name: file_sha256(path) for name, path in staged.items()}
         manifest = Manifest(spec, sizes, sha256=hashes, **origin)
-        staged[_MANIFEST] = self.work / _MANIFEST
-        with staged[_MANIFEST].open("w", encoding="utf-8") as file:
-            json.dump(asdict(manifest), file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
+        (self.work / _MANIFEST).write_text(json.dumps(asdict(manifest), indent=2), "utf-8")
+        staged[_MANIFEST] = self._stage(self.work / _MANIFEST)
         for old in self.folder.iterdir():
             if old != self.work:
                 old.unlink()
@@ -179,6 +176,8 @@ class Entry:
 
     def _stage(self, path: Path) -> Path:
         if path.parent == self.work:
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
             return path
         staged = self.work / f"borrowed-{path.name}"
         staged.unlink(missing_ok=True)

@@ -13,13 +13,11 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, BinaryIO
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, TokenType, quants
@@ -97,34 +95,23 @@ def convert(
         done_values += values
         update(total_bytes * done_values // total_values)
 
-    with ExitStack() as undo, progress(f"Converting {name} to {quant}", total_bytes) as update:
+    with ExitStack() as leftovers, progress(f"Converting {name} to {quant}", total_bytes) as update:
         for path in files:
-            undo.callback(path.unlink, missing_ok=True)
+            leftovers.callback(path.unlink, missing_ok=True)
         _write_header(writer, tensors, quant)
-        with _appending(target) as file:
+        with target.open("ab") as file:
             for tensor_name, tensor in tensors.items():
                 file.write(bytes(-file.tell() % writer.data_alignment))
                 file.writelines(_encode(tensor_name, tensor, architecture, quant, advance))
             file.write(bytes(-file.tell() % writer.data_alignment))
         if has_tuned:
             # The products are small, and threads would spend their time waiting on each other.
-            with _appending(tuned.weights) as file, threadpool_limits(1, "blas"):
+            with tuned.weights.open("wb") as file, threadpool_limits(1, "blas"):
                 write_int8(file, architecture, tensors, advance)
-            with _appending(tuned.settings) as file:
-                file.write(Int8Model(architecture, *vocabulary).to_json())
-            with _appending(tuned.tokenizer) as file:
-                file.write(_compact_tokenizer(checkpoint))
-        undo.pop_all()
-    made = {path.name: path for path in files}
-    return entry.commit(spec, made, source=source, quant=quant, converted=True)
-
-
-@contextmanager
-def _appending(path: Path) -> Iterator[BinaryIO]:
-    with path.open("ab") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+            tuned.settings.write_text(json.dumps(asdict(Int8Model(architecture, *vocabulary))))
+            tuned.tokenizer.write_bytes(_compact_tokenizer(checkpoint))
+        made = {path.name: path for path in files}
+        return entry.commit(spec, made, source=source, quant=quant, converted=True)
 
 
 def _write_metadata(writer: GGUFWriter, name: str, quant: str, architecture: Architecture) -> None:

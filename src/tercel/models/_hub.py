@@ -125,8 +125,6 @@ class Repo:
                     update(position := position + len(chunk))
                     if position > size_bytes:
                         break
-                output.flush()
-                os.fsync(output.fileno())
         except Unreachable as error:
             if not _size(part):
                 raise

@@ -14,7 +14,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -80,9 +80,6 @@ class Int8Model:
     def read(cls, path: Path) -> Int8Model:
         fields = json.loads(path.read_bytes())
         return cls(**fields | {"architecture": Architecture(**fields["architecture"])})
-
-    def to_json(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
 
     def arrays(self, path: Path) -> dict[str, NDArray[Any]]:
         """Map the file. A matrix `NAME` comes with `NAME.scale` and `NAME.offset`, by row."""

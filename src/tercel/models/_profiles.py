@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 _PROBE = "tercel0probe"
+# `{% generation %}` marks the assistant's text for training; here it does nothing.
+_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
 
 
 @dataclass(frozen=True)
@@ -126,28 +128,18 @@ def _alternate(messages: Sequence[Message]) -> list[Message]:
 
 @lru_cache(maxsize=32)
 def _compile(template: str) -> Template:
-    from jinja2 import TemplateError, nodes
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.parser import Parser
+    from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        """`{% generation %}` marks the assistant's text for training; here it does nothing."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Parser) -> list[nodes.Node]:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
     def raise_exception(message: str) -> NoReturn:
         raise TemplateError(message)
 
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     # Jinja's own filter sorts keys and escapes for HTML, which no model was trained on.
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(template)
+    source = _GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template)
+    return environment.from_string(source)
