@@ -13,17 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from inspect import Parameter
-from types import CodeType, FunctionType, SimpleNamespace
-from typing import (
-    Annotated,
-    Any,
-    ForwardRef,
-    Literal,
-    TypeAlias,
-    TypeVar,
-    get_args,
-    get_origin,
-)
+from types import FunctionType, SimpleNamespace
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 from tercel.errors import CallError, ToolDefinitionError
 from tercel.tools._json import show, show_all
@@ -160,10 +151,13 @@ class Scope:
         core = inspect.unwrap(peeled.core)
         module = sys.modules.get(getattr(core, "__module__", None) or "")
         self.globals: dict[str, Any] = getattr(core, "__globals__", vars(module) if module else {})
+        # A method also sees the types nested in its class.
+        owners = [layer.__self__ for layer in peeled.layers if inspect.ismethod(layer)]
+        bases = (b for o in owners for b in (o if isinstance(o, type) else type(o)).__mro__[::-1])
         self.locals: dict[str, Any] = {
             **(peeled.mark.names if peeled.mark else {}),
             **enclosing_names(core),
-            **_class_names(peeled),
+            **{name: value for b in bases for name, value in vars(b).items() if _is_type(value)},
             **{variable.__name__: variable for variable in getattr(core, "__type_params__", ())},
         }
 
@@ -175,12 +169,8 @@ class Scope:
     def is_injected(self, annotation: Any) -> bool:
         """Whether `Injected` is in the annotation, even around a name only type checkers see."""
         with suppress(Exception):
-            annotation = self.resolve(annotation)
-        if isinstance(annotation, ForwardRef):
-            annotation = annotation.__forward_arg__
-        if isinstance(annotation, str):
-            return any(_holds_mark(self._try(name)) for name in _dotted_names(annotation))
-        return _holds_mark(annotation)
+            return _holds_mark(self.resolve(annotation))
+        return any(map(_holds_mark, [annotation, *map(self._try, _postponed_names(annotation))]))
 
     def _try(self, name: str) -> Any:
         try:
@@ -193,11 +183,18 @@ def _holds_mark(annotation: Any) -> bool:
     return annotation is _InjectedMark or any(map(_holds_mark, get_args(annotation)))
 
 
-def _dotted_names(source: str) -> Iterator[str]:
-    with suppress(SyntaxError):
-        for node in ast.walk(ast.parse(source.strip("'\""), mode="eval")):
-            if isinstance(node, ast.Name | ast.Attribute):
-                yield ast.unparse(node)
+def _is_type(value: object) -> bool:
+    return isinstance(value, type) or get_origin(value) is not None
+
+
+def _postponed_names(annotation: Any) -> Iterator[str]:
+    """The dotted names in whatever of `annotation` is still text."""
+    for part in mentioned_types(annotation):
+        if isinstance(text := getattr(part, "__forward_arg__", part), str):
+            with suppress(SyntaxError):
+                for node in ast.walk(ast.parse(text.strip("'\""), mode="eval")):
+                    if isinstance(node, ast.Name | ast.Attribute):
+                        yield ast.unparse(node)
 
 
 def enclosing_names(function: Any) -> dict[str, Any]:
@@ -208,9 +205,9 @@ def enclosing_names(function: Any) -> dict[str, Any]:
     code = getattr(function, "__code__", None)
     if code is None or "<locals>" not in code.co_qualname:
         return {}
-    parts = [part for hint in function.__annotations__.values() for part in mentioned_types(hint)]
-    texts = [part.__forward_arg__ if isinstance(part, ForwardRef) else part for part in parts]
-    mentioned = {name for text in texts if isinstance(text, str) for name in _dotted_names(text)}
+    hints = function.__annotations__.values()
+    mentioned = {name for hint in hints for name in _postponed_names(hint)}
+    parts = (part for hint in hints for part in mentioned_types(hint))
     local_class = any(isinstance(part, type) and "<locals>" in part.__qualname__ for part in parts)
     # Reading a frame's locals makes it hold a copy of them, so do it only when there is a need.
     if not local_class and mentioned <= vars(builtins).keys():
@@ -218,24 +215,12 @@ def enclosing_names(function: Any) -> dict[str, Any]:
     names: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals is function.__globals__ and _defines(frame.f_code, code):
+        is_around = code.co_qualname.startswith(f"{frame.f_code.co_qualname}.")
+        if is_around and frame.f_globals is function.__globals__:
             for name, value in frame.f_locals.items():
-                if name in mentioned or isinstance(value, type) or get_origin(value):
+                if name in mentioned or _is_type(value):
                     names.setdefault(name, value)
     return names
-
-
-def _defines(outer: CodeType, code: CodeType) -> bool:
-    inner = (constant for constant in outer.co_consts if isinstance(constant, CodeType))
-    return any(each is code or _defines(each, code) for each in inner)
-
-
-def _class_names(peeled: Peeled) -> dict[str, Any]:
-    """The types nested in a method's class."""
-    owners = [layer.__self__ for layer in peeled.layers if inspect.ismethod(layer)]
-    classes = [owner if isinstance(owner, type) else type(owner) for owner in owners]
-    members = (item for cls in classes for base in cls.__mro__[::-1] for item in vars(base).items())
-    return {name: value for name, value in members if isinstance(value, type) or get_origin(value)}
 
 
 def mentioned_types(annotation: Any) -> Iterator[Any]:
@@ -259,13 +244,14 @@ class Binding:
     injected: list[Parameter]
     build: Callable[[dict[str, Any]], dict[str, Any]]
 
-    def arrange(
-        self, values: dict[str, Any], context: Mapping[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """Add the injected values, and split the whole into positional and keyword arguments."""
+    def bind(
+        self, function: Callable[..., T], values: dict[str, Any], context: Mapping[str, Any]
+    ) -> Callable[[], T]:
+        """The call of `function` with `values` and the injected ones."""
         keywords = values | {p.name: context[p.name] for p in self.injected if p.name in context}
         by_position = (p for p in self.parameters if p.kind is Parameter.POSITIONAL_ONLY)
-        return [keywords.pop(p.name, p.default) for p in by_position], keywords
+        args = [keywords.pop(p.name, p.default) for p in by_position]
+        return lambda: function(*args, **keywords)
 
 
 def bind_schema(name: str, function: Callable[..., Any], schema: Schema) -> Binding:

@@ -330,18 +330,13 @@ def _most_telling(misfits: list[_Misfit], location: Location) -> _Misfit:
 
 def _convert(value: Any, kind: str) -> Any:
     """Read `value`, which is of another type, as a `kind`, or raise `ValueError`."""
-    if isinstance(value, str):
-        return _from_text(value.strip(), kind)
-    if kind == "integer" and isinstance(value, float):
-        # Past this size the digits that the model wrote are already lost.
-        if value.is_integer() and abs(value) < _MAX_EXACT_FLOAT:
-            return int(value)
-    elif kind == "string" and type(value) is int:  # Not a float: 1.10 would become "1.1".
+    # Past this size the digits that the model wrote are already lost.
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT
+    if kind == "integer" and is_whole:
+        return int(value)
+    if kind == "string" and type(value) is int:  # Not a float: 1.10 would become "1.1".
         return str(value)
-    raise ValueError(kind)
-
-
-def _from_text(text: str, kind: str) -> Any:
+    text = value.strip() if isinstance(value, str) else ""
     if text.lower() in _WORDS.get(kind, ()):
         return _WORDS[kind][text.lower()]
     if kind in ("integer", "number") and _NUMBER.fullmatch(text):
@@ -361,11 +356,10 @@ def _unmet_format(text: str, name: str | None) -> str | None:
     if name not in _FORMATS:
         return None
     shape, parse, description = _FORMATS[name]
-    try:
-        parse(text.upper())
-    except ValueError:
-        return description
-    return None if re.fullmatch(shape, text) else description
+    with suppress(ValueError):
+        if re.fullmatch(shape, text) and parse(text.upper()):
+            return None
+    return description
 
 
 def _check_constraints(value: Any, schema: Schema, root: Schema, location: Location) -> None:

@@ -10,11 +10,12 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent import futures
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 from tercel import _effects, _runtime
-from tercel.errors import CallError, ErrorInfo, TercelError
+from tercel.errors import ErrorInfo, TercelError
 from tercel.messages import CallResult, ToolCall
 from tercel.tools._json import describe_exception, show_all
 from tercel.tools._tool import Tool, no_function
@@ -57,13 +58,12 @@ def execute(
     if tool.side_effects and (failed := [one for one in after if one.error]):
         return CallResult(call.name, call.arguments, call.id, error=held_back(call, failed[0]))
     started = time.perf_counter()
-    arguments, value = call.arguments, None
+    arguments, value, error = call.arguments, None, None
     try:
         arguments, values = tool._validate(call.arguments, _MAX_DEPTH)
-    except CallError as invalid:
-        error: ErrorInfo | None = invalid.info
-    else:
-        value, error = _run(tool, values, {} if context is None else context)
+        value = _run(tool, values, {} if context is None else context)
+    except TercelError as failure:
+        error = failure.info
     took_ms = (time.perf_counter() - started) * 1000
     return CallResult(call.name, arguments, call.id, result=value, error=error, latency_ms=took_ms)
 
@@ -73,37 +73,32 @@ def held_back(call: ToolCall, failed: ToolCall) -> ErrorInfo:
     return ErrorInfo("E_NOT_RUN", message)
 
 
-def _run(
-    tool: Tool, values: dict[str, Any], context: Mapping[str, Any]
-) -> tuple[Any, ErrorInfo | None]:
-    function, binding = tool.function, tool._binding
-    if function is None or binding is None:
-        return None, no_function(tool).info
+def _run(tool: Tool, values: dict[str, Any], context: Mapping[str, Any]) -> Any:
+    what = f'tool "{tool.name}"'
+    if tool.function is None or tool._binding is None:
+        raise no_function(tool)
     if missing := [name for name in tool.injected if name not in context]:
-        message = f'tool "{tool.name}" needs {show_all(missing)} from the context.'
-        return None, ErrorInfo("E_CONFIG", message, f'pass context={{"{missing[0]}": ...}}.')
-    args, kwargs = binding.arrange(values, context)
-    try:
-        if tool.side_effects:
-            _effects.wait_for_abandoned(f'tool "{tool.name}"', tool.timeout)
-    except TercelError as error:
-        return None, error.info
+        message = f"{what} needs {show_all(missing)} from the context."
+        raise TercelError(message, code="E_CONFIG", hint=f'pass context={{"{missing[0]}": ...}}.')
+    if tool.side_effects:
+        _effects.wait_for_abandoned(what, tool.timeout)
     _runtime.check_cancelled()
-    outcome = _Attempt(tool).run(lambda: function(*args, **kwargs))
+    outcome = _Attempt(tool, what).run(tool._binding.bind(tool.function, values, context))
     if outcome is None:
-        message = f'tool "{tool.name}" did not finish within {tool.timeout:g} s.'
+        message = f"{what} did not finish within {tool.timeout:g} s."
         if tool.side_effects:
             message += " Its effect is unknown: it may have happened, or may still happen."
         hint = "to allow longer, raise the tool's timeout."
-        return None, ErrorInfo("E_TOOL_TIMEOUT", message, hint)
+        raise TercelError(message, code="E_TOOL_TIMEOUT", hint=hint)
     if outcome.raised is None:
-        return outcome.value, None
+        return outcome.value
     if isinstance(outcome.raised, KeyboardInterrupt):
         raise outcome.raised
     _runtime.check_cancelled()
     _log.debug("tool %s raised", tool.name, exc_info=outcome.raised)
-    message = f'tool "{tool.name}" raised {describe_exception(outcome.raised)}'
-    return None, ErrorInfo("E_TOOL_EXCEPTION", message)
+    raise TercelError(
+        f"{what} raised {describe_exception(outcome.raised)}", code="E_TOOL_EXCEPTION"
+    )
 
 
 class _Attempt:
@@ -113,27 +108,30 @@ class _Attempt:
     behind a plain one. So every call starts in a thread, and moves to a loop if it needs one.
     """
 
-    def __init__(self, tool: Tool) -> None:
-        self._tool = tool
+    def __init__(self, tool: Tool, what: str) -> None:
+        self._what = what
         self._deadline = time.monotonic() + (tool.timeout or math.inf)
         self._abandoned = threading.Event()
         self._runs_on = tool.side_effects and not hasattr(tool.function, CANCEL_AT_TIMEOUT)
+        effect = partial(_effects.side_effect, what, self._abandoned)
+        self._under_way: Callable[..., Any] = effect if tool.side_effects else nullcontext
 
     def run(self, function: Callable[[], Any]) -> _Outcome | None:
         """Return how the call ended, or `None` if the time ran out."""
         try:
             outcome = self._wait(_runtime.spawn(lambda: self._call(function)))
-            while outcome and _is_unfinished(outcome.value):
-                outcome = self._wait(self._resume(outcome.value))
+            while outcome and (rest := self._resume(outcome.value)):
+                outcome = self._wait(rest)
             return outcome
         finally:
             self._abandoned.set()
 
-    def _resume(self, value: Any) -> futures.Future[_Outcome]:
+    def _resume(self, value: Any) -> futures.Future[_Outcome] | None:
+        """Start on what is left to await or iterate in `value`, if anything is."""
         if isinstance(value, Awaitable | AsyncIterator):
-            work, what = self._await(value), f'tool "{self._tool.name}"'
-            return _runtime.submit(_effects.uncut(what, work) if self._runs_on else work)
-        return _runtime.spawn(lambda: self._call(lambda: value))
+            work = self._await(value)
+            return _runtime.submit(_effects.uncut(self._what, work) if self._runs_on else work)
+        return _runtime.spawn(lambda: self._call(lambda: value)) if _is_lazy(value) else None
 
     def _wait(self, future: futures.Future[_Outcome]) -> _Outcome | None:
         seconds = max(self._deadline - time.monotonic(), 0)
@@ -178,13 +176,6 @@ class _Attempt:
         except BaseException as error:
             return _Outcome(raised=error)
 
-    def _under_way(
-        self, can_end: Callable[[], bool] = lambda: True
-    ) -> AbstractContextManager[None]:
-        if not self._tool.side_effects:
-            return nullcontext()
-        return _effects.side_effect(f'tool "{self._tool.name}"', self._abandoned, can_end)
-
     def _keep(self, items: list[Any], item: Any) -> bool:
         """Add a yielded item, and say whether to ask for the next."""
         if len(items) >= _MAX_YIELDED_ITEMS:
@@ -195,7 +186,3 @@ class _Attempt:
 
 def _is_lazy(value: object) -> bool:
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase | Awaitable)
-
-
-def _is_unfinished(value: object) -> bool:
-    return isinstance(value, Awaitable | AsyncIterator) or _is_lazy(value)

@@ -14,7 +14,6 @@ catalogue has thousands.
 
 from __future__ import annotations
 
-import math
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +22,7 @@ from functools import lru_cache, reduce
 from typing import Any
 from urllib.parse import unquote
 
+from tercel._settings import is_number
 from tercel.errors import ToolDefinitionError
 from tercel.tools._json import NotPlainError, plain, show
 
@@ -160,12 +160,8 @@ def matcher(pattern: str, *, python_only: bool = False) -> Callable[[str], objec
     return None
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
-
-
 def _is_count(value: Any) -> bool:
-    return _is_number(value) and value >= 0 and value == int(value)
+    return is_number(value) and value >= 0 and value == int(value)
 
 
 def _is_names(value: Any) -> bool:
@@ -185,13 +181,13 @@ _SIZES = [
 _TEXTS = ("description", "format", "contentEncoding", "contentMediaType")
 _FLAGS = ("uniqueItems", "deprecated", "readOnly", "writeOnly")
 _SHAPES: dict[str, tuple[Callable[[Any], object], str]] = {
-    **dict.fromkeys(_BOUNDS, (_is_number, "a number")),
+    **dict.fromkeys(_BOUNDS, (is_number, "a number")),
     **dict.fromkeys(_SIZES, (_is_count, "a whole number from 0")),
     **dict.fromkeys(_TEXTS, (lambda value: isinstance(value, str), "text")),
     **dict.fromkeys(_FLAGS, (lambda value: isinstance(value, bool), "true or false")),
     "const": (lambda value: True, "a JSON value"),
     "enum": (lambda value: isinstance(value, list) and bool(value), "a list of values"),
-    "multipleOf": (lambda value: _is_number(value) and value > 0, "a positive number"),
+    "multipleOf": (lambda value: is_number(value) and value > 0, "a positive number"),
     "pattern": (lambda value: isinstance(value, str) and matcher(value), "a regular expression"),
     "required": (_is_names, "a list of names"),
     "dependentRequired": (_is_names_by_name, "an object of lists of names"),
@@ -203,22 +199,16 @@ def normalise(parameters: Any) -> Schema:
     parameters = {} if parameters is None else parameters
     if not isinstance(parameters, Mapping):
         raise _SchemaError("parameters", f"must be an object, not {type(parameters).__name__}")
-    if _is_bare_properties(parameters):
-        parameters = {"properties": parameters}
+    keywords = _ONE_SCHEMA | _SCHEMA_MAP | {*_DEFINITIONS}
+    has_names = "properties" not in parameters and not keywords.issuperset(parameters)
+    if has_names and all(isinstance(value, Mapping) for value in parameters.values()):
+        parameters = {"properties": parameters}  # The author left out the object around them.
     reader = _Reader(parameters)
     root = reader.read(parameters, "parameters", ())
     definitions = reader.read_definitions()
     _refuse_runaway(root, definitions)
     root = _as_root(root, definitions)
     return {**root, "$defs": definitions} if definitions else root
-
-
-def _is_bare_properties(parameters: _Raw) -> bool:
-    """Whether the author wrote `{"city": {...}}` and left out the object around it."""
-    return "properties" not in parameters and (
-        all(isinstance(value, Mapping) for value in parameters.values())
-        and any(key not in _ONE_SCHEMA | _SCHEMA_MAP | {*_DEFINITIONS} for key in parameters)
-    )
 
 
 class _Reader:
@@ -362,15 +352,12 @@ def _read_type(raw: _Raw, where: str) -> str | list[str] | None:
     written = raw.get("type", "any")
     names: list[str] = []
     for name in written if isinstance(written, list | tuple) and written else [written]:
-        known = "null" if name is None else isinstance(name, str) and _TYPES.get(name.lower())
-        if not known:
+        if not (known := _TYPES.get(str(name).lower())):
             hint = "use string, integer, number, boolean, array, object or null."
             raise _SchemaError(where, f"has the unknown type {show(name)}", hint)
         if known not in names:
             names.append(known)
-    if "any" in names:
-        return None
-    return names[0] if len(names) == 1 else names
+    return None if "any" in names else names[0] if len(names) == 1 else names
 
 
 def _read_value(keyword: str, value: Any, where: str) -> Any:
