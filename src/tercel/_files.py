@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,6 +37,11 @@ def write_whole(path: Path, content: bytes) -> None:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def json_lines(values: Iterable[object], indent: int | None = None) -> bytes:
+    text = "".join(json.dumps(one, ensure_ascii=False, indent=indent) + "\n" for one in values)
+    return text.encode(errors="backslashreplace")  # A lone surrogate gets JSON's escape for it.
 
 
 @contextmanager

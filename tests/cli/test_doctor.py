@@ -60,7 +60,7 @@ def test_cache_that_cannot_be_made_fails(doctor, folder, monkeypatch):
 
 def test_slow_cpu_and_too_many_threads_are_warnings(doctor, folder, monkeypatch):
     (folder / "cpuinfo").write_text("model name\t: Old\nflags\t\t: fpu sse2\n")
-    monkeypatch.setattr("tercel.cli._doctor._CPU_INFO", folder / "cpuinfo")
+    monkeypatch.setattr("tercel.cli._models._CPU_INFO", folder / "cpuinfo")
     monkeypatch.setenv("TERCEL_THREADS", "9999")
 
     code, checks = doctor()

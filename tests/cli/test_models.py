@@ -17,7 +17,7 @@ def stored(folder):
 @pytest.fixture
 def fetched(monkeypatch):
     fetched = []
-    monkeypatch.setattr("tercel.cli._models.fetch_model", fetched.append)
+    monkeypatch.setattr("tercel.models.fetch_model", fetched.append)
     monkeypatch.setattr(SentenceEncoder, "encode", lambda e, _: fetched.append(f"encoder:{e.name}"))
     return fetched
 

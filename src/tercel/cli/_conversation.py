@@ -11,7 +11,6 @@ from typing import Any
 
 from tercel._runtime import spawn
 from tercel.agent import (
-    Agent,
     AgentEvent,
     AgentResult,
     CallFinished,
@@ -23,7 +22,7 @@ from tercel.agent import (
     open_run,
     read_paused,
 )
-from tercel.cli._options import TurnOptions
+from tercel.cli._options import TurnOptions, require_runnable
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError
 from tercel.messages import Message, TextDelta, ToolCall
@@ -125,7 +124,7 @@ class Conversation(ABC):
             return result
         terminal.end_line()
         if self.options.explain:
-            show_explanations(terminal, result.explanations, result.confidence)
+            explain(terminal, result.explanations, result.confidence)
         if result.status == "approval":
             terminal.note(result.text, "yellow")
         elif unsaid(streamed, result.text):
@@ -141,7 +140,9 @@ class Conversation(ABC):
 
 
 class LocalConversation(Conversation):
-    def __init__(self, terminal: Terminal, options: TurnOptions, agent: Agent) -> None:
+    def __init__(self, terminal: Terminal, options: TurnOptions) -> None:
+        agent = options.open()
+        require_runnable(agent.tools)
         super().__init__(terminal, options, agent.max_steps)
         self.is_guarded, self._agent = agent.engine.enforces("output"), agent
         self._history: list[Message] = []
@@ -192,7 +193,7 @@ class LocalConversation(Conversation):
         return result
 
 
-def show_explanations(
+def explain(
     terminal: Terminal, explanations: Iterable[Explanation | None], confidence: float | None
 ) -> None:
     for explanation in filter(None, explanations):

@@ -1,60 +1,59 @@
-"""`tercel eval`: how often a model makes the right calls."""
+"""`tercel eval`, which measures a model on a user's cases, and `tercel learn`, which fits it."""
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Any, Literal
 
 import typer
 from typer.core import TyperGroup
 
 from tercel import evals
-from tercel._files import write_whole
+from tercel._files import json_lines, write_whole
 from tercel._settings import cache_dir
 from tercel.backends import open_backend
-from tercel.cli._command import JsonFlag, add_command
-from tercel.cli._daemon import DaemonOptions
-from tercel.cli._options import Encoding, RouterOptions, ToolFiles, load_registry, why_not_runnable
+from tercel.cli._app import FAILED, argument, flag, group, option
+from tercel.cli._models import MODEL
+from tercel.cli._options import TOOLS, DaemonOptions, RouterOptions, load_registry, why_not_runnable
 from tercel.cli._terminal import Terminal
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.evals import Calibration, Case, Outcome, Run, check_cost, digest, report
 from tercel.routing import SIDE_EFFECT_BAR, Router
 from tercel.tools import cut
 
-if TYPE_CHECKING:
-    from tercel.evals import RemoteRouter
-
 _MAX_SHOWN = 10
 _MAX_SHOWN_CHARS = 400
+_ENCODING = option("NAME", "The encoding of CASES, such as cp1251.")
+_CATEGORY_HELP = (
+    f"Any of {', '.join(evals.BFCL_CATEGORIES)}. May be repeated; by default the first six."
+)
+_CATEGORIES = option("NAME", _CATEGORY_HELP, "--category", "-c")
+_PARTS = {
+    "tools": "which tool is meant",
+    "values": "your words for values",
+    "bar": "a higher bar for confidence",
+}
 
 
 @dataclass(frozen=True)
-class ReportOptions:
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a report with charts and failures.")
-    ] = None
-    fail_under: Annotated[
-        str | None,
-        typer.Option(metavar="SHARE", help="Exit 1 if fewer are right: 90% or 0.9, for example."),
-    ] = None
+class Reporting:
+    terminal: Terminal
+    html: Path | None = option("FILE", "Write a report with charts and failures.")
+    fail_under: str | None = option("SHARE", "Exit 1 if fewer are right: 90% or 0.9, for example.")
 
     def check(self, *others: Path | None) -> None:
         """Fail now for what would otherwise fail, or overwrite one of `others`, after the run."""
         self.least_share()
-        if self.html is None:
-            return
         taken = {os.path.realpath(path) for path in others if path}
-        if os.path.realpath(self.html) in taken or self.html.is_dir():
-            raise TercelConfigError(
-                f"--html cannot replace {self.html}.", hint="choose another name."
-            )
+        if self.html and (os.path.realpath(self.html) in taken or self.html.is_dir()):
+            message = f"--html cannot replace {self.html}."
+            raise TercelConfigError(message, hint="choose another name.")
 
     def least_share(self) -> Fraction:
         text = "0" if self.fail_under is None else self.fail_under.strip()
@@ -69,218 +68,176 @@ class ReportOptions:
             raise TercelConfigError(f"--fail-under must be like 90% or 0.9, not {text!r}.")
         return share
 
+    def show(
+        self, path: Path, run: Run, against: Run | None = None, fit: Calibration | None = None
+    ) -> None:
+        """Show `run`, which is kept at `path`. Exits with 1 if it is under the target."""
+        if not run.outcomes:
+            raise TercelConfigError(f"{path} has no outcomes yet.")
+        comparison = None if against is None else evals.compare(against, run)
+        if self.html:
+            write_whole(
+                self.html, evals.html_report(run, against=against, calibration=fit).encode()
+            )
+        # Cases that were never run are not right: a run that was cut short must not pass a gate.
+        right, total = run.summary.right.count, max(run.cases, run.summary.cases)
+        least, terminal = self.least_share(), self.terminal
+        message = f"{right} of {total} cases are right, which is under {float(least * 100):g}%."
+        error = ErrorInfo("E_BELOW_TARGET", message) if Fraction(right, total) < least else None
+        if terminal.json:
+            own = {key: getattr(run, key) for key in ("model", "settings", "summary", "failures")}
+            more = {"run_file": path, "comparison": comparison, "calibration": fit, "error": error}
+            terminal.print_json({"status": "error" if error else "evaluated", **own, **more})
+        else:
+            _show(terminal, run, report.tables(run.summary, comparison, fit))
+            terminal.note(f"\nThe run is in {path}")
+            if error:
+                terminal.fail(error)
+        raise typer.Exit(FAILED if error else 0)
 
-@dataclass(frozen=True)
-class SaveOptions(ReportOptions):
-    out: Annotated[
-        Path | None,
-        typer.Option("--out", "-o", metavar="FILE", help="Keep the run here, not in the cache."),
-    ] = None
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Keep the outcomes that this command already has.")
-    ] = False
+
+@dataclass(frozen=True, kw_only=True)
+class Running(Reporting):
+    router: RouterOptions
+    out: Path | None = option("FILE", "Keep the run here, not in the cache.", "--out", "-o")
+    resume: bool = flag("--resume", "Keep the outcomes that this command already has.")
 
 
-@dataclass(frozen=True)
-class RunOptions(SaveOptions):
-    size: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Run a sample of N cases; for BFCL, N a category."),
-    ] = None
-    seed: Annotated[int, typer.Option(metavar="N", help="Draw another sample.")] = 0
-    against: Annotated[
-        str | None, typer.Option(metavar="SPEC", help="Run this model too, and compare.")
-    ] = None
-    calibrate: Annotated[
-        bool, typer.Option("--calibrate", help="Withhold no call, and fit min_confidence.")
-    ] = False
-    wrong_call_cost: Annotated[
-        float,
-        typer.Option(
-            metavar="COST",
-            help="For --calibrate: a right case scores 1, a refusal 0, a wrong call minus this.",
-        ),
-    ] = 1.0
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Running):
+    remote: DaemonOptions
+    size: int | None = option("N", "Run a sample of N cases; for BFCL, N a category.", min=1)
+    seed: int = option("N", "Draw another sample.", default=0)
+    against: str | None = option("SPEC", "Run this model too, and compare.")
+    calibrate: bool = flag("--calibrate", "Withhold no call, and fit min_confidence.")
+    wrong_call_cost: float = option(
+        "COST",
+        "For --calibrate: a right case scores 1, a refusal 0, a wrong call minus this.",
+        default=1.0,
+    )
+
+    def run(self, cases: Sequence[Case], source: object, run_tools: bool = False) -> None:
+        """Evaluate and show `cases`. Their `source` is part of the run's name in the cache."""
+        options, cost = self.router, self.wrong_call_cost
+        check_cost(cost)
+
+        def run_with(router: Any, model: str, out: Path | None) -> tuple[Path, Run]:
+            out = out or _run_file(source, model, options, self.calibrate, self.seed)
+            with _progress(self.terminal, len(cases)) as count:
+                return out, evals.evaluate(
+                    cases,
+                    router,
+                    out=out,
+                    resume=self.resume,
+                    run_tools=run_tools,
+                    on_outcome=count,
+                )
+
+        def run_here(router: Router, out: Path | None) -> tuple[Path, Run]:
+            with router.backend:
+                return run_with(router, router.backend.name, out)
+
+        if self.remote.is_wanted:
+            self.remote.check(options, against=self.against, calibrate=self.calibrate)
+            daemon = evals.RemoteRouter(self.remote.connect(), options.instructions)
+            return self.show(*run_with(daemon, f"daemon {daemon.model}", self.out))
+        if self.calibrate and options.fallback is not None:
+            raise TercelConfigError("--calibrate fits the threshold of a router with no fallback.")
+        usual = SIDE_EFFECT_BAR if options.min_confidence is None else options.min_confidence
+        chosen = replace(options, min_confidence=0) if self.calibrate else options
+        rival = None if self.against is None else replace(chosen, model=self.against).open()
+        path, run = run_here(chosen.open(), self.out)
+        against = run_here(rival, path.with_suffix(f".against{path.suffix}"))[1] if rival else None
+        fit = evals.calibrate(run, current=usual, wrong_call_cost=cost) if self.calibrate else None
+        return self.show(path, run, against, fit)
 
 
 def run_cases(
-    *,
-    terminal: Terminal,
-    file: Annotated[Path, typer.Argument(metavar="CASES", help="A JSON Lines or CSV file.")],
-    tools: ToolFiles = None,
-    encoding: Encoding = None,
-    run_tools: Annotated[
-        bool, typer.Option("--run-tools", help="Run the right calls, and count those that fail.")
-    ] = False,
-    options: RouterOptions,
-    remote: DaemonOptions,
-    running: RunOptions,
-    as_json: JsonFlag = False,
+    how: Evaluation,
+    file: Path = argument("CASES", "A JSON Lines or CSV file."),
+    tools: list[Path] | None = TOOLS,
+    encoding: str | None = _ENCODING,
+    run_tools: bool = flag("--run-tools", "Run the right calls, and count those that fail."),
 ) -> None:
     """Evaluate your own cases."""
-    running.check(file, running.out, *(tools or ()))
+    how.check(file, how.out, *(tools or ()))
     cases = evals.load_cases(file, load_registry(tools) if tools else None, encoding=encoding)
-    if running.size:
-        cases = evals.sample(cases, running.size, seed=running.seed)
+    if how.size:
+        cases = evals.sample(cases, how.size, seed=how.seed)
     for case in cases if run_tools else ():
         needed = {call["name"] for call in case.label.calls}
         for tool in case.tools:
             if tool.name in needed and (reason := why_not_runnable(tool)):
                 raise TercelConfigError(reason, hint="leave out --run-tools.")
     source = [path.resolve() for path in (file, *(tools or ()))]
-    _evaluate(terminal, cases, source, options, remote, running, run_tools)
+    how.run(cases, source, run_tools)
 
 
 def run_marked(
-    *,
-    terminal: Terminal,
-    tools: ToolFiles = None,
-    export: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Only write the cases to this new file.")
-    ] = None,
-    options: RouterOptions,
-    remote: DaemonOptions,
-    running: RunOptions,
-    as_json: JsonFlag = False,
+    how: Evaluation,
+    tools: list[Path] | None = TOOLS,
+    export: Path | None = option("FILE", "Only write the cases to this new file."),
 ) -> None:
     """Evaluate the decisions that were marked in chat or on the web page."""
-    running.check(evals.marks_file(), running.out, *(tools or ()))
+    how.check(evals.marks_file(), how.out, *(tools or ()))
     cases = evals.marked_cases(load_registry(tools))
     if export is None:
-        cases = evals.sample(cases, running.size, seed=running.seed)
-        _evaluate(terminal, cases, ["marked", tools], options, remote, running)
-        return
-    if export.exists():
+        how.run(evals.sample(cases, how.size, seed=how.seed), ["marked", tools])
+    elif export.exists():
         raise TercelConfigError(f"{export} is there already.", hint="choose another name.")
-    lines = (json.dumps(case.to_dict(), ensure_ascii=False) + "\n" for case in cases)
-    write_whole(export, "".join(lines).encode(errors="backslashreplace"))
-    terminal.note(f"{len(cases)} cases are in {export}.")
+    else:
+        write_whole(export, json_lines(case.to_dict() for case in cases))
+        how.terminal.note(f"{len(cases)} cases are in {export}.")
 
 
 def run_jobs(
-    *,
-    terminal: Terminal,
-    file: Annotated[Path, typer.Argument(metavar="JOBS", help="A JSON Lines file.")],
-    tools: Annotated[
-        Path, typer.Option("--tools", "-t", metavar="FILE", help="The app, as a .py file.")
-    ],
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="The most steps in a turn.")] = 8,
-    options: RouterOptions,
-    saving: SaveOptions,
-    as_json: JsonFlag = False,
+    how: Running,
+    file: Path = argument("JOBS", "A JSON Lines file."),
+    tools: Path = option("FILE", "The app, as a .py file.", "--tools", "-t", default=...),
+    steps: int = option("N", "The most steps in a turn.", default=8, min=1),
 ) -> None:
     """Evaluate jobs of several steps. The tools really run, so give them data to spare."""
-    saving.check(file, saving.out, tools)
+    how.check(file, how.out, tools)
     jobs = evals.load_jobs(file, tools)
-    with open_backend(options.model) as model, _progress(terminal, len(jobs)) as count:
-        path = saving.out or _run_file(file.resolve(), tools.resolve(), model.name, options, steps)
-        given: dict[str, Any] = options.given | {"model": model, "max_steps": steps}
-        run = evals.evaluate_jobs(jobs, out=path, resume=saving.resume, on_outcome=count, **given)
-    _finish(terminal, saving, path, run)
+    with open_backend(how.router.model) as model, _progress(how.terminal, len(jobs)) as count:
+        path = how.out or _run_file(file.resolve(), tools.resolve(), model.name, how.router, steps)
+        given: dict[str, Any] = how.router.given | {"model": model, "max_steps": steps}
+        run = evals.evaluate_jobs(jobs, out=path, resume=how.resume, on_outcome=count, **given)
+    how.show(path, run)
 
 
 def run_bfcl(
-    *,
-    terminal: Terminal,
-    data: Annotated[
-        Path, typer.Option(metavar="PATH", help="The bfcl-eval wheel, or a folder of its data.")
-    ],
-    category: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--category",
-            "-c",
-            metavar="NAME",
-            help=f"Any of {', '.join(evals.BFCL_CATEGORIES)}. "
-            "May be repeated; by default the first six.",
-        ),
-    ] = None,
-    split: Annotated[
-        Literal["tune", "report", "reserve", "all"],
-        typer.Option(help="Which cases, by their tools."),
-    ] = "report",
-    options: RouterOptions,
-    remote: DaemonOptions,
-    running: RunOptions,
-    as_json: JsonFlag = False,
+    how: Evaluation,
+    data: Path = option("PATH", "The bfcl-eval wheel, or a folder of its data.", default=...),
+    category: list[str] | None = _CATEGORIES,
+    split: Literal["tune", "report", "reserve", "all"] = typer.Option(
+        "report", help="Which cases, by their tools."
+    ),
 ) -> None:
     """Evaluate on the Berkeley Function Calling Leaderboard.
 
     Its data is the work of the Gorilla project at UC Berkeley, under the Apache License 2.0.
     """
-    running.check(data, running.out)
+    how.check(data, how.out)
     names = list(dict.fromkeys(category or evals.BFCL_CATEGORIES[:6]))
-    cases = [
-        case
-        for name in names
-        for case in evals.load_bfcl(data, name, split=split, size=running.size, seed=running.seed)
-    ]
-    _evaluate(terminal, cases, [*names, split], options, remote, running)
+    drawn = (evals.load_bfcl(data, one, split=split, size=how.size, seed=how.seed) for one in names)
+    how.run([case for cases in drawn for case in cases], [*names, split])
 
 
-def show_run(
-    *,
-    terminal: Terminal,
-    file: Annotated[Path, typer.Argument(metavar="RUN", help="A run file, finished or not.")],
-    reporting: ReportOptions,
-    as_json: JsonFlag = False,
-) -> None:
+def show_run(how: Reporting, file: Path = argument("RUN", "A run file, finished or not.")) -> None:
     """Show a saved run."""
-    reporting.check(file)
-    _finish(terminal, reporting, file, evals.load_run(file))
+    how.check(file)
+    how.show(file, evals.load_run(file))
 
 
 def compare(
-    *,
-    terminal: Terminal,
-    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A run file.")],
-    after: Annotated[Path, typer.Argument(metavar="AFTER", help="Another, on the same cases.")],
-    reporting: ReportOptions,
-    as_json: JsonFlag = False,
+    how: Reporting,
+    before: Path = argument("BEFORE", "A run file."),
+    after: Path = argument("AFTER", "Another, on the same cases."),
 ) -> None:
     """Show a saved run, and how it differs from an earlier one."""
-    reporting.check(before, after)
-    _finish(terminal, reporting, after, evals.load_run(after), against=evals.load_run(before))
-
-
-def _evaluate(
-    terminal: Terminal,
-    cases: Sequence[Case],
-    source: object,
-    options: RouterOptions,
-    remote: DaemonOptions,
-    running: RunOptions,
-    run_tools: bool = False,
-) -> None:
-    check_cost(running.wrong_call_cost)
-
-    def run_with(router: Router | RemoteRouter, out: Path | None) -> tuple[Path, Run]:
-        model = router.backend.name if isinstance(router, Router) else f"daemon {router.model}"
-        out = out or _run_file(source, model, options, running.calibrate, running.seed)
-        engine = router.backend if isinstance(router, Router) else nullcontext()
-        with _progress(terminal, len(cases)) as count, engine:
-            return out, evals.evaluate(
-                cases, router, out=out, resume=running.resume, run_tools=run_tools, on_outcome=count
-            )
-
-    if remote.is_wanted:
-        from tercel.evals import RemoteRouter
-
-        remote.check(options, against=running.against, calibrate=running.calibrate)
-        with remote.connect() as client:
-            path, run = run_with(RemoteRouter(client, options.instructions), running.out)
-        return _finish(terminal, running, path, run)
-    if running.calibrate and options.fallback is not None:
-        raise TercelConfigError("--calibrate fits the threshold of a router with no fallback.")
-    usual = SIDE_EFFECT_BAR if options.min_confidence is None else options.min_confidence
-    chosen = replace(options, min_confidence=0) if running.calibrate else options
-    router = chosen.router()
-    rival = None if running.against is None else replace(chosen, model=running.against).router()
-    path, run = run_with(router, running.out)
-    against = run_with(rival, path.with_suffix(f".against{path.suffix}"))[1] if rival else None
-    cost = running.wrong_call_cost
-    fit = evals.calibrate(run, current=usual, wrong_call_cost=cost) if running.calibrate else None
-    return _finish(terminal, running, path, run, against, fit)
+    how.check(before, after)
+    how.show(after, evals.load_run(after), evals.load_run(before))
 
 
 def _run_file(*command: object) -> Path:
@@ -319,49 +276,6 @@ def _progress(terminal: Terminal, total: int) -> Iterator[Callable[[Outcome], No
         raise
 
 
-def _finish(
-    terminal: Terminal,
-    reporting: ReportOptions,
-    path: Path,
-    run: Run,
-    against: Run | None = None,
-    calibration: Calibration | None = None,
-) -> None:
-    """Show `run`, which is kept at `path`. Exits with 1 if it is under the target."""
-    if not run.outcomes:
-        raise TercelConfigError(f"{path} has no outcomes yet.")
-    comparison = None if against is None else evals.compare(against, run)
-    if reporting.html:
-        page = evals.html_report(run, against=against, calibration=calibration)
-        write_whole(reporting.html, page.encode())
-    # Cases that were never run are not right: a run that was cut short must not pass a gate.
-    right, total = run.summary.right.count, max(run.cases, run.summary.cases)
-    least = reporting.least_share()
-    message = f"{right} of {total} cases are right, which is under {float(least * 100):g}%."
-    error = ErrorInfo("E_BELOW_TARGET", message) if Fraction(right, total) < least else None
-    if terminal.json:
-        terminal.print_json(
-            {
-                "status": "error" if error else "evaluated",
-                "model": run.model,
-                "settings": run.settings,
-                "run_file": path,
-                "summary": run.summary,
-                "failures": run.failures,
-                "comparison": comparison,
-                "calibration": calibration,
-                "error": error,
-            }
-        )
-    else:
-        _show(terminal, run, report.tables(run.summary, comparison, calibration))
-        terminal.note(f"\nThe run is in {path}")
-        if error:
-            terminal.fail(error)
-    if error:
-        raise typer.Exit(1)
-
-
 def _show(terminal: Terminal, run: Run, tables: dict[str, report.Table]) -> None:
     def tell_of_rest(items: Sequence[object]) -> None:
         if (rest := len(items) - _MAX_SHOWN) > 0:
@@ -395,15 +309,80 @@ class _CasesByDefault(TyperGroup):
         return super().parse_args(ctx, args if is_named else ["cases", *args])
 
 
-app = typer.Typer(
-    cls=_CasesByDefault,
-    help="Measure how often a model makes the right calls.\n\n"
+app = group(
+    "Measure how often a model makes the right calls.\n\n"
     '"tercel eval CASES --tools FILE.py" is short for "tercel eval cases CASES --tools FILE.py".',
-    rich_markup_mode=None,
+    {
+        "cases": run_cases,
+        "marked": run_marked,
+        "jobs": run_jobs,
+        "bfcl": run_bfcl,
+        "report": show_run,
+        "compare": compare,
+    },
+    cls=_CasesByDefault,
 )
-add_command(app, "cases", run_cases)
-add_command(app, "marked", run_marked)
-add_command(app, "jobs", run_jobs)
-add_command(app, "bfcl", run_bfcl)
-add_command(app, "report", show_run)
-add_command(app, "compare", compare)
+
+
+def learn(
+    terminal: Terminal,
+    file: Path | None = argument("CASES", "As for tercel eval. By default, those in --out.", None),
+    tools: list[Path] | None = TOOLS,
+    out: Path = option("FILE", "The file to write.", "--out", "-o", default=...),
+    marked: bool = flag("--marked", "Add the decisions marked in chat or on the page."),
+    draft: bool = flag("--draft", "Have the model write starter cases to --out."),
+    encoding: str | None = _ENCODING,
+    model: str | None = MODEL,
+    instructions: str | None = option("TEXT", "Those that the router will have."),
+) -> None:
+    """Learn from your own cases, for --learned. It goes on from where it was."""
+    registry, router = load_registry(tools), Router(model, instructions=instructions)
+    if (draft and (file or marked)) or not (registry or file):
+        raise TercelConfigError(
+            "--draft takes no cases." if registry or file else "there are no tools.",
+            hint="tercel learn CASES --tools FILE --out FILE, or --draft in the place of CASES.",
+        )
+
+    def show(done: int, total: int) -> None:
+        terminal.status(f"{'Drafting' if draft else 'Learning'}: {done / total:.0%}")
+
+    if draft:
+        count = evals.draft_cases(registry, router, out=out, on_progress=show)
+        text = f"The model wrote {count} cases to {out}. Correct them, then learn."
+        terminal.report({"status": "ok", "cases": count, "error": None}, text)
+        return
+    cases = evals.load_cases(file, registry or None, encoding=encoding) if file else []
+    if not file and (out.exists() or not marked):
+        cases = evals.kept_cases(out, registry)
+    if marked:  # A mark is newer than any other label of its request.
+        both = (*cases, *evals.marked_cases(registry))
+        cases = list({tuple(m.content for m in case.messages): case for case in both}.values())
+    found = evals.learn(cases, router, out=out, on_progress=show)
+    if terminal.json:
+        terminal.print_json({"status": "ok", **asdict(found), "error": None})
+    else:
+        _show_learning(terminal, found, {case.id: case.query for case in cases})
+
+
+def _show_learning(terminal: Terminal, found: evals.Learning, queries: dict[str, str]) -> None:
+    def named(tool: str | None) -> str:
+        return tool or "no call"
+
+    terminal.print(f"By cross-validation, on {found.right.before.total} cases:")
+    for name, change in (("Right", found.right), ("Wrong calls", found.wrong_calls)):
+        gain = change.difference
+        terminal.print(
+            f"  {name}: {change.before.value:.0%}, and {change.after.value:.0%} with learning "
+            f"({gain.low * 100:+.0f} to {gain.high * 100:+.0f} points, at 95%)"
+        )
+    words = (f"{w} is {v!r}" for w, own in sorted(found.words.items()) for v in own.values())
+    sections = {
+        "Learned": [_PARTS[part] for part in found.parts] or ["nothing, since nothing helped"],
+        "Your words": list(words),
+        "Still confused": [f"{named(a)} taken for {named(b)} ({n})" for a, b, n in found.confused],
+        "Too few cases": [f"{named(tool)} ({count})" for tool, count in found.scarce],
+        "Labels to check": [f"{i} {queries[i]!r} looks like {named(t)}" for i, t in found.suspects],
+    }
+    for title, items in sections.items():
+        if items:
+            terminal.print(f"{title}:" + "".join(f"\n  {item}" for item in items))

@@ -25,13 +25,13 @@ from tercel.agent import (
     after_calls,
 )
 from tercel.cli._conversation import Conversation, Events
-from tercel.cli._options import TurnOptions
+from tercel.cli._options import TurnOptions, require_runnable
 from tercel.cli._terminal import Terminal
 from tercel.errors import CallError, ErrorInfo, TercelConfigError
 from tercel.evals import as_local, is_cut_answer, read_call, read_usage
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import format_call
-from tercel.tools import Registry, execute, render_result
+from tercel.tools import execute, render_result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,19 +45,12 @@ class RemoteResult(AgentResult):
 
 
 class RemoteConversation(Conversation):
-    """`tools` run in this process. With a `session_id`, its waiting question is put again."""
+    """Its own tools run in this process. With a `session_id`, its waiting question is put again."""
 
-    def __init__(
-        self,
-        terminal: Terminal,
-        options: TurnOptions,
-        client: sdk.HawkClient,
-        tools: Registry,
-        instructions: str | None,
-        session_id: str | None,
-    ) -> None:
+    def __init__(self, terminal: Terminal, options: TurnOptions, session_id: str | None) -> None:
         super().__init__(terminal, options, options.steps or 1)
-        self._client, self._tools, self._instructions = client, tools, instructions
+        self._client = client = options.remote.connect()
+        self._tools = require_runnable(options.registry())
         self._begin_turn()
         if session_id is None:
             return
@@ -128,7 +121,7 @@ class RemoteConversation(Conversation):
         return self._client.chat_stream(
             prompt,
             session_id=self.session_id,
-            system_prompt=self._instructions,
+            system_prompt=self.options.router.instructions,
             autonomy="supervised" if self.options.ask else None,
             # The daemon does not count the steps whose calls run here.
             max_turns=max(self.steps - len(self._steps_here), 1),

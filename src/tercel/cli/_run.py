@@ -7,27 +7,20 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from dataclasses import asdict
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import typer
 
 from tercel._runtime import drain
 from tercel.agent import Agent, AgentResult, Progress, Refusal, Steering, open_run
-from tercel.cli._command import BLOCKED, JsonFlag
-from tercel.cli._conversation import (
-    Conversation,
-    LocalConversation,
-    show_explanations,
-    showing_trace,
-)
-from tercel.cli._daemon import DaemonOptions
+from tercel.cli._app import BLOCKED, FAILED, argument, flag, option
+from tercel.cli._conversation import Conversation, LocalConversation, explain, showing_trace
 from tercel.cli._main import Terminated
-from tercel.cli._options import RouterOptions, TurnOptions, open_registry, require_runnable
-from tercel.cli._streams import read_stdin, read_stdin_lines
-from tercel.cli._terminal import Terminal
+from tercel.cli._options import TurnOptions
+from tercel.cli._terminal import Terminal, read_requests, read_stdin
 from tercel.errors import ErrorInfo, TercelConfigError, TercelError
 from tercel.messages import Message
 from tercel.routing import CUT_ANSWER, Decision, format_call
@@ -49,112 +42,74 @@ _TOO_LONG = ("E_CONTEXT_OVERFLOW", "E_LIMIT")
 
 
 def run(
-    *,
     terminal: Terminal,
-    text: Annotated[
-        str | None,
-        typer.Argument(metavar="TEXT", help='The request. Without it, or as "-", stdin.'),
-    ] = None,
     turn: TurnOptions,
-    options: RouterOptions,
-    remote: DaemonOptions,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the calls, and run none.")
-    ] = False,
-    as_json: JsonFlag = False,
+    text: str | None = argument("TEXT", 'The request. Without it, or as "-", stdin.', None),
+    dry_run: bool = flag("--dry-run", "Print the calls, and run none."),
 ) -> None:
     """Turn one request into calls, and run them."""
-    _check(turn, options, remote)
     request = _read_request(text)
     if dry_run:
         with showing_trace(terminal, turn.trace):
-            decision = _decide(request, turn, options, remote)
+            decision = _decide(request, turn)
         if turn.explain and not terminal.json:
-            show_explanations(terminal, [decision.explanation], decision.confidence)
-        _exit(_show_decision(terminal, decision), isinstance(decision, Refusal))
-    with _conversation(terminal, turn, options, remote) as conversation:
-        result = conversation.say(request)
-        while conversation.paused and sys.stdin.isatty() and not terminal.json:
-            terminal.note(_APPROVAL_PROMPT, "yellow")  # `input` would put it among the results.
-            result = conversation.answer(_ANSWERS.get(sys.stdin.readline().strip().lower(), False))
-        if conversation.paused and not terminal.json:
-            terminal.fail(_UNANSWERED)
+            explain(terminal, [decision.explanation], decision.confidence)
+        _show_decision(terminal, decision)
+    conversation = _conversation(terminal, turn)
+    result = conversation.say(request)
+    while conversation.paused and sys.stdin.isatty() and not terminal.json:
+        terminal.note(_APPROVAL_PROMPT, "yellow")  # `input` would put it among the results.
+        result = conversation.answer(_ANSWERS.get(sys.stdin.readline().strip().lower(), False))
+    if conversation.paused and not terminal.json:
+        terminal.fail(_UNANSWERED)
     _exit(result.error or conversation.paused, conversation.was_blocked)
 
 
 def chat(
-    *,
     terminal: Terminal,
     turn: TurnOptions,
-    options: RouterOptions,
-    remote: DaemonOptions,
-    session: Annotated[
-        str | None, typer.Option(metavar="ID", help="Go on with a session that the daemon stores.")
-    ] = None,
-    as_json: JsonFlag = False,
+    session: str | None = option("ID", "Go on with a session that the daemon stores."),
 ) -> None:
     """Hold a conversation, one request a line.
 
     /right and /wrong mark a decision, /clear forgets the conversation, and /exit leaves.
     """
-    _check(turn, options, remote)
-    if session is not None and not remote.is_wanted:
+    if session is not None and not turn.remote.is_wanted:
         message = "--session needs a daemon, which is what stores sessions."
         raise TercelConfigError(message, code="E_USAGE", hint="add --daemon.")
-    with _conversation(terminal, turn, options, remote, session) as conversation:
-        try:
-            _converse(conversation)
-        finally:
-            if conversation.session_id:
-                terminal.note(f"To go on from here, add --session {conversation.session_id}")
-
-
-def _check(turn: TurnOptions, options: RouterOptions, remote: DaemonOptions) -> None:
-    """Refuse options that do not go together, before any user's code has run."""
-    if remote.is_wanted:
-        remote.check(options, agent=turn.agent, explain=turn.explain, trace=turn.trace)
-    turn.check(options.given)
+    conversation = _conversation(terminal, turn, session)
+    try:
+        _converse(conversation)
+    finally:
+        if conversation.session_id:
+            terminal.note(f"To go on from here, add --session {conversation.session_id}")
 
 
 def _exit(failure: object, was_blocked: bool) -> NoReturn:
-    raise typer.Exit(1 if failure else BLOCKED if was_blocked else 0)
+    raise typer.Exit(FAILED if failure else BLOCKED if was_blocked else 0)
 
 
-@contextmanager
 def _conversation(
-    terminal: Terminal,
-    turn: TurnOptions,
-    options: RouterOptions,
-    remote: DaemonOptions,
-    session_id: str | None = None,
-) -> Iterator[Conversation]:
-    if not remote.is_wanted:
-        with turn.open(options) as agent:
-            require_runnable(agent.tools)
-            yield LocalConversation(terminal, turn, agent)
-        return
+    terminal: Terminal, turn: TurnOptions, session: str | None = None
+) -> Conversation:
+    if not turn.remote.is_wanted:
+        return LocalConversation(terminal, turn)
     from tercel.cli._remote import RemoteConversation
 
-    with remote.connect() as client, open_registry(turn.tools, turn.mcp) as tools:
-        require_runnable(tools)
-        yield RemoteConversation(terminal, turn, client, tools, options.instructions, session_id)
+    return RemoteConversation(terminal, turn, session)
 
 
-def _decide(
-    request: str, turn: TurnOptions, options: RouterOptions, remote: DaemonOptions
-) -> Decision:
+def _decide(request: str, turn: TurnOptions) -> Decision:
     chain = (turn.steps or 1) > 1
     if turn.agent is not None:
-        with turn.open(options) as agent:
-            return _decide_guarded(agent, request)
-    if not remote.is_wanted:
-        with open_registry(turn.tools, turn.mcp) as tools:
-            return options.router().decide(request, tools, chain=chain)
+        return _decide_guarded(turn.open(), request)
+    if not turn.remote.is_wanted:
+        tools = turn.registry()
+        return turn.router.open().decide(request, tools, chain=chain)
     from tercel.evals import RemoteRouter
 
-    with remote.connect() as client, open_registry(turn.tools, turn.mcp) as tools:
-        router = RemoteRouter(client, options.instructions)
-        return router.decide([Message("user", request)], tools or None, chain=chain)
+    router = RemoteRouter(turn.remote.connect(), turn.router.instructions)
+    return router.decide([Message("user", request)], turn.registry() or None, chain=chain)
 
 
 def _decide_guarded(agent: Agent, request: str) -> Decision:
@@ -189,16 +144,14 @@ def _read_request(text: str | None) -> str:
     return text.strip()
 
 
-def _show_decision(terminal: Terminal, decision: Decision) -> ErrorInfo | None:
-    error = CUT_ANSWER if decision.truncated else None
-    if terminal.json:
-        status = "error" if error else "blocked" if isinstance(decision, Refusal) else "dry_run"
-        terminal.print_json({"status": status, **asdict(decision), "error": error})
-        return error
-    terminal.print("\n".join(map(format_call, decision.calls)) or decision.text)
-    if error:
+def _show_decision(terminal: Terminal, decision: Decision) -> NoReturn:
+    error, is_blocked = CUT_ANSWER if decision.truncated else None, isinstance(decision, Refusal)
+    status = "error" if error else "blocked" if is_blocked else "dry_run"
+    text = "\n".join(map(format_call, decision.calls)) or decision.text
+    terminal.report({"status": status, **asdict(decision), "error": error}, text)
+    if error and not terminal.json:
         terminal.fail(error)
-    return error
+    _exit(error, is_blocked)
 
 
 def _converse(conversation: Conversation) -> None:
@@ -207,7 +160,7 @@ def _converse(conversation: Conversation) -> None:
     if typed:
         terminal.note(_HELP)
         conversation.prepare()
-    with closing(_typed_lines(conversation) if typed else read_stdin_lines()) as lines:
+    with closing(_typed_lines(conversation) if typed else read_requests()) as lines:
         for line in map(str.strip, lines):
             if line in ("/exit", "/quit"):
                 break

@@ -1,68 +1,66 @@
-"""`tercel serve`: the daemon."""
+"""`tercel serve`, the daemon, and `tercel mcp`, which serves tools to MCP clients."""
 
 from __future__ import annotations
 
+import io
 import os
-from contextlib import ExitStack
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-import typer
-
-from tercel.cli._memory import DatabaseUrl
-from tercel.cli._options import AgentOptions, RouterOptions
+from tercel import guards
+from tercel.agent import Agent
+from tercel.cli._app import flag, from_variable, option
+from tercel.cli._memory import DATABASE, Place
+from tercel.cli._options import (
+    AGENT,
+    ASK,
+    TOOLS,
+    AgentOptions,
+    load_named,
+    load_registry,
+    require_runnable,
+)
 from tercel.cli._terminal import Terminal
+from tercel.errors import TercelConfigError
+from tercel.models import DEFAULT_MODEL
+from tercel.tools import Registry
+
+if TYPE_CHECKING:
+    from mcp.server import Server
+    from starlette.types import Receive, Scope, Send
 
 _STEPS = 4
+_MCP_DRAIN_SECONDS = 5
 
 
 def serve(
-    *,
     terminal: Terminal,
     built: AgentOptions,
-    options: RouterOptions,
-    memory: Annotated[
-        bool, typer.Option("--memory", help="Let the agent remember, recall and forget facts.")
-    ] = False,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")
-    ] = 4590,
-    db: DatabaseUrl = None,
-    api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", help="By default HAWK_DAEMON_API_KEY, or else a new one."),
-    ] = None,
-    no_key: Annotated[
-        bool, typer.Option("--no-key", help="Let in every program on this machine.")
-    ] = False,
-    allow_host: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A name that a proxy serves it under. May be repeated."),
-    ] = None,
-    concurrency: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Turns that run at once.")
-    ] = 4,
-    max_queue: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Turns that may wait; more get a 429.")
-    ] = 256,
-    drain: Annotated[
-        int, typer.Option(min=0, metavar="SECONDS", help="How long turns may go on after SIGTERM.")
-    ] = 30,
+    memory: bool = flag("--memory", "Let the agent remember, recall and forget facts."),
+    host: str = option("ADDRESS", "Where to listen.", default="127.0.0.1"),
+    port: int = option("N", "0 takes any free port.", default=4590, min=0, max=65535),
+    db: str | None = DATABASE,
+    api_key: str | None = option("KEY", "By default HAWK_DAEMON_API_KEY, or else a new one."),
+    no_key: bool = flag("--no-key", "Let in every program on this machine."),
+    allow_host: list[str] | None = option(
+        "NAME", "A name that a proxy serves it under. May be repeated."
+    ),
+    concurrency: int = option("N", "Turns that run at once.", default=4, min=1),
+    max_queue: int = option("N", "Turns that may wait; more get a 429.", default=256, min=0),
+    drain: int = option("SECONDS", "How long turns may go on after SIGTERM.", default=30, min=0),
 ) -> None:
     """Keep the model warm, and serve an agent over HTTP."""
-    built.check(memory, options.given)
     from tercel.daemon import create_app, listen, run
     from tercel.memory import Memory
     from tercel.storage import Database
 
     if api_key is None and not no_key:
         api_key = os.environ.get("HAWK_DAEMON_API_KEY", "").strip() or None
-    with listen(host, port, keyless=no_key) as listener, ExitStack() as cleanup:
-        database = cleanup.enter_context(Database(db)) if memory else db
-        facts = Memory(database) if memory else None
+    with listen(host, port, keyless=no_key) as listener:
+        database = built.resources.enter_context(Database(db)) if memory else db
         app = create_app(
-            cleanup.enter_context(built.open(options, _STEPS, facts)),
+            built.open(_STEPS, Memory(database) if memory else None),
             database=database,
             api_key=api_key,
             keyless=no_key,
@@ -78,3 +76,70 @@ def serve(
             terminal.print(f"{url}/#key={quote(key, safe='')}" if key else f"{url}/")
 
         run(app, listener, drain, announce)
+
+
+def serve_mcp(
+    terminal: Terminal,
+    place: Place,
+    tools: list[Path] | None = TOOLS,
+    agent: str | None = AGENT,
+    memory: bool = flag("--memory", "Serve the tools of the memory in --db and --scope."),
+    ask: bool = ASK,
+    port: int | None = option("N", "Serve HTTP on loopback; 0 is any port.", min=0, max=65535),
+    api_key: str | None = from_variable("TERCEL_MCP_KEY", "KEY", "For HTTP; by default new."),
+) -> None:
+    """Serve tools to MCP clients, on stdin and stdout. No model is loaded."""
+    from tercel.mcp import create_server, serve_stdio
+
+    if place.scope is not None and not memory:
+        raise TercelConfigError("--scope is of no use without --memory.")
+    if agent:
+        if not isinstance(source := load_named(agent, tools, ask, memory), Agent | guards.Atom):
+            kind = type(source).__name__
+            raise TercelConfigError(f'"{agent}" is a {kind}, not an Agent or an Atom.')
+    elif tools or memory:
+        remembering = place.memory.tools(graph=True) if memory else []
+        offered = require_runnable(Registry([*load_registry(tools), *remembering]))
+        source = Agent(offered, model=DEFAULT_MODEL, call_orbitals=[guards.ask()] if ask else [])
+    else:
+        hint = "write tercel mcp --tools FILE.py, or --memory."
+        raise TercelConfigError("no tools were given.", hint=hint)
+    server = create_server(source)
+    if port is not None:
+        _serve_http(terminal, server, port, api_key)
+        return
+    if isinstance(wire := terminal.stdout, io.TextIOWrapper):
+        wire.reconfigure(encoding="utf-8", newline="\n")
+    serve_stdio(server, stdout=wire)
+
+
+def _serve_http(terminal: Terminal, server: Server[Any], port: int, api_key: str | None) -> None:
+    import uvicorn
+    from starlette.datastructures import Headers
+
+    from tercel.daemon import Access, ApiError, listen, stopping_on_signals
+
+    access, app = Access(api_key, keyless=False, hosts=()), server.streamable_http_app()
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http":
+                access.check(scope, Headers(scope=scope))
+        except ApiError as error:
+            await error.response(scope)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    http = uvicorn.Server(
+        uvicorn.Config(
+            guarded, log_config=None, ws="none", timeout_graceful_shutdown=_MCP_DRAIN_SECONDS
+        )
+    )
+    with listen("127.0.0.1", port) as listener, stopping_on_signals(http):
+        entry = {
+            "type": "http",
+            "url": f"http://127.0.0.1:{listener.getsockname()[1]}/mcp",
+            "headers": {"Authorization": f"Bearer {access.key}"},
+        }
+        terminal.print_json({"mcpServers": {"tercel": entry}})
+        http.run([listener])

@@ -1,4 +1,4 @@
-"""All that a command shows: results on stdout, everything else on stderr.
+"""All that a command reads and shows: results on stdout, everything else on stderr.
 
 Text from users, models and tools passes through here, so nothing is read as markup, and control
 characters are shown rather than obeyed.
@@ -7,25 +7,24 @@ characters are shown rather than obeyed.
 from __future__ import annotations
 
 import errno
+import io
 import json
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, TextIO
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
+from typing import Any, TextIO
 
-from tercel.cli._streams import guard_stdout
-from tercel.errors import ErrorInfo
+from tercel._settings import DEFAULT_LIMITS
+from tercel._text import encoding_of, not_text
+from tercel.errors import ErrorInfo, TercelError
 from tercel.tools import jsonable
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
 
 # Controls but tab and newline, the overrides of writing direction, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNLIMITED_WIDTH = 10_000
+_STDOUT, _STDERR = 1, 2
 
 
 def printable(text: str) -> str:
@@ -53,7 +52,7 @@ class Terminal:
     def begin(self, *, json: bool) -> None:
         """Take stdout for results alone, and show tercel's log, before any user's code runs."""
         self.json = json
-        self.stdout = self._cleanup.enter_context(guard_stdout())
+        self.stdout = self._cleanup.enter_context(_guard_stdout())
         logger, handler = logging.getLogger("tercel"), _LogHandler(self)
         self._cleanup.callback(logger.setLevel, logger.level)
         self._cleanup.callback(setattr, logger, "propagate", logger.propagate)
@@ -68,7 +67,12 @@ class Terminal:
         if text:
             self.clear_status()
             self._line_is_open = not text.endswith("\n")
-            self._emit(_styled(text, style, self.stdout))
+            try:
+                print(_styled(text, style, self.stdout), end="", file=self.stdout, flush=True)
+            except OSError as error:
+                if error.errno == errno.EINVAL:  # How Windows reports a pipe whose reader has left.
+                    raise BrokenPipeError from error
+                raise
 
     def end_line(self) -> None:
         if self._line_is_open:
@@ -89,18 +93,13 @@ class Terminal:
 
     def print_table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """Write aligned columns. A row is never wrapped, so it can be copied or searched."""
-        from rich.table import Table
-        from rich.text import Text
+        from rich.cells import cell_len, set_cell_size
 
-        table = Table(box=None, pad_edge=False)
-        for title in header:
-            table.add_column(Text(printable(title)))
-        for row in rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        self.end_line()
-        self.clear_status()
-        lines = _render(table, self.stdout).splitlines()
-        self._emit("".join(f"{line.rstrip()}\n" for line in lines))
+        table = [[" ".join(printable(cell).split()) for cell in row] for row in (header, *rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+        for row in table:
+            line = "  ".join(map(set_cell_size, row, widths)).rstrip()
+            self.print(line, "bold" if row is table[0] else "")
 
     def note(self, text: str, style: str = "dim") -> None:
         """Write a line that is not a result."""
@@ -143,20 +142,10 @@ class Terminal:
         else:
             self.note(str(error), "red")
 
-    def _emit(self, text: str) -> None:
-        try:
-            self.stdout.write(text)
-            self.stdout.flush()
-        except OSError as error:
-            if error.errno == errno.EINVAL:  # How Windows reports a pipe whose reader has left.
-                raise BrokenPipeError from error
-            raise
-
     def _emit_note(self, text: str) -> None:
         # Losing stderr is no reason to lose the result.
         with suppress(OSError, ValueError):
-            self._err.write(text)
-            self._err.flush()
+            print(text, end="", file=self._err, flush=True)
 
 
 def _columns(stream: TextIO) -> int:
@@ -166,26 +155,14 @@ def _columns(stream: TextIO) -> int:
 
 
 def _styled(text: str, style: str, stream: TextIO) -> str:
-    if not (style and stream.isatty()):
+    if not (style and stream.isatty()) or os.environ.get("NO_COLOR", "").strip():
         return printable(text)
-    from rich.text import Text
+    from rich.console import Console
+    from rich.style import Style
 
-    return _render(Text(printable(text), style), stream)
-
-
-def _render(item: RenderableType, stream: TextIO) -> str:
-    from rich.console import Console, detect_legacy_windows
-
-    # An old Windows console would show the escapes as they are.
-    has_styles = stream.isatty() and not detect_legacy_windows()
-    no_color = bool(os.environ.get("NO_COLOR", "").strip())
-    console = Console(
-        file=stream, width=_UNLIMITED_WIDTH, force_terminal=has_styles, no_color=no_color
-    )
-    # Captured, since rich answers a closed pipe by leaving the process.
-    with console.capture() as capture:
-        console.print(item, end="")
-    return capture.get()
+    console = Console(file=stream)
+    shows_escapes = console.legacy_windows or console.is_dumb_terminal
+    return printable(text) if shows_escapes else Style.parse(style).render(printable(text))
 
 
 class _LogHandler(logging.Handler):
@@ -200,3 +177,77 @@ class _LogHandler(logging.Handler):
             self._terminal.status(record.getMessage())
         else:
             self._terminal.note(self.format(record))
+
+
+def prepare_streams() -> None:
+    """Stand in for closed streams, and let the others take characters that they cannot encode."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+
+
+@contextmanager
+def _guard_stdout() -> Iterator[TextIO]:
+    """Yield the only way to stdout. All else that is written there goes to stderr.
+
+    The descriptor itself is redirected, so this holds for C libraries and child processes too.
+    """
+    stdout = sys.stdout
+    if not _is_descriptor(stdout, _STDOUT):
+        with redirect_stdout(sys.stderr):
+            yield stdout
+        return
+    stdout.flush()
+    results = os.fdopen(os.dup(_STDOUT), "w", encoding=stdout.encoding, errors=stdout.errors)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        yield results
+    finally:
+        with suppress(OSError, ValueError):
+            stdout.flush()
+        os.dup2(results.fileno(), _STDOUT)
+        with suppress(OSError):
+            results.close()
+
+
+def abandon_stdout() -> None:
+    """After a broken pipe, keep Python from flushing to it again, and complaining, as it exits."""
+    if _is_descriptor(sys.stdout, _STDOUT):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)
+
+
+def _is_descriptor(stream: TextIO, descriptor: int) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        return stream.fileno() == descriptor
+    return False
+
+
+def read_stdin() -> str:
+    """All of stdin as one request."""
+    with closing(read_requests(whole=True)) as requests:
+        return next(requests, "")
+
+
+def read_requests(*, whole: bool = False) -> Generator[str, None, None]:
+    """Each line of stdin as soon as it arrives, or the `whole` of it."""
+    stdin: Any = sys.stdin
+    buffer: Any = getattr(stdin, "buffer", None)
+    if is_wrapped := hasattr(buffer, "peek"):
+        stdin = io.TextIOWrapper(buffer, encoding_of(buffer.peek(3)[:3]), "surrogateescape")
+    limit = DEFAULT_LIMITS.max_request_bytes
+    try:
+        while text := (stdin.read if whole else stdin.readline)(limit + 1):
+            if len(text) > limit:
+                message = f"the request on stdin is over the limit of {limit} bytes."
+                raise TercelError(message, code="E_LIMIT", hint="shorten it.")
+            if b"\0" in text.encode():  # That fails too, but only in a line with an undecoded byte.
+                raise UnicodeError
+            yield text.removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise not_text("stdin", "send it as UTF-8.") from error
+    finally:
+        if is_wrapped:
+            stdin.detach()

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from tercel.backends import Backend, EmbeddedBackend
-from tercel.cli._command import JsonFlag
-from tercel.cli._options import McpFiles, ModelSpec, ToolFiles, open_registry, why_not_runnable
+from tercel.cli._app import argument
+from tercel.cli._models import MODEL
+from tercel.cli._options import ToolOptions, why_not_runnable
 from tercel.cli._terminal import Terminal
 from tercel.errors import BackendError, ModelLoadError, TercelConfigError
 from tercel.models import Encoder, default_encoder
@@ -41,19 +39,13 @@ _Warning = tuple[str, tuple[str, ...], str]
 
 def show_tools(
     terminal: Terminal,
-    files: Annotated[
-        list[Path] | None, typer.Argument(metavar="FILE...", help="The same as --tools.")
-    ] = None,
-    tools: ToolFiles = None,
-    mcp: McpFiles = None,
-    model: ModelSpec = None,
-    as_json: JsonFlag = False,
+    given: ToolOptions,
+    files: list[Path] | None = argument("FILE...", "The same as --tools.", None),
+    model: str | None = MODEL,
 ) -> None:
     """Show tools as the model sees them, with their cost and warnings."""
-    with open_registry([*(files or ()), *(tools or ())], mcp) as registry:
-        if not registry:
-            hint = "write tercel tools --tools FILE.py."
-            raise TercelConfigError("no tools were given.", hint=hint)
+    if not (registry := given.registry(*files or ())):
+        raise TercelConfigError("no tools were given.", hint="write tercel tools --tools FILE.py.")
     router = Router(model)
     texts = {tool.name: router.describe(tool) for tool in registry}
     found = list(_check_each(registry))
@@ -68,7 +60,7 @@ def show_tools(
     }
     found += _check_cost(tokens, router.backend)
     total, model = sum(tokens.values()), router.backend.name
-    if as_json:
+    if terminal.json:
         shown = [t.to_dict() | {"text": texts[t.name], "tokens": tokens[t.name]} for t in registry]
         warnings = [
             {"code": code, "tools": names, "message": message, "hint": _HINTS[code]}
