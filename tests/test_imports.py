@@ -1,3 +1,7 @@
+import ast
+import inspect
+from importlib import import_module
+
 import pytest
 
 import tercel
@@ -32,8 +36,11 @@ def test_an_agent_loads_no_heavy_library_before_it_is_used(loaded_by):
 
 def test_every_public_name_is_there():
     assert set(tercel.__all__) <= set(dir(tercel))
-    assert all(getattr(tercel, name) for name in tercel.__all__)
-    assert {name for names in tercel._HOMES.values() for name in names} == set(tercel.__all__)
+    nodes = ast.walk(ast.parse(inspect.getsource(tercel)))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    homes = {alias.name: node.module for node in imports for alias in node.names}
+    for name in tercel.__all__:  # It is the one that a type checker is shown.
+        assert getattr(tercel, name) is getattr(import_module(homes[name]), name)
 
 
 def test_subpackages_are_attributes(python):

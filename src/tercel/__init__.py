@@ -69,42 +69,19 @@ __all__ = [
     "tool",
 ]
 
-_HOMES = {
-    "_settings": ("Limits",),
-    "agent": ("Agent", "AgentEvent", "AgentResult", "CallFinished", "CallStarted", "RunFinished"),
-    "backends": (),
-    "client": (),
-    "connectors": (),
-    "daemon": (),
-    "errors": (
-        "BackendError",
-        "CallError",
-        "ErrorInfo",
-        "MissingAnnotationsError",
-        "MissingExtraError",
-        "ModelLoadError",
-        "NotFoundError",
-        "StorageError",
-        "TercelConfigError",
-        "TercelError",
-        "ToolDefinitionError",
-    ),
-    "evals": (),
-    "guards": ("Atom", "Engine", "Knowledge", "Orbital", "OrbitalContext", "Verdict", "orbital"),
-    "mcp": (),
-    "memory": (),
-    "messages": ("CallResult", "Message", "TextDelta", "ToolCall", "Usage"),
-    "models": (),
-    "routing": ("Decision", "Explanation", "Router"),
-    "testing": (),
-    "tools": ("Injected", "Tool", "tiny_tool", "tool"),
-    "workflow": (),
-}
+# A name is looked for from the lowest layer up, so that nothing above its own is imported.
+_LAYERS = ("errors", "messages", "_settings", "tools", "routing", "guards", "agent")
+_PARTS = "backends client connectors daemon evals mcp memory models testing workflow"
+_HOMES = {name: name for name in (*_LAYERS, *_PARTS.split())}
 
 if not TYPE_CHECKING:
-    __getattr__ = lazy_getattr(
-        __name__, {name: home for home, names in _HOMES.items() for name in (home, *names)}
-    )
+    _part = lazy_getattr(__name__, _HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            return _part(name)
+        home = next(layer for layer in map(_part, _LAYERS) if hasattr(layer, name))
+        return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

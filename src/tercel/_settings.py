@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import UnionType
@@ -73,14 +73,10 @@ def needs_extra(feature: str, extra: str) -> Iterator[None]:
 
 def env_count(name: str, minimum: int = 1) -> int | None:
     """Read a whole number from the environment; unset or blank gives `None`."""
-    text = os.environ.get(name, "").strip()
-    if not text:
-        return None
-    try:
-        value: int | str = int(text)
-    except ValueError:
-        value = text
-    return require_count(name, value, minimum)
+    value: int | str = os.environ.get(name, "").strip()
+    with suppress(ValueError):
+        value = int(value)
+    return None if value == "" else require_count(name, value, minimum)
 
 
 def cache_dir() -> Path:

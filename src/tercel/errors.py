@@ -8,20 +8,6 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-__all__ = [
-    "BackendError",
-    "CallError",
-    "ErrorInfo",
-    "MissingAnnotationsError",
-    "MissingExtraError",
-    "ModelLoadError",
-    "NotFoundError",
-    "StorageError",
-    "TercelConfigError",
-    "TercelError",
-    "ToolDefinitionError",
-]
-
 _MAX_DETAIL_CHARS = 200
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tercel import TercelConfigError, ToolCall
 from tercel.evals import load_bfcl
-from tercel.evals._bfcl_label import BfclLabel
+from tercel.evals._bfcl import BfclLabel
 
 FLOATS = {"type": "array", "items": {"type": "float"}}
 WORDS = {"type": "array", "items": {"type": "string"}}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -10,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tercel._files import write_whole
+from tercel._files import json_lines, write_whole
 from tercel._settings import require_count
 from tercel.backends import ModelLike
 from tercel.errors import CallError, TercelConfigError
@@ -40,7 +39,7 @@ def draft_cases(
     on_progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> int:
     """Write up to `count` requests for each tool, and half as many near misses; say how many."""
-    path, offered, rows = Path(out), list(Registry(tools)), dict[str, str]()
+    path, offered, rows = Path(out), list(Registry(tools)), dict[str, object]()
     require_count("count", count)
     if path.exists():
         raise TercelConfigError(f"{path} is there already.", hint="choose another name.")
@@ -51,9 +50,8 @@ def draft_cases(
             asked = f"{router.describe(tool)}\n\n{task.format(size)} Reply with a numbered list."
             for query in _ITEM.findall(router.decide([Message("user", asked)]).text)[:size]:
                 if (calls := _label(router, query, tool) if task is _WANTED else []) is not None:
-                    row = {"query": query, "calls": calls, "tags": [_TAG]}
-                    rows.setdefault(query, json.dumps(row, ensure_ascii=False) + "\n")
-        write_whole(path, "".join(rows.values()).encode(errors="backslashreplace"))
+                    rows.setdefault(query, {"query": query, "calls": calls, "tags": [_TAG]})
+        write_whole(path, json_lines(rows.values()))
     on_progress(len(offered), len(offered))
     return len(rows)
 

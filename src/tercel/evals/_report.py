@@ -11,7 +11,7 @@ from tercel.evals._compare import Calibration, Change, Changes, Comparison, comp
 from tercel.evals._run import Run, Summary
 from tercel.evals._statistics import Estimate, Share
 from tercel.messages import ToolCall
-from tercel.routing import write_calls
+from tercel.routing import format_call
 
 _NO_CALL = "no call"
 _INTERVAL = "95% interval"
@@ -162,7 +162,7 @@ def _advice(result: Calibration) -> Iterator[str]:
 
 
 def calls_text(calls: Iterable[Mapping[str, Any]]) -> str:
-    written = (write_calls([ToolCall(c["name"], c["arguments"])], "python")[1:-1] for c in calls)
+    written = (format_call(ToolCall(c["name"], c["arguments"])) for c in calls)
     return "\n".join(written) or _NO_CALL
 
 

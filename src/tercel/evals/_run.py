@@ -17,7 +17,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tercel._files import private, write_whole, writing
+from tercel._files import json_lines, private, write_whole, writing
 from tercel.errors import TercelConfigError
 from tercel.evals import _statistics as statistics
 from tercel.evals._case import Verdict
@@ -206,7 +206,7 @@ class Run:
         """Write the run file, whole or not at all."""
         header = {"format": _FORMAT, "version": _VERSION, "model": self.model}
         header |= {"settings": self.settings, "cases": max(self.cases, len(self.outcomes))}
-        write_whole(Path(path), _lines([header, *map(asdict, self.outcomes)]))
+        write_whole(Path(path), json_lines([header, *map(asdict, self.outcomes)]))
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
@@ -237,8 +237,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
             if line.strip():
                 outcomes.append(reader.validate_python(json.loads(line)))
         except (ValueError, RecursionError) as error:
-            is_torn = number > len(lines) and not isinstance(error, ValidationError)
-            if not is_torn:
+            if number <= len(lines) or isinstance(error, ValidationError):  # Not just torn.
                 raise TercelConfigError(
                     f"{path}, line {number}: this is not an outcome.",
                     hint="delete the line, and resume the run.",
@@ -262,7 +261,7 @@ def holds_run(path: Path) -> bool:
 
 def append(path: Path, outcome: Outcome) -> None:
     with writing(path), open(path, "ab", opener=private) as file:
-        file.write(_lines([asdict(outcome)]))
+        file.write(json_lines([asdict(outcome)]))
 
 
 def _as_header(line: bytes) -> dict[str, Any] | None:
@@ -270,9 +269,3 @@ def _as_header(line: bytes) -> dict[str, Any] | None:
         if isinstance(header := json.loads(line), dict) and header.get("format") == _FORMAT:
             return header
     return None
-
-
-def _lines(records: Iterable[object]) -> bytes:
-    text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-    # A lone surrogate becomes the same escape that JSON has for it.
-    return text.encode(errors="backslashreplace")

@@ -5,11 +5,11 @@ The scope may have moved on since the export. Forgetting wins, on either side.
 
 from __future__ import annotations
 
-import graphlib
 import json
 import os
 import reprlib
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -19,9 +19,8 @@ from typing import Any, TypeVar
 from tercel._settings import is_number, require_type
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
-from tercel.memory._checks import ACYCLIC_TYPES, edge_type, new_id, new_node, optional_text
-from tercel.memory._editing import CycleError, UnknownIdError, add_nodes
-from tercel.memory._graph import Edge, Imported, as_edges, as_node
+from tercel.memory import _graph as graph
+from tercel.memory._graph import Edge, Imported, UnknownIdError, new_id
 from tercel.storage import SUPERSEDES, EdgeRow, NewNode, NodeRow, Scope
 from tercel.wire.hawk import is_valid_id
 
@@ -48,7 +47,7 @@ def write_export(scope: Scope) -> dict[str, Any]:
     nodes = [
         {"id": row.id, "type": row.type, **row.data}
         | ({"project": row.project} if row.project else {})
-        | {"created_at": as_node(row, scope.name).created_at.isoformat()}
+        | {"created_at": graph.as_node(row, scope.name).created_at.isoformat()}
         for row in rows
         if row.is_live
     ]
@@ -57,7 +56,7 @@ def write_export(scope: Scope) -> dict[str, Any]:
         "version": _VERSION,
         "scope": scope.name,
         "nodes": nodes,
-        "edges": list(map(asdict, as_edges(scope.edges.all(), ids))),
+        "edges": list(map(asdict, graph.as_edges(scope.edges.all(), ids))),
         "forgotten": [row.id for row in rows if not row.is_live],
     }
 
@@ -79,16 +78,13 @@ def read_export(source: Source) -> Export:
         )
     _fields("the export", data, ("format", "version", "nodes"), ("scope", "edges", "forgotten"))
     export = Export(
-        optional_text("the export's scope", data.get("scope")),
+        graph.optional_text("the export's scope", data.get("scope")),
         _each(data, "nodes", _node),
         _each(data, "edges", _edge),
         _each(data, "forgotten", _id),
     )
-    seen = set()
-    for node in export.nodes:
-        if node.id in seen:
-            raise TercelConfigError(f"the export has two nodes with the id {node.id}.")
-        seen.add(node.id)
+    if twice := [name for name, n in Counter(node.id for node in export.nodes).items() if n > 1]:
+        raise TercelConfigError(f"the export has two nodes with the id {twice[0]}.")
     return export
 
 
@@ -145,14 +141,14 @@ def _fields(name: str, data: Any, required: Collection[str], optional: Collectio
 
 def _node(data: Any) -> NewNode:
     _fields("the node", data, ("id", "content"), (*_DETAILS, "created_at"))
-    details = {name: data[name] for name in _DETAILS if data.get(name) is not None}
-    return new_node(_id(data["id"]), _moment(data.get("created_at")), data["content"], **details)
+    given = {name: value for name, value in data.items() if value is not None}
+    return graph.new_node(_id(data["id"]), _moment(data.get("created_at")), given)
 
 
 def _edge(data: Any) -> Edge:
     _fields("the edge", data, ("from_id", "to_id", "type"), ("id",))
     own = new_id("edge") if data.get("id") is None else _id(data["id"])
-    return Edge(own, _id(data["from_id"]), _id(data["to_id"]), edge_type(data["type"]))
+    return Edge(own, _id(data["from_id"]), _id(data["to_id"]), graph.edge_type(data["type"]))
 
 
 def _id(value: Any) -> str:
@@ -185,7 +181,7 @@ def merge(scope: Scope, export: Export) -> tuple[Imported, dict[int, str], list[
     stored = scope.nodes.named(gone.union(node.id for node in export.nodes))
     new = [n for n in export.nodes if n.id not in gone and _is_new(n, stored.get(n.id))]
     markers = [NewNode(one, time.time()) for one in sorted(gone - stored.keys())]
-    texts = add_nodes(scope, [*new, *markers])
+    texts = graph.add_nodes(scope, [*new, *markers])
     dropped = [row for row in stored.values() if row.is_live and row.id in gone]
     scope.forget([row.key for row in dropped], erase=False)
     edges = _add_edges(scope, export.edges) if export.edges else 0
@@ -206,40 +202,18 @@ def _is_new(node: NewNode, row: NodeRow | None) -> bool:
 
 
 def _add_edges(scope: Scope, edges: Sequence[Edge]) -> int:
-    ends = scope.nodes.named({end for edge in edges for end in (edge.from_id, edge.to_id)})
-    stored = scope.edges.all()
+    named = {end for edge in edges for end in (edge.from_id, edge.to_id)}
+    ends, stored = scope.nodes.named(named), scope.edges.all()
+    if absent := min(named - ends.keys(), default=None):
+        raise UnknownIdError(f"an edge names the node {absent}, which the export does not have.")
     taken, links = {row.id for row in stored}, {row[1:] for row in stored}
     new = []
     for edge in edges:
-        source, target = (_end(ends, one) for one in (edge.from_id, edge.to_id))
-        if source is target:
-            raise CycleError(f"the export links the node {source.id} to itself.")
+        source, target = ends[edge.from_id], ends[edge.to_id]
         link = (source.key, target.key, edge.type)
         if link not in links and (edge.type == SUPERSEDES or (source.is_live and target.is_live)):
             new.append(EdgeRow(new_id("edge") if edge.id in taken else edge.id, *link))
             taken.add(new[-1].id)
             links.add(link)
-    for kind in {row.type for row in new}.intersection(ACYCLIC_TYPES):
-        _refuse_cycle([row for row in (*stored, *new) if row.type == kind], ends)
-    scope.edges.add(new)
+    graph.add_edges(scope, new, {row.key: row.id for row in ends.values()})
     return len(new)
-
-
-def _end(ends: Mapping[str, NodeRow], node_id: str) -> NodeRow:
-    if node_id not in ends:
-        raise UnknownIdError(f"an edge names the node {node_id}, which the export does not have.")
-    return ends[node_id]
-
-
-def _refuse_cycle(edges: Sequence[EdgeRow], ends: Mapping[str, NodeRow]) -> None:
-    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
-    for edge in edges:
-        sorter.add(edge.source, edge.target)
-    try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        keys = set(error.args[1])
-        named = min(row.id for row in ends.values() if row.key in keys)
-        raise CycleError(
-            f'the export\'s "{edges[0].type}" edges would form a cycle through the node {named}.'
-        ) from None

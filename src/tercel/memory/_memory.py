@@ -10,25 +10,15 @@ from typing import Any, Self
 
 from tercel._settings import require_type
 from tercel.errors import TercelConfigError
-from tercel.memory import _checks as checks
-from tercel.memory._editing import add_edge, add_nodes, find_node, remove_edge
+from tercel.memory import _graph as rules
 from tercel.memory._export import Source, merge, read_export, write_export
-from tercel.memory._graph import Edge, Graph, Imported, Node, Traces, as_graph, as_node
+from tercel.memory._graph import Edge, Graph, Imported, Node, Traces, as_graph, as_node, find_node
 from tercel.memory._recall import Search, recall, surroundings
 from tercel.memory._tools import memory_tools
 from tercel.memory._traces import Fact, find_turns, has_any
 from tercel.memory._vectors import VectorSearch
 from tercel.models import Encoder, default_encoder
-from tercel.storage import (
-    SUPERSEDES,
-    Database,
-    DatabaseLike,
-    MemoryStore,
-    NodeRow,
-    Scope,
-    Sessions,
-    Trace,
-)
+from tercel.storage import SUPERSEDES, Database, DatabaseLike, MemoryStore, NodeRow, Scope, Sessions
 from tercel.tools import Tool
 
 _MAX_QUERY_CHARS = 2000
@@ -52,11 +42,11 @@ class Memory:
         self,
         database: DatabaseLike | Database = None,
         *,
-        scope: str = checks.DEFAULT_SCOPE,
+        scope: str = rules.DEFAULT_SCOPE,
         encoder: Encoder | None = None,
     ) -> None:
         require_type("encoder", encoder, Encoder | None, "an Encoder")
-        self.scope = checks.scope_name(scope)
+        self.scope = rules.scope_name(scope)
         self._database = database if isinstance(database, Database) else Database(database)
         self._is_borrowed = self._database is database
         self._store = MemoryStore(self._database)
@@ -69,7 +59,7 @@ class Memory:
     def remember(
         self,
         content: str,
-        type: str = checks.DEFAULT_TYPE,
+        type: str = rules.DEFAULT_TYPE,
         *,
         summary: str | None = None,
         tags: str | Iterable[str] | None = None,
@@ -86,23 +76,15 @@ class Memory:
             tags: a list, or one text with commas.
             supersedes: the id of the node that this one replaces.
         """
-        new = checks.new_node(
-            checks.new_id("node"),
-            time.time(),
-            content,
-            type=type,
-            summary=summary,
-            tags=tags,
-            project=project,
-            session=session,
-            agent=agent,
-        )
+        said = {"content": content, "type": type, "summary": summary, "tags": tags}
+        origin = {"project": project, "session": session, "agent": agent}
+        new = rules.new_node(rules.new_id("node"), time.time(), {**said, **origin})
         with self._store.write(self._named(scope)) as held:
             twin = held.nodes.twin_of(new)
-            texts = {} if twin else add_nodes(held, [new])
+            texts = {} if twin else rules.add_nodes(held, [new])
             row = twin or find_node(held, new.id)
             if supersedes not in (None, row.id):
-                add_edge(held, row, find_node(held, supersedes), SUPERSEDES)
+                rules.add_edge(held, row, find_node(held, supersedes), SUPERSEDES)
         self._vectors.add(held.name, texts)
         return as_node(row, held.name)
 
@@ -137,14 +119,14 @@ class Memory:
         self, from_id: str, to_id: str, type: str = "relates_to", *, scope: str | None = None
     ) -> Edge:
         """Add an edge, or return the one that is there. Raises `CycleError` or `NotFoundError`."""
-        kind = checks.edge_type(type)
+        kind = rules.edge_type(type)
         with self._store.write(self._named(scope)) as held:
-            return add_edge(held, find_node(held, from_id), find_node(held, to_id), kind)
+            return rules.add_edge(held, find_node(held, from_id), find_node(held, to_id), kind)
 
     def unlink(self, id: str, *, scope: str | None = None) -> None:
         """Remove the edge with this id."""
         with self._store.write(self._named(scope)) as held:
-            remove_edge(held, id)
+            rules.remove_edge(held, id)
 
     def subgraph(
         self, id: str, depth: int = 2, *, limit: int = 200, scope: str | None = None
@@ -164,7 +146,7 @@ class Memory:
         scope: str | None = None,
     ) -> Graph:
         """The latest nodes, superseded or not, after the first `offset`."""
-        span = checks.bounded("offset", offset, 0, _MAX_OFFSET), _limit(limit) + 1
+        span = rules.bounded("offset", offset, 0, _MAX_OFFSET), _limit(limit) + 1
         with self._store.read(self._named(scope)) as held:
             return as_graph(held, held.nodes.latest(*span, *_only(type, project)), limit)
 
@@ -187,7 +169,7 @@ class Memory:
 
     def forget_all(self, *, scope: str, erase: bool = False, turns: bool = False) -> None:
         """Forget every node of one scope, which has to be named."""
-        with self._store.read(checks.scope_name(scope)) as held:
+        with self._store.read(rules.scope_name(scope)) as held:
             rows = held.nodes.all()
         self._forget(held.name, rows, rows, erase, turns)
 
@@ -196,7 +178,7 @@ class Memory:
         with self._store.read(self._named(scope)) as held:
             row, versions = (None, []) if id is None else _with_versions(held, id)
             rows = held.nodes.all() if row is None else [row, *versions]
-        found: set[Trace] = set()
+        found = set()
         for sessions in self._sessions:
             told = {turn[:2] for turn in find_turns(sessions, held.name, _facts(rows))}
             told |= sessions.withheld(held.name, {row.id for row in rows})
@@ -256,7 +238,7 @@ class Memory:
         self.close()
 
     def _named(self, scope: str | None) -> str:
-        return self.scope if scope is None else checks.scope_name(scope)
+        return self.scope if scope is None else rules.scope_name(scope)
 
     def _forget(
         self, scope: str, told: list[NodeRow], gone: list[NodeRow], erase: bool, turns: bool
@@ -299,13 +281,13 @@ def _facts(rows: Iterable[NodeRow]) -> dict[str, Fact]:
 
 
 def _limit(value: int) -> int:
-    return checks.bounded("limit", value, 1, checks.MAX_NODES)
+    return rules.bounded("limit", value, 1, rules.MAX_NODES)
 
 
 def _depth(value: int) -> int:
-    return checks.bounded("depth", value, 0, checks.MAX_DEPTH)
+    return rules.bounded("depth", value, 0, rules.MAX_DEPTH)
 
 
 def _only(kind: str | None, project: str | None) -> tuple[str | None, str | None]:
     is_any = kind in (None, "")
-    return None if is_any else checks.node_type(kind), checks.optional_text("the project", project)
+    return None if is_any else rules.node_type(kind), rules.optional_text("the project", project)

@@ -10,8 +10,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from tercel.memory._checks import EDGE_TYPES, scope_name
-from tercel.memory._graph import Graph, Node
+from tercel.memory._graph import EDGE_TYPES, Graph, Node, scope_name
 from tercel.storage import key_terms, terms
 from tercel.tools import Injected, Tool
 
