@@ -8,9 +8,10 @@ from tercel.agent._agent import NativeConnector as NativeConnector
 from tercel.agent._agent import as_agent as as_agent
 from tercel.agent._agent import open_run as open_run
 from tercel.agent._loop import Run as Run
+from tercel.agent._loop import Steering as Steering
 from tercel.agent._loop import Steps as Steps
+from tercel.agent._loop import Window as Window
 from tercel.agent._paused import INTERRUPTED as INTERRUPTED
-from tercel.agent._paused import Approved as Approved
 from tercel.agent._paused import Progress as Progress
 from tercel.agent._paused import answers_for as answers_for
 from tercel.agent._paused import read_paused as read_paused
@@ -21,7 +22,5 @@ from tercel.agent._results import after_calls as after_calls
 from tercel.agent._results import is_vetoed as is_vetoed
 from tercel.agent._results import read_error as read_error
 from tercel.agent._results import write_result as write_result
-from tercel.agent._steering import Steering as Steering
-from tercel.agent._steering import Window as Window
 
 __all__ = ["Agent", "AgentEvent", "AgentResult", "CallFinished", "CallStarted", "RunFinished"]

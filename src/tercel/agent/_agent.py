@@ -3,15 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import (
-    AsyncGenerator,
-    Callable,
-    Collection,
-    Generator,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from functools import partial
@@ -194,12 +186,34 @@ class Agent:
             paused: that result's `paused`.
             approved: the answer for all pending calls, or the ids of those that may run.
         """
-        return self._resuming(paused, approved, context)()
+        from tercel.storage import Journal
+
+        progress, saved = read_paused(paused, self.tools)
+        answers, values = answers_for(paused, approved), read_context(self.tools, context)
+        key = str(saved["turn_id"])
+        with Journal(self._journal) as journal:
+            if later := journal.read(key, "", progress.revision):
+                checkpoint, answers = later[1], {}
+                progress, saved = read_paused(checkpoint, self.tools, progress.history)
+                if ending := checkpoint.get("ending"):
+                    return AgentResult(
+                        *ending,
+                        calls=progress.calls,
+                        confidence=progress.confidence,
+                        messages=progress.messages,
+                    )
+            run = open_run(self, progress, values, saved)
+            run.record = lambda state: journal.write(key, "", state["revision"], state)
+            result = drain(run.resume(answers))
+            if progress.revision and not (result.paused or result.error):
+                with suppress(StorageError):  # It only spares a later caller the model's last pass.
+                    run.save(ending=[result.status, result.text])
+            return result
 
     async def aresume(
         self, paused: Mapping[str, Any], *, approved: Approved, context: Context = None
     ) -> AgentResult:
-        return await acall(self._resuming(paused, approved, context))
+        return await acall(partial(self.resume, paused, approved=approved, context=context))
 
     def _start(
         self,
@@ -227,45 +241,6 @@ class Agent:
             return (yield from run.begin(request))
 
         return steps()
-
-    def _resuming(
-        self, paused: Mapping[str, Any], approved: Approved, context: Context
-    ) -> Callable[[], AgentResult]:
-        progress, saved = read_paused(paused, self.tools)
-        answers, values = answers_for(paused, approved), read_context(self.tools, context)
-        return partial(self._resume, progress, saved, answers, values)
-
-    def _resume(
-        self,
-        progress: Progress,
-        saved: Mapping[str, Any],
-        answers: Mapping[str, bool],
-        context: Mapping[str, Any],
-    ) -> AgentResult:
-        from tercel.storage import Journal
-
-        key = str(saved["turn_id"])
-        with Journal(self._journal) as journal:
-            if later := journal.read(key, "", progress.revision):
-                checkpoint, answers = later[1], {}
-                progress, saved = read_paused(checkpoint, self.tools, progress.history)
-                if ending := checkpoint.get("ending"):
-                    return AgentResult(
-                        *ending,
-                        calls=progress.calls,
-                        confidence=progress.confidence,
-                        messages=progress.messages,
-                    )
-            run = open_run(self, progress, context, saved)
-            run.record = lambda state: journal.write(key, "", state["revision"], state)
-            result = drain(run.resume(answers))
-            if progress.revision and not (result.paused or result.error):
-                with suppress(StorageError):  # It only spares a later caller the model's last pass.
-                    ending = [result.status, result.text]
-                    journal.write(
-                        key, "", progress.revision + 1, run.checkpoint() | {"ending": ending}
-                    )
-            return result
 
 
 def open_run(

@@ -19,6 +19,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from tercel._effects import effects_of
@@ -32,7 +33,6 @@ from tercel.agent._results import (
     RunFinished,
     after_calls,
 )
-from tercel.agent._steering import Steering, Window, is_too_long
 from tercel.backends import ReplayBackend
 from tercel.errors import DECLINED, CallError, ErrorInfo, TercelConfigError, TercelError
 from tercel.guards import BlockingTurn, CallDecision, OutputGate, ResultDecision, render_guidance
@@ -43,13 +43,14 @@ from tercel.routing import (
     Decision,
     ModelReplied,
     Router,
+    Shape,
     check_size,
     check_window,
     excerpt,
     request_start,
     tell,
 )
-from tercel.tools import UNKNOWN_EFFECT, held_back, render_result, without_repeats
+from tercel.tools import UNKNOWN_EFFECT, Registry, held_back, render_result, without_repeats
 
 if TYPE_CHECKING:
     from tercel.memory import Memory, Reminder
@@ -60,6 +61,59 @@ Record = Callable[[dict[str, Any]], None]
 _REFUSALS = ("blocked", "guided_refusal", "fallback_refusal")
 _TOLD_CHARS = 200
 _NOT_REACHED = ErrorInfo("E_NOT_RUN", "the turn was stopped before this call was made.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steering:
+    """The defaults are those of `Agent.run`.
+
+    Attributes:
+        instructions: join the agent's own.
+        choice: `none` holds for the whole turn, and `required` until it has made a call.
+        required: the tools among which a required call is chosen, if not all.
+        parallel: a step may have several calls.
+        chain: results will reach the model, however few steps are left.
+        dry: end at the first calls, unchecked and unrun; they are left in `Progress.handed`.
+        answer: false ends with no words where no tool fits. Questions and refusals keep theirs.
+        shape: the answer is JSON of this shape, unless it is a refusal. Tools still come first.
+        max_tokens: for each reply of the model, if below the backend's own cap.
+    """
+
+    instructions: str | None = None
+    choice: Choice = "auto"
+    required: Registry | None = None
+    parallel: bool = True
+    chain: bool = False
+    dry: bool = False
+    answer: bool = True
+    shape: Shape[Any] | None = None
+    max_tokens: int | None = None
+
+
+@dataclass
+class Window:
+    """What the router is shown: the instructions, and the messages from `start` on."""
+
+    start: int = 0
+
+    def shown(self, messages: Sequence[Message]) -> list[Message]:
+        instructions = (one for one in messages[: self.start] if one.role == "system")
+        return [*instructions, *messages[self.start :]]
+
+    def shrink(self, messages: Sequence[Message]) -> bool:
+        """Leave out the older half of the earlier turns, and say whether there were any.
+
+        Dropping one turn at a time would change the start of every prompt, and so defeat the
+        engine's cache of it.
+        """
+        shown = messages[self.start :]
+        turns = [index for index, one in enumerate(shown) if index and one.role == "user"]
+        if not turns:
+            return False
+        sizes = (len(m.content) + sum(len(str(c.arguments)) for c in m.calls) for m in shown)
+        before = [0, *accumulate(sizes)]
+        self.start += next(index for index in turns if 2 * before[index] >= before[turns[-1]])
+        return True
 
 
 @dataclass
@@ -87,7 +141,6 @@ class Run:
     _passes: list[ModelReplied] = field(default_factory=list)
     _decisions: list[Decision] = field(default_factory=list)
     _gate: OutputGate | None = None
-    _failure: BaseException | None = None
 
     def begin(self, request: str, replay: Callable[[], object] | None = None) -> Steps:
         """Once `request` has passed, `replay` may add the steps that a client has taken for it."""
@@ -114,6 +167,13 @@ class Run:
                 progress.messages.insert(index, Message("assistant", calls=started))
         return write_paused(progress, self.turn.state, progress.questions.values(), history=False)
 
+    def save(self, **more: Any) -> None:
+        """Record a checkpoint, if the run is stored."""
+        if self.record:
+            revision = self.progress.revision + 1
+            self.record(self.checkpoint() | {"revision": revision, **more})
+            self.progress.revision = revision
+
     @property
     def usage(self) -> Usage:
         return sum((one.usage for one in self._passes), Usage())
@@ -131,13 +191,21 @@ class Run:
         return Reminder.of(self.memory, self.turn.engine.tools, self.context)
 
     @property
+    def _is_judged(self) -> bool:
+        """A script has no reply to spare, and its results stand as they are.
+
+        A recording of a model is told from that of a script by its confidence.
+        """
+        return not self.router.backend.capabilities.scripted or self.progress.confidence is not None
+
+    @property
     def _request(self) -> str:
         """With what led to it, if it is the reply to a question."""
         messages = self.progress.messages
         return "\n".join(m.content for m in messages[request_start(messages) :] if m.role == "user")
 
     def _events(self, steps: Steps) -> Steps:
-        started = time.perf_counter()
+        started, failure = time.perf_counter(), None
         try:
             result = yield from steps
         except BaseException as error:
@@ -145,13 +213,13 @@ class Run:
             if isinstance(error, TercelConfigError) or not isinstance(error, TercelError):
                 self.turn.abort(error)
                 raise
-            self._failure = error
+            failure = error
             told = "\n".join(self._effects_told(len(self.progress.calls)))
             # Text that output orbitals would have to check is left to `calls`.
             told = "" if self.turn.engine.enforces("output") else told
             result = AgentResult("error", told, error=self._unquoted(error).info)
-        if result.error:
-            report = self.turn.abort(self._failure or _as_exception(result.error))
+        if info := result.error:
+            report = self.turn.abort(failure or CallError(info.code, info.message, hint=info.hint))
         elif result.status == "approval":
             report = self.turn.finish(ending="paused")
         else:  # A dry run, or one that spares the answer, has neither a reply nor calls.
@@ -235,16 +303,15 @@ class Run:
             if steering.dry:
                 progress.handed = calls
                 return AgentResult("tool")
-            progress.proposed = calls
+            progress.proposed, progress.postponed = calls, list(decision.pending)
             progress.doubt_again(tools)
 
     def _out_of_steps(self, result: AgentResult) -> AgentResult:
         """`result`, which then tells of earlier steps' side effects, and of what is left to do."""
         progress, tools = self.progress, self.turn.engine.tools
-        left = self._decisions[-1].pending if self._decisions else ()
-        undone = list(map(tell, left))
-        # A script or a recording has no reply to spare, and its results stand as they are.
-        if self.max_steps > 1 and self._decisions and self._decisions[-1].explanation:
+        undone = list(map(tell, progress.postponed))
+        is_replayed = isinstance(self.router.backend, ReplayBackend)
+        if self.max_steps > 1 and (self._is_judged or is_replayed):
             with suppress(TercelError):
                 ahead = drain(self._route("auto", chain=True, answer=False, is_shown=False))
                 calls = (*ahead.calls, *ahead.pending)
@@ -258,8 +325,8 @@ class Run:
         return replace(result, text="\n".join(filter(None, lines)))
 
     def _effects_told(self, end: int) -> list[str]:
-        is_judged = any(one.explanation for one in self._decisions)
-        effects = (one for one in self.progress.calls[:end] if is_judged and self._writes(one))
+        changing = {tool.name for tool in self.turn.engine.tools if tool.side_effects}
+        effects = (c for c in self.progress.calls[:end] if self._is_judged and c.name in changing)
         return [f"{tell(one)}: {render_result(one, _TOLD_CHARS)}" for one in effects]
 
     def _decide(
@@ -271,7 +338,9 @@ class Run:
                 decision = yield from self._route(choice, chain, answer)
             except TercelError as error:
                 is_cut = error.code == "E_TRUNCATED" and self._ran_out_of_window()
-                if not ((is_cut or is_too_long(error)) and self._shrink()):
+                is_large = error.code == "E_LIMIT" and not isinstance(error, CallError)
+                is_too_long = is_cut or is_large or error.code == "E_CONTEXT_OVERFLOW"
+                if not (is_too_long and self._shrink()):
                     raise
             else:
                 if not (decision.truncated and self._ran_out_of_window() and self._shrink()):
@@ -296,14 +365,11 @@ class Run:
         gate = self._gate = self._gate or engine.open_gate(state, history=progress.messages)
         gate.restart()
         shape, cap = None if state.is_refusing else self.steering.shape, self.steering.max_tokens
+        is_streamed = self.is_watched and is_shown and not shape
 
         def note(event: TextDelta | ModelReplied) -> TextDelta | None:
             if isinstance(event, TextDelta):
-                text = (
-                    self.turn.feed(gate, event.text)
-                    if self.is_watched and is_shown and not shape
-                    else ""
-                )
+                text = self.turn.feed(gate, event.text) if is_streamed else ""
                 return TextDelta(text) if text else None
             self._passes.append(event)
             return None
@@ -423,21 +489,19 @@ class Run:
         is_effect = self._is_calling and self._writes(call)
         if is_effect:
             try:
-                self._save()
+                self.save()
             except BaseException:
                 self._is_calling = False
                 raise
         context, backend = self.context, self.router.backend
-        if self._reminder and not (
-            backend.capabilities.scripted or isinstance(backend, ReplayBackend)
-        ):
+        if self._reminder and not backend.capabilities.scripted:
             context = {**context, **self._reminder.context_for(self._request, backend)}
         with effects_of((self.router, progress.conversation)):
             outcome = self.turn.perform(decision, progress.messages, context)
         self._keep(outcome, is_skipped=not self._is_calling)
         self._pass_call()
         if is_effect:
-            self._save()
+            self.save()
         yield CallFinished(outcome.result)
 
     def _reason_to_skip(self, call: ToolCall) -> ErrorInfo | None:
@@ -464,12 +528,6 @@ class Run:
         self._texts[call.id] = outcome.text
         seen = excerpt(outcome.text, self.router.limits.max_result_chars, self._request)
         progress.add(call, seen, untrusted=self.turn.engine.tools.get(call.name).untrusted)
-
-    def _save(self) -> None:
-        if self.record:
-            revision = self.progress.revision + 1
-            self.record(self.checkpoint() | {"revision": revision})
-            self.progress.revision = revision
 
     def _doubt_call(self, progress: Progress) -> None:
         """Say in `progress` that the call under way may have run."""
@@ -507,10 +565,8 @@ class Run:
 
     def _replies(self, text: str) -> list[str]:
         """Under output orbitals, a raw reply is shown only if it is just the text that passed."""
-        engine, replies = (
-            self.turn.engine,
-            [one.text for one in self._passes if one.text is not None],
-        )
+        engine = self.turn.engine
+        replies = [one.text for one in self._passes if one.text is not None]
         if not engine.enforces("output"):
             return replies
         return [one if one.strip() == text else engine.atom.blocked_placeholder for one in replies]
@@ -533,12 +589,5 @@ def _withheld(result: AgentResult) -> AgentResult:
             for call in result.paused["pending"]
         ]
         return replace(result, text="\n".join(asked))
-    return (
-        replace(result, status="blocked")
-        if result.status == "tool" and not result.paused
-        else result
-    )
-
-
-def _as_exception(error: ErrorInfo) -> TercelError:
-    return CallError(error.code, error.message, hint=error.hint)
+    ends_on_calls = result.status == "tool" and not result.paused
+    return replace(result, status="blocked") if ends_on_calls else result

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from typing import Any, ClassVar
 
-from tercel.agent._results import read_result, write_result
 from tercel.errors import ErrorInfo, TercelConfigError
 from tercel.guards import TurnState, read_call, read_saved, write_call
 from tercel.messages import CallResult, Message, ToolCall, as_messages
@@ -62,11 +62,14 @@ class Progress:
         made: the calls that were taken, as proposed and as run, for noticing a repeat.
         errors: the code of each of those that failed, by id, whatever result orbitals made of it.
         proposed: the calls of the current step, as the model made them, that are yet to be taken.
+        postponed: those that the model left for a later step.
         doubts: the questions that a call with an unknown effect raises, by id. No guard and no
             `approve` function answers them.
         handed: the calls that the client is to run.
         handed_annotations: what the call orbitals said of those, for the result orbitals.
     """
+
+    __pydantic_config__: ClassVar[Any] = {"hide_input_in_errors": True}
 
     messages: list[Message]
     conversation: str | None = None
@@ -77,6 +80,7 @@ class Progress:
     made: list[ToolCall] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)
     proposed: list[ToolCall] = field(default_factory=list)
+    postponed: list[ToolCall] = field(default_factory=list)
     doubts: dict[str, Question] = field(default_factory=dict)
     confidence: float | None = None
     handed: list[ToolCall] = field(default_factory=list)
@@ -172,20 +176,10 @@ def write_paused(
     messages = progress.messages[0 if history else len(progress.history) :]
     return {
         "version": _FORMAT_VERSION,
-        "pending": [one.to_dict() for one in asked],
+        **jsonable(replace(progress, messages=[], doubts={})),
         "messages": [message.to_dict() for message in messages],
-        "conversation": progress.conversation,
-        "revision": progress.revision,
-        "step": progress.step,
-        "step_start": progress.step_start,
-        "calls": [write_result(call) for call in progress.calls],
-        "made": [write_call(call) for call in progress.made],
-        "errors": dict(progress.errors),
-        "proposed": [write_call(call) for call in progress.proposed],
         "doubts": [one.to_dict() | {"approved": one.approved} for one in progress.doubts.values()],
-        "confidence": progress.confidence,
-        "handed": [write_call(call) for call in progress.handed],
-        "handed_annotations": jsonable(progress.handed_annotations),
+        "pending": [one.to_dict() for one in asked],
         "turn": turn.save(),
     }
 
@@ -216,34 +210,22 @@ def read_paused(
 def _from_version_1(paused: Mapping[str, Any]) -> dict[str, Any]:
     calls = paused["calls"]
     errors = {call["id"]: call["error"]["code"] for call in calls if call["error"]}
-    added: dict[str, Any] = {
-        "conversation": None,
-        "revision": 0,
-        "step_start": len(calls),
-        "doubts": [],
-    }
-    return {**paused, **added, "errors": errors}
+    added = {"conversation": None, "revision": 0, "step_start": len(calls), "errors": errors}
+    return {**paused, **added, "doubts": []}
+
+
+@cache
+def _reader() -> Callable[[object], Progress]:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Progress).validate_python
 
 
 def _read(paused: Mapping[str, Any], tools: Registry) -> tuple[Progress, Mapping[str, Any]]:
-    progress = Progress(
-        as_messages(paused["messages"]),
-        conversation=paused["conversation"] and str(paused["conversation"]),
-        revision=int(paused["revision"]),
-        step=int(paused["step"]),
-        step_start=int(paused["step_start"]),
-        calls=[read_result(call) for call in paused["calls"]],
-        made=[read_call(call) for call in paused["made"] if call["name"] in tools],
-        errors=dict(paused["errors"]),
-        proposed=[read_call(call) for call in paused["proposed"]],
-        doubts={
-            one["id"]: Question(read_call(one), one["reason"], one["approved"])
-            for one in paused["doubts"]
-        },
-        confidence=None if paused["confidence"] is None else float(paused["confidence"]),
-        handed=[read_call(call) for call in paused["handed"]],
-        handed_annotations=dict(paused["handed_annotations"]),
-    )
+    stored = {one.name: {"postponed": [], **paused}[one.name] for one in fields(Progress)}
+    doubts = {one["id"]: {**one, "call": one} for one in paused["doubts"]}
+    progress = _reader()(stored | {"messages": as_messages(paused["messages"]), "doubts": doubts})
+    progress.made = [call for call in progress.made if call.name in tools]
     turn = dict(paused["turn"])
     asked = [*map(read_call, turn["asked"]), *map(read_call, paused["doubts"])]
     waiting = {call.id for call in progress.proposed}

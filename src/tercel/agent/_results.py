@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Literal
 
 from tercel.errors import ErrorInfo
-from tercel.guards import TurnReport, read_call, write_call
+from tercel.guards import TurnReport, write_call
 from tercel.messages import CallResult, Message, TextDelta, ToolCall, Usage
 from tercel.routing import Decision, Explanation
 from tercel.tools import jsonable
@@ -90,18 +90,6 @@ def write_result(call: CallResult) -> dict[str, Any]:
     error = call.error and asdict(call.error)
     outcome = {"result": jsonable(call.result), "error": error, "latency_ms": call.latency_ms}
     return write_call(call) | outcome
-
-
-def read_result(data: Mapping[str, Any]) -> CallResult:
-    call, error = read_call(data), read_error(data["error"])
-    return CallResult(
-        call.name,
-        call.arguments,
-        call.id,
-        result=data["result"],
-        error=error,
-        latency_ms=data["latency_ms"],
-    )
 
 
 def read_error(data: Mapping[str, Any] | None) -> ErrorInfo | None:
