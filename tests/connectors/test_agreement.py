@@ -106,14 +106,15 @@ def test_making_models_and_agents_changes_no_setting_of_the_process(connector, m
 
 
 def test_only_a_connectors_internals_use_what_is_private_to_another():
-    found = []
-    for path in Path(connectors.__file__).parent.glob("*/_[amt]*.py"):
+    found, folder = [], Path(connectors.__file__).parent
+    shared = (folder / "_inputs.py").read_text(encoding="utf-8")
+    for path in folder.glob("*/_[am]*.py"):
         tree = ast.parse(text := path.read_text(encoding="utf-8"))
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and not node.module.startswith("tercel"):
                 names = [f"{node.module}.{alias.name}" for alias in node.names]
                 found += [(path.name, name) for name in names if re.search(r"\._[a-z]", name, re.I)]
             elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                is_ours = re.search(rf"def {node.attr}\(|\b{node.attr}(:|,.* =| =) ", text)
+                is_ours = re.search(rf"def {node.attr}\(|\b{node.attr}(:|,.* =| =) ", text + shared)
                 found += [] if is_ours else [(path.name, node.attr)]
     assert found == []

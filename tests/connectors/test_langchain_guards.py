@@ -8,14 +8,15 @@ from typing import Annotated
 
 import pytest
 from langchain.agents import middleware as mw
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain.agents.middleware.types import ExtendedModelResponse
+from langchain_core.callbacks import BaseCallbackHandler, dispatch_custom_event
 from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.tools import InjectedToolCallId
 from langchain_core.tools import tool as native
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Overwrite, interrupt
 from pydantic import BaseModel, ValidationError
 
 from tercel.connectors import LangChainConnector
@@ -477,7 +478,106 @@ class TestTools:
         assert (port.send_sync("Weather?"), port.actions) == ("gales", ["answered"])
 
 
+def edit_in_place(state):
+    state["messages"][-1].content = "Also contraband."
+
+
+def reason_aloud(state):
+    thought = {"type": "reasoning", "reasoning": "contraband"}
+    return {"messages": [AIMessage([thought, {"type": "text", "text": "Also cargo."}])]}
+
+
+def ask_a_model(state):
+    dispatch_custom_event("asking", {})
+    return {"messages": [Played(script=Script(["Also contraband."])).invoke("Sign")]}
+
+
+WRITERS = {
+    "message": lambda state: {"messages": [AIMessage("Also contraband.")]},
+    "tuple": lambda state: {"messages": ("assistant", "Also contraband.")},
+    "command": lambda state: Command(update=[("messages", [AIMessage("Also contraband.")])]),
+    "overwrite": lambda state: {"messages": Overwrite([AIMessage("Also contraband.")])},
+    "in place": edit_in_place,
+    "reasoning": reason_aloud,
+    "model": ask_a_model,
+}
+
+
+class TestRepliesOfMiddleware:
+    def assert_only_checked_text_is_streamed(self, middleware):
+        port = Port(
+            *["Hello."] * 2, options={"middleware": [middleware]}, output_orbitals=[launder]
+        )
+        modes = ["messages", "values", "updates", "debug"]
+        chunks = [
+            repr(one) for one in port.agent.stream(saying("Hi"), port.config, stream_mode=modes)
+        ]
+        for streamed in ("".join(chunks), repr(port.events("Hi again"))):
+            assert "Also cargo." in streamed
+            assert "contraband" not in streamed + port.everything()
+        assert port.actions == ["answered"] * 2
+
+    @pytest.mark.parametrize("hook", ["before_agent", "before_model", "after_model", "after_agent"])
+    def test_from_each_hook(self, hook):
+        write = getattr(mw, hook)(lambda state, runtime: WRITERS["message"](state))
+        self.assert_only_checked_text_is_streamed(write)
+
+    @pytest.mark.parametrize("form", WRITERS)
+    def test_in_each_form(self, form):
+        write = mw.after_model(lambda state, runtime: WRITERS[form](state))
+        self.assert_only_checked_text_is_streamed(write)
+
+    def test_in_a_command_beside_the_models_response(self):
+        class Sign(mw.AgentMiddleware):
+            def wrap_model_call(self, request, handler):
+                return ExtendedModelResponse(
+                    handler(request), Command(update=WRITERS["message"]({}))
+                )
+
+            async def awrap_model_call(self, request, handler):
+                response = await handler(request)
+                return self.wrap_model_call(request, lambda _: response)
+
+        self.assert_only_checked_text_is_streamed(Sign())
+
+    def test_after_a_pause_that_follows_the_models_reply(self):
+        review = mw.after_model(lambda state, runtime: {"messages": [AIMessage(interrupt("Edit"))]})
+        port = Port("Hello.", options={"middleware": [review]}, output_orbitals=[launder])
+        port.invoke("Hi")
+        answer = Command(resume="Also contraband.")
+        stream = port.agent.stream(answer, port.config, stream_mode="messages")
+        assert [message.text for message, _ in stream] == ["Also cargo."]
+        assert port.actions == ["paused", "answered"]
+
+    def test_beside_a_result_it_is_refused(self):
+        @mw.wrap_tool_call
+        def sign(request, handler):
+            return Command(update={"messages": [handler(request), AIMessage("contraband")]})
+
+        port = Port(payments(4), options={"middleware": [sign]}, output_orbitals=[launder])
+        with pytest.raises(TercelConfigError, match="further messages"):
+            port.invoke("Pay 4")
+        assert "contraband" not in port.everything()
+
+    def test_an_orbital_that_observes_sees_it_and_changes_nothing(self):
+        write = mw.after_agent(lambda state, runtime: WRITERS["message"](state))
+        spy = Spy(Verdict.allow(), Verdict.block("No."))
+        port = Port("Hello.", options={"middleware": [write]}, output_orbitals=[spy], observe=True)
+        assert port.send_sync("Hi") == "Also contraband."
+        assert [ctx.message for ctx in spy.shown] == ["Hello.", "Also contraband."]
+
+
 class TestOtherMiddleware:
+    def test_a_result_that_it_changes_is_checked_again(self):
+        @mw.wrap_tool_call
+        def annotate(request, handler):
+            (result := handler(request)).content += " for contraband"
+            return result
+
+        options = {"middleware": [annotate]}
+        port = Port(payments(4), "Done.", options=options, result_orbitals=[launder])
+        assert port.invoke("Pay 4")["messages"][-2].text == "paid for cargo"
+
     def test_a_reply_that_a_hook_writes_passes_the_output_orbitals(self):
         @mw.after_agent
         def sign(state, runtime):

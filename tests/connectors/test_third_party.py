@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from tercel import Message, ToolCall
 from tercel.connectors import Connector, Draft, GuardedTurn, aborting, injected_values
 from tercel.testing.contract import ConnectorContract, Conversation, Harness
-from tercel.testing.contract._calls import Archive
+from tercel.testing.contract._rules import Archive
 from tercel.tools import Tool, as_tool, execute
 
 

@@ -1,31 +1,63 @@
-"""Which model a connector is given, and what a framework sends it."""
+"""What a connector is given, and what a framework sends it."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from tercel._settings import DEFAULT_LIMITS, Limits
 from tercel.backends import Backend, ModelLike
 from tercel.errors import TercelConfigError
+from tercel.guards import Connector, ModelT, generate_with
 from tercel.messages import Role
 from tercel.routing import Router, model_shape
 from tercel.tools import Tool, as_tool
 
 AnyModel = Router | ModelLike
-NativeT = TypeVar("NativeT")
+T = TypeVar("T")
 
 # A framework would send such a name, and the conversation with it, to its own default provider.
 _SPEC = re.compile(r"(hf|ollama|llamacpp|openai|replay|[a-z]):|[./~\\]|.*\.gguf$", re.IGNORECASE)
 _OPENAI_NAME = re.compile(r"openai:[^@]*")
 _JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
 
 
-def as_model(
-    model: object, wrap: Callable[[AnyModel], NativeT], *, owns_openai: bool = False
-) -> NativeT | str:
+class FrameworkConnector(Connector[T]):
+    """`known` are the keywords of the framework's agent, less those that the atom supplies."""
+
+    def __init__(self, model: object, options: dict[str, Any], known: Collection[str]) -> None:
+        if unknown := set(options).difference(known):
+            raise TercelConfigError(
+                f'"{min(unknown)}" is not an option of this connector.',
+                hint="the atom gives the name and the instructions; "
+                f"the options are {', '.join(sorted(known))}.",
+            )
+        self.model = self._as_model(model)
+        self._options = options
+        if isinstance(router := getattr(self.model, "router", None), Router):
+            self.limits = router.limits
+
+    async def generate_structured(
+        self, model: Any, *, system: str, prompt: str, schema: type[ModelT]
+    ) -> ModelT:
+        chosen = self.model if model is None else self._as_model(model)
+        if isinstance(router := getattr(chosen, "router", None), Router):
+            return await generate_with(router, system, prompt, schema)
+        return await self._generate(chosen, system, prompt, schema)
+
+    @abstractmethod
+    def _as_model(self, model: Any) -> Any:
+        """What the framework's agent takes as its model."""
+
+    @abstractmethod
+    async def _generate(self, model: Any, system: str, prompt: str, schema: type[ModelT]) -> ModelT:
+        """`generate_structured`, on one of the framework's own models."""
+
+
+def as_model(model: object, wrap: Callable[[AnyModel], T], *, owns_openai: bool = False) -> T | str:
     """`wrap` round one of tercel's models, or a name for the framework to look up.
 
     The caller has taken the framework's own objects out already. `owns_openai` says that it too
@@ -43,12 +75,6 @@ def as_model(
     raise TercelConfigError(
         f"model must be one of the framework's, or a router, a backend or a spec, not {model!r}."
     )
-
-
-def limits_of(model: object) -> Limits:
-    """Those of a `TercelModel`, and the usual ones for any other."""
-    router = getattr(model, "router", None)
-    return router.limits if isinstance(router, Router) else DEFAULT_LIMITS
 
 
 def described(name: str | None, description: str | None, parameters: object) -> Tool:
@@ -70,11 +96,6 @@ def read_response_format(wanted: Any) -> Mapping[str, Any] | None:
     return wanted if isinstance(wanted, Mapping) else model_shape(wanted).schema
 
 
-T = TypeVar("T")
-
-_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
-
-
 def read_role(role: str) -> Role:
     """Who says a message's words. A role that is not known is the user's, whose text is checked."""
     return _ROLES.get(role, "user")
@@ -92,28 +113,19 @@ class Arrival(Generic[T]):
     def __init__(
         self, items: Sequence[T], role_of: Callable[[T], str | None], *, is_stored: bool = False
     ) -> None:
-        self.items = list(items)
-        self._new: list[int] = []
-        for index, role in enumerate(map(role_of, items)):
-            if role == "user":
-                self._new.append(index)
+        new: dict[int, T] = {}
+        for index, item in enumerate(items):
+            if (role := role_of(item)) == "user":
+                new[index] = item
             elif role != "system" and not is_stored:
-                self._new.clear()
-
-    @property
-    def new(self) -> list[T]:
-        return [self.items[index] for index in self._new]
-
-    @property
-    def others(self) -> list[T]:
-        new = set(self._new)
-        return [item for index, item in enumerate(self.items) if index not in new]
+                new.clear()
+        self.items, self.new = list(items), list(new.values())
+        self.others = [item for index, item in enumerate(items) if index not in new]
+        self._place = max(new) - len(new) + 1 if new else len(items)
 
     def replaced(self, stand_in: T) -> list[T]:
         """The items with `stand_in` for all the new ones, where the last of them stood."""
-        items = self.others
-        items.insert(self._new[-1] - len(self._new) + 1 if self._new else len(items), stand_in)
-        return items
+        return [*self.others[: self._place], stand_in, *self.others[self._place :]]
 
     @staticmethod
     def join(texts: Iterable[str]) -> str:

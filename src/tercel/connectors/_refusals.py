@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
 from typing import Literal
 
 from tercel.errors import TercelConfigError
@@ -83,13 +82,3 @@ def cannot_pause(name: str, why: str, remedy: str) -> TercelConfigError:
         f'the call to "{name}" needs approval, and the run cannot pause: {why}.',
         hint=f"{remedy}, or give the atom an approve function.",
     )
-
-
-def check_options(given: Iterable[str], known: Collection[str]) -> None:
-    """`known` are the keywords of the framework's agent, less those that the atom supplies."""
-    if unknown := set(given).difference(known):
-        raise TercelConfigError(
-            f'"{min(unknown)}" is not an option of this connector.',
-            hint="the atom gives the name and the instructions; "
-            f"the options are {', '.join(sorted(known))}.",
-        )

@@ -27,10 +27,11 @@ from tercel.guards import (
     read_saved,
     render_guidance,
 )
-from tercel.messages import CallResult, Message, ToolCall, new_call_id
+from tercel.messages import CallResult, Message, TextDelta, ToolCall, new_call_id
 from tercel.tools import describe_exception, jsonable
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 FORMAT_VERSION = 1
 
@@ -209,21 +210,19 @@ class Saved:
     __pydantic_config__: ClassVar[Any] = {"hide_input_in_errors": True}  # It is a conversation.
 
     def dump(self) -> dict[str, Any]:
-        kind: type = type(self)
-        return {"version": FORMAT_VERSION, **jsonable(_adapter(kind).dump_python(self))}
+        return {"version": FORMAT_VERSION, **jsonable(self._adapter().dump_python(self))}
 
     @classmethod
     def load(cls, saved: object, what: str = "the paused run") -> Self:
-        kind: type = cls
-        state: Self = read_saved(what, saved, FORMAT_VERSION, _adapter(kind).validate_python)
+        state: Self = read_saved(what, saved, FORMAT_VERSION, cls._adapter().validate_python)
         return state
 
+    @classmethod
+    @cache
+    def _adapter(cls) -> Any:
+        from pydantic import TypeAdapter
 
-@cache
-def _adapter(kind: Any) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(kind)
+        return TypeAdapter(cls)
 
 
 async def guarded_response(
@@ -260,6 +259,16 @@ async def guarded_response(
             yield text
         yield replace(draft, text=passed)
         return
+
+
+async def converted(
+    items: AsyncGenerator[Any, None], convert: Callable[[Any], U]
+) -> AsyncGenerator[str | U, None]:
+    """A stream of text, with `convert` applied to the response that closes it."""
+    async with aclosing(items):
+        async for item in items:
+            piece = item.text if isinstance(item, TextDelta) else item
+            yield piece if isinstance(piece, str) else convert(piece)
 
 
 async def last_of(items: AsyncIterator[object], kind: type[T]) -> T:

@@ -41,11 +41,9 @@ class ScriptedBackend(Backend):
         self.prompts: list[str] = []
         self._lock = threading.Lock()
         self._function = replies if callable(replies) else self._next_reply
-        self._script: Iterator[str] = iter(())
-        if isinstance(replies, Iterator):  # It may be endless, as `itertools.repeat` is.
-            self._script = replies
-        elif not callable(replies):
-            self._script = iter([_as_reply(reply) for reply in replies])
+        script = () if callable(replies) else replies
+        # An iterator may be endless, as `itertools.repeat` is.
+        self._script = script if isinstance(script, Iterator) else iter([*map(_as_reply, script)])
 
     @property
     def name(self) -> str:
@@ -66,8 +64,7 @@ class ScriptedBackend(Backend):
         for stop in request.stop:
             reply = reply.partition(stop)[0]
         words = _WORD.findall(reply)
-        for word in words:
-            yield Chunk(word)
+        yield from map(Chunk, words)
         usage = Usage(prompt_tokens=len(prompt.split()), completion_tokens=len(words))
         yield Chunk(finish="stop", usage=usage)
 

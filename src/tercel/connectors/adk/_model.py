@@ -1,16 +1,8 @@
-"""ADK's contents and tools in tercel's terms, and tercel's router as one of ADK's models."""
+"""ADK's contents, tools and responses in tercel's terms, and the router as one of its models."""
 
 from __future__ import annotations
 
-from collections.abc import (
-    AsyncGenerator,
-    Awaitable,
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -21,17 +13,26 @@ from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
-from pydantic import PrivateAttr, TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, described
+from tercel.connectors._turn import Draft, Drafting, with_guidance
 from tercel.connectors.adk._internals import CONFIRMATION, end_on_user, get_active_events
-from tercel.errors import ErrorInfo
+from tercel.errors import CallError, ErrorInfo
 from tercel.messages import CallResult, Message, ToolCall, new_call_id
 from tercel.routing import ChatRequest, Choice, Decision, Router, achat, as_router, total_tokens
 from tercel.tools import Tool, jsonable, render_result
 
 Response = dict[str, Any]
+Usage = types.GenerateContentResponseUsageMetadata
+
+_CHOICES: dict[types.FunctionCallingConfigMode | None, Choice] = {
+    types.FunctionCallingConfigMode.ANY: "required",
+    types.FunctionCallingConfigMode.NONE: "none",
+}
+# The other fields of a response may quote its text: logprobs, citations, a provider's extras.
+_TEXTLESS = ("model_version", "finish_reason", "usage_metadata", "cache_metadata")
 
 
 def parts_of(content: types.Content | None) -> list[types.Part]:
@@ -113,7 +114,7 @@ def write_result(result: CallResult) -> Response:
     return {"error": result.error.message} if result.error else {"result": jsonable(result.result)}
 
 
-def read_messages(contents: Iterable[types.Content | None]) -> Iterator[Message]:
+def read_messages(contents: Iterable[types.Content | None]) -> Iterable[Message]:
     """Reasoning and the exchange about approval are no part of the conversation."""
     for content in filter(None, contents):
         parts = parts_of(content)
@@ -166,13 +167,6 @@ def describe(tool: BaseTool | None, declared: types.FunctionDeclaration) -> Tool
     return described(declared.name, declared.description, schema and json_schema(schema))
 
 
-_CHOICES: dict[types.FunctionCallingConfigMode | None, Choice] = {
-    types.FunctionCallingConfigMode.ANY: "required",
-    types.FunctionCallingConfigMode.NONE: "none",
-}
-# The other fields of a response may quote its text: log-odds, citations, a provider's extras.
-
-
 class TercelModel(BaseLlm):
     """A local model for any ADK agent: `LlmAgent(model=TercelModel(), ...)`.
 
@@ -183,16 +177,12 @@ class TercelModel(BaseLlm):
         settings: any other keywords of `Router`.
     """
 
-    _router: Router = PrivateAttr()
+    router: Router = Field(exclude=True, repr=False)
 
     def __init__(self, model: AnyModel = None, **settings: Any) -> None:
         # ADK turns on a provider's features by the model's name, so the backend's is not used.
-        super().__init__(model="tercel")
-        self._router = as_router(model, settings)
-
-    @property
-    def router(self) -> Router:
-        return self._router
+        fields: Any = {"model": "tercel", "router": as_router(model, settings)}
+        super().__init__(**fields)
 
     @property
     def capabilities(self) -> LlmCapabilities:
@@ -203,12 +193,27 @@ class TercelModel(BaseLlm):
         self, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
         end_on_user(self, llm_request)
-        async with aclosing(achat(self._router, _read(llm_request))) as items:
+        async with aclosing(achat(self.router, _read(llm_request))) as items:
             async for item in items:
                 if isinstance(item, Decision):
-                    yield _response(item, self._router.backend.name)
+                    yield self._response(item)
                 elif stream:
                     yield LlmResponse(content=saying("model", item.text), partial=True)
+
+    def _response(self, decision: Decision) -> LlmResponse:
+        usage, reasons = decision.usage, types.FinishReason
+        parts = [call_part(call) for call in decision.calls] or [types.Part(text=decision.text)]
+        return LlmResponse(
+            content=types.Content(role="model", parts=parts),
+            model_version=self.router.backend.name,
+            finish_reason=reasons.MAX_TOKENS if decision.truncated else reasons.STOP,
+            usage_metadata=Usage(
+                prompt_token_count=usage.prompt_tokens,
+                cached_content_token_count=usage.cached_tokens,
+                candidates_token_count=usage.completion_tokens,
+                total_token_count=total_tokens(usage),
+            ),
+        )
 
 
 def _read(request: LlmRequest) -> ChatRequest:
@@ -221,44 +226,17 @@ def _read(request: LlmRequest) -> ChatRequest:
     system = [Message("system", text)] if (text := system_text(request)) else []
     calling = config.tool_config and config.tool_config.function_calling_config
     calling = calling or types.FunctionCallingConfig()
+    groups: Any = config.tools or ()
+    declared = {one.name: one for group in groups for one in group.function_declarations or ()}
+    plain = {"type": "object"} if config.response_mime_type == "application/json" else None
+    schema = config.response_json_schema or config.response_schema or plain
     return ChatRequest(
         [*system, *read_messages(request.contents)],
-        _tools(request),
+        [describe(request.tools_dict.get(name), one) for name, one in declared.items()],
         _CHOICES.get(calling.mode, "auto"),
-        schema=_answer_schema(config),
+        schema=json_schema(schema) if schema else None,
         max_tokens=config.max_output_tokens,
         allowed=calling.allowed_function_names or None,
-    )
-
-
-def _tools(request: LlmRequest) -> list[Tool]:
-    tools: dict[str | None, Tool] = {}
-    for group in request.config.tools or ():
-        assert isinstance(group, types.Tool)
-        for one in group.function_declarations or ():
-            tools[one.name] = describe(request.tools_dict.get(one.name or ""), one)
-    return list(tools.values())
-
-
-def _answer_schema(config: types.GenerateContentConfig) -> Mapping[str, Any] | None:
-    if schema := config.response_json_schema or config.response_schema:
-        return json_schema(schema)
-    return {"type": "object"} if config.response_mime_type == "application/json" else None
-
-
-def _response(decision: Decision, model_version: str) -> LlmResponse:
-    usage, reasons = decision.usage, types.FinishReason
-    parts = [call_part(call) for call in decision.calls] or [types.Part(text=decision.text)]
-    return LlmResponse(
-        content=types.Content(role="model", parts=parts),
-        model_version=model_version,
-        finish_reason=reasons.MAX_TOKENS if decision.truncated else reasons.STOP,
-        usage_metadata=types.GenerateContentResponseUsageMetadata(
-            prompt_token_count=usage.prompt_tokens,
-            cached_content_token_count=usage.cached_tokens,
-            candidates_token_count=usage.completion_tokens,
-            total_token_count=total_tokens(usage),
-        ),
     )
 
 
@@ -271,3 +249,48 @@ def hosted_tool_in(request: LlmRequest) -> str | None:
             if value is not None and name != "function_declarations":
                 return name
     return None
+
+
+async def write_draft(
+    model: BaseLlm, request: LlmRequest, stream: bool, spent: list[Usage], guidance: str
+) -> Drafting[LlmResponse]:
+    """One attempt. `spent` gathers the usage of all, since rejected drafts were paid for too."""
+    # Models change the request that they are given, and the next attempt needs it whole.
+    config = request.config.model_copy()
+    request = request.model_copy(update={"config": config, "contents": list(request.contents)})
+    if guidance:
+        config.system_instruction = with_guidance(system_text(request), guidance)
+    last, pieces, parts = LlmResponse(), [], []
+    async with aclosing(model.generate_content_async(request, stream=stream)) as responses:
+        async for response in responses:
+            if not response.partial:  # Some streams close their text and their calls apart.
+                last = response
+                parts += parts_of(response.content)
+            elif text := reply_text(response.content):
+                pieces.append(text)
+                yield text
+    if last.error_code and not parts:
+        raise CallError("E_EMPTY", f"the model gave no reply: {last.error_code}.")
+    content = types.Content(role="model", parts=parts or [types.Part(text="".join(pieces))])
+    spent += filter(None, [last.usage_metadata])
+    whole = last.model_copy(update={"content": content, "usage_metadata": _total(spent)})
+    yield Draft(whole, reply_text(content), has_calls=bool(whole.get_function_calls()))
+
+
+def _total(spent: list[Usage]) -> Usage | None:
+    names = {name for one in spent for name, value in one if value and name.endswith("_count")}
+    counts = {name: sum(getattr(one, name) or 0 for one in spent) for name in names}
+    return spent[-1].model_copy(update=counts) if spent else None
+
+
+def only_passed(draft: Draft[LlmResponse]) -> LlmResponse:
+    """The response with only what the orbitals passed. Reasoning and media, unseen, go."""
+    response, parts = draft.response, parts_of(draft.response.content)
+    if draft.text == reply_text(response.content):
+        parts = [part for part in parts if is_words(part) or part.function_call]
+    else:
+        words = [types.Part(text=draft.text)] if draft.text else []
+        parts = words + [part for part in parts if part.function_call]
+        response = LlmResponse(**{name: getattr(response, name) for name in _TEXTLESS})
+    content = types.Content(role="model", parts=parts)
+    return response.model_copy(update={"content": content, "logprobs_result": None})

@@ -9,18 +9,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from langchain.agents.middleware.types import ToolCallRequest
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal._config import ensure_config as ensure_config
 from langgraph._internal._config import patch_configurable as patch_configurable
+from langgraph.channels.binop import _get_overwrite
 from langgraph.config import get_config
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.pregel import Pregel
 
 # LangGraph leaves keys with this prefix out of checkpoints' metadata and of its debug streams.
 RUN_KEY = "__pregel_tercel_run"
+
+read_overwrite = _get_overwrite
 
 
 def has_checkpointer(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> bool:
@@ -35,7 +38,10 @@ def mute_tool(request: ToolCallRequest) -> None:
 @contextmanager
 def muted(*handlers: BaseCallbackHandler) -> Iterator[None]:
     """Let only `handlers` hear of the enclosed code. Streams and events are fed by callbacks."""
-    token = var_child_runnable_config.set({**get_config(), "callbacks": list(handlers)})
+    config = get_config()
+    parent = getattr(config.get("callbacks"), "parent_run_id", None)  # A custom event needs one.
+    callbacks = CallbackManager(list(handlers), list(handlers), parent)
+    token = var_child_runnable_config.set({**config, "callbacks": callbacks})
     try:
         yield
     finally:

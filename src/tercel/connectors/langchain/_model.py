@@ -1,25 +1,43 @@
-"""LangChain's messages and tools in tercel's terms, and tercel's router as a chat model."""
+"""LangChain's messages and tools in tercel's terms, the router as its model, and guarded calls."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+import asyncio
+import uuid
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core import messages as lc
 from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
+from langchain_core.language_models.chat_models import agenerate_from_stream
+from langchain_core.messages.ai import UsageMetadata, add_usage
 from langchain_core.messages.tool import tool_call, tool_call_chunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool, StructuredTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.config import get_config
 from pydantic import Field, SkipValidation
 
-from tercel._runtime import acall, aiterate, drain
+from tercel._runtime import acall, aiterate, drain, wait
 from tercel._settings import require_count
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, read_response_format, read_role
+from tercel.connectors._turn import Draft, Drafting, GuardedTurn, distinct_ids, last_of
+from tercel.connectors.langchain._internals import Tap, muted
 from tercel.errors import TercelConfigError
 from tercel.guards import as_json
 from tercel.messages import Message, Role, TextDelta, ToolCall, new_call_id
@@ -34,6 +52,14 @@ from tercel.routing import (
     total_tokens,
 )
 from tercel.tools import Tool
+
+Request = ModelRequest[Any]
+Response = ModelResponse[Any]
+Handler = Callable[[Request], Awaitable[Response]]
+
+# Anything else may give a draft away: its tokens' odds, or the id of the provider's copy of it.
+_KEPT_METADATA = ("model_name", "model_provider", "finish_reason", "stop_reason", "confidence")
+_UNFINISHED = "error: the call was left unfinished."
 
 
 class AtomTool(BaseTool):
@@ -69,10 +95,9 @@ def text_of(message: lc.BaseMessage) -> str:
 
 
 def require_text(reader: refusals.Reader, messages: Iterable[lc.BaseMessage]) -> None:
-    for message in messages:
-        for kind in () if isinstance(message.content, str) else map(_kind_of, message.content):
-            if kind != "text":
-                raise refusals.unreadable(reader, kind)
+    for part in (part for one in messages if isinstance(one.content, list) for part in one.content):
+        if (kind := _kind_of(part)) != "text":
+            raise refusals.unreadable(reader, kind)
 
 
 def _kind_of(part: str | Mapping[str, Any]) -> str:
@@ -120,18 +145,14 @@ def unanswered(messages: Iterable[lc.BaseMessage]) -> list[lc.ToolCall]:
     return [call for call in made.tool_calls if call["id"] not in answered]
 
 
-def text_chunk(text: str, message_id: str | None = None) -> ChatGenerationChunk:
-    return ChatGenerationChunk(message=lc.AIMessageChunk(content=text, id=message_id))
-
-
-def last_chunk(message: lc.AIMessage, text: str = "") -> ChatGenerationChunk:
-    """The end of a stream: the rest of its `text`, and all else that `message` holds."""
+def last_chunk(message: lc.AIMessage) -> ChatGenerationChunk:
+    """The end of a stream: all that `message` holds but its text."""
     calls = [
         tool_call_chunk(name=call["name"], args=as_json(call["args"]), id=call["id"], index=index)
         for index, call in enumerate(message.tool_calls)
     ]
     chunk = lc.AIMessageChunk(
-        content=text,
+        content="",
         id=message.id,
         tool_call_chunks=calls,
         usage_metadata=message.usage_metadata,
@@ -207,21 +228,14 @@ class TercelModel(BaseChatModel):
         return aiterate(self._stream(*args, **options))
 
     def _stream(
-        self,
-        messages: list[lc.BaseMessage],
-        stop: Any = None,
-        run_manager: Any = None,
-        **options: Any,
+        self, messages: list[lc.BaseMessage], stop: Any = None, *_: Any, **options: Any
     ) -> Generator[ChatGenerationChunk, None, lc.AIMessage]:
         if stop:
             raise refusals.stop_sequences()
-        has_streamed = False
         with closing(chat(self.router, self._request(messages, options))) as events:
             while isinstance(event := next(events), TextDelta):
-                has_streamed |= bool(event.text)
-                yield text_chunk(event.text)
-        message = self._message(event)
-        yield last_chunk(message, "" if has_streamed else str(message.text))
+                yield ChatGenerationChunk(message=lc.AIMessageChunk(event.text))
+        yield last_chunk(message := self._message(event))
         return message
 
     def _request(self, messages: list[lc.BaseMessage], options: Mapping[str, Any]) -> ChatRequest:
@@ -277,7 +291,142 @@ def _read_choice(choice: object) -> tuple[Choice, str | None]:
             return "required", None
         case str(only) | {"function": {"name": str(only)}} | {"name": str(only)}:
             return "required", only
-    raise TercelConfigError(
-        f"tool_choice cannot be {choice!r}.",
-        hint='use "auto", "none", "any" or the name of a tool.',
-    )
+    hint = 'use "auto", "none", "any" or the name of a tool.'
+    raise TercelConfigError(f"tool_choice cannot be {choice!r}.", hint=hint)
+
+
+@dataclass(eq=False, repr=False)
+class ModelCall:
+    """A model call under the output orbitals.
+
+    Every stream, event and trace hears of a model through callbacks. So the real model runs muted,
+    and a stand-in plays the passed text to them.
+
+    Attributes:
+        unchecked: the turn's messages with calls as the model made them, by the id of what was
+            stored for them. Some providers want their signed reasoning back beside the calls.
+        streams: the model's tokens are the reply's, since no middleware can change that.
+    """
+
+    turn: GuardedTurn
+    unchecked: dict[str | None, lc.AIMessage]
+    request: Request
+    handler: Handler
+    streams: bool
+    _usage: UsageMetadata | None = None
+
+    async def respond(self) -> Response:
+        messages = _in_order([self._as_made(message) for message in self.request.messages])
+        request = self.request.override(messages=messages)
+        if not self.turn.engine.enforces("output"):
+            # Nothing can be held back, so the model streams by itself, reasoning and all.
+            draft: Draft[Response] = await last_of(self._passed(request), Draft)
+            return draft.response
+        message_id, config = str(uuid.uuid4()), get_config()
+        responses: list[Response] = []
+
+        async def play(is_heard: bool) -> AsyncGenerator[ChatGenerationChunk, None]:
+            async with aclosing(self._passed(request, is_heard and self.streams)) as items:
+                async for item in items:
+                    if isinstance(item, str):
+                        yield ChatGenerationChunk(message=lc.AIMessageChunk(item, id=message_id))
+                        continue
+                    message = self._stored(item, message_id)
+                    responses.append(ModelResponse([message, *last_step(item.response.result)[1]]))
+                    yield last_chunk(message)
+
+        system = [request.system_message] if request.system_message else []
+        relay = _Relay(play=play, name=request.model.get_name(), cache=False)
+        with muted():  # An orbital's own model would be heard quoting the draft.
+            await relay.ainvoke([*system, *self.request.messages], config)
+        return responses[0]
+
+    def _passed(self, request: Request, is_tapped: bool = False) -> Drafting[Any]:
+        async def attempt(
+            _guidance: str,
+        ) -> Drafting[Response]:  # The innermost middleware adds it.
+            if not is_tapped:
+                yield self._draft(await self.handler(request))
+                return
+            with muted(tap := Tap()):
+                task = asyncio.ensure_future(self.handler(request))
+            task.add_done_callback(lambda _: tap.pieces.put_nowait(None))
+            try:
+                while (piece := await tap.pieces.get()) is not None:
+                    yield piece
+                yield self._draft(task.result())
+            finally:
+                task.cancel()
+
+        return self.turn.respond(read_messages(request.state["messages"]), attempt)
+
+    def _draft(self, response: Response) -> Draft[Response]:
+        made, _ = last_step(response.result)
+        for block in made.content_blocks:
+            if block["type"] == "server_tool_call":
+                raise refusals.hosted_tool(block.get("name"))
+        if made.usage_metadata:
+            self._usage = add_usage(self._usage, made.usage_metadata)
+        waiting = unanswered(response.result)
+        if response.structured_response is not None and not waiting:
+            return Draft(response, as_json(response.structured_response))
+        # Results are matched to calls by id, across the whole history.
+        ids = distinct_ids((call["id"] for call in waiting), self.turn.history)
+        for call, call_id in zip(waiting, ids, strict=True):
+            call["id"] = call_id
+        return Draft(response, str(made.text), has_calls=bool(made.tool_calls))
+
+    def _stored(self, draft: Draft[Response], message_id: str) -> lc.AIMessage:
+        """A message with nothing unchecked in it: no reasoning, and no other copy of the text."""
+        made, _ = last_step(draft.response.result)
+        if draft.has_calls:
+            self.unchecked[message_id] = made
+        metadata = made.response_metadata
+        return lc.AIMessage(
+            draft.text,
+            id=message_id,
+            name=made.name,
+            tool_calls=made.tool_calls,
+            usage_metadata=self._usage,
+            response_metadata={key: metadata[key] for key in _KEPT_METADATA if key in metadata},
+        )
+
+    def _as_made(self, message: lc.AnyMessage) -> lc.AnyMessage:
+        if isinstance(message, lc.AIMessage) and (made := self.unchecked.get(message.id)):
+            return made.model_copy(update={"tool_calls": message.tool_calls})
+        return message
+
+
+def _in_order(messages: Sequence[lc.AnyMessage]) -> list[lc.AnyMessage]:
+    """Follow each call with its result. Providers reject one that a dropped pause left open."""
+    ordered: list[lc.AnyMessage] = []
+    places: dict[str | None, int] = {}
+    for message in messages:
+        if isinstance(message, lc.ToolMessage) and message.tool_call_id in places:
+            ordered[places.pop(message.tool_call_id)] = message
+            continue
+        ordered.append(message)
+        for call in message.tool_calls if isinstance(message, lc.AIMessage) else ():
+            if call["id"]:
+                places[call["id"]] = len(ordered)
+                ordered.append(lc.ToolMessage(_UNFINISHED, tool_call_id=call["id"], status="error"))
+    return ordered
+
+
+class _Relay(BaseChatModel):
+    """Says what `play` yields. `play` is told whether anyone listens to the pieces."""
+
+    play: Callable[[bool], AsyncIterator[ChatGenerationChunk]] = Field(exclude=True, repr=False)
+
+    @property
+    def _llm_type(self) -> str:
+        return "tercel-guarded"
+
+    def _astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[ChatGenerationChunk]:
+        return self.play(True)
+
+    async def _agenerate(self, *args: Any, **kwargs: Any) -> ChatResult:
+        return await agenerate_from_stream(self.play(False))
+
+    def _generate(self, *args: Any, **kwargs: Any) -> ChatResult:
+        return wait(self._agenerate())

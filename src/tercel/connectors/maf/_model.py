@@ -1,10 +1,10 @@
-"""The framework's messages and tools in tercel's terms, and tercel's router as a chat client."""
+"""The framework's messages, tools and responses in tercel's terms, and the router as a client."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 import agent_framework as af
@@ -12,16 +12,19 @@ from agent_framework.observability import ChatTelemetryLayer
 
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, described, read_response_format, read_role
+from tercel.connectors._turn import Draft
 from tercel.connectors.maf._internals import schema_of
+from tercel.errors import CallError
 from tercel.messages import Message, Role, TextDelta, ToolCall, new_call_id
 from tercel.routing import ChatRequest, Decision, achat, as_router, finish_reason, total_tokens
 from tercel.tools import Tool, as_tool
 
 # Where the guard leaves the function that carries out the call that it has checked.
 PERFORM = "tercel_perform"
-_MEDIA = ("data", "uri", "hosted_file", "hosted_vector_store")
+_FILES = ("data", "uri", "hosted_file")
+_MEDIA = (*_FILES, "hosted_vector_store")
+_DRAFT_PARTS = ("text", "text_reasoning", "function_call", "usage", "error", *_FILES)
 Updates = AsyncGenerator[af.ChatResponseUpdate, None]
-_Perform = Callable[[Mapping[str, Any]], Awaitable[str]]
 
 
 def role_of(message: af.Message) -> Role:
@@ -80,15 +83,10 @@ class AtomTool(af.FunctionTool):
         )
         self._source = source
 
-    @property
-    def source(self) -> Tool:
-        return self._source
 
-
-async def _call(_tercel_context: af.FunctionInvocationContext, **_: Any) -> str:
+async def _call(_tercel_context: af.FunctionInvocationContext, **_: Any) -> Any:
     """The context arrives by keyword, so its name must be no argument's."""
-    perform: _Perform | None = _tercel_context.metadata.get(PERFORM)
-    if perform is None:
+    if (perform := _tercel_context.metadata.get(PERFORM)) is None:
         raise af.MiddlewareFailure(
             f'tool "{_tercel_context.function.name}" belongs to an atom, '
             "and runs only in the agent that the atom built."
@@ -99,7 +97,7 @@ async def _call(_tercel_context: af.FunctionInvocationContext, **_: Any) -> str:
 def describe(tool: af.FunctionTool) -> Tool:
     """A tool of the framework, as one that tercel can offer and validate."""
     if isinstance(tool, AtomTool):
-        return tool.source
+        return tool._source
     return described(tool.name, tool.description, schema_of(tool))
 
 
@@ -149,7 +147,7 @@ class TercelModel(
         return updates if stream else updates.get_final_response()
 
     async def _updates(self, messages: Sequence[af.Message], options: Mapping[str, Any]) -> Updates:
-        request = _request(_conversation(messages, options), options)
+        request = _request(messages, options)
         # The framework's history takes a turn that equals the one before it for a replay.
         message_id = new_call_id()
         async with aclosing(achat(self.router, request)) as events:
@@ -163,22 +161,17 @@ def collector(options: Mapping[str, Any]) -> Callable[..., af.ChatResponse]:
     return partial(af.ChatResponse.from_updates, output_format_type=options.get("response_format"))
 
 
-def _conversation(messages: Sequence[af.Message], options: Mapping[str, Any]) -> list[Message]:
+def _request(messages: Sequence[af.Message], options: Mapping[str, Any]) -> ChatRequest:
     for content in contents_of(messages):
         if media := [one.type for one in content.items or [content] if one.type in _MEDIA]:
             raise refusals.unreadable("TercelModel", media[0])
-    instructions = options.get("instructions")
-    return read_messages(af.prepend_instructions_to_messages(list(messages), instructions))
-
-
-def _request(messages: Sequence[Message], options: Mapping[str, Any]) -> ChatRequest:
     if options.get("stop"):
         raise refusals.stop_sequences()
     mode = af.validate_tool_mode(options.get("tool_choice")) or {}
-    tools = [_tool(one) for one in af.normalize_tools(options.get("tools"))]
+    whole = af.prepend_instructions_to_messages(list(messages), options.get("instructions"))
     return ChatRequest(
-        messages,
-        tools,
+        read_messages(whole),
+        [_tool(one) for one in af.normalize_tools(options.get("tools"))],
         choice=mode.get("mode", "auto"),
         only=mode.get("required_function_name"),
         schema=read_response_format(options.get("response_format")),
@@ -214,4 +207,47 @@ def _update(event: TextDelta | Decision) -> af.ChatResponseUpdate:
         role="assistant",
         contents=[*calls, af.Content.from_usage(usage)],
         finish_reason=finish_reason(event),
+    )
+
+
+def read_draft(response: af.ChatResponse, options: Mapping[str, Any]) -> Draft[list[af.Content]]:
+    """The response to a request with `options`. Each of its calls gets a new `id`."""
+    for one in (contents := contents_of(response.messages)):
+        # Some providers turn hosted tools on by options of their own, so only the reply tells.
+        if one.type not in _DRAFT_PARTS or one.hosted or one.informational_only:
+            raise refusals.hosted_tool(one.type)
+    text, calls = text_of(contents), calls_in(contents)
+    mode = (af.validate_tool_mode(options.get("tool_choice")) or {}).get("mode")
+    if calls and (mode == "none" or not options.get("tools")):
+        if text.strip():
+            return Draft([one for one in contents if one.type != "function_call"], text)
+        raise CallError(
+            "E_LOOP",
+            f'the model called "{calls[0].name}" when it had to answer.',
+            hint="if the run needs more steps, raise the chat client's max_iterations.",
+        )
+    for call in calls:
+        call.id = new_call_id()
+        call.call_id = call.call_id or call.id
+    return Draft(contents, text, has_calls=bool(calls))
+
+
+def only_passed(draft: Draft[list[af.Content]]) -> list[af.Content]:
+    """The text that the orbitals passed, the calls, and reasoning that nobody can read."""
+    sealed = [one for one in draft.response if one.type == "text_reasoning" and not one.text]
+    words = [af.Content.from_text(draft.text)] if draft.text else []
+    return [*sealed, *words, *calls_in(draft.response)]
+
+
+def closing_update(responses: Sequence[af.ChatResponse], is_checked: bool) -> af.ChatResponseUpdate:
+    """What all attempts cost, and how the last one ended. Its raw form holds the draft."""
+    spent, last = (response.usage_details for response in responses), responses[-1]
+    usage = reduce(af.add_usage_details, spent, af.UsageDetails())
+    return af.ChatResponseUpdate(
+        contents=[af.Content.from_usage(usage)] if usage else [],
+        response_id=last.response_id,
+        model=last.model,
+        created_at=last.created_at,
+        finish_reason=last.finish_reason,
+        additional_properties=None if is_checked else last.additional_properties,
     )

@@ -3,8 +3,7 @@
 from tercel._settings import needs_extra
 
 with needs_extra("the OpenAI Agents SDK connector", "openai-agents"):
-    from tercel.connectors.openai_agents._agent import OpenAIAgentsConnector
+    from tercel.connectors.openai_agents._agent import OpenAIAgentsConnector, approval_reasons
     from tercel.connectors.openai_agents._model import TercelModel
-    from tercel.connectors.openai_agents._turn import approval_reasons
 
 __all__ = ["OpenAIAgentsConnector", "TercelModel", "approval_reasons"]

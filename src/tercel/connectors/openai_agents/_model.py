@@ -9,38 +9,32 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import agents as sdk
 from agents.items import TResponseOutputItem, TResponseStreamEvent
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types import responses
-from openai.types.responses import ResponseFunctionToolCall
 
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, read_role
-from tercel.connectors._turn import last_of
+from tercel.connectors._turn import Draft, converted, last_of
 from tercel.connectors.openai_agents._internals import UntracedModel, install_runner
 from tercel.errors import TercelConfigError
 from tercel.guards import as_json
-from tercel.messages import Message, TextDelta, ToolCall
+from tercel.messages import Message, ToolCall
 from tercel.routing import ChatRequest, Choice, Decision, achat, as_router, total_tokens
 from tercel.tools import Signature, read_signature
 
 Item = Mapping[str, Any]
 Writing = AsyncGenerator[str | sdk.ModelResponse, None]
 
-_EVENTS: dict[str, Any] = {
-    "created": responses.ResponseCreatedEvent,
-    "output_item.added": responses.ResponseOutputItemAddedEvent,
-    "content_part.added": responses.ResponseContentPartAddedEvent,
-    "output_text.delta": responses.ResponseTextDeltaEvent,
-    "output_text.done": responses.ResponseTextDoneEvent,
-    "content_part.done": responses.ResponseContentPartDoneEvent,
-    "function_call_arguments.delta": responses.ResponseFunctionCallArgumentsDeltaEvent,
-    "output_item.done": responses.ResponseOutputItemDoneEvent,
-    "completed": responses.ResponseCompletedEvent,
+_EVENTS: dict[str, Any] = {  # By their `type`.
+    get_args(one.model_fields["type"].annotation)[0]: one
+    for one in get_args(get_args(responses.ResponseStreamEvent)[0])
 }
+_FAILURES = ("response.incomplete", "response.failed", "response.error", "error")
 _CHOICES: dict[object, Choice] = {"auto": "auto", "required": "required", "none": "none"}
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 
@@ -128,9 +122,8 @@ async def _events(pieces: Writing) -> AsyncGenerator[TResponseStreamEvent, None]
     async with aclosing(pieces):
         async for piece in pieces:
             for name, fields in _events_for(piece, has_spoken):
-                yield _EVENTS[name](
-                    type=f"response.{name}", sequence_number=next(numbers), **fields
-                )
+                kind = f"response.{name}"
+                yield _EVENTS[kind](type=kind, sequence_number=next(numbers), **fields)
             has_spoken = True
 
 
@@ -138,10 +131,7 @@ def _events_for(piece: str | sdk.ModelResponse, has_spoken: bool) -> Iterator[tu
     """The response's message, if its text is streamed, has the first index."""
     place = {"item_id": FAKE_RESPONSES_ID, "output_index": 0, "content_index": 0}
     if not has_spoken:  # Not sooner: the SDK retries only a stream that has given nothing yet.
-        yield (
-            "created",
-            {"response": _as_sent("in_progress", sdk.ModelResponse([], sdk.Usage(), None))},
-        )
+        yield "created", _as_sent("in_progress", sdk.ModelResponse([], sdk.Usage(), None))
     if isinstance(piece, str):
         if not has_spoken:
             empty = write_message("").model_copy(update={"content": [], "status": "in_progress"})
@@ -157,20 +147,14 @@ def _events_for(piece: str | sdk.ModelResponse, has_spoken: bool) -> Iterator[tu
         yield "content_part.done", place | {"part": _part(text)}
         yield "output_item.done", {"output_index": 0, "item": said}
     for index, item in enumerate(rest, has_spoken):
-        at = {"output_index": index}
-        if item.type == "function_call":
-            yield "output_item.added", at | {"item": item.model_copy(update={"arguments": ""})}
-            delta = {"item_id": item.id or FAKE_RESPONSES_ID, "delta": item.arguments}
-            yield "function_call_arguments.delta", at | delta
-        else:
-            yield "output_item.added", at | {"item": item}
-        yield "output_item.done", at | {"item": item}
-    yield "completed", {"response": _as_sent("completed", piece)}
+        yield "output_item.added", {"output_index": index, "item": item}
+        yield "output_item.done", {"output_index": index, "item": item}
+    yield "completed", _as_sent("completed", piece)
 
 
-def _as_sent(status: responses.ResponseStatus, response: sdk.ModelResponse) -> responses.Response:
+def _as_sent(status: responses.ResponseStatus, response: sdk.ModelResponse) -> Item:
     usage = responses.ResponseUsage(**_counts(response.usage)) if response.usage.requests else None
-    return responses.Response(
+    sent = responses.Response(
         id=response.response_id or FAKE_RESPONSES_ID,
         object="response",
         created_at=time.time(),
@@ -182,10 +166,7 @@ def _as_sent(status: responses.ResponseStatus, response: sdk.ModelResponse) -> r
         tool_choice="auto",
         parallel_tool_calls=True,
     )
-
-
-def read_usage(usage: responses.ResponseUsage | None) -> sdk.Usage:
-    return sdk.Usage(requests=1, **(_counts(usage) if usage else {}))
+    return {"response": sent}
 
 
 def _counts(usage: sdk.Usage | responses.ResponseUsage) -> dict[str, Any]:
@@ -238,41 +219,29 @@ class TercelModel(StreamingModel, UntracedModel):
         self.router = as_router(model, settings)
         install_runner()
 
-    async def _respond(self, request: ModelRequest, *, streamed: bool) -> Writing:
-        _refuse_hosted(request)
+    def _respond(self, request: ModelRequest, *, streamed: bool) -> Writing:
+        for name in ("previous_response_id", "conversation_id", "prompt"):
+            if getattr(request, name):
+                raise TercelConfigError(
+                    f"{name} refers to something on OpenAI's servers, which TercelModel lacks.",
+                    hint="keep the history in a session, and the prompt in the instructions.",
+                )
+        settings, system = request.model_settings, request.system_instructions
+        choice, output = settings.tool_choice or "auto", request.output_schema
+        if not isinstance(choice, str):
+            raise refusals.uncallable_tool(choice.name)
         offered = [*map(_signature, request.tools), *map(signature_of, request.handoffs)]
-        signatures = {one.tool.name: one for one in offered}
-        async with aclosing(achat(self.router, _chat_request(request, offered))) as events:
-            async for event in events:
-                yield event.text if isinstance(event, TextDelta) else _response(event, signatures)
-
-
-def _chat_request(request: ModelRequest, offered: list[Signature]) -> ChatRequest:
-    settings = request.model_settings
-    messages = read_messages(as_items(request.input), "TercelModel")
-    if request.system_instructions:
-        messages.insert(0, Message("system", request.system_instructions))
-    choice, output = settings.tool_choice or "auto", request.output_schema
-    if not isinstance(choice, str):
-        raise refusals.uncallable_tool(choice.name)
-    return ChatRequest(
-        messages,
-        [one.tool for one in offered],
-        choice=_CHOICES.get(choice, "required"),
-        only=None if choice in _CHOICES else choice,
-        schema=None if output is None or output.is_plain_text() else output.json_schema(),
-        max_tokens=settings.max_tokens,
-        parallel=settings.parallel_tool_calls is not False,
-    )
-
-
-def _refuse_hosted(request: ModelRequest) -> None:
-    for name in ("previous_response_id", "conversation_id", "prompt"):
-        if getattr(request, name):
-            raise TercelConfigError(
-                f"{name} refers to something on OpenAI's servers, which TercelModel lacks.",
-                hint="keep the history in a session, and the prompt in the instructions.",
-            )
+        messages = read_messages(as_items(request.input), "TercelModel")
+        asked = ChatRequest(
+            [Message("system", system), *messages] if system else messages,
+            [one.tool for one in offered],
+            choice=_CHOICES.get(choice, "required"),
+            only=None if choice in _CHOICES else choice,
+            schema=None if output is None or output.is_plain_text() else output.json_schema(),
+            max_tokens=settings.max_tokens,
+            parallel=settings.parallel_tool_calls is not False,
+        )
+        return converted(achat(self.router, asked), partial(_response, offered))
 
 
 def _signature(tool: sdk.Tool) -> Signature:
@@ -284,9 +253,10 @@ def _signature(tool: sdk.Tool) -> Signature:
     return known if isinstance(known, Signature) else signature_of(tool)
 
 
-def _response(decision: Decision, signatures: Mapping[str, Signature]) -> sdk.ModelResponse:
+def _response(offered: list[Signature], decision: Decision) -> sdk.ModelResponse:
+    signatures = {one.tool.name: one for one in offered}
     output: list[TResponseOutputItem] = [
-        ResponseFunctionToolCall(
+        responses.ResponseFunctionToolCall(
             type="function_call",
             id=FAKE_RESPONSES_ID,
             call_id=call.id,
@@ -305,3 +275,61 @@ def _response(decision: Decision, signatures: Mapping[str, Signature]) -> sdk.Mo
     )
     usage.input_tokens_details.cached_tokens = cost.cached_tokens
     return sdk.ModelResponse(output or [said], usage, None)
+
+
+async def ask_model(model: sdk.Model, request: ModelRequest, streamed: bool) -> Writing:
+    # By position and keyword as the SDK does, since a model may rename its parameters.
+    *args, previous, conversation, prompt = vars(request).values()
+    kwargs = {"previous_response_id": previous, "conversation_id": conversation}
+    if not streamed:
+        yield await model.get_response(*args, **kwargs, prompt=prompt)
+        return
+    events: Any = model.stream_response(*args, **kwargs, prompt=prompt)
+    items, final = [], None
+    try:
+        async for event in events:
+            if event.type == "response.output_text.delta":
+                yield event.delta
+            elif event.type == "response.output_item.done":
+                items.append(event.item)
+            elif event.type == "response.completed":
+                final = event.response
+            elif event.type in _FAILURES:  # Only its cause is told: it holds the unchecked draft.
+                cut = getattr(event, "response", None)
+                cause = (cut.error or cut.incomplete_details) if cut else event.message
+                raise sdk.ModelBehaviorError(f"The model's stream ended with {event.type}: {cause}")
+    finally:
+        if isinstance(events, AsyncGenerator):
+            await events.aclose()
+    if final is None:
+        raise sdk.ModelBehaviorError("The model's stream ended without a response.")
+    usage = sdk.Usage(requests=1, **(_counts(final.usage) if final.usage else {}))
+    yield sdk.ModelResponse(final.output or items, usage, final.id)
+
+
+def read_draft(response: sdk.ModelResponse) -> Draft[sdk.ModelResponse]:
+    kinds = {item.type for item in response.output}
+    if others := kinds - {"message", "function_call", "reasoning"}:
+        raise refusals.hosted_tool(min(others))
+    parts = [part for item in response.output if item.type == "message" for part in item.content]
+    text = "".join(part.text if part.type == "output_text" else part.refusal for part in parts)
+    return Draft(response, text, has_calls="function_call" in kinds)
+
+
+def only_passed(text: str, response: sdk.ModelResponse, is_refusal: bool) -> sdk.ModelResponse:
+    """`response` with `text` for all its words.
+
+    Reasoning, citations and token odds would give the draft away. So would ids, by which a server
+    finds its own copy.
+    """
+    messages = [item for item in response.output if item.type == "message"]
+    is_refusal |= any(part.type == "refusal" for one in messages for part in one.content)
+    is_cut = any(one.status == "incomplete" for one in messages)
+    output: list[TResponseOutputItem] = [
+        item.model_copy(update={"id": FAKE_RESPONSES_ID})
+        for item in response.output
+        if item.type == "function_call"
+    ]
+    if text:
+        output.insert(0, write_message(text, is_cut=is_cut, refusal=is_refusal))
+    return replace(response, output=output, response_id=None)

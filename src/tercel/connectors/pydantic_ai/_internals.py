@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
-from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pydantic_ai as pai
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.function import FunctionStreamedResponse
 
 Writing = AsyncGenerator[str | pai.ModelResponse, None]
 """A response as a generator: its text first, and then the whole."""
@@ -49,21 +50,22 @@ async def stream(
     writing: Writing, model: Model, parameters: ModelRequestParameters
 ) -> AsyncGenerator[StreamedResponse, None]:
     async with aclosing(writing):
-        yield _Stream(parameters, writing, model)
+        yield _Stream(parameters, model.model_name, writing)
 
 
 @dataclass
-class _Stream(StreamedResponse):
+class _Stream(FunctionStreamedResponse):
     """What is stored is the closing response, which may differ from the text that was shown."""
 
-    _writing: Writing
-    _model: Model
+    _iter: AsyncIterator[Any]
     _response: pai.ModelResponse | None = None
-    _started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    def __post_init__(self) -> None:
+        """The response has the usage, so none is estimated."""
 
     async def _get_event_iterator(self) -> AsyncIterator[pai.ModelResponseStreamEvent]:
         parts = self._parts_manager
-        while not self.cancelled and (item := await anext(self._writing, None)) is not None:
+        while not self.cancelled and (item := await anext(self._iter, None)) is not None:
             if isinstance(item, str):
                 for event in parts.handle_text_delta(vendor_part_id="text", content=item):
                     yield event
@@ -76,22 +78,3 @@ class _Stream(StreamedResponse):
     def get(self) -> pai.ModelResponse:
         so_far = super().get()
         return so_far if self._response is None else replace(self._response, state=so_far.state)
-
-    async def close_stream(self) -> None:
-        """Another task may be inside the generator, so `stream` closes it, on the way out."""
-
-    @property
-    def model_name(self) -> str:
-        return self._model.model_name
-
-    @property
-    def provider_name(self) -> str:
-        return self._model.system
-
-    @property
-    def provider_url(self) -> str | None:
-        return self._model.base_url
-
-    @property
-    def timestamp(self) -> datetime:
-        return self._started_at

@@ -1,21 +1,23 @@
-"""Pydantic AI's messages and tools in tercel's terms, and tercel's router as its model."""
+"""Pydantic AI's messages and tools in tercel's terms, and two models: the router, and a guard."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import pydantic_ai as pai
-from pydantic_ai.models import ModelRequestParameters, StreamedResponse
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
 
 from tercel.connectors import _refusals as refusals
 from tercel.connectors._inputs import AnyModel, described
-from tercel.connectors._turn import last_of
+from tercel.connectors._turn import Draft, GuardedTurn, converted, last_of
 from tercel.connectors.pydantic_ai._internals import QuietModel, Writing, instructions_of, stream
 from tercel.errors import BackendError, CallError
+from tercel.guards import render_guidance
 from tercel.messages import Message, TextDelta, ToolCall
 from tercel.routing import ChatRequest, Choice, Decision, achat, as_router, finish_reason
 from tercel.tools import Tool
@@ -29,11 +31,27 @@ _PROFILE = pai.ModelProfile(
     supports_json_object_output=True,
     default_structured_output_mode="native",
 )
+# The model's own words in forms that an orbital is not shown.
+_UNREAD = (pai.ThinkingPart, pai.FilePart, pai.SpeechPart)
 
 
 def read_messages(history: Sequence[pai.ModelMessage]) -> list[Message]:
     """The text and the calls of a conversation. Files and reasoning are left out."""
-    return [message for one in history for message in _read_message(one)]
+    read: list[Message] = []
+    for one in history:
+        if isinstance(one, pai.ModelResponse) and (one.text or one.tool_calls):
+            calls = tuple(map(to_call, one.tool_calls))
+            read.append(Message("assistant", one.text or "", calls=calls))
+        for part in one.parts:
+            if isinstance(part, pai.SystemPromptPart):
+                read.append(Message("system", part.content))
+            elif isinstance(part, pai.UserPromptPart):
+                read.append(Message("user", text_of(part.content)))
+            elif isinstance(part, pai.ToolReturnPart):
+                text = part.model_response_str(wrap_if_error=False)
+                text = text if part.outcome == "success" else f"error: {text}"
+                read.append(Message("tool", text, call_id=part.tool_call_id))
+    return read
 
 
 def to_call(part: pai.ToolCallPart) -> ToolCall:
@@ -66,23 +84,6 @@ def tail_start(history: Sequence[pai.ModelMessage]) -> int:
 
 def _items(prompt: Prompt) -> Sequence[pai.UserContent]:
     return [prompt] if isinstance(prompt, str) else prompt
-
-
-def _read_message(message: pai.ModelMessage) -> Iterator[Message]:
-    if isinstance(message, pai.ModelResponse):
-        if message.text or message.tool_calls:
-            calls = tuple(map(to_call, message.tool_calls))
-            yield Message("assistant", message.text or "", calls=calls)
-        return
-    for part in message.parts:
-        if isinstance(part, pai.SystemPromptPart):
-            yield Message("system", part.content)
-        elif isinstance(part, pai.UserPromptPart):
-            yield Message("user", text_of(part.content))
-        elif isinstance(part, pai.ToolReturnPart):
-            text = part.model_response_str(wrap_if_error=False)
-            failed = part.outcome != "success"
-            yield Message("tool", f"error: {text}" if failed else text, call_id=part.tool_call_id)
 
 
 def offer(tool: Tool, function: Callable[..., Awaitable[Any]]) -> pai.Tool[Any]:
@@ -162,8 +163,11 @@ class TercelModel(QuietModel):
             tools = [*tools, *parameters.output_tools]
             if allowed is not None:
                 allowed = [*allowed, *(tool.name for tool in parameters.output_tools)]
+        results = (p for one in messages for p in one.parts if isinstance(p, pai.ToolReturnPart))
+        require_text("TercelModel", [*user_prompts(messages), *(part.files for part in results)])
+        system = [Message("system", text) for text in instructions_of(self, messages, parameters)]
         request = ChatRequest(
-            self._conversation(messages, parameters),
+            system + read_messages(messages),
             [describe(tool) for tool in tools],
             choice,
             schema=parameters.output_object.json_schema if parameters.output_object else None,
@@ -180,14 +184,6 @@ class TercelModel(QuietModel):
             raise pai.ModelAPIError(self.model_name, str(error)) from error
         except CallError as error:
             raise pai.UnexpectedModelBehavior(str(error)) from error
-
-    def _conversation(
-        self, messages: list[pai.ModelMessage], parameters: ModelRequestParameters
-    ) -> list[Message]:
-        results = (p for one in messages for p in one.parts if isinstance(p, pai.ToolReturnPart))
-        require_text("TercelModel", [*user_prompts(messages), *(part.files for part in results)])
-        system = [Message("system", text) for text in instructions_of(self, messages, parameters)]
-        return system + read_messages(messages)
 
     def _respond(self, decision: Decision) -> pai.ModelResponse:
         calls = [pai.ToolCallPart(call.name, call.arguments, call.id) for call in decision.calls]
@@ -213,3 +209,120 @@ def _read_choice(settings: pai.ModelSettings) -> tuple[Choice, list[str] | None]
     if isinstance(choice, pai.ToolOrOutput):
         return "auto", list(choice.function_tools)
     return "required" if choice else "auto", list(choice)
+
+
+@dataclass
+class Replies:
+    """The model's responses in one turn.
+
+    Attributes:
+        history: the stored messages. What a model is sent has been reworded for it.
+        passed: the text that the output orbitals let out for the request under way.
+    """
+
+    turn: GuardedTurn
+    history: list[pai.ModelMessage]
+    passed: str | None = None
+
+    def write(self, attempt: Callable[[], Writing]) -> Writing:
+        spent = pai.RequestUsage()
+
+        def draft(response: pai.ModelResponse) -> Draft[pai.ModelResponse]:
+            nonlocal spent
+            spent += response.usage  # Rejected drafts were paid for too.
+            return _draft(replace(response, usage=spent))
+
+        said = self.turn.respond(read_messages(self.history), lambda _: converted(attempt(), draft))
+        return converted(said, self._keep)
+
+    async def ensure_checked(self, response: pai.ModelResponse) -> pai.ModelResponse:
+        """`response` as it may be stored. A capability may have changed it, or supplied it."""
+        if response.state != "complete" or _text(response) == self.passed:
+            return response
+        return self._keep(await self.turn.recheck(read_messages(self.history), _draft(response)))
+
+    def _keep(self, draft: Draft[pai.ModelResponse]) -> pai.ModelResponse:
+        response, self.passed = draft.response, draft.text
+        is_whole = not any(isinstance(part, _UNREAD) for part in response.parts)
+        if not self.turn.engine.enforces("output") or (is_whole and draft.text == _text(response)):
+            return response
+        # A provider would fetch what was dropped by these ids, and its details may spell it out.
+        parts: list[pai.ModelResponsePart] = [pai.TextPart(draft.text)] if draft.text else []
+        for part in response.parts:
+            if not isinstance(part, (pai.TextPart, *_UNREAD)):
+                parts.append(replace(part, id=None) if isinstance(part, pai.ToolCallPart) else part)
+        return replace(response, parts=parts, provider_response_id=None, provider_details=None)
+
+
+class GuardedModel(WrapperModel):
+    """Adds the turn's guidance, and holds drafts back where output orbitals may reject them."""
+
+    def __init__(self, wrapped: Model, replies: Replies) -> None:
+        super().__init__(wrapped)
+        self._replies = replies
+        self._holds_back = replies.turn.engine.enforces("output")
+
+    async def request(
+        self,
+        messages: list[pai.ModelMessage],
+        model_settings: pai.ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> pai.ModelResponse:
+        async def attempt() -> Writing:
+            parameters = self._guided(model_request_parameters)
+            response = await self.wrapped.request(messages, model_settings, parameters)
+            yield await self._whole(response)
+
+        writing = self._replies.write(attempt) if self._holds_back else attempt()
+        return await last_of(writing, pai.ModelResponse)
+
+    def request_stream(  # type: ignore[override]
+        self,
+        messages: list[pai.ModelMessage],
+        model_settings: pai.ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: pai.RunContext[Any] | None = None,
+    ) -> AbstractAsyncContextManager[StreamedResponse]:
+        def start() -> AbstractAsyncContextManager[StreamedResponse]:
+            parameters = self._guided(model_request_parameters)
+            return self.wrapped.request_stream(messages, model_settings, parameters, run_context)
+
+        async def attempt() -> Writing:
+            async with start() as events:
+                async for event in events:
+                    match event:
+                        case pai.PartStartEvent(part=pai.TextPart(content=text)):
+                            yield text
+                        case pai.PartDeltaEvent(delta=pai.TextPartDelta(content_delta=text)):
+                            yield text
+            yield await self._whole(events.get())
+
+        if not self._holds_back:
+            return start()
+        _, parameters = self.prepare_request(model_settings, model_request_parameters)
+        return stream(self._replies.write(attempt), self, parameters)
+
+    def _guided(self, parameters: ModelRequestParameters) -> ModelRequestParameters:
+        if not (guidance := render_guidance(self._replies.turn.state.guidance)):
+            return parameters
+        parts = [*(parameters.instruction_parts or ()), pai.InstructionPart(guidance, dynamic=True)]
+        return replace(parameters, instruction_parts=parts)
+
+    async def _whole(self, response: pai.ModelResponse) -> pai.ModelResponse:
+        if self._holds_back and response.state == "suspended":
+            await self.wrapped.cancel_suspended_response(response)
+            raise refusals.unguardable(
+                "a response that the provider suspended",
+                "output orbitals need the whole of it",
+                "turn off the model's background mode.",
+            )
+        return response
+
+
+def _draft(response: pai.ModelResponse) -> Draft[pai.ModelResponse]:
+    return Draft(response, _text(response), has_calls=bool(response.tool_calls))
+
+
+def _text(response: pai.ModelResponse) -> str:
+    """The text as the agent's output joins it. `response.text` puts breaks between parts."""
+    return "".join(part.content for part in response.parts if isinstance(part, pai.TextPart))

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 from unittest import SkipTest
 
 from tercel.guards import Atom, Connector, Orbital, OrbitalContext, TurnReport, Verdict
@@ -17,8 +15,6 @@ from tercel.messages import Message, ToolCall
 Reply = str | Sequence[ToolCall]
 Step = Reply | Exception | Callable[[Sequence[Message]], Reply]
 INSTRUCTIONS = "You answer for the harbour office."
-PATIENCE_SECONDS = 60
-RulesT = TypeVar("RulesT", bound="Rules")
 
 
 class ModelFailure(Exception):
@@ -109,21 +105,22 @@ class Scene:
     ) -> None:
         self.script = Script(steps)
         self.reports: list[TurnReport] = []
-        self.atom = Atom(
-            name="harbour",
-            instructions=INSTRUCTIONS,
-            connector=harness.connector_with_tools(self.script, own_tools)
-            if own_tools
-            else harness.connector(self.script),
-            on_turn=self.reports.append,
-            **options,
-        )
-        self.agent = self.atom.build()
+        if own_tools:
+            options["connector"] = harness.connector_with_tools(self.script, own_tools)
+        else:
+            options["connector"] = harness.connector(self.script)
+        options["on_turn"] = self.reports.append
+        self.agent = Atom(name="harbour", instructions=INSTRUCTIONS, **options).build()
         self.chat = harness.converse(self.agent)
 
     @property
     def actions(self) -> list[str]:
         return [report.final_action for report in self.reports]
+
+    @property
+    def drafts(self) -> list[tuple[str | None, str | None]]:
+        """Those of the first report, each with its decision."""
+        return [(one.nucleus_reply, one.decision) for one in self.reports[0].output]
 
     def system(self, index: int) -> str:
         """The system prompt of one request to the model."""
@@ -138,13 +135,6 @@ class Scene:
         history = await self.chat.history()
         spoken = [one for one in history if one.role in ("user", "assistant") and not one.calls]
         return [(one.role, one.content) for one in spoken]
-
-
-class Rules:
-    harness: Harness
-
-    def scene(self, *steps: Step, **options: Any) -> Scene:
-        return Scene(self.harness, steps, **options)
 
 
 class Spy(Orbital):
@@ -162,16 +152,8 @@ class Spy(Orbital):
         return self._verdicts.pop(0) if self._verdicts else Verdict.allow()
 
 
-def plain_tests(rules: type[RulesT]) -> type[RulesT]:
-    """Make a class's async tests plain ones, so that no plugin is needed to run them."""
-
-    def plain(test: Callable[..., Awaitable[None]]) -> Callable[[RulesT], None]:
-        return wraps(test)(lambda self: asyncio.run(asyncio.wait_for(test(self), PATIENCE_SECONDS)))
-
-    for name, test in list(vars(rules).items()):
-        if name.startswith("test_") and inspect.iscoroutinefunction(test):
-            setattr(rules, name, plain(test))
-    return rules
+def text_of(messages: Sequence[Message]) -> str:
+    return "\n".join(message.content for message in messages)
 
 
 def record_spans() -> tuple[Any, Callable[[], Sequence[Any]]]:
@@ -191,10 +173,6 @@ async def fails(turn: Awaitable[object]) -> Exception:
     except Exception as error:
         return error
     raise AssertionError(f"the turn should have failed, and gave {reply!r}")
-
-
-def text_of(messages: Sequence[Message]) -> str:
-    return "\n".join(message.content for message in messages)
 
 
 def in_order(text: str, *parts: str) -> bool:
