@@ -207,7 +207,7 @@ def test_a_reply_lost_on_the_way_is_fetched_again_and_its_tool_runs_once(serve, 
 
 def test_the_manuals_examples_work(serve, pay, paid, capsys, monkeypatch):
     """They need a running daemon, which the test of the other pages does not have."""
-    replies = ["Hello.", "Again.", "High water.", "Async.", "Stream."]
+    replies = ["Hello.", "Again.", "High water.", "Stream."]
     replies += [
         "[add(a=19, b=23)]",
         "It is 42.",

@@ -4,11 +4,10 @@ The names outside `__all__` are for tercel's other packages.
 """
 
 from tercel.client._agent import AgentConfig, AsyncRemoteAgent, MemoryConfig, RemoteAgent
-from tercel.client._client import AsyncHawkClient, HawkClient
+from tercel.client._client import AsyncHawkClient, DaemonInfo, HawkClient, adiscover, discover
 from tercel.client._connection import RetryConfig, with_retry, with_retry_sync
-from tercel.client._discovery import DaemonInfo, adiscover, discover
-from tercel.client._discovery import find_address as find_address
-from tercel.client._errors import (
+from tercel.client._connection import find_address as find_address
+from tercel.client._replies import (
     AuthenticationError,
     BadRequestError,
     ForbiddenError,

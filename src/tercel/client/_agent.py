@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from tercel._settings import require_count, require_type
 from tercel.client._client import AsyncHawkClient, HawkClient
+from tercel.client._connection import blocking
+from tercel.client._replies import Reply
 from tercel.client._requests import (
     DEFAULT_MAX_ROUNDS,
     ToolLoop,
@@ -17,8 +19,7 @@ from tercel.client._requests import (
     require_id,
     require_label,
 )
-from tercel.client._stream import Reader, blocking_stream, opening, reader_of
-from tercel.client._twins import blocking
+from tercel.client._stream import OpeningStream, blocking_stream
 from tercel.errors import TercelConfigError
 from tercel.tools import Registry, ToolLike
 from tercel.wire.hawk import SCOPE_KEY, ChatResponse, Message
@@ -107,23 +108,24 @@ class _Conversation:
         """Start a new conversation. The old one stays in the daemon."""
         self.session_id = self._approval_id = None
 
-    async def _begin(self, message: str) -> ToolLoop:
-        require_type("message", message, str, "text")
-        session_id = self.session_id if self._memory.enabled else None
-        if session_id is None and self._memory.scope is not None:
+    async def _begin(self, loop: ToolLoop, *, stream: bool = False) -> Reply:
+        if loop.request.session_id is None and self._memory.scope is not None:
             metadata = {SCOPE_KEY: self._memory.scope}
             session = await AsyncHawkClient.create_session(self._client, metadata=metadata)
-            session_id = self.session_id = session.id
-        return self._rounds(message, session_id)
+            loop.request.session_id = self.session_id = session.id
+        reply: Reply = await self._client._send(chat_call(loop.request, stream=stream))
+        self._remember(ChatResponse(session_id=reply.session_id))
+        return reply
 
-    def _rounds(self, message: str, session_id: str | None = None) -> ToolLoop:
-        config = self.config
+    def _rounds(self, message: str) -> ToolLoop:
+        require_type("message", message, str, "text")
+        config, session_id = self.config, self.session_id if self._memory.enabled else None
         rounds = DEFAULT_MAX_ROUNDS if config.max_rounds is None else config.max_rounds
         options = {name: getattr(config, name) for name in _SENT_AS_THEY_ARE}
         options |= {"max_turns": config.max_rounds, "session_id": session_id}
-        request, connection = chat_request(message, options), self._client._connection
+        request, tools = chat_request(message, options), self._tools
         return ToolLoop(
-            connection, request, self._tools, config.context, rounds, on_reply=self._remember
+            self._client, request, tools, config.context, rounds, on_reply=self._remember
         )
 
     def _remember(self, reply: ChatResponse) -> None:
@@ -138,16 +140,13 @@ class AsyncRemoteAgent(_Conversation):
 
     async def chat(self, message: str) -> ChatResponse:
         """Take the next turn, and run the agent's tools as the model asks for them."""
-        loop = await self._begin(message)
-        return await loop.finish(await self._client._chat(chat_call(loop.request)))
+        loop = self._rounds(message)
+        return await loop.finish((await self._begin(loop)).chat())
 
-    @opening
-    async def chat_stream(self, message: str) -> Reader:
+    def chat_stream(self, message: str) -> OpeningStream:
         """Take the next turn as one stream. The agent's tools run while it is being read."""
-        loop = await self._begin(message)
-        reply = await self._client._connection.send(chat_call(loop.request, stream=True))
-        self._remember(ChatResponse(session_id=reply.session_id))
-        return reader_of(reply, loop)
+        loop = self._rounds(message)
+        return OpeningStream(lambda: self._begin(loop, stream=True), loop)
 
     async def resume(self, approved: bool | Iterable[str]) -> ChatResponse:
         """Answer the approval that the latest turn waits for, and finish that turn."""
@@ -156,9 +155,8 @@ class AsyncRemoteAgent(_Conversation):
                 "the latest turn does not wait for approval.",
                 hint="client.approvals() lists the turns that do.",
             )
-        loop = self._rounds("", self.session_id if self._memory.enabled else None)
-        call = approval_call(self._approval_id, approved, None)
-        return await loop.finish(await self._client._chat(call))
+        reply = await self._client._send(approval_call(self._approval_id, approved, None))
+        return await self._rounds("").finish(reply.chat())
 
     async def history(self) -> list[Message]:
         """Fetch the session's messages, oldest first."""

@@ -1,16 +1,29 @@
-"""The two clients. To add a route, write it in `AsyncHawkClient` and name it in `HawkClient`."""
+"""The two clients, and the search for a daemon that answers them.
+
+To add a route, write it in `AsyncHawkClient` and name it in `HawkClient`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, ClassVar, Self, Unpack
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self, Unpack
 
 from tercel._settings import DEFAULT_LIMITS, require_count, require_type
-from tercel.client._connection import Call, Connection, RetryConfig, Transport
-from tercel.client._discovery import find_address, find_key, loopback
-from tercel.client._errors import NotFoundError
-from tercel.client._replies import M, read, read_page
+from tercel.client._connection import (
+    PORT,
+    Call,
+    Connection,
+    RetryConfig,
+    Source,
+    Transport,
+    blocking,
+    find_address,
+    find_key,
+    loopback,
+    run,
+)
+from tercel.client._replies import HawkAPIError, M, NotFoundError, read, read_page
 from tercel.client._requests import (
     DEFAULT_MAX_ROUNDS,
     ChatOptions,
@@ -23,62 +36,18 @@ from tercel.client._requests import (
     require_id,
     require_label,
 )
-from tercel.client._stream import Reader, blocking_stream, opening, reader_of
-from tercel.client._twins import blocking
+from tercel.client._stream import OpeningStream, blocking_stream
 from tercel.tools import ToolLike
-from tercel.wire import DEFAULT_MAX_REPLY_BYTES, hawk
+from tercel.wire import hawk
 from tercel.wire.hawk import Approval, ChatRequest, ChatResponse, SessionSummary
 
-# A chat may queue behind others, and then take several passes of a model on a CPU.
-_DEFAULT_TIMEOUT_SECONDS = 600.0
 
-
-class _Client:
-    _is_async: ClassVar[bool]
-
-    def __init__(
-        self,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        retry_config: RetryConfig | None = None,
-        *,
-        timeout: float | None = _DEFAULT_TIMEOUT_SECONDS,
-        transport: Transport | None = None,
-        max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
-    ) -> None:
-        """Prepare a client. Nothing is sent until a method is called.
-
-        Args:
-            base_url: by default `HAWK_BASE_URL`, then the run file's, then port 4590 on loopback.
-                The link that `tercel serve` prints gives both the address and the key.
-            api_key: by default `HAWK_API_KEY`, then the run file's if the address is that file's.
-            timeout: the seconds for which the daemon may be silent; `None` for no limit.
-            transport: an httpx2 transport, to set certificates, use a Unix socket or play a daemon.
-            max_reply_bytes: the size of the largest reply, or event of a stream.
-        """
-        require_type("retry_config", retry_config, RetryConfig | None, "a RetryConfig")
-        address, _ = find_address(base_url) or (loopback(), None)
-        key = partial(find_key, address, base_url, api_key)
-        self.base_url = str(address)  # Less any credentials.
-        self.retry_config = retry_config or RetryConfig()
-        self._connection = Connection(
-            address, key, self.retry_config, timeout, transport, max_reply_bytes, self._is_async
-        )
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.base_url}>"
-
+class _Client(Connection):
     async def _fetch(self, kind: type[M], call: Call) -> M:
-        return read(kind, (await self._connection.send(call)).json())
+        return read(kind, (await self._send(call)).json())
 
     async def _get(self, path: str, **query: Any) -> Any:
-        return (await self._connection.send(Call("GET", path, query=_checked(**query)))).json()
-
-    async def _delete(self, path: str, **query: Any) -> None:
-        await self._connection.send(Call("DELETE", path, query=_checked(**query)))
-
-    async def _chat(self, call: Call) -> ChatResponse:
-        return (await self._connection.send(call)).chat()
+        return (await self._send(Call("GET", path, query=_checked(**query)))).json()
 
 
 class AsyncHawkClient(_Client):
@@ -88,7 +57,9 @@ class AsyncHawkClient(_Client):
 
     async def health(self) -> hawk.HealthResponse:
         """Ask whether the daemon is up, and what it is."""
-        return await self._connection.health()
+        health = read(hawk.HealthResponse, await self._get("/v1/health"))
+        self._features = health.features
+        return health
 
     async def ready(self) -> hawk.ReadyResponse:
         """Ask whether the daemon can take a chat now. A no is an answer, not an error."""
@@ -108,19 +79,18 @@ class AsyncHawkClient(_Client):
                 without running it twice. By default each call has its own.
             options: the fields of `ChatRequest`. Those not set are not sent.
         """
-        return await self._chat(chat_call(chat_request(prompt, options), idempotency_key))
+        return (await self._send(chat_call(chat_request(prompt, options), idempotency_key))).chat()
 
-    @opening
-    async def chat_stream(
+    def chat_stream(
         self,
         prompt: str | ChatRequest = "",
         *,
         idempotency_key: str | None = None,
         **options: Unpack[ChatOptions],
-    ) -> Reader:
+    ) -> OpeningStream:
         """Take one turn as `chat` does, and return a reader as soon as the reply begins."""
         call = chat_call(chat_request(prompt, options), idempotency_key, stream=True)
-        return reader_of(await self._connection.send(call))
+        return OpeningStream(lambda: self._send(call))
 
     async def chat_with_tools(
         self,
@@ -144,9 +114,9 @@ class AsyncHawkClient(_Client):
             max_result_chars: where a result is cut, with a mark.
         """
         request = chat_request("" if isinstance(prompt, ChatResponse) else prompt, options)
-        loop = ToolLoop(self._connection, request, tools, context, max_rounds, max_result_chars)
+        loop = ToolLoop(self, request, tools, context, max_rounds, max_result_chars)
         if not isinstance(prompt, ChatResponse):
-            prompt = await self._chat(chat_call(loop.request))
+            prompt = (await self._send(chat_call(loop.request))).chat()
         return await loop.finish(prompt)
 
     async def cancel(self, session_id: str) -> bool:
@@ -170,19 +140,18 @@ class AsyncHawkClient(_Client):
         idempotency_key: str | None = None,
     ) -> ChatResponse:
         """Let a paused turn go on, with all its calls, with none, or with those of the ids."""
-        return await self._chat(approval_call(approval_id, approved, idempotency_key))
+        return (await self._send(approval_call(approval_id, approved, idempotency_key))).chat()
 
-    @opening
-    async def answer_approval_stream(
+    def answer_approval_stream(
         self,
         approval_id: str,
         approved: bool | Iterable[str],
         *,
         idempotency_key: str | None = None,
-    ) -> Reader:
+    ) -> OpeningStream:
         """Answer as `answer_approval` does, and return a reader as soon as the reply begins."""
         call = approval_call(approval_id, approved, idempotency_key, stream=True)
-        return reader_of(await self._connection.send(call))
+        return OpeningStream(lambda: self._send(call))
 
     async def sessions(self, offset: int = 0, limit: int | None = None) -> list[SessionSummary]:
         """List the sessions from `offset` on: all of them, or at most `limit`."""
@@ -237,7 +206,7 @@ class AsyncHawkClient(_Client):
         """Store the turn at a reply's `position` as a case, with the right `calls` or its own."""
         case = {"calls": calls, "tools": chat_request("", {"tools": tools}).tools}
         body = build(hawk.MarkRequest, session_id=session_id, position=position, **case)
-        reply = await self._connection.send(Call("POST", "/v1/marks", body))
+        reply = await self._send(Call("POST", "/v1/marks", body))
         return [read(hawk.ToolCall, one) for one in reply.json()]
 
     async def messages(
@@ -249,7 +218,7 @@ class AsyncHawkClient(_Client):
 
     async def delete_session(self, session_id: str) -> None:
         """Delete a session and its messages."""
-        await self._delete(_session_path(session_id))
+        await self._send(Call("DELETE", _session_path(session_id)))
 
     async def stats(self, days: int | None = None) -> hawk.StatsResponse:
         """Sum up the use over the last `days`, which the daemon takes to be 30."""
@@ -261,7 +230,7 @@ class AsyncHawkClient(_Client):
 
     async def metrics(self) -> str:
         """Fetch the daemon's metrics in Prometheus's text format."""
-        return (await self._connection.send(Call("GET", "/v1/metrics"))).whole().text
+        return (await self._send(Call("GET", "/v1/metrics"))).response.text
 
     async def remember(
         self,
@@ -309,7 +278,7 @@ class AsyncHawkClient(_Client):
 
     async def unlink(self, id: str, *, scope: str | None = None) -> None:
         """Remove the edge with this id."""
-        await self._delete(_memory_path("link", id), scope=scope)
+        await self._send(Call("DELETE", _memory_path("link", id), query=_checked(scope=scope)))
 
     async def subgraph(
         self,
@@ -327,8 +296,8 @@ class AsyncHawkClient(_Client):
         self, id: str, *, erase: bool = False, turns: bool = False, scope: str | None = None
     ) -> None:
         """Forget a fact for good. `erase` removes its text too, and `turns` that of its traces."""
-        path = _memory_path("forget", id)
-        await self._delete(path, scope=scope, erase=erase or None, turns=turns or None)
+        query = _checked(scope=scope, erase=erase or None, turns=turns or None)
+        await self._send(Call("DELETE", _memory_path("forget", id), query=query))
 
     async def traces(self, id: str, *, scope: str | None = None) -> hawk.MemoryTraces:
         """Fetch a fact's earlier versions, and the turns that told it."""
@@ -349,7 +318,7 @@ class AsyncHawkClient(_Client):
 
     async def close(self) -> None:
         """Close every connection, those of open streams too."""
-        await self._connection.close()
+        await self._http.aclose() if self._is_async else self._http.close()
 
     aclose = close
 
@@ -399,6 +368,75 @@ class HawkClient(_Client):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@dataclass(frozen=True)
+class DaemonInfo:
+    """A daemon that answered. `base_url` leaves out any credentials, so it is safe to show."""
+
+    base_url: str
+    _: KW_ONLY
+    api_key: str | None = field(repr=False)
+    source: Source
+    health: hawk.HealthResponse
+
+
+def discover(
+    base_url: str | None = None,
+    api_key: str | None = None,
+    *,
+    ports: Iterable[int] = (PORT,),
+    timeout: float = 2.0,
+    transport: Transport | None = None,
+) -> DaemonInfo | None:
+    """Return the first daemon whose health is good, or `None`. No key is sent on the way.
+
+    An address in `base_url`, or else in `HAWK_BASE_URL`, is the only one tried: prompts meant for
+    one daemon must not go to another. Without one, the run file's is tried, then each of `ports`
+    on 127.0.0.1, for `timeout` seconds each.
+    """
+    return run(
+        _discover(HawkClient, base_url, api_key, ports, timeout=timeout, transport=transport)
+    )
+
+
+async def adiscover(
+    base_url: str | None = None,
+    api_key: str | None = None,
+    *,
+    ports: Iterable[int] = (PORT,),
+    timeout: float = 2.0,
+    transport: Transport | None = None,
+) -> DaemonInfo | None:
+    """`discover` for asyncio."""
+    return await _discover(
+        AsyncHawkClient, base_url, api_key, ports, timeout=timeout, transport=transport
+    )
+
+
+async def _discover(
+    kind: type[Any], base_url: str | None, api_key: str | None, ports: Iterable[int], **options: Any
+) -> DaemonInfo | None:
+    require_type("ports", ports, Iterable, "a list of ports")
+    guesses, found = list(map(loopback, ports)), find_address(base_url)
+    candidates = dict([found] if found else [])
+    for address in guesses if found is None or found[1] == "run_file" else ():
+        candidates.setdefault(address, "port")
+    for address, source in candidates.items():
+        key, once = find_key(address, base_url, api_key), RetryConfig(0)
+        client = kind(str(address) if source == "port" else base_url, "", once, **options)
+        try:
+            health = await AsyncHawkClient.health(client)
+        except HawkAPIError:
+            continue
+        finally:
+            if options["transport"] is None:  # The caller's own stays open.
+                await AsyncHawkClient.close(client)
+        # Many servers say {"status": "ok"}. On a port that is only a guess, that is not enough.
+        is_daemon = source != "port" or health.model_fields_set & {"uptime", "active_sessions"}
+        if health.status == "ok" and is_daemon:
+            return DaemonInfo(str(address), api_key=key, source=source, health=health)
+    return None
 
 
 class _Model(hawk.WireModel):

@@ -3,43 +3,80 @@
 A request that failed to connect, or got a 4xx, has done nothing. After any other failure the
 daemon may have acted, and the request goes out again only if it is `repeatable`, or if it has an
 idempotency key and the daemon's health says that it honours keys. Health is asked only then.
+
+Logic is written once, as coroutines. A blocking client's do their I/O by blocking calls, so they
+never suspend, and `run` takes one to its end with no event loop.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 import json
 import logging
 import math
+import os
 import random
 import sys
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Concatenate, Literal, NamedTuple, ParamSpec, TypeVar
+from urllib.parse import unquote
 
 import httpx2
 
+from tercel import wire
+from tercel._runtime import drain
 from tercel._settings import is_number, require_count, require_type
-from tercel.client._errors import AuthenticationError, HawkAPIError, HawkConnectionError
-from tercel.client._replies import Reply, read
-from tercel.client._twins import run, sleep
+from tercel.client._replies import HawkAPIError, HawkConnectionError, Reply, read
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
-from tercel.wire import CONNECT_SECONDS, Address, backoff, open_client, require_seconds
+from tercel.wire import CONNECT_SECONDS, Address, backoff, require_header
 from tercel.wire.hawk import EXTENSIONS_HEADER, IDEMPOTENCY_HEADER, HealthResponse, WireModel
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Transport = httpx2.BaseTransport | httpx2.AsyncBaseTransport
+Source = Literal["argument", "environment", "run_file", "port"]
 
+PORT, _MAX_PORT = 4590, 65535
+# A chat may queue behind others, and then take several passes of a model on a CPU.
+_DEFAULT_TIMEOUT_SECONDS = 600.0
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _UNREACHABLE, _TIMEOUT = "E_DAEMON_UNREACHABLE", "E_DAEMON_TIMEOUT"
 _IN_PROGRESS, _INCOMPLETE = "idempotency_in_progress", "idempotency_incomplete"
 # No cap, since each open stream holds a connection. An idle one is dropped well before the 5 s
 # that many servers allow, or a chat could be written to a connection that is being closed.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
+_WRONG_KEY = "check api_key= and HAWK_API_KEY, which win over the run file's key."
+_NO_KEY = "pass api_key= or set HAWK_API_KEY. The run file's key goes only to that file's address."
 
 _log = logging.getLogger("tercel.client")
+
+
+def run(work: Awaitable[T]) -> T:
+    return drain(work.__await__())
+
+
+def blocking(twin: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+    """The blocking form of an async method, which may use only the base that both classes have."""
+
+    @functools.wraps(twin)
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run(twin(self, *args, **kwargs))
+
+    return method
+
+
+async def sleep(seconds: float, is_async: bool) -> None:
+    if is_async:
+        import asyncio  # Slow to import, and a blocking program never needs it.
+
+        await asyncio.sleep(seconds)
+    else:
+        time.sleep(seconds)
 
 
 @dataclass(frozen=True)
@@ -116,8 +153,7 @@ async def _retrying(function: Callable[[], Any], config: RetryConfig | None, is_
     return await function() if is_async else function()
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One request.
 
     Attributes:
@@ -129,7 +165,7 @@ class Call:
     method: str
     path: str
     body: WireModel | None = None
-    query: Mapping[str, object] = field(default_factory=dict)
+    query: Mapping[str, object] | None = None
     idempotency_key: str | None = None
     repeatable: bool = False
     stream: bool = False
@@ -137,72 +173,78 @@ class Call:
 
 
 class Connection:
-    """The pooled connections to one daemon. Every failure is a `HawkAPIError`.
+    """The base of both clients: pooled connections to a daemon. A failure is a `HawkAPIError`."""
 
-    `find_key` is asked again after a 401, since a restarted daemon has a new key.
-    """
+    _is_async: ClassVar[bool]
 
     def __init__(
         self,
-        address: Address,
-        find_key: Callable[[], str | None],
-        retry: RetryConfig,
-        timeout: float | None,
-        transport: Transport | None,
-        max_reply_bytes: int,
-        is_async: bool,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        retry_config: RetryConfig | None = None,
+        *,
+        timeout: float | None = _DEFAULT_TIMEOUT_SECONDS,
+        transport: Transport | None = None,
+        max_reply_bytes: int = wire.DEFAULT_MAX_REPLY_BYTES,
     ) -> None:
-        self.address, self.retry, self.is_async = address, retry, is_async
-        self._find_key, self._key = find_key, find_key()
-        self._max_reply_bytes = require_count("max_reply_bytes", max_reply_bytes)
-        self._timeout = None if timeout is None else require_seconds("timeout", timeout)
-        self._features: list[str] | None = None
-        base = httpx2.AsyncBaseTransport if is_async else httpx2.BaseTransport
+        """Prepare a client. Nothing is sent until a method is called.
+
+        Args:
+            base_url: by default `HAWK_BASE_URL`, then the run file's, then port 4590 on loopback.
+                The link that `tercel serve` prints gives both the address and the key.
+            api_key: by default `HAWK_API_KEY`, then the run file's if the address is that file's.
+            timeout: the seconds for which the daemon may be silent; `None` for no limit.
+            transport: an httpx2 transport, to set certificates, use a Unix socket or play a daemon.
+            max_reply_bytes: the size of the largest reply, or event of a stream.
+        """
+        require_type("retry_config", retry_config, RetryConfig | None, "a RetryConfig")
+        base = httpx2.AsyncBaseTransport if self._is_async else httpx2.BaseTransport
         require_type("transport", transport, base | None, f"an httpx2.{base.__name__}")
-        connect_seconds = min(self._timeout or CONNECT_SECONDS, CONNECT_SECONDS)
-        self._http: Any = open_client(
-            httpx2.AsyncClient if is_async else httpx2.Client,
+        address, _ = find_address(base_url) or (loopback(), None)
+        self._address, self.base_url = address, str(address)  # Less any credentials.
+        self.retry_config = retry_config or RetryConfig()
+        self._find_key = functools.partial(find_key, address, base_url, api_key)
+        self._key = self._find_key()
+        self._max_reply_bytes = require_count("max_reply_bytes", max_reply_bytes)
+        timeout = None if timeout is None else wire.require_seconds("timeout", timeout)
+        self._features: list[str] | None = None
+        self._http: Any = wire.open_client(
+            httpx2.AsyncClient if self._is_async else httpx2.Client,
             address,
             transport=transport,
             limits=_LIMITS,
-            timeout=httpx2.Timeout(self._timeout, connect=connect_seconds),
+            timeout=httpx2.Timeout(timeout, connect=min(timeout or math.inf, CONNECT_SECONDS)),
             headers={"User-Agent": "tercel", EXTENSIONS_HEADER: "1"},
         )
         if self._key and transport is None and address.scheme == "http" and not address.is_loopback:
             _log.warning("the key and the prompts go to %s unencrypted.", address.origin)
 
-    async def close(self) -> None:
-        await self._http.aclose() if self.is_async else self._http.close()
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.base_url}>"
 
-    async def health(self, *, retrying: bool = True) -> HealthResponse:
-        reply = await (self.send if retrying else self._attempt)(Call("GET", "/v1/health"))
-        health = read(HealthResponse, reply.json())
-        self._features = health.features
-        return health
-
-    async def send(self, call: Call) -> Reply:
+    async def _send(self, call: Call) -> Reply:
         doubt: HawkAPIError | None = None  # The first failure after which it may have acted.
         retries, is_harmless = 0, call.repeatable or call.method != "POST"
         while True:
             try:
-                return await self._authorized(call)
+                return await self._attempt(call)
             except HawkAPIError as error:
                 if doubt and call.method == "DELETE" and error.status_code == 404:
-                    return Reply(httpx2.Response(204), self.is_async)
+                    return Reply(httpx2.Response(204), self._is_async)
                 if doubt and error.code == _INCOMPLETE and (doubt.status_code or 0) >= 500:
                     raise doubt from None  # It says why the run died, which the 409 does not.
                 doubt = doubt or (error if _may_have_acted(error) else None)
                 error.safe_to_repeat = is_harmless or doubt is None
-                is_last = retries == self.retry.max_retries
+                is_last = retries == self.retry_config.max_retries
                 if is_last or not await self._may_resend(call, error, is_harmless):
                     raise
-                delay = self.retry.delay(retries, error.retry_after)
+                delay = self.retry_config.delay(retries, error.retry_after)
                 _log.info("%s %s: %s; again in %.2f s", call.method, call.path, error.code, delay)
-            await sleep(delay, self.is_async)
+            await sleep(delay, self._is_async)
             retries += 1
 
     async def _may_resend(self, call: Call, error: HawkAPIError, is_harmless: bool) -> bool:
-        if not self.retry._covers(error):
+        if not self.retry_config._covers(error):
             return error.code == _IN_PROGRESS
         if is_harmless or not _may_have_acted(error):
             return True
@@ -211,38 +253,29 @@ class Connection:
             return False
         if self._features is None:
             with suppress(HawkAPIError):
-                await self.health(retrying=False)
+                health = await self._attempt(Call("GET", "/v1/health"))
+                self._features = read(HealthResponse, health.json()).features
         return "idempotency" in (self._features or ())
-
-    async def _authorized(self, call: Call) -> Reply:
-        sent_key = self._key
-        try:
-            return await self._attempt(call)
-        except AuthenticationError as error:
-            self._key = self._find_key() or self._key
-            if self._key == sent_key:
-                error.hint = (
-                    "check api_key= and HAWK_API_KEY, which win over the run file's key."
-                    if sent_key
-                    else "pass api_key= or set HAWK_API_KEY. The run file's key is used only "
-                    "for the very address in that file."
-                )
-                raise
-        return await self._attempt(call)
 
     async def _attempt(self, call: Call) -> Reply:
         if self._http.is_closed:
             raise TercelConfigError("the client is closed.", hint="use it inside its with block.")
+        key, is_async = self._key, self._is_async
         try:
             sent = self._http.send(self._request(call), stream=True)
-            reply = Reply(
-                await sent if self.is_async else sent, self.is_async, self._max_reply_bytes
-            )
+            reply = Reply(await sent if is_async else sent, is_async, self._max_reply_bytes)
             await reply.receive(stream=call.stream, accepted=call.accepted)
         except httpx2.InvalidURL as error:
             raise TercelConfigError(f"the request's URL cannot be written: {error}.") from None
         except httpx2.RequestError as error:
             raise self._broken(error) from error
+        except HawkAPIError as error:
+            if error.status_code == 401:  # A restarted daemon has a new key.
+                self._key = self._find_key() or self._key
+                if self._key != key:
+                    return await self._attempt(call)
+                error.hint = _WRONG_KEY if key else _NO_KEY
+            raise
         return reply
 
     def _request(self, call: Call) -> Any:
@@ -252,7 +285,7 @@ class Connection:
             "Authorization": self._key and f"Bearer {self._key}",
             IDEMPOTENCY_HEADER: call.idempotency_key,
         }
-        if basic := self.address.basic_auth:  # For a proxy in front of the daemon.
+        if basic := self._address.basic_auth:  # For a proxy in front of the daemon.
             headers |= {"Authorization": basic, "X-API-Key": self._key}
         # Whoever has a span has imported the API. Other programs need not have it installed.
         if sys.modules.get("opentelemetry.trace"):
@@ -261,7 +294,7 @@ class Connection:
             TraceContextTextMapPropagator().inject(headers)
         return self._http.build_request(
             call.method,
-            f"{self.address}{call.path}",
+            f"{self.base_url}{call.path}",
             params=call.query or None,
             headers={name: value for name, value in headers.items() if value},
             content=call.body and _encode(call.body),
@@ -271,17 +304,17 @@ class Connection:
         reason = str(error).rstrip(".") or type(error).__name__
         if isinstance(error, _UNSENT):
             return HawkConnectionError(
-                f"cannot reach {self.address}: {reason}.",
+                f"cannot reach {self.base_url}: {reason}.",
                 hint='start a daemon with "tercel serve", or check the address.',
             )
         if isinstance(error, httpx2.TimeoutException):
             return HawkConnectionError(
-                f"{self.address} did not answer in time.",
+                f"{self.base_url} did not answer in time.",
                 code=_TIMEOUT,
-                hint=f"raise the client's timeout, which is {self._timeout} s.",
+                hint=f"raise the client's timeout, which is {self._http.timeout.read} s.",
             )
         return HawkConnectionError(
-            f"the connection to {self.address} broke: {reason}.",
+            f"the connection to {self.base_url} broke: {reason}.",
             code="E_DAEMON_DISCONNECTED",
             hint="read the daemon's log. It may have acted on the request.",
         )
@@ -300,3 +333,48 @@ def _encode(body: WireModel) -> bytes:
     except (TypeError, ValueError, RecursionError) as error:
         raise TercelConfigError(f"the request cannot be written as JSON: {error}.") from None
     return well_formed(text).encode()
+
+
+def loopback(port: int = PORT) -> Address:
+    if require_count("a port", port) > _MAX_PORT:
+        raise TercelConfigError(f"a port must be at most {_MAX_PORT}, not {port}.")
+    return Address("http", "127.0.0.1", port)
+
+
+def find_address(base_url: str | None) -> tuple[Address, Source] | None:
+    if base_url is not None:
+        return _read_link("base_url", base_url)[0], "argument"
+    if link := os.environ.get("HAWK_BASE_URL", "").strip():
+        return _read_link("HAWK_BASE_URL", link)[0], "environment"
+    return next(((address, "run_file") for address in _announced()), None)
+
+
+def find_key(address: Address, base_url: str | None, api_key: str | None) -> str | None:
+    """The user's key, where `""` sends none; or else the run file's, if this is its address."""
+    if api_key is not None:
+        return require_header("api_key", api_key)
+    link = os.environ.get("HAWK_BASE_URL", "").strip() if base_url is None else base_url
+    if link and (linked := _read_link("base_url", link))[0] == address and linked[1]:
+        return linked[1]
+    key = require_header("HAWK_API_KEY", os.environ.get("HAWK_API_KEY", ""))
+    return key or _announced().get(address)
+
+
+def _announced() -> dict[Address, str | None]:
+    with suppress(TercelConfigError):  # A damaged file is no file.
+        if file := wire.read_run_file():
+            return {_read_link("addr", file.addr)[0]: require_header("key", file.key or "") or None}
+    return {}
+
+
+def _read_link(name: str, link: str) -> tuple[Address, str]:
+    """An address, and the key after it in the link that `tercel serve` prints."""
+    require_type(name, link, str, "text")
+    url, _, key = link.strip().strip("\"'").partition("#key=")
+    try:
+        if not url.strip().rpartition("://")[2].partition("/")[0]:
+            raise TercelConfigError("the address has no host.", hint="write http://HOST:PORT.")
+        address = Address.parse(url, default_port=PORT, drop=("/v1",))
+        return address, require_header("its key", unquote(key))
+    except TercelConfigError as error:
+        raise TercelConfigError(f"{name}: {error.message}", hint=error.hint) from None

@@ -16,8 +16,7 @@ from tercel._effects import effects_of
 from tercel._runtime import acall
 from tercel._settings import DEFAULT_LIMITS, require_count, require_names, require_type
 from tercel.client._connection import Call, Connection
-from tercel.client._errors import HawkAPIError, ToolLoopError
-from tercel.client._replies import M, Reply, first_fault
+from tercel.client._replies import HawkAPIError, M, Reply, ToolLoopError
 from tercel.errors import CallError, TercelConfigError
 from tercel.messages import CallResult, ToolCall, well_formed
 from tercel.tools import (
@@ -29,16 +28,8 @@ from tercel.tools import (
     read_context,
     render_result,
 )
-from tercel.wire import require_header
-from tercel.wire.hawk import (
-    ApprovalRequest,
-    ChatRequest,
-    ChatResponse,
-    Message,
-    ToolResult,
-    ToolSchema,
-    is_valid_id,
-)
+from tercel.wire import hawk, require_header
+from tercel.wire.hawk import ChatRequest, ChatResponse, Message, ToolResult, ToolSchema
 
 DEFAULT_MAX_ROUNDS = 10
 
@@ -71,8 +62,9 @@ def build(kind: type[M], **fields: Any) -> M:
     try:
         return kind(**fields)
     except ValidationError as error:
-        place, fault = first_fault(error)
-        raise TercelConfigError(f"{place} is not valid: {fault}.") from None
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise TercelConfigError(f"{place} is not valid: {fault['msg']}.") from None
 
 
 def chat_request(prompt: str | ChatRequest, options: Mapping[str, Any]) -> ChatRequest:
@@ -86,8 +78,10 @@ def chat_request(prompt: str | ChatRequest, options: Mapping[str, Any]) -> ChatR
         )
     fields: dict[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
     fields |= {name: value for name, value in options.items() if value is not None}
-    if fields.get("tools") is not None:
-        fields["tools"] = _schemas(fields["tools"])
+    if (tools := fields.get("tools")) is not None:
+        if isinstance(tools, str | Mapping | ToolSchema) or not isinstance(tools, Iterable):
+            raise TercelConfigError(f"tools must be a list, not a {type(tools).__name__}.")
+        fields["tools"] = list(map(_schema, tools))
     request = build(ChatRequest, **fields)
     # The original daemon rejects a field that it does not know even when that is empty.
     for name in ("session_id", "tool_results", "messages", "dry_run"):
@@ -108,13 +102,13 @@ def approval_call(
 ) -> Call:
     answer = approved if isinstance(approved, bool) else list(require_names("approved", approved))
     path = f"/v1/approvals/{require_id('approval_id', approval_id)}"
-    body = ApprovalRequest(approved=answer)
+    body = hawk.ApprovalRequest(approved=answer)
     return Call("POST", path, body, idempotency_key=_key(key), stream=stream)
 
 
 def require_id(name: str, value: str) -> str:
     """Return `value` if it is an id. Anything else could lead a path to another route."""
-    if not is_valid_id(value):
+    if not hawk.is_valid_id(value):
         raise TercelConfigError(
             f"{name} cannot be {value!r}.",
             hint="an id has 1 to 128 letters, digits, dots, dashes and underscores.",
@@ -132,12 +126,6 @@ def require_label(name: str, value: str | None) -> str | None:
 
 def _key(given: str | None) -> str:
     return require_header("idempotency_key", given or "") or secrets.token_hex(16)
-
-
-def _schemas(tools: Any) -> list[Any]:
-    if isinstance(tools, str | Mapping | ToolSchema) or not isinstance(tools, Iterable):
-        raise TercelConfigError(f"tools must be a list, not a {type(tools).__name__}.")
-    return list(map(_schema, tools))
 
 
 def _schema(source: Any) -> Any:
@@ -198,7 +186,7 @@ class ToolLoop:
             error.response = reply
             raise error
         work = partial(self._run, reply)
-        results = await acall(work) if self._connection.is_async else work()
+        results = await acall(work) if self._connection._is_async else work()
         history = [
             *(self.request.messages or ()),
             Message(role="assistant", content=reply.response, tool_use=reply.tool_calls),
@@ -208,7 +196,7 @@ class ToolLoop:
             update={"prompt": "", "tool_results": results, "messages": history}
         )
         try:
-            return await self._connection.send(chat_call(self.request, stream=stream))
+            return await self._connection._send(chat_call(self.request, stream=stream))
         except HawkAPIError as failure:
             failure.safe_to_repeat = False  # Starting the turn again would run its tools again.
             raise

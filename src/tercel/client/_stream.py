@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator
@@ -12,10 +11,9 @@ from typing import Any, ClassVar, Concatenate, Self, cast
 import httpx2
 
 from tercel._settings import require_type
-from tercel.client._errors import HawkAPIError, StreamError, malformed
-from tercel.client._replies import Reply, parse_json, read
+from tercel.client._connection import P, blocking, run
+from tercel.client._replies import HawkAPIError, Reply, StreamError, malformed, parse_json, read
 from tercel.client._requests import ToolLoop
-from tercel.client._twins import P, blocking, run
 from tercel.errors import TercelConfigError
 from tercel.messages import new_call_id
 from tercel.wire import event_source, library_of, unsaid
@@ -59,7 +57,7 @@ async def _events_of(reply: Reply) -> AsyncIterator[StreamEvent]:
     library = library_of(reply.response)
     try:
         await reply.receive(stream=True)  # A caller's own response may be of any kind.
-        if reply.body is not None:  # Asked for a stream, the daemon answered with JSON.
+        if reply.is_read:  # Asked for a stream, the daemon answered with JSON.
             yield StreamEvent("done", json.dumps(reply.chat().model_dump()))
         async for frame in event_source(reply.chunks, reply.max_bytes):
             name = _USUAL_NAMES.get(frame.event, frame.event)
@@ -179,11 +177,6 @@ class Reader:
         finally:
             await self._close()
 
-    async def _collect(self) -> ChatResponse:
-        async for _ in self._events():
-            pass
-        return cast(ChatResponse, self.response)
-
     async def _close(self) -> None:
         self._failure = self._failure or TercelConfigError(
             "the stream was closed before its end.",
@@ -203,16 +196,18 @@ class AsyncStreamReader(Reader):
 
     async def collect(self) -> ChatResponse:
         """Read to the end, and return the whole reply."""
-        return await self._collect()
+        async for _ in self._events():
+            pass
+        return cast(ChatResponse, self.response)
 
     async def collect_text(self) -> str:
         """Read to the end, and return what a person should read: the `text` of all the events."""
-        await self._collect()
+        await AsyncStreamReader.collect(self)
         return "".join(self._texts)
 
     async def collect_tool_calls(self) -> list[ToolCall]:
         """Read to the end, and return the calls for the client to run."""
-        return (await self._collect()).tool_calls
+        return (await AsyncStreamReader.collect(self)).tool_calls
 
     async def close(self) -> None:
         """Drop the connection, which stops the daemon's work on a reply that is not done."""
@@ -254,38 +249,25 @@ class StreamReader(Reader):
         self.close()
 
 
-def reader_of(reply: Reply, loop: ToolLoop | None = None) -> Reader:
-    return (AsyncStreamReader if reply.is_async else StreamReader)(reply, loop)
-
-
 class OpeningStream:
     """A stream that opens when it is awaited, or entered with `async with`."""
 
-    def __init__(self, open_: Callable[[], Awaitable[Any]]) -> None:
-        self._open = open_
-        self._reader: AsyncStreamReader | None = None
+    def __init__(self, send: Callable[[], Awaitable[Reply]], loop: ToolLoop | None = None) -> None:
+        self._send, self._loop = send, loop
+        self._reader: Any = None
 
     def __await__(self) -> Generator[Any, None, AsyncStreamReader]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> AsyncStreamReader:
-        self._reader = self._reader or await self._open()
-        return self._reader
+        if self._reader is None:
+            reply = await self._send()
+            kind = AsyncStreamReader if reply.is_async else StreamReader
+            self._reader = kind(reply, self._loop)
+        return cast(AsyncStreamReader, self._reader)
 
     async def __aexit__(self, *_: object) -> None:
-        await (await self).close()
-
-
-def opening(
-    method: Callable[Concatenate[Any, P], Awaitable[Reader]],
-) -> Callable[Concatenate[Any, P], OpeningStream]:
-    """Let an async method that opens a stream serve `async with` too."""
-
-    @functools.wraps(method)
-    def start(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> OpeningStream:
-        return OpeningStream(lambda: method(self, *args, **kwargs))
-
-    return start
+        await self._reader.close()
 
 
 def blocking_stream(
