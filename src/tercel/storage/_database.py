@@ -13,7 +13,7 @@ import sqlite3
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
@@ -128,6 +128,16 @@ class Connections:
             yield connection
         if durable:
             self.sync()
+
+    def rows(self, query: sa.Executable, values: dict[str, Any] | None = None) -> Sequence[Any]:
+        """All that one query finds."""
+        with self.read() as connection:
+            return connection.execute(query, values).all()
+
+    def change(self, statement: sa.Executable, *, durable: bool = True) -> int:
+        """Commit one statement, and return how many rows it wrote."""
+        with self.write(durable=durable) as connection:
+            return connection.execute(statement.execution_options(preserve_rowcount=True)).rowcount
 
     def sync(self) -> None:
         """Return once all that has been committed is on the disk.
@@ -313,9 +323,23 @@ class Database(Connections):
         return found
 
 
-def upsert(dialect: str, table: sa.Table) -> Any:
-    """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
-    return import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+def upsert(
+    dialect: str,
+    table: sa.Table,
+    *,
+    replace: Sequence[str] = (),
+    add: Sequence[str] = (),
+    **conflict: Any,
+) -> Any:
+    """An INSERT. Where the row is there already, some columns are `replace`d or `add`ed to.
+
+    `conflict` may have the `index_elements`, by default the primary key, and a `where`.
+    """
+    insert = import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    changes = {name: insert.excluded[name] for name in replace}
+    changes |= {name: table.c[name] + insert.excluded[name] for name in add}
+    conflict.setdefault("index_elements", list(table.primary_key))
+    return insert.on_conflict_do_update(set_=changes, **conflict)
 
 
 def _sync_log(address: sa.URL) -> None:

@@ -53,13 +53,12 @@ class Journal:
     def read(self, run: str, place: str, known: int) -> tuple[int, Any] | None:
         """The entry's revision and data, if it is later than the revision that is `known`."""
         query = sa.select(_entries.c.revision, _entries.c.data).filter_by(run=run, place=place)
-        with self._database.read() as connection:
-            row = connection.execute(query.where(_entries.c.revision > known)).first()
-        if row and row.data is None:
-            raise TercelConfigError(
-                f"this was resumed more than {_KEPT_DAYS} days ago, and its results are not kept."
-            )
-        return None if row is None else (row.revision, json.loads(row.data))
+        for revision, data in self._database.rows(query.where(_entries.c.revision > known)):
+            if data is None:
+                when = f"more than {_KEPT_DAYS} days ago"
+                raise TercelConfigError(f"this was resumed {when}, and its results are not kept.")
+            return revision, json.loads(data)
+        return None
 
     def write(self, run: str, place: str, revision: int, data: Any) -> None:
         """Raises `E_RESUMED` if another has written this revision, or a later one."""
@@ -75,8 +74,7 @@ class Journal:
         return self._put(key, "claim", 1, None)
 
     def delete(self, run: str) -> None:
-        with self._database.write() as connection:
-            connection.execute(_entries.delete().filter_by(run=run))
+        self._database.change(_entries.delete().filter_by(run=run))
 
     def close(self) -> None:
         self._database.close()
@@ -90,13 +88,9 @@ class Journal:
     def _put(self, run: str, place: str, revision: int, data: str | None) -> bool:
         expires_at = time.time() + _KEPT_DAYS * 86400 if self._expires and data else None
         values = {"revision": revision, "data": data, "expires_at": expires_at}
-        statement = upsert(self._database.dialect, _entries).values(run=run, place=place, **values)
-        statement = statement.on_conflict_do_update(
-            index_elements=["run", "place"], set_=values, where=_entries.c.revision < revision
-        )
-        with self._database.write() as connection:
-            result = connection.execute(statement, execution_options={"preserve_rowcount": True})
-            return bool(result.rowcount)
+        is_earlier = _entries.c.revision < revision
+        put = upsert(self._database.dialect, _entries, replace=list(values), where=is_earlier)
+        return self._database.change(put.values(run=run, place=place, **values)) > 0
 
     def _prepare(self) -> None:
         expired = _entries.update().where(_entries.c.expires_at < time.time())

@@ -36,15 +36,17 @@ _EDGES = sa.select(*(edges.c[name] for name in EdgeRow._fields))
 _AMONG = _EDGES.where(edges.c.source.in_(_KEYS), (edges.c.target + 0).in_(_KEYS))
 
 
-def _leading_to() -> sa.Select[int, int]:
+def _paths(start: sa.Column[int], onward: sa.Column[int]) -> sa.Select[int, int]:
+    """The edges of one type on the paths from some keys, each entered at its `start`."""
     is_kind = edges.c.type == sa.bindparam("type")
     pairs = sa.select(edges.c.source, edges.c.target)
-    found = pairs.where(is_kind, edges.c.target.in_(_KEYS)).cte(recursive=True)
-    found = found.union(pairs.join(found, edges.c.target == found.c.source).where(is_kind))
+    found = pairs.where(is_kind, start.in_(_KEYS)).cte(recursive=True)
+    found = found.union(pairs.join(found, start == found.c[onward.name]).where(is_kind))
     return sa.select(found.c.source, found.c.target)
 
 
-_LEADING_TO = _leading_to()
+_LEADING_TO = _paths(edges.c.target, edges.c.source)
+_LEADING_FROM = _paths(edges.c.source, edges.c.target)
 _NEIGHBOURS = [
     sa.select(near, far)
     .where(near.in_(_KEYS), sa.or_(edges.c.type != SUPERSEDES, sa.bindparam("history")))
@@ -76,8 +78,7 @@ class Edges:
 
     def find(self, source: int, target: int, kind: str) -> EdgeRow | None:
         same = edges.c.source == source, edges.c.target == target, edges.c.type == kind
-        row = self._connection.execute(_EDGES.where(*same)).first()
-        return None if row is None else EdgeRow(*row)
+        return next(map(EdgeRow._make, self._connection.execute(_EDGES.where(*same)).all()), None)
 
     def all(self) -> list[EdgeRow]:
         query = _EDGES.where(edges.c.scope == self._scope).order_by(edges.c.id)
@@ -94,13 +95,8 @@ class Edges:
 
     def earlier_versions(self, keys: Collection[int]) -> set[int]:
         """The nodes that these supersede, directly or not."""
-        found, newer = set(keys), set(keys)
-        while newer:
-            older = sa.select(edges.c.target).where(edges.c.type == SUPERSEDES)
-            queries = (older.where(edges.c.source.in_(batch)) for batch in batches(newer))
-            newer = {key for query in queries for key in self._connection.scalars(query)} - found
-            found |= newer
-        return found - set(keys)
+        found = self._connection.execute(_LEADING_FROM, {"keys": list(keys), "type": SUPERSEDES})
+        return {older for _, older in found} - set(keys)
 
     def neighbours(
         self, keys: Collection[int], limit: int, *, history: bool
@@ -243,12 +239,9 @@ class Nodes:
         query = nodes.update().where(nodes.c.key.in_(by_key), nodes.c.is_live)
         touched = query.values(revision=self._revision).returning(nodes.c.key)
         if keys := self._connection.scalars(touched).all():
-            insert = upsert(self._connection.dialect.name, vectors)
-            newer = {"vector": insert.excluded.vector}
-            self._connection.execute(
-                insert.on_conflict_do_update(index_elements=["node", "encoder"], set_=newer),
-                [{"node": key, "encoder": encoder, "vector": by_key[key]} for key in keys],
-            )
+            put = upsert(self._connection.dialect.name, vectors, replace=["vector"])
+            rows = [{"node": key, "encoder": encoder, "vector": by_key[key]} for key in keys]
+            self._connection.execute(put, rows)
 
     def changes(self, since: int, encoder: str) -> Iterator[list[Change]]:
         """The nodes that were added, forgotten or given a vector after revision `since`."""
@@ -311,12 +304,8 @@ class TextIndex:
         add = f"INSERT INTO tercel_memory_text (rowid, tokens) VALUES (:key, {self._value})"
         self._connection.execute(sa.text(add), rows)
         gained = Counter(token for own in held.values() for token in own)
-        insert = upsert(self._connection.dialect.name, tokens)
-        total = {"nodes": tokens.c.nodes + insert.excluded.nodes}
-        self._connection.execute(
-            insert.on_conflict_do_update(index_elements=["token"], set_=total),
-            [{"token": token, "nodes": count} for token, count in gained.items()],
-        )
+        rows = [{"token": token, "nodes": count} for token, count in gained.items()]
+        self._connection.execute(upsert(self._connection.dialect.name, tokens, add=["nodes"]), rows)
 
     def remove(self, keys: Collection[int]) -> None:
         held = self._connection.scalars(sa.select(_text.c.tokens).where(_text.c.rowid.in_(keys)))
@@ -356,9 +345,8 @@ def _split(text: str) -> list[str]:
 
 _STATE = scopes.c.key, scopes.c.revision, scopes.c.size
 _IS_NAMED = scopes.c.name == sa.bindparam("scope")
-_NEXT = {"revision": scopes.c.revision + 1}
 _FIND = sa.select(*_STATE).where(_IS_NAMED)
-_LOCK = scopes.update().where(_IS_NAMED).values(_NEXT).returning(*_STATE)
+_LOCK = scopes.update().where(_IS_NAMED).values(revision=scopes.c.revision + 1).returning(*_STATE)
 _SNAPSHOT = {
     "sqlite": "BEGIN",
     "postgresql": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
@@ -406,25 +394,24 @@ class MemoryStore:
         with self._database.write(durable=durable) as connection:
             state = connection.execute(_LOCK, {"scope": name}).first()
             if state is None:
-                first = upsert(self._database.dialect, scopes).values(name=name, revision=1, size=0)
-                either = first.on_conflict_do_update(index_elements=["name"], set_=_NEXT)
+                put = upsert(
+                    self._database.dialect, scopes, add=["revision"], index_elements=["name"]
+                )
+                either = put.values(name=name, revision=1, size=0)
                 state = connection.execute(either.returning(*_STATE)).one()
             yield Scope(connection, name, *state)
 
     def sizes(self) -> dict[str, int]:
         query = sa.select(scopes.c.name, scopes.c.size).where(scopes.c.size > 0)
-        with self._database.read() as connection:
-            return dict(sorted((name, size) for name, size in connection.execute(query)))
+        return dict(sorted(self._database.rows(query)))
 
     def scrub(self) -> None:
         """Leave nothing of deleted rows in a SQLite file or its log."""
         if self._database.dialect != "sqlite":
             return
-        with self._database.write() as connection:
-            # Until its segments are merged, FTS5 only notes beside a token that it is deleted.
-            connection.exec_driver_sql(
-                "INSERT INTO tercel_memory_text (tercel_memory_text) VALUES ('optimize')"
-            )
+        # Until its segments are merged, FTS5 only notes beside a token that it is deleted.
+        merge = "INSERT INTO tercel_memory_text (tercel_memory_text) VALUES ('optimize')"
+        self._database.change(sa.text(merge))
         self._database.rebuild()
         if not self._database.empty_log():
             raise StorageError(

@@ -39,16 +39,13 @@ class Responses:
         self._swept = -math.inf
 
     def add(self, response: StoredResponse) -> None:
-        with self._database.write() as connection:
-            connection.execute(responses.insert(), response._asdict())
+        self._database.change(responses.insert().values(response._asdict()))
         self._sweep()
 
     def get(self, response_id: str) -> StoredResponse | None:
         self._sweep()
         query = sa.select(responses).where(has_id(responses.c.id, response_id))
-        with self._database.read() as connection:
-            row = connection.execute(query).first()
-        return None if row is None else StoredResponse(*row)
+        return next(map(StoredResponse._make, self._database.rows(query)), None)
 
     def conversation(self, response_id: str) -> list[StoredResponse]:
         """A response after those that it continues, as far back as none is missing."""
@@ -58,9 +55,7 @@ class Responses:
         earlier = links.add_columns(found.c.age + 1).where(responses.c.id == found.c.previous_id)
         found = found.union_all(earlier)
         query = sa.select(responses).join(found, found.c.id == responses.c.id)
-        with self._database.read() as connection:
-            rows = connection.execute(query.order_by(found.c.age.desc()))
-            return [StoredResponse(*row) for row in rows]
+        return [StoredResponse(*row) for row in self._database.rows(query.order_by(-found.c.age))]
 
     def delete(self, response_id: str) -> bool:
         """Remove a response and all of its text, and say whether there was one."""
@@ -82,8 +77,6 @@ class Responses:
             self._delete(sa.and_(responses.c.created_at < old, ~is_live))
 
     def _delete(self, condition: sa.ColumnElement[bool]) -> bool:
-        with self._database.write() as connection:
-            count = connection.execute(responses.delete().where(condition)).rowcount
-        if count:
+        if count := self._database.change(responses.delete().where(condition)):
             self._database.scrub_soon()
         return count > 0

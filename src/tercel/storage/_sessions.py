@@ -84,6 +84,7 @@ _SPAN = (
     messages.c.position >= sa.bindparam("start"),
     messages.c.position < sa.bindparam("end"),
 )
+_add_usage = cache(lambda dialect: upsert(dialect, usage, add=AMOUNTS))
 _MESSAGES = sa.select(messages.c.data).where(*_SPAN).order_by(messages.c.position)
 _SIZE = sa.func.length(messages.c.data) + sa.func.coalesce(sa.func.length(messages.c.outcome), 0)
 _WITHHELD = sa.select(traces.c.position).where(
@@ -99,21 +100,16 @@ class Sessions:
     def create(self, session_id: str, about: Data) -> Session:
         now = time.time()
         session = Session(session_id, about, now, now, 0, 0, 0)
-        with self._database.write() as connection:
-            connection.execute(sessions.insert(), session._asdict())
+        self._database.change(sessions.insert().values(session._asdict()))
         return session
 
     def get(self, session_id: str) -> Session | None:
-        if not is_valid_id(session_id):
-            return None
-        with self._database.read() as connection:
-            row = connection.execute(SESSION, {"session": session_id}).first()
-        return None if row is None else Session(*row)
+        rows = is_valid_id(session_id) and self._database.rows(SESSION, {"session": session_id})
+        return Session(*rows[0]) if rows else None
 
     def is_running(self, session_id: str) -> bool:
         query = sa.select(sessions.c.id).where(sessions.c.id == session_id, self._is_held)
-        with self._database.read() as connection:
-            return connection.scalar(query) is not None
+        return bool(self._database.rows(query))
 
     def update(self, session_id: str, changes: Data) -> None:
         """Change some of a session's `about`, even during a turn."""
@@ -164,12 +160,8 @@ class Sessions:
 
     def conversations(self, scope: str) -> Iterator[tuple[str, list[Data]]]:
         """Each session of a memory's scope, with its messages."""
-        query = (
-            sa.select(messages.c.session_id, messages.c.data)
-            .join(sessions)
-            .where(sessions.c.scope == scope)
-            .order_by(messages.c.session_id, messages.c.position)
-        )
+        said = sa.select(messages.c.session_id, messages.c.data).join(sessions)
+        query = said.where(sessions.c.scope == scope).order_by(*messages.primary_key)
         with self._database.read() as connection:
             for session_id, rows in groupby(connection.execute(query), lambda row: row[0]):
                 yield session_id, [row.data for row in rows]
@@ -181,28 +173,26 @@ class Sessions:
         fact = sa.bindparam("fact", type_=sa.Text)
         # The session may have been deleted since it was read.
         there = sa.select(messages.c.session_id, messages.c.position, fact).where(*_SPAN)
-        add = upsert(self._database.dialect, traces).from_select(list(traces.c), there)
+        add = upsert(self._database.dialect, traces, replace=["fact"])
         rows = [_span(name, at, at + 1) | {"fact": told} for name, at, told in turns]
         with self._database.write() as connection:
-            connection.execute(add.on_conflict_do_nothing(), rows)
+            connection.execute(add.from_select(list(traces.c), there), rows)
 
     def withheld(self, scope: str, facts: Collection[str]) -> set[tuple[str, int]]:
         """The session and position of each turn that is withheld for one of `facts`."""
         query = sa.select(traces).join(sessions, sessions.c.id == traces.c.session_id)
-        with self._database.read() as connection:
-            rows = connection.execute(query.where(sessions.c.scope == scope)).all()
+        rows = self._database.rows(query.where(sessions.c.scope == scope))
         return {(row.session_id, row.position) for row in rows if row.fact in facts}
 
     def describe(self, turns: Iterable[tuple[str, int]]) -> list[Trace]:
         """Those of `turns` that are still there, and not erased."""
         query = _MESSAGES.add_columns(sessions.c.about).join_from(messages, sessions)
-        found = []
-        with self._database.read() as connection:
-            for name, at in sorted(turns):
-                row = connection.execute(query, _span(name, at, at + 1)).first()
-                if row and row.data["content"] != ERASED:
-                    found.append(Trace(name, row.about.get("name", ""), at, row.data["content"]))
-        return found
+        return [
+            Trace(name, about.get("name", ""), at, data["content"])
+            for name, at in sorted(turns)
+            for data, about in self._database.rows(query, _span(name, at, at + 1))
+            if data["content"] != ERASED
+        ]
 
     def erase(self, turns: Collection[Trace], has_fact: Callable[[str], bool]) -> None:
         """Take the texts and values out of `turns`, and out of all that was made from them.
@@ -235,9 +225,7 @@ class Sessions:
     def find_pause(self, kind: PauseKind, ids: Iterable[str]) -> Pause | None:
         """The pause that has any of `ids`."""
         wanted = pauses.c.kind == kind, pauses.c.id.in_(list(filter(is_valid_id, ids)))
-        with self._database.read() as connection:
-            row = connection.execute(sa.select(pauses).where(*wanted)).first()
-        return None if row is None else Pause(*row)
+        return next(map(Pause._make, self._database.rows(sa.select(pauses).where(*wanted))), None)
 
     def approvals(self, session_id: str | None = None) -> Sequence[Any]:
         """The pauses that wait for a person, the oldest first, without their large `state`."""
@@ -247,8 +235,7 @@ class Sessions:
         query = columns.where(pauses.c.kind == "approval", ~is_running)
         if session_id is not None:
             query = query.where(has_id(pauses.c.session_id, session_id))
-        with self._database.read() as connection:
-            return connection.execute(query.order_by(pauses.c.created_at)).all()
+        return self._database.rows(query.order_by(pauses.c.created_at))
 
     def stats(self, days: int) -> Stats:
         """For today, in UTC, and the `days - 1` before it."""
@@ -257,9 +244,8 @@ class Sessions:
         sums = sa.func.sum(sessions.c.message_count), sa.func.sum(sessions.c.tool_calls)
         totals = sa.select(sa.func.count(), *sums).where(sessions.c.updated_at >= start.timestamp())
         spent = sa.select(usage).where(usage.c.day >= start.date().isoformat())
-        with self._database.read() as connection:
-            count, said, called = connection.execute(totals).one()
-            rows = connection.execute(spent.order_by(usage.c.day, usage.c.model)).all()
+        ((count, said, called),) = self._database.rows(totals)
+        rows = self._database.rows(spent.order_by(*usage.primary_key))
         return Stats(count, said or 0, called or 0, rows)
 
     @contextmanager
@@ -281,13 +267,6 @@ def add_usage(connection: sa.Connection, model: str, *amounts: int) -> None:
     row = dict(zip(AMOUNTS, map(int, amounts), strict=True))
     today = datetime.now(UTC).date().isoformat()
     connection.execute(_add_usage(connection.dialect.name), {"day": today, "model": model, **row})
-
-
-@cache
-def _add_usage(dialect: str) -> Any:
-    add = upsert(dialect, usage)
-    totals = {name: usage.c[name] + add.excluded[name] for name in AMOUNTS}
-    return add.on_conflict_do_update(index_elements=["day", "model"], set_=totals)
 
 
 def _span(session_id: str, start: int, end: int) -> Data:

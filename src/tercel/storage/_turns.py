@@ -32,9 +32,8 @@ from sqlalchemy import bindparam
 
 from tercel.errors import StorageError
 from tercel.storage._database import Database, log, upsert
-from tercel.storage._sessions import SESSION, Data, Pause, Session, add_usage
+from tercel.storage._sessions import SESSION, Data, Pause, Session, add_usage, has_id
 from tercel.storage._tables import keys, messages, pauses, sessions
-from tercel.wire.hawk import is_valid_id
 
 HOLD_SECONDS = 10.0
 
@@ -53,6 +52,9 @@ _CUT = messages.delete().where(
     messages.c.session_id == bindparam("session"), messages.c.position >= bindparam("end")
 )
 _OUR_KEY = keys.c.digest == bindparam("key"), keys.c.holder == bindparam("token")
+_IS_SAME = sa.and_(
+    *(keys.c[one] == sa.literal_column(f"excluded.{one}") for one in ("fingerprint", "session_id"))
+)
 _IS_UNFINISHED = sa.or_(~keys.c.is_spent, keys.c.digest.in_(sa.select(pauses.c.id)))
 _COUNTED = ("updated_at", "turns", "message_count", "tool_calls")
 
@@ -161,18 +163,9 @@ class Turns:
         self._open = sessions.insert().values(taken)
         self._take = sessions.update().where(_IS_SESSION, is_free).values(taken)
         self._renew = _HELD.values(held_until=self._deadline).returning(sessions.c.about)
-        put = upsert(database.dialect, messages)
-        self._put_messages = put.on_conflict_do_update(
-            index_elements=["session_id", "position"],
-            set_={"data": put.excluded.data, "outcome": put.excluded.outcome},
-        )
-        claim = upsert(database.dialect, keys)
-        is_same = [keys.c[name] == claim.excluded[name] for name in ("fingerprint", "session_id")]
-        self._claim = claim.on_conflict_do_update(
-            index_elements=["digest"],
-            set_={"holder": claim.excluded.holder},
-            where=sa.and_(*is_same, _IS_UNFINISHED),
-        ).returning(keys.c.digest)
+        self._put_messages = upsert(database.dialect, messages, replace=["data", "outcome"])
+        claim = upsert(database.dialect, keys, replace=["holder"], where=_IS_SAME & _IS_UNFINISHED)
+        self._claim = claim.returning(keys.c.digest)
 
     def begin(
         self,
@@ -228,11 +221,9 @@ class Turns:
         )
         columns = keys.c.fingerprint, keys.c.session_id, keys.c.reply, sessions.c.holder
         query = sa.select(*columns, _IS_UNFINISHED).select_from(keys.outerjoin(sessions, is_held))
-        with self._database.read() as connection:
-            row = connection.execute(query.where(keys.c.digest == key.digest)).first()
-        if row is None:
+        if not (rows := self._database.rows(query.where(keys.c.digest == key.digest))):
             return None
-        fingerprint, session_id, reply, holder, is_unfinished = row
+        fingerprint, session_id, reply, holder, is_unfinished = rows[0]
         if fingerprint != key.fingerprint:
             return Earlier("other", session_id)
         if reply is not None:
@@ -264,6 +255,7 @@ class Turns:
                 # Last, since every turn waits for this row.
                 amounts = turn.is_new, turn.tokens_in, turn.tokens_out, turn.tool_calls
                 add_usage(connection, turn.model, *amounts)
+            # An attempt whose connection broke may have been committed all the same.
             elif not (is_repeat and _has_message(connection, _rows(hold, turn)[-1])):
                 raise HoldLostError
         hold.offered, hold.must_be_kept = None, True
@@ -332,12 +324,9 @@ class Turns:
         own = [hold for hold in self._own() if hold.session.id == session_id]
         for hold in own:
             hold.stop()
-        if own or not is_valid_id(session_id):
-            return bool(own)
-        running = sessions.update().where(_IS_SESSION, sessions.c.held_until > self._database.now)
-        with self._database.write() as connection:
-            asked = connection.execute(running.values(must_stop=True), {"session": session_id})
-            return asked.rowcount > 0
+        running = has_id(sessions.c.id, session_id), sessions.c.held_until > self._database.now
+        asking = sessions.update().where(*running).values(must_stop=True)
+        return bool(own or self._database.change(asking))
 
     @property
     def held(self) -> int:
@@ -425,12 +414,10 @@ class Turns:
             sessions.c.holder.in_([hold.token for hold in holds]),
         )
         if renew:
-            with self._database.write(durable=False) as connection:
-                renewal = sessions.update().where(*are_ours).values(held_until=self._deadline)
-                connection.execute(renewal)
+            renewal = sessions.update().where(*are_ours).values(held_until=self._deadline)
+            self._database.change(renewal, durable=False)
         wanted = sa.select(sessions.c.holder).where(*are_ours, ~sessions.c.must_stop)
-        with self._database.read() as connection:
-            may_go_on = set(connection.scalars(wanted))
+        may_go_on = {row.holder for row in self._database.rows(wanted)}
         for hold in holds:
             if hold.token not in may_go_on:
                 hold.stop()
@@ -472,5 +459,4 @@ def _rows(hold: Hold, turn: TurnRecord) -> list[Data]:
 
 
 def _has_message(connection: sa.Connection, row: Data) -> bool:
-    same = (messages.c[name] == value for name, value in row.items())
-    return connection.execute(sa.select(messages.c.position).where(*same)).first() is not None
+    return connection.scalar(sa.select(messages.c.position).filter_by(**row)) is not None
