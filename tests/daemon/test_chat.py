@@ -13,8 +13,8 @@ from starlette.testclient import TestClient
 from tercel import Agent, Atom, BackendError, Injected, TercelConfigError, Verdict, orbital, tool
 from tercel.agent._agent import NativeConnector
 from tercel.daemon import create_app
-from tercel.daemon._http import duration
 from tercel.testing import ScriptedBackend
+from tercel.wire.hawk import duration
 from tests.daemon.support import AUTH, KEY, LOOK, add, chat, down, messages, refusal
 
 ADD = "[add(a=1, b=2)]"

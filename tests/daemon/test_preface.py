@@ -3,7 +3,7 @@
 import pytest
 
 from tercel import Verdict, orbital, tool
-from tercel.daemon.turns._options import MAX_MESSAGES
+from tercel.daemon.turns import MAX_MESSAGES
 from tercel.guards import MessageLengthOrbital, PatternOrbital, _state
 from tests.daemon.support import LOOK, chat, refusal
 

@@ -4,7 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tercel import TextDelta
-from tercel.daemon.hawk._events import HawkFrames
+from tercel.daemon.hawk._chat import HawkFrames
 from tests.daemon.support import EXTENDED, LOOK, STREAM, down, events, refusal, said
 
 

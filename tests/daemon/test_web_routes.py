@@ -45,14 +45,11 @@ def test_only_a_holder_of_the_key_learns_of_the_agent(serve, stranger):
     assert [tool["name"] for tool in serve().get("/v1/agent").json()["tools"]] == ["add", "send"]
 
 
-def test_a_browser_checks_its_copy_each_time(stranger):
+def test_a_browser_fetches_each_script_anew(stranger):
     first = stranger.get("/web/main.js")
-    held = {"If-None-Match": first.headers["etag"]}
 
     assert first.headers["content-type"] == "text/javascript; charset=utf-8"
     assert first.headers["cache-control"] == "no-cache"
-    assert stranger.get("/web/main.js", headers=held).status_code == 304
-    assert stranger.get("/web/api.js", headers=held).status_code == 200
     assert stranger.head("/").status_code == 200
 
 

@@ -82,8 +82,7 @@ class Daemon:
         self.warm_up()
         reason = "the database does not answer"
         try:
-            with self.database.read() as connection:
-                connection.execute(sa.select(1))
+            self.database.rows(sa.select(1))
             reason = "the database cannot be written"
             if self.database.has_failed:
                 self.turns.check()

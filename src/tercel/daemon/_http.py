@@ -6,7 +6,7 @@ import asyncio
 import json
 import logging
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from datetime import datetime
 from itertools import takewhile
 from typing import Any
@@ -35,6 +35,7 @@ ERRORS: dict[int | str, Data] = {
 RETRY_SOON = {"Retry-After": "1"}
 
 _MAX_TEXT_BYTES = 900  # Go's client reads 4,096 bytes of an error, escapes included.
+_HINTS = {"tools": "offer fewer.", "results": "send one for each of the last reply's calls."}
 _STATUSES = {
     "E_CONTEXT_OVERFLOW": 400,
     "E_NOT_FOUND": 404,
@@ -112,6 +113,13 @@ def invalid_chat(message: str, hint: str | None = None, *, param: str | None = N
     return ApiError(400, "invalid_chat_request", message, hint, param=param)
 
 
+def check_count(name: str, items: Sized, kind: str, most: int) -> None:
+    """Raise `E_LIMIT` for the field `name`, before any time is spent on its `items`."""
+    if len(items) > most:
+        message = f'"{name}" has {len(items)} {kind}, and the limit is {most}.'
+        raise ApiError(413, "E_LIMIT", message, _HINTS.get(kind, "leave out the oldest turns."))
+
+
 def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
@@ -155,16 +163,6 @@ def _plain(value: WireModel | datetime) -> object:
 
 def path_of(scope: Scope) -> str:
     return str(scope["path"].removeprefix(scope.get("root_path", "")))
-
-
-def duration(seconds: float) -> str:
-    """As Go writes one, to the millisecond."""
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    if not minutes and 0 < milliseconds < 1000:
-        return f"{milliseconds}ms"
-    hours, minutes = divmod(minutes, 60)
-    larger = f"{hours}h{minutes}m" if hours else f"{minutes}m" if minutes else ""
-    return f"{larger}{milliseconds / 1000:g}s"
 
 
 def _brief(text: str) -> str:

@@ -7,13 +7,11 @@ Async tools and orbitals run on tercel's background loop, where they cannot stal
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -23,7 +21,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tercel._runtime import cancel_when, check_cancelled, settle
+from tercel._runtime import cancel_when, check_cancelled, settle, spawn
 from tercel._settings import require_count
 from tercel.daemon._http import RETRY_SOON, ApiError, Data, JsonReply, as_api_error, log, to_json
 from tercel.messages import well_formed
@@ -33,7 +31,6 @@ LAST_WRITES_SECONDS = 10.0
 QUIET_SECONDS = 4.0
 """The longest silence. Go's client waits 5 s for the headers of any reply."""
 
-_IDLE_SECONDS = 10
 _CUT_OFF = ApiError(409, "cancelled", "the daemon is stopping, so the turn was cancelled.")
 _STREAM = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -138,9 +135,6 @@ class Jobs:
         self._jobs: set[Job] = set()
         self._queues: WeakValueDictionary[str, Queue] = WeakValueDictionary()
         self._changed = threading.Condition()
-        # Threads are kept a while: starting one is a large part of what the daemon adds to a chat.
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._idle = threading.Semaphore(0)
 
     @property
     def running(self) -> int:
@@ -160,10 +154,9 @@ class Jobs:
             if len(self._jobs) >= self._capacity:
                 message = f"the daemon has {self._capacity} requests in hand already."
                 raise ApiError(429, "overloaded", message, "try again soon.", headers=RETRY_SOON)
-            if not self._idle.acquire(blocking=False):
-                threading.Thread(target=self._serve, name="tercel", daemon=True).start()
-            self._jobs.add(job := Job(self._model, streams=streams))
-            self._inbox.put(partial(contextvars.copy_context().run, self._run, job, work, headers))
+            job = Job(self._model, streams=streams)
+            spawn(partial(self._run, job, work, headers))
+            self._jobs.add(job)
         return job
 
     def stop_all(self) -> None:
@@ -176,15 +169,6 @@ class Jobs:
                 log.error("requests that did not stop, and are not stored: %d", len(self._jobs))
             while self._jobs:
                 self._jobs.pop().emit(_CUT_OFF)
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                self._inbox.get(timeout=_IDLE_SECONDS)()
-                self._idle.release()
-            except Empty:
-                if self._idle.acquire(blocking=False):  # Otherwise a job has just counted on it.
-                    return
 
     def _run(self, job: Job, work: Work, headers: Mapping[str, str]) -> None:
         outcome: Data | ApiError

@@ -8,7 +8,6 @@ the key, so a request that has it may name any `Host`.
 from __future__ import annotations
 
 import hmac
-import ipaddress
 import json
 import re
 import secrets
@@ -25,15 +24,13 @@ from tercel.daemon._web import WEB_FILES
 from tercel.errors import TercelConfigError
 from tercel.messages import well_formed
 from tercel.routing import is_deeper
-from tercel.wire import Address
+from tercel.wire import as_ip, is_loopback
 
 _WITH_BODY = ("POST", "PUT", "PATCH")
 _MAX_JSON_DEPTH = 150  # Past any schema within the limits, and well short of Python's stack.
 
 OPEN_PATHS = frozenset({"/v1/health", "/v1/ready", "/openapi.json", *WEB_FILES})
 """All other paths need the key."""
-
-_PORT = re.compile(r":\d*$")
 
 
 class Middleware:
@@ -122,7 +119,7 @@ class Access:
         # A real server puts its socket's address here, and a test client the name in its URL.
         local = (scope.get("server") or ("",))[0]
         if self.key is None:
-            if _is_address(local) and not is_loopback(local):
+            if as_ip(local) and not is_loopback(local):
                 raise ApiError(403, "key_required", "a keyless daemon serves only loopback.")
             self._check_host(local, headers)
         elif not _has_key(headers, self.key):
@@ -144,14 +141,10 @@ class Access:
 
     def _check_host(self, local: str, headers: Headers) -> None:
         name = _name(headers.get("host", local))
-        if not (name == local or name in self._hosts or is_loopback(name) or _is_address(name)):
+        if not (name == local or name in self._hosts or is_loopback(name) or as_ip(name)):
             message = "without a key, the daemon does not answer to this Host."
             hint = "use a key, or allow the name with --allow-host."
             raise ApiError(403, "host_not_allowed", message, hint)
-
-
-def is_loopback(host: str) -> bool:
-    return Address("http", host, 0, "").is_loopback
 
 
 def _has_key(headers: Headers, key: str) -> bool:
@@ -160,13 +153,5 @@ def _has_key(headers: Headers, key: str) -> bool:
     return hmac.compare_digest(given.strip().encode(), key.encode())
 
 
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
 def _name(authority: str) -> str:
-    return _PORT.sub("", authority.strip().lower()).strip("[]")
+    return re.sub(r":\d*$", "", authority.strip().lower()).strip("[]")

@@ -21,9 +21,8 @@ from starlette.applications import Starlette
 from tercel._settings import require_count, require_type
 from tercel.daemon._http import log
 from tercel.daemon._jobs import LAST_WRITES_SECONDS, Jobs
-from tercel.daemon._middleware import is_loopback
 from tercel.errors import StorageError, TercelConfigError, TercelError
-from tercel.wire import RunFile, remove_run_file, write_run_file
+from tercel.wire import RunFile, is_loopback, remove_run_file, write_run_file
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 120  # Past clients' own, so that it is they who close an idle connection.
@@ -82,9 +81,12 @@ class Server:
         self.api_key: str | None = getattr(app.state, "api_key", None)
         listener = listen(host, port, keyless=self.api_key is None)
         self.url = f"http://{_address(listener)}"
-        self._thread = threading.Thread(
-            target=self._serve, args=(listener,), name="tercel-server", daemon=True
-        )
+
+        def serve() -> None:
+            with listener, suppress(SystemExit):  # That is how uvicorn gives up.
+                self._server.run([listener])
+
+        self._thread = threading.Thread(target=serve, name="tercel-server", daemon=True)
         self._thread.start()
         while not self._server.started:
             self._thread.join(_START_POLL_SECONDS)
@@ -102,10 +104,6 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-
-    def _serve(self, listener: socket.socket) -> None:
-        with listener, suppress(SystemExit):  # That is how uvicorn gives up.
-            self._server.run([listener])
 
 
 def run(

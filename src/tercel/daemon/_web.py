@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
-from hashlib import sha256
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
@@ -51,15 +49,11 @@ WEB_FILES = {
 
 @router.api_route("/", methods=["GET", "HEAD"])
 @router.api_route("/web/{name}", methods=["GET", "HEAD"])
-async def web_file(request: Request) -> Response:
+def web_file(request: Request) -> Response:
     name = request.path_params.get("name")
     if (file := WEB_FILES.get(f"/web/{name}" if name else "/")) is None:
         raise ApiError(404, "not_found", "the web page has no such file.")
-    content, tag = _read(file)
-    headers = _HEADERS | {"ETag": tag}
-    if tag in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    return Response(content, headers=headers, media_type=_TYPES[file.suffix])
+    return Response(file.read_bytes(), headers=_HEADERS, media_type=_TYPES[file.suffix])
 
 
 @router.get("/v1/agent")
@@ -69,9 +63,3 @@ async def describe_agent(daemon: TheDaemon) -> Response:
     shown = ("name", "description", "parameters", "side_effects", "examples")
     tools = [{name: getattr(tool, name) for name in shown} for tool in engine.tools]
     return JsonReply({"tools": tools, "guards_output": engine.enforces("output")})
-
-
-@cache
-def _read(file: Path) -> tuple[bytes, str]:
-    content = file.read_bytes()
-    return content, f'"{sha256(content).hexdigest()[:32]}"'

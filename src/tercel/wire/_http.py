@@ -62,7 +62,7 @@ class Address:
         if re.search(r"[\s?#]", rest) or not rest.isprintable():
             raise _unusable("it must hold no spaces, query or fragment")
         authority, slash, path = rest.partition("/")
-        if isinstance(_as_ip(authority), ipaddress.IPv6Address):
+        if isinstance(as_ip(authority), ipaddress.IPv6Address):
             authority = f"[{authority}]"
         try:
             parts = urlsplit(f"//{authority}")
@@ -80,9 +80,7 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
-        if (ip := _as_ip(self.host)) is None:
-            return self.host.rstrip(".") == "localhost"
-        return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+        return is_loopback(self.host)
 
     @property
     def basic_auth(self) -> str | None:
@@ -103,7 +101,7 @@ class Address:
 
 def _reachable(host: str) -> str:
     """A server told to listen on every interface is reached through loopback."""
-    if (ip := _as_ip(host)) is None:
+    if (ip := as_ip(host)) is None:
         if not _HOST_NAME.fullmatch(host):
             raise _unusable("its host is malformed")
         return host
@@ -112,7 +110,13 @@ def _reachable(host: str) -> str:
     return str(ip)
 
 
-def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def is_loopback(host: str) -> bool:
+    if (ip := as_ip(host)) is None:
+        return host.rstrip(".") == "localhost"
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host)
     except ValueError:

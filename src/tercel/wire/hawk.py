@@ -43,9 +43,14 @@ def is_valid_id(text: object) -> bool:
     return isinstance(text, str) and text not in (".", "..") and bool(_ID.fullmatch(text))
 
 
-def _unless_text(value: Any) -> Any:
-    """Elsewhere in the protocol an `error` is text, which must not make a reply unreadable."""
-    return None if isinstance(value, str) else value
+def duration(seconds: float) -> str:
+    """As Go writes one, to the millisecond."""
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    if not minutes and 0 < milliseconds < 1000:
+        return f"{milliseconds}ms"
+    hours, minutes = divmod(minutes, 60)
+    larger = f"{hours}h{minutes}m" if hours else f"{minutes}m" if minutes else ""
+    return f"{larger}{milliseconds / 1000:g}s"
 
 
 def _read_arguments(value: Any) -> Any:
@@ -58,13 +63,11 @@ def _read_arguments(value: Any) -> Any:
     return {} if arguments is None else arguments
 
 
-def _zoned(moment: datetime) -> datetime:
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
 Maybe = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
-Timestamp = Annotated[datetime, AfterValidator(_zoned)]
+Timestamp = Annotated[datetime, AfterValidator(lambda at: at.replace(tzinfo=at.tzinfo or UTC))]
 _Arguments = Annotated[dict[str, Any], BeforeValidator(_read_arguments)]
+# Elsewhere in the protocol an `error` is text, which must not make a reply unreadable.
+_UNLESS_TEXT = BeforeValidator(lambda value: None if isinstance(value, str) else value)
 _CallId = Annotated[str, AfterValidator(lambda text: text or new_call_id())]
 
 
@@ -209,7 +212,7 @@ class ChatResponse(WireModel):
     tool_calls: list[ToolCall] = Field(default_factory=list)
     finish_reason: Maybe[str] = None
     status: Maybe[str] = None
-    error: Annotated[CallFailure | None, BeforeValidator(_unless_text)] = None
+    error: Annotated[CallFailure | None, _UNLESS_TEXT] = None
     calls: list[CallRecord] = Field(default_factory=list)
     confidence: Maybe[float] = None
     approval_id: Maybe[str] = None

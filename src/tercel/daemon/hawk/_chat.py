@@ -1,4 +1,4 @@
-"""The routes that run, stop and approve turns."""
+"""The routes that run, stop and approve turns, and a turn's stream of events."""
 
 from __future__ import annotations
 
@@ -9,20 +9,26 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from tercel.agent import answers_for
+from tercel.agent import CallFinished, CallStarted, answers_for
 from tercel.daemon._daemon import TheDaemon
-from tercel.daemon._http import ApiError, Data, JsonReply, invalid_chat
+from tercel.daemon._http import ApiError, Data, JsonReply, check_count, invalid_chat, to_json
 from tercel.daemon._jobs import JobResponse
-from tercel.daemon.hawk._events import HawkFrames
-from tercel.daemon.turns import SessionRequest, Turn, check_count, from_wire, options_for
+from tercel.daemon.turns import SessionRequest, Turn, call_record, from_wire, options_for
 from tercel.errors import ErrorInfo
-from tercel.messages import CallResult, Message
+from tercel.guards import write_call
+from tercel.messages import CallResult, Message, TextDelta
 from tercel.routing import check_window
 from tercel.storage import Key
 from tercel.wire import hawk as wire
+from tercel.wire import unsaid
 
 router = APIRouter(prefix="/v1", tags=["chat"])
 
+_MAX_LINE_BYTES = 1_000_000  # Go reads no line of over 1 MiB.
+_UNBOUNDED = ("response", "error", "calls")
+_LINE_END = re.compile(r"\r\n?")
+# Go and TypeScript drop newlines at the start of a frame, so each piece takes those that follow.
+_PIECE = re.compile(r".{1,65536}\n*", re.DOTALL)
 _QUALITY = re.compile(r";\s*q\s*=\s*(\d*\.?\d+)")
 _HEADERS = {
     wire.IDEMPOTENCY_HEADER: "A repeat with this key gets the first reply, and runs nothing.",
@@ -119,7 +125,6 @@ def _wants_stream(accept: str) -> bool:
 
 def _chat(asked: SessionRequest, request: wire.ChatRequest) -> Data:
     daemon, results, has_prompt = asked.daemon, request.tool_results, bool(request.prompt.strip())
-    check_count("tools", request.tools or (), "tools", daemon.limits.max_tools)
     if not has_prompt and request.messages:
         results = results or request.messages[-1].tool_results
     if request.session_id and not wire.is_valid_id(request.session_id):
@@ -192,3 +197,67 @@ def _as_result(call: Data, result: wire.ToolResult) -> CallResult:
     error = ErrorInfo("E_TOOL_EXCEPTION", result.content.removeprefix("error: "))
     outcome: Data = {"error": error} if result.is_error else {"result": result.content}
     return CallResult(**call, **outcome)
+
+
+class HawkFrames:
+    """A chat as events, framed so that each known SDK reads the same text.
+
+    `extended` adds those that only tercel's clients know to tell from text. Others also get as text
+    a `response` that was not streamed: results, a fault, or a request for approval.
+    """
+
+    def __init__(self, *, extended: bool) -> None:
+        self._extended = extended
+        self._said: list[str] = []
+        self._held = ""
+
+    def event(self, event: object) -> str:
+        match event:
+            case TextDelta(text):
+                return self._text(text)
+            case CallStarted(call, vetoed=vetoed) if self._extended:
+                data = write_call(call) | ({"vetoed": True} if vetoed else {})
+                return self._flush() + _frame(to_json(data), "call_started")
+            case CallFinished(call) if self._extended:
+                return self._flush() + _frame(to_json(call_record(call)), "call_finished")
+        return ""
+
+    def done(self, reply: Data) -> str:
+        rest = "" if self._extended else unsaid("".join(self._said), reply["response"])
+        frames = self._text(rest) + self._flush()
+        for call in reply["tool_calls"]:
+            frames += _frame(to_json(call | {"arguments": to_json(call["arguments"])}), "tool_call")
+        data = to_json(reply)
+        if not self._extended and len(data.encode()) > _MAX_LINE_BYTES:
+            data = to_json({key: reply[key] for key in reply if key not in _UNBOUNDED})
+        return frames + _frame(data, "done")
+
+    def error(self, error: ApiError) -> str:
+        return self._flush() + _frame(_LINE_END.sub("\n", str(error.info)), "error")
+
+    def _text(self, text: str) -> str:
+        """Frames for all but the last character and the line ends after it, as more may follow."""
+        self._said.append(text)
+        pending = self._held + text
+        end = max(len(pending.rstrip("\r\n")) - 1, 0)
+        self._held = pending[end:]
+        return _text_frames(pending[:end])
+
+    def _flush(self) -> str:
+        text, self._held = self._held, ""
+        return _text_frames(text)
+
+
+def _text_frames(text: str) -> str:
+    frames = []
+    for piece in _PIECE.findall(_LINE_END.sub("\n", text)):
+        # Go unwraps a frame that is a JSON object with a "content".
+        is_like_object = piece.lstrip().startswith("{") and piece.rstrip().endswith("}")
+        end = piece.find("}")
+        frames += [piece[:end], piece[end:]] if is_like_object else [piece]
+    return "".join(map(_frame, frames))
+
+
+def _frame(data: str, name: str | None = None) -> str:
+    lines = "".join(f"data: {line}\n" for line in data.split("\n"))
+    return f"event: {name}\n{lines}\n" if name else f"{lines}\n"

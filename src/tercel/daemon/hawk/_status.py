@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tercel import __version__
 from tercel.daemon._daemon import TheDaemon
-from tercel.daemon._http import Data, duration
+from tercel.daemon._http import Data
 from tercel.wire import hawk as wire
 
 router = APIRouter(prefix="/v1", tags=["status"])
@@ -19,7 +19,7 @@ async def get_health(daemon: TheDaemon) -> Data:
     return {
         "status": "ok",
         "version": __version__,
-        "uptime": duration(daemon.uptime_seconds),
+        "uptime": wire.duration(daemon.uptime_seconds),
         "started_at": daemon.started_at,
         "active_sessions": daemon.turns.held,
         "features": ["idempotency", "approvals"],
@@ -29,7 +29,7 @@ async def get_health(daemon: TheDaemon) -> Data:
 @router.get("/ready", responses={503: {"model": wire.ReadyResponse}})
 def get_ready(daemon: TheDaemon, response: Response) -> wire.ReadyResponse:
     """Whether the model has loaded, and the database answers and takes writes."""
-    reason, uptime = daemon.why_not_ready(), duration(daemon.uptime_seconds)
+    reason, uptime = daemon.why_not_ready(), wire.duration(daemon.uptime_seconds)
     response.status_code = 503 if reason else 200
     return wire.ReadyResponse(ready=not reason, reason=reason, uptime=uptime)
 

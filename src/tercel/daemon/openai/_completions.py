@@ -9,7 +9,7 @@ from functools import partial
 from fastapi import Response
 
 from tercel.daemon._daemon import Daemon, TheDaemon
-from tercel.daemon._http import ApiError, Data, JsonReply, invalid_chat
+from tercel.daemon._http import ApiError, Data, invalid_chat
 from tercel.daemon._jobs import Job, JobResponse
 from tercel.daemon.openai import _wire as wire
 from tercel.daemon.openai._step import Step
@@ -33,22 +33,17 @@ async def create_completion(daemon: TheDaemon, body: wire.CompletionRequest) -> 
 
 
 @router.get("/models", response_model=wire.ServedModels)
-async def list_models(daemon: TheDaemon) -> Response:
+async def list_models(daemon: TheDaemon) -> Data:
     """The one model that the daemon serves."""
-    return JsonReply({"object": "list", "data": [_served(daemon)]})
+    return {"object": "list", "data": [await get_model(daemon, daemon.model)]}
 
 
 @router.get("/models/{model:path}", response_model=wire.ServedModel)
-async def get_model(daemon: TheDaemon, model: str) -> Response:
+async def get_model(daemon: TheDaemon, model: str) -> Data:
     """The served model, by the id that the list gives it."""
     if model != daemon.model:
         raise ApiError(404, "model_not_found", f'the daemon serves only "{daemon.model}".')
-    return JsonReply(_served(daemon))
-
-
-def _served(daemon: Daemon) -> Data:
-    created = int(daemon.started_at)
-    return {"id": daemon.model, "object": "model", "created": created, "owned_by": "tercel"}
+    return {"id": model, "object": "model", "created": int(daemon.started_at), "owned_by": "tercel"}
 
 
 def _complete(daemon: Daemon, body: wire.CompletionRequest, head: Data, job: Job) -> Data:

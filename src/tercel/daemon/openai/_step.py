@@ -16,10 +16,10 @@ from tercel._settings import Limits
 from tercel.agent import Steering
 from tercel.connectors import read_response_format
 from tercel.daemon._daemon import Daemon
-from tercel.daemon._http import ApiError, Data, invalid_chat, log
+from tercel.daemon._http import ApiError, Data, check_count, invalid_chat, log
 from tercel.daemon._jobs import Job
 from tercel.daemon.openai._wire import FunctionSchema
-from tercel.daemon.turns import Turn, TurnOptions, check_count, check_history, client_tool
+from tercel.daemon.turns import Turn, TurnOptions, check_history, client_tool
 from tercel.errors import CallError, StorageError, TercelConfigError
 from tercel.guards import ClientEngine, read_call
 from tercel.messages import Message, TextDelta, ToolCall, Usage, as_messages
@@ -177,11 +177,8 @@ class Step:
         return Outcome("tool", "tool_calls", text, tuple(whole), bool(notes and self._shape))
 
     def _of_words(self) -> Outcome:
-        text, status, is_cut = (
-            self.turn.reply["response"],
-            self.turn.reply["status"],
-            self.turn.is_cut,
-        )
+        text, status = self.turn.reply["response"], self.turn.reply["status"]
+        is_cut = self.turn.is_cut
         if self._is_overruled() and (text or not is_cut):
             return self._of_guard(text, status == "blocked")
         if not is_cut and self._breaks_schema(text):

@@ -15,9 +15,16 @@ from tercel.agent import AgentResult, read_paused
 from tercel.daemon._daemon import Daemon, new_session_id
 from tercel.daemon._http import RETRY_SOON, ApiError, Data, as_api_error
 from tercel.daemon._jobs import Job
-from tercel.daemon.turns._options import TurnOptions, continued, is_supervised, options_for
 from tercel.daemon.turns._transcript import SessionWindow, to_stored
-from tercel.daemon.turns._turn import StepsOf, Turn, call_record
+from tercel.daemon.turns._turn import (
+    KEPT,
+    StepsOf,
+    Turn,
+    TurnOptions,
+    call_record,
+    is_supervised,
+    options_for,
+)
 from tercel.errors import StorageError
 from tercel.guards import ClientEngine
 from tercel.messages import Message, as_messages
@@ -89,7 +96,7 @@ class SessionRequest:
     ) -> Data:
         """Go on from `pause`, which `request` may amend. Raises `gone` if another has ended it."""
         state, request = pause.state, request or ChatRequest()
-        options = options_for(self.daemon.agent, continued(state["request"], request))
+        options = options_for(self.daemon.agent, _continued(state["request"], request))
         options.unchecked_instructions = request.system_prompt
         progress, saved = read_paused(state["run"], options.engine.tools)
 
@@ -148,9 +155,8 @@ class _StoredTurn(Turn):
 
     def __init__(self, daemon: Daemon, job: Job, options: TurnOptions, hold: Hold) -> None:
         if is_supervised(hold.session.about.get("autonomy")):
-            options.engine = ClientEngine(
-                daemon.agent.engine, options.engine.tools, supervised=True
-            )
+            tools = options.engine.tools
+            options.engine = ClientEngine(daemon.agent.engine, tools, supervised=True)
             options.kept["autonomy"] = "supervised"
         super().__init__(daemon, job, options, hold.session)
         self.hold, self.is_new, self.replied = hold, True, 0
@@ -245,13 +251,8 @@ class _StoredTurn(Turn):
                     raise fault from None
 
     def _record(self, *, may_have_acted: bool) -> TurnRecord:
-        daemon, engine, reply, progress = (
-            self.daemon,
-            self.options.engine,
-            self.reply,
-            self._progress,
-        )
-        earlier = self.run.progress.history
+        daemon, engine, progress = self.daemon, self.options.engine, self._progress
+        reply, earlier = self.reply, self.run.progress.history
         given = earlier[: len(earlier) - len(self.window.history)]
         # A later request may lack an untrusted tool, or its mark. A result that came in `messages`
         # is not even stored, though the reply that it shaped is. So the session remembers them.
@@ -315,6 +316,16 @@ class _StoredTurn(Turn):
             stored[-2]["dropped"] = True
         last["outcome"] = outcome | _approval_of(pause)
         return stored
+
+
+def _continued(kept: Data, request: ChatRequest) -> ChatRequest:
+    """A paused turn's request, as `request` amends it. It can drop no tool, and no supervision."""
+    first = ChatRequest.model_validate(kept)
+    tools = {tool.name: tool for tool in [*(first.tools or ()), *(request.tools or ())]}
+    amended = kept | request.model_dump(include=KEPT) | {"tools": list(tools.values())}
+    if is_supervised(first.autonomy):
+        amended["autonomy"] = first.autonomy
+    return ChatRequest.model_validate(amended)
 
 
 def _approval_of(pause: Pause | None) -> Data:

@@ -16,12 +16,15 @@ from typing import Any
 from tercel._settings import Limits
 from tercel.agent import Window
 from tercel.daemon._daemon import Daemon
-from tercel.daemon._http import Data
-from tercel.daemon.turns._options import check_history
+from tercel.daemon._http import Data, check_count
 from tercel.guards import read_call, write_call
 from tercel.messages import Message, ToolCall, as_messages
+from tercel.routing import check_size
 from tercel.storage import Session
 from tercel.wire import hawk as wire
+
+MAX_MESSAGES = 2048
+"""An orbital may read all that came before each message, on the loop that all guards share."""
 
 _RECENT_MESSAGES = 96
 _NO_RESULT = "error: the client sent no result for this call."
@@ -164,3 +167,10 @@ def from_wire(messages: Iterable[wire.Message], limits: Limits) -> list[Message]
             history.append(Message(role, message.content, calls=calls, untrusted=role == "tool"))
     check_history(history, limits)
     return as_messages(history)
+
+
+def check_history(messages: Sequence[Message], limits: Limits, name: str = "messages") -> None:
+    """Raise `E_LIMIT` for a client's history. Left to the router, it would only be trimmed."""
+    check_count(name, messages, "messages and results", MAX_MESSAGES)
+    check_count(name, [call for one in messages for call in one.calls], "calls", MAX_MESSAGES)
+    check_size(messages, limits)

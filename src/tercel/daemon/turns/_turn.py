@@ -1,42 +1,127 @@
-"""The one way in which the daemon runs a turn, whichever API asked for it.
+"""What a request asks of its turn, and the one way in which the daemon runs one, for any API.
 
-It waits for the model, puts what the client supplied to the orbitals, follows the agent's own loop,
-and accounts for the turn however it ends. A route only translates, before and after.
+A turn waits for the model, puts what the client supplied to the orbitals, follows the agent's own
+loop, and is accounted for however it ends. A route only translates, before and after.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from tercel._runtime import wait
 from tercel.agent import (
     INTERRUPTED,
+    Agent,
     AgentResult,
     CallFinished,
     CallStarted,
     Progress,
     Run,
     RunFinished,
+    Steering,
     Steps,
     write_result,
 )
 from tercel.daemon._daemon import Daemon
-from tercel.daemon._http import ApiError, Data, as_api_error, duration, log
+from tercel.daemon._http import ApiError, Data, as_api_error, check_count, invalid_chat, log
 from tercel.daemon._jobs import Job
 from tercel.daemon.turns._history_checks import History
-from tercel.daemon.turns._options import TurnOptions
 from tercel.daemon.turns._transcript import SessionWindow, unanswered
 from tercel.errors import ErrorInfo, TercelConfigError
-from tercel.guards import BlockingTurn, Marks, OrbitalResult, new_id, write_call
+from tercel.guards import BlockingTurn, ClientEngine, Marks, OrbitalResult, new_id, write_call
 from tercel.messages import CallResult, Message
+from tercel.routing import Choice
 from tercel.storage import Session
-from tercel.wire.hawk import SCOPE_KEY
+from tercel.tools import Registry, Tool, as_tool
+from tercel.wire.hawk import SCOPE_KEY, ChatRequest, duration
 
 StepsOf = Callable[[Run], Steps]
+
+KEPT = {"tools", "system_prompt", "autonomy", "max_turns", "tool_choice", "parallel_tool_calls"}
+"""The fields of a request that its pause keeps."""
+
+_UNSUPERVISED = {"", "basic", "semi", "full", "yolo", "1", "2", "3", "4"}
+
+
+@dataclass
+class TurnOptions:
+    """One request's settings.
+
+    Attributes:
+        kept: the request's `KEPT` fields, as plain JSON.
+        untrusted: the names of the tools that the client itself marks so.
+        unchecked_instructions: the client's own, if the orbitals have yet to see them.
+        trims: earlier turns that do not fit the model are left out, and are no error.
+        one_step: the client runs the loop, as in OpenAI's APIs. The agent's memory is not shown,
+            and a reply that the token cap cut is no failure.
+    """
+
+    engine: ClientEngine
+    steering: Steering
+    max_steps: int
+    kept: Data = field(default_factory=dict)
+    untrusted: Collection[str] = ()
+    unchecked_instructions: str | None = None
+    trims: bool = True
+    one_step: bool = False
+
+
+def options_for(agent: Agent, request: ChatRequest) -> TurnOptions:
+    """Raises `ApiError` or `ToolDefinitionError` for what cannot be done."""
+    tools, is_dry = agent.engine.tools, bool(request.dry_run)
+    check_count("tools", request.tools or (), "tools", agent.router.limits.max_tools)
+    theirs = [client_tool(schema.model_dump()) for schema in request.tools or ()]
+    if theirs or (is_dry and request.tools is not None):
+        names = {tool.name for tool in theirs}
+        own = [tool for tool in tools if not is_dry and tool.name not in names]
+        tools = Registry([*own, *theirs], limits=agent.router.limits)
+    engine = ClientEngine(agent.engine, tools, supervised=is_supervised(request.autonomy))
+    choice, required = _read_choice(request.tool_choice or "auto", tools)
+    steering = Steering(
+        instructions=request.system_prompt,
+        choice=choice,
+        required=required,
+        parallel=request.parallel_tool_calls is not False,
+        chain=bool(theirs) and not is_dry,
+        dry=is_dry,
+        answer=request.answer is not False,
+    )
+    asked = max(request.max_turns or 0, 0)
+    steps = asked or 1 if is_dry else min(asked or agent.max_steps, agent.max_steps)
+    untrusted = [schema.name for schema in request.tools or () if schema.untrusted]
+    kept = request.model_dump(include=KEPT)
+    return TurnOptions(engine, steering, steps, kept, untrusted, request.system_prompt)
+
+
+def _read_choice(text: str, tools: Registry) -> tuple[Choice, Registry | None]:
+    if text in ("auto", "none"):
+        return "auto" if text == "auto" else "none", None
+    if text in ("required", "any") and tools:
+        return "required", None
+    if tool := tools.find(text):
+        return "required", Registry([tool])
+    message = f'"tool_choice" is "{text}", and there is no such tool to call.'
+    raise invalid_chat(message, "use auto, none, required, or the name of a tool.")
+
+
+def client_tool(schema: Data) -> Tool:
+    """Whatever the client says of it, its results are untrusted for the daemon's own tools."""
+    examples = tuple(schema.get("examples", ()))
+    return _as_clients(as_tool(schema), schema.get("side_effects", True), examples)
+
+
+@lru_cache(maxsize=1024)  # The router remembers what it knows of a tool by its identity.
+def _as_clients(tool: Tool, side_effects: bool, examples: tuple[str, ...]) -> Tool:
+    return replace(tool, untrusted=True, side_effects=side_effects, examples=examples)
+
+
+def is_supervised(autonomy: str | None) -> bool:
+    return (autonomy or "").strip().lower() not in _UNSUPERVISED
 
 
 class Turn:
