@@ -55,7 +55,8 @@ class Responses:
         earlier = links.add_columns(found.c.age + 1).where(responses.c.id == found.c.previous_id)
         found = found.union_all(earlier)
         query = sa.select(responses).join(found, found.c.id == responses.c.id)
-        return [StoredResponse(*row) for row in self._database.rows(query.order_by(-found.c.age))]
+        rows = self._database.rows(query.order_by(found.c.age.desc()))
+        return [StoredResponse(*row) for row in rows]
 
     def delete(self, response_id: str) -> bool:
         """Remove a response and all of its text, and say whether there was one."""
