@@ -13,10 +13,10 @@ from tercel.guards._atom import generate_with as generate_with
 from tercel.guards._atom import render_guidance as render_guidance
 from tercel.guards._chain import OutputGate
 from tercel.guards._chain import as_json as as_json
-from tercel.guards._client import ClientEngine as ClientEngine
-from tercel.guards._client import Marks as Marks
 from tercel.guards._drivers import BlockingTurn, CheckResult, acheck, check
+from tercel.guards._engine import ClientEngine as ClientEngine
 from tercel.guards._engine import Engine
+from tercel.guards._engine import Marks as Marks
 from tercel.guards._engine import StepOptions as StepOptions
 from tercel.guards._orbital import FunctionOrbital, Orbital, OrbitalContext, Verdict, orbital
 from tercel.guards._orbital import is_built_in as is_built_in

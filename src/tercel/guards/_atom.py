@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from tercel._settings import DEFAULT_LIMITS, Limits, require_type
 from tercel.errors import TercelConfigError
 from tercel.guards._engine import Engine
-from tercel.guards._orbital import SIDES, Side, validate_chain
-from tercel.guards._settings import MARKS, AtomSettings
+from tercel.guards._orbital import SIDES, validate_chain
+from tercel.guards._settings import AtomSettings
 from tercel.messages import Message
 from tercel.tools import as_tool
 
@@ -26,12 +26,7 @@ ModelT = TypeVar("ModelT", bound="BaseModel")
 
 _log = logging.getLogger("tercel.guards")
 
-_READABLE: dict[Side, tuple[Side, ...]] = {
-    "input": (),
-    "output": ("input",),
-    "call": ("input",),
-    "result": ("input", "call"),
-}
+_MARKS = ("untrusted", "read_only", "preapproved")
 
 
 class Connector(ABC, Generic[AgentT]):
@@ -75,21 +70,29 @@ class Atom(AtomSettings, Generic[AgentT]):
     def validate(self) -> None:
         """Raise `TercelConfigError` for anything that would leave a guard unable to work."""
         for side in SIDES:
-            readable = [one.name for other in _READABLE[side] for one in self.orbitals(other)]
-            validate_chain(self.orbitals(side), side, readable)
+            earlier = [*self.input_orbitals, *(self.call_orbitals if side == "result" else ())]
+            validate_chain(self.orbitals(side), side, () if side == "input" else earlier)
         own, theirs = {as_tool(tool).name for tool in self.tools}, self.connector.tool_names
         if shared := own.intersection(theirs):
             raise TercelConfigError(
                 f'the atom and the connector both have a tool named "{min(shared)}".'
             )
-        for mark in () if self.connector.finds_more_tools else MARKS:
+        if self.connector.finds_more_tools:
+            return
+        for mark in _MARKS:
             if unknown := set(getattr(self, mark)).difference(own, theirs):
                 raise TercelConfigError(
                     f'{mark} names "{min(unknown)}", which is not a tool.',
                     hint="name a tool that the atom or its connector is given.",
                 )
-        if own and not self.connector.finds_more_tools:
-            self._warn_of_idle_rules([*own, *theirs])
+        # The rest are only warnings, since a daemon's client may bring that tool.
+        taken = {name for tool in self.tools for name in as_tool(tool).parameters["properties"]}
+        for one in (*self.call_orbitals, *self.result_orbitals) if own else ():
+            if (names := one._argument_names) and taken.isdisjoint(names) and not theirs:
+                _log.warning('orbital "%s" judges "%s", which no tool takes', one.name, min(names))
+            for name in one._tool_patterns:
+                if name not in {*own, *theirs} and not set(name) & set("*?["):
+                    _log.warning('orbital "%s" names "%s", which is not a tool', one.name, name)
 
     def create_engine(self) -> Engine:
         self.validate()
@@ -100,20 +103,6 @@ class Atom(AtomSettings, Generic[AgentT]):
 
     def build(self) -> AgentT:
         return self.connector.build(self, self.create_engine())
-
-    def _warn_of_idle_rules(self, tools: list[str]) -> None:
-        """Only a warning, since a daemon's client may bring that tool."""
-        taken = {name for tool in self.tools for name in as_tool(tool).parameters["properties"]}
-        for one in (*self.call_orbitals, *self.result_orbitals):
-            if (
-                (names := one._argument_names())
-                and taken.isdisjoint(names)
-                and not self.connector.tool_names
-            ):
-                _log.warning('orbital "%s" judges "%s", which no tool takes', one.name, min(names))
-            for name in one._tool_patterns():
-                if name not in tools and not set(name) & set("*?["):
-                    _log.warning('orbital "%s" names "%s", which is not a tool', one.name, name)
 
 
 async def generate_with(router: Router, system: str, prompt: str, schema: type[ModelT]) -> ModelT:

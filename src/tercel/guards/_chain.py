@@ -6,24 +6,22 @@ after `ask` too: otherwise an approval would skip the orbitals that come later.
 
 from __future__ import annotations
 
-import copy
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from io import StringIO
 from types import MappingProxyType
 from typing import Any
 
 from tercel.errors import MissingAnnotationsError
-from tercel.guards._orbital import Annotations, Orbital, OrbitalContext, Side, Verdict, is_instant
+from tercel.guards._orbital import Annotations, Orbital, OrbitalContext, Verdict
 from tercel.guards._results import OrbitalResult, Recorder
-from tercel.guards._waiting import Failed, consult
+from tercel.guards._waiting import consult
 from tercel.messages import CallResult
 from tercel.tools import jsonable, render_result
 from tercel.tracing import Span
-
-Record = Callable[[OrbitalResult], object]
 
 _UNTRACED = Span()
 _ON_SPANS = {
@@ -58,11 +56,21 @@ class Outcome:
     guidance: list[str] = field(default_factory=list)
     annotations: dict[str, Annotations] = field(default_factory=dict)
 
+    def apply(self, one: Orbital, verdict: Verdict, after: OrbitalContext) -> None:
+        if verdict.action in ("block", "respond"):
+            self.stop, self.is_models = verdict, one.calls_model
+        elif verdict.action == "rewrite":
+            self.ctx, self.rewritten = after, True
+        elif verdict.action == "ask":
+            self.ask = self.ask or verdict.reply or verdict.reason or f'the guard "{one.name}" asks'
+        elif verdict.guidance and after.side == "input":
+            self.guidance.append(verdict.guidance)
+        elif verdict.guidance and not after.partial:
+            _log.warning('orbital "%s" allowed with guidance, which only input can use', one.name)
+
 
 class Chain:
-    def __init__(
-        self, orbitals: Sequence[Orbital], recorder: Recorder, *, observe: bool = False
-    ) -> None:
+    def __init__(self, orbitals: Sequence[Orbital], recorder: Recorder, observe: bool) -> None:
         self._links = [(one, one.fingerprint(), observe or one.observe) for one in orbitals]
         self._recorder = recorder
 
@@ -80,10 +88,10 @@ class Chain:
         return not all(observed for _, _, observed in self._links)
 
     async def run(
-        self, ctx: OrbitalContext, span: Span = _UNTRACED, record: Record = lambda _: None
+        self, ctx: OrbitalContext, results: list[OrbitalResult], span: Span = _UNTRACED
     ) -> Outcome:
-        """Each result goes to `record` at once, so a cancelled chain still tells what it found."""
-        outcome, text = Outcome(ctx, annotations=dict(ctx.annotations)), self._recorder.text
+        """Each result joins `results` at once, so a cancelled chain still tells what it found."""
+        outcome, keep = Outcome(ctx, annotations=dict(ctx.annotations)), self._recorder.keep
         for one, fingerprint, observed in self._links:
             if ctx.partial and observed and one.lookahead is None:
                 continue
@@ -103,93 +111,57 @@ class Chain:
                     attempt=ctx.attempt,
                     duration_ms=(time.perf_counter() - started) * 1000,
                     error_type=None if error is None else type(error).__name__,
-                    error_message=None if error is None else text(str(error)),
+                    error_message=None if error is None else keep(str(error)),
                     error_policy=None if error is None else one.on_error,
-                    guidance=text(verdict.guidance),
-                    reply=text(verdict.reply),
-                    annotations=self._recorder.annotations(verdict.annotations),
+                    guidance=keep(verdict.guidance),
+                    reply=keep(verdict.reply),
+                    annotations=keep(jsonable(verdict.annotations)),
                     call_id=ctx.call.id if ctx.call else None,
                     observed=observed,
                 )
                 _describe(own, result)
-            record(result)
+            results.append(result)
             if error is None:
                 outcome.annotations[one.name] = verdict.annotations
-            if not observed and _apply(outcome, one, verdict, after):
+            if observed:
+                continue
+            outcome.apply(one, verdict, after)
+            if outcome.stop:
                 break
-            if ctx.partial and not observed and one.lookahead:
+            if ctx.partial and one.lookahead:
                 # Cut here and not at the end: a later rewrite may lengthen what is unsettled.
                 outcome.ctx = replace(outcome.ctx, message=outcome.ctx.message[: -one.lookahead])
         return outcome
-
-
-def _apply(outcome: Outcome, one: Orbital, verdict: Verdict, after: OrbitalContext) -> bool:
-    """Act on `verdict`, and say whether it ends the chain."""
-    if verdict.action in ("block", "respond"):
-        outcome.stop, outcome.is_models = verdict, one.calls_model
-    elif verdict.action == "rewrite":
-        outcome.ctx, outcome.rewritten = after, True
-    elif verdict.action == "ask":
-        outcome.ask = (
-            outcome.ask or verdict.reply or verdict.reason or f'the guard "{one.name}" asks'
-        )
-    elif verdict.guidance and after.side == "input":
-        outcome.guidance.append(verdict.guidance)
-    elif verdict.guidance and not after.partial:
-        _log.warning('orbital "%s" allowed with guidance, which only input can use', one.name)
-    return outcome.stop is not None
 
 
 async def _consult(
     one: Orbital, ctx: OrbitalContext, span: Span
 ) -> tuple[Verdict, OrbitalContext, BaseException | None]:
     """The orbital's verdict and the context that it leaves, or its policy's verdict and why."""
-    answer: object
     if missing := [name for name in one.reads if name not in ctx.annotations]:
         lack = f'"{missing[0]}" left no annotations for "{one.name}".'
-        answer = Failed(MissingAnnotationsError(lack))
-    elif is_instant(one, len(ctx.message)):
-        answer = _at_once(one, ctx)
+        answer: object = MissingAnnotationsError(lack)
     else:
-        answer = await consult(one, _shielded(ctx), span)
-    if not isinstance(answer, Failed):
+        answer = await consult(one, ctx, span)
+    if isinstance(answer, Verdict):
         try:
-            verdict = _fitting(answer, ctx.side)
-            after = _rewritten(ctx, verdict.value) if verdict.action == "rewrite" else ctx
-            return verdict, after, None
+            return answer, _after(ctx, answer), None
         except Exception as error:
-            answer = Failed(error)
-    _log.warning('orbital "%s" failed with %s', one.name, type(answer.error).__name__)
-    _log.debug('orbital "%s" failed', one.name, exc_info=answer.error)
-    return Verdict(one.on_error, reason="orbital_error"), ctx, answer.error
+            answer = error
+    if not isinstance(answer, BaseException):
+        answer = TypeError(f"an orbital must return a Verdict, not {type(answer).__name__}")
+    _log.warning('orbital "%s" failed with %s', one.name, type(answer).__name__)
+    _log.debug('orbital "%s" failed', one.name, exc_info=answer)
+    return Verdict(one.on_error, reason="orbital_error"), ctx, answer
 
 
-def _at_once(one: Orbital, ctx: OrbitalContext) -> object:
-    try:
-        one.check(ctx).send(None)
-    except StopIteration as stop:
-        return stop.value
-    except Exception as error:
-        return Failed(error)
-    raise RuntimeError(f'the instant check of "{one.name}" was suspended.')
-
-
-def _fitting(answer: object, side: Side) -> Verdict:
-    if not isinstance(answer, Verdict):
-        raise TypeError(f"an orbital must return a Verdict, not {type(answer).__name__}")
-    if answer.action == "ask" and side != "call":
-        raise TypeError(f"only a call can be approved, not the {side} side")
-    return answer
-
-
-def _shielded(ctx: OrbitalContext) -> OrbitalContext:
-    """Arguments change only by a verdict, so that what runs is what every orbital judged."""
-    if ctx.call is None:
+def _after(ctx: OrbitalContext, verdict: Verdict) -> OrbitalContext:
+    """`ctx` as `verdict` leaves it. Raises if the verdict does not fit the side."""
+    if verdict.action == "ask" and ctx.side != "call":
+        raise TypeError(f"only a call can be approved, not the {ctx.side} side")
+    if verdict.action != "rewrite":
         return ctx
-    return replace(ctx, call=replace(ctx.call, arguments=copy.deepcopy(ctx.call.arguments)))
-
-
-def _rewritten(ctx: OrbitalContext, value: Any) -> OrbitalContext:
+    value = verdict.value
     if ctx.call is None:
         if not isinstance(value, str) or not (value.strip() or ctx.partial):
             raise TypeError(f"the {ctx.side} side must be rewritten to text that is not blank")
@@ -235,36 +207,32 @@ class OutputGate:
         self._chain = chain
         self._lookahead = chain.lookahead
         self._ctx = replace(ctx, partial=True)
-        # In pieces, since adding to a string would copy all of it for each one.
-        self._draft: list[str] = []
-        self._shown: list[str] = []
-        self._chars = self._checked_chars = 0
+        # Buffers, since adding to a string would copy all of it for each piece.
+        self._draft, self._shown, self._checked_chars = StringIO(), StringIO(), 0
         self._needs_break = False
 
     @property
     def shown(self) -> str:
         """All that it has let out of the current draft."""
-        return "".join(self._shown)
+        return self._shown.getvalue()
 
     async def feed(self, text: str) -> str:
         """Take the next piece of the draft, and return what may now be shown."""
         if not self._chain.enforces:
             return self._let_out(text)
-        self._draft.append(text)
-        self._chars += len(text)
-        is_due = self._chars >= self._checked_chars * (1 + _GROWTH)
-        if self._lookahead is None or self._chars <= self._lookahead or not is_due:
+        self._draft.write(text)
+        chars = self._draft.tell()
+        is_due = chars >= self._checked_chars * (1 + _GROWTH)
+        if self._lookahead is None or chars <= self._lookahead or not is_due:
             return ""
-        self._checked_chars = self._chars
-        ctx = replace(self._ctx, message="".join(self._draft))
-        outcome = await self._chain.run(ctx)
+        self._checked_chars = chars
+        outcome = await self._chain.run(replace(self._ctx, message=self._draft.getvalue()), [])
         return "" if outcome.stop else self._release(outcome.ctx.message)
 
     def restart(self) -> None:
         """Drop what is held, for a new draft after a regeneration or a step of calls."""
         self._needs_break |= bool(self.shown)
-        self._draft, self._shown = [], []
-        self._chars = self._checked_chars = 0
+        self._draft, self._shown, self._checked_chars = StringIO(), StringIO(), 0
 
     def finish(self, reply: str) -> str:
         """What is left to show of the settled `reply`; all of it, if it replaces what was shown."""
@@ -272,8 +240,8 @@ class OutputGate:
         if shown.rstrip().endswith(reply.strip()):
             return ""
         if reply.startswith(shown.lstrip()):
-            self._shown = [shown.lstrip()]
-        elif not reply.startswith(shown):
+            return self._let_out(reply.removeprefix(shown.lstrip()))
+        if not reply.startswith(shown):
             self.restart()
         return self._release(reply)
 
@@ -284,6 +252,6 @@ class OutputGate:
     def _let_out(self, text: str) -> str:
         if not text:
             return ""
-        self._shown.append(text)
+        self._shown.write(text)
         gap, self._needs_break = _BREAK if self._needs_break else "", False
         return gap + text

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Unpack, get_args
 
@@ -11,13 +11,7 @@ from tercel._runtime import wait
 from tercel._settings import require_type
 from tercel.guards._chain import Chain, OutputGate
 from tercel.guards._engine import Ask, Engine, StepOptions, tool_span
-from tercel.guards._orbital import (
-    Orbital,
-    OrbitalContext,
-    as_orbitals,
-    require_choice,
-    validate_chain,
-)
+from tercel.guards._orbital import Orbital, OrbitalContext, require_choice, validate_chain
 from tercel.guards._results import (
     CallDecision,
     InputDecision,
@@ -28,7 +22,7 @@ from tercel.guards._results import (
     Step,
     TurnReport,
 )
-from tercel.guards._settings import DEFAULT_REFUSAL
+from tercel.guards._settings import DEFAULT_REFUSAL, as_orbitals
 from tercel.guards._state import Ending, History, TurnState
 from tercel.guards._waiting import run_blocking
 from tercel.messages import CallResult, ToolCall
@@ -110,7 +104,6 @@ class CheckResult:
 
     allowed: bool
     text: str
-    _: KW_ONLY
     reason: str | None
     results: tuple[OrbitalResult, ...]
 
@@ -130,13 +123,12 @@ async def acheck(
 ) -> CheckResult:
     require_type("text", text, str, "text")
     require_choice("side", side, get_args(TextSide))
-    chain = as_orbitals("orbitals", [orbitals] if isinstance(orbitals, Orbital) else orbitals)
-    validate_chain(chain, side, ())
+    given = as_orbitals("orbitals", [orbitals] if isinstance(orbitals, Orbital) else orbitals)
+    validate_chain(given, side, ())
     results: list[OrbitalResult] = []
     with start_span(f"tercel.{side}", {}) as span:
-        ctx = OrbitalContext(side, text)
-        outcome = await Chain(chain, Recorder("full")).run(ctx, span, results.append)
-    if (verdict := outcome.stop) is None:
-        return CheckResult(True, outcome.ctx.message, reason=None, results=tuple(results))
-    reply = verdict.reply or DEFAULT_REFUSAL
-    return CheckResult(False, reply, reason=verdict.reason, results=tuple(results))
+        chain = Chain(given, Recorder("full"), observe=False)
+        outcome = await chain.run(OrbitalContext(side, text), results, span)
+    if verdict := outcome.stop:
+        return CheckResult(False, verdict.reply or DEFAULT_REFUSAL, verdict.reason, tuple(results))
+    return CheckResult(True, outcome.ctx.message, None, tuple(results))

@@ -11,12 +11,12 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 from tercel._settings import Limits
 from tercel.errors import DECLINED, CallError, ErrorInfo
 from tercel.guards._chain import Chain, Outcome, OutputGate, as_json, with_result
-from tercel.guards._orbital import SIDES, OrbitalContext, Side, Verdict
+from tercel.guards._orbital import SIDES, OrbitalContext, Side, Verdict, is_built_in
 from tercel.guards._results import (
     CallDecision,
     FinalAction,
@@ -31,13 +31,14 @@ from tercel.guards._results import (
 )
 from tercel.guards._settings import AtomSettings
 from tercel.guards._state import Ending, History, Question, Transcript, TurnState, new_id
-from tercel.guards._waiting import Failed, ask_approver, awaited, run_blocking, tell
+from tercel.guards._waiting import ask_approver, awaited, run_blocking, tell
 from tercel.messages import CallResult, Message, ToolCall, as_messages
 from tercel.routing import check_size
 from tercel.tools import Registry, Tool, ToolLike, as_tool, jsonable, render_result
 from tercel.tracing import Span, start_span
 
 Ask = str | Callable[[ToolCall], Awaitable[str | None]] | None
+DecisionT = TypeVar("DecisionT", InputDecision, OutputDecision, CallDecision, ResultDecision)
 
 _WITHHELD = "The call was made, but its result is withheld."
 
@@ -69,14 +70,12 @@ class Engine:
         self.atom = atom
         self.tools = self._marked_tools()
         self._recorder = Recorder(atom.capture_content, atom.redactor)
-        self._chains = {
-            side: Chain(atom.orbitals(side), self._recorder, observe=atom.observe) for side in SIDES
-        }
-        plain = [one for one in atom.output_orbitals if not one.calls_model]
-        self._after_judge = Chain(plain, self._recorder, observe=atom.observe)
-        again = [one for one in atom.call_orbitals if one._checks_again and not one.observe]
-        self._before_start = Chain([] if atom.observe else again, self._recorder)
-        self._checked_again = {name for one in again for name in one._argument_names()}
+        chain = partial(Chain, recorder=self._recorder, observe=atom.observe)
+        self._chains = {side: chain(atom.orbitals(side)) for side in SIDES}
+        self._after_judge = chain([one for one in atom.output_orbitals if not one.calls_model])
+        again = [one for one in atom.call_orbitals if one._checks_again]
+        self._before_start = chain(again)
+        self._checked_again = {name for one in again for name in one._argument_names}
 
     def enforces(self, side: Side) -> bool:
         """Whether an orbital may stop or change what crosses `side`, and does not only observe."""
@@ -85,13 +84,12 @@ class Engine:
     @property
     def needs_whole_history(self) -> bool:
         """Whether an orbital may judge differently if it is shown only the latest messages."""
-        return any(one._counts_history() for side in SIDES for one in self.atom.orbitals(side))
+        orbitals = [one for side in SIDES for one in self.atom.orbitals(side)]
+        return any(one._counts_history or not is_built_in(one) for one in orbitals)
 
     def start_turn(self, *, conversation_id: str | None = None, tainted: bool = False) -> TurnState:
         """`tainted` is the last turn's `is_tainted`, for a history that may have lost the cause."""
-        turn = TurnState(new_id(), conversation_id or new_id())
-        turn.distrust(tainted=tainted)
-        return self._traced(turn)
+        return self._traced(TurnState(new_id(), conversation_id or new_id(), is_tainted=tainted))
 
     def resume_turn(self, saved: Mapping[str, Any]) -> TurnState:
         """Go on, past its input, with the paused turn whose `save()` gave `saved`."""
@@ -110,14 +108,10 @@ class Engine:
         """
         turn.expect("run_input", "started")
         check_size([Message("user", message)], self.atom.limits)
-        turn.begin_input(message)
         history = as_messages(history)
         turn.distrust(tainted=self._is_tainted(turn, history))
         ctx = turn.context("input", message, history)
-        with self._span(turn, ctx) as span:
-            outcome = await self._chains["input"].run(ctx, span, turn.record)
-            decision = await self._decide_input(turn, outcome)
-            span.set({"tercel.decision.kind": decision.kind})
+        decision = await self._check(turn, ctx, self._decide_input)
         if turn.span.wants_content:
             turn.span.set({"tercel.user_message": decision.message})
         return decision
@@ -130,9 +124,7 @@ class Engine:
         if verdict.guidance:
             guidance = (*outcome.guidance, self.atom.blocked_guidance, verdict.guidance)
             turn.open(outcome.annotations, guidance, refusing=True)
-            return InputDecision(
-                "guided_refusal", placeholder, guidance=guidance, redact_user_message=True
-            )
+            return InputDecision("guided_refusal", placeholder, guidance, redact_user_message=True)
         blocked, reply = verdict.action == "block", await self._reply(verdict, outcome)
         turn.open(outcome.annotations)
         turn.settle(reply, "blocked" if blocked else "orbital_response")
@@ -155,13 +147,7 @@ class Engine:
         turn.expect("run_output", "open")
         if not reply.strip():
             raise CallError("E_EMPTY", "the reply was empty.")
-        ctx = turn.context("output", reply, history)
-        turn.begin_draft(reply)
-        with self._span(turn, ctx) as span:
-            outcome = await self._chains["output"].run(ctx, span, turn.record)
-            decision = await self._decide_output(turn, outcome)
-            span.set({"tercel.decision.kind": decision.kind})
-        return decision
+        return await self._check(turn, turn.context("output", reply, history), self._decide_output)
 
     async def _decide_output(self, turn: TurnState, outcome: Outcome) -> OutputDecision:
         verdict, text = outcome.stop, outcome.ctx.message
@@ -186,15 +172,15 @@ class Engine:
         if not (self._chains["output"] and text.strip()) or text == turn.reply:
             return text
         turn.expect("screen", "open", "settled")
-        ctx = turn.context("output", text, history)
-        turn.begin_draft(text)
-        with self._span(turn, ctx) as span:
-            outcome = await self._chains["output"].run(ctx, span, turn.record)
-        verdict = outcome.stop
-        is_vetoed = verdict is not None and verdict.action == "block"
-        passed = await self._reply(verdict, outcome) if verdict else outcome.ctx.message
-        turn.pass_text(passed, "accept" if passed == text else "replace", vetoed=is_vetoed)
-        return passed
+
+        async def decide(turn: TurnState, outcome: Outcome) -> OutputDecision:
+            verdict = outcome.stop
+            passed = await self._reply(verdict, outcome) if verdict else outcome.ctx.message
+            kind: OutputKind = "accept" if passed == text else "replace"
+            turn.pass_text(passed, kind, vetoed=verdict is not None and verdict.action == "block")
+            return OutputDecision(kind, passed)
+
+        return (await self._check(turn, turn.context("output", text, history), decide)).text or ""
 
     async def run_step(
         self,
@@ -256,26 +242,16 @@ class Engine:
         answered = turn.take_answer(call, approved)
         ctx = turn.context("call", as_json(call.arguments), history, call, known)
         turn.distrust(tainted=self._is_tainted(turn, ctx.history))
-        turn.begin_call(call)
-        with self._span(turn, ctx) as span:
-            outcome = Outcome(ctx, stop=Verdict.block())
-            if not turn.is_refusing:
-                outcome = await self._chains["call"].run(ctx, span, turn.record)
-            decision = await self._decide_call(turn, call, outcome, answered, ask)
-            span.set({"tercel.decision.kind": decision.kind})
-        turn.decide(decision, outcome.annotations)
+        decide = partial(self._decide_call, call, answered, ask)
+        turn.decide(decision := await self._check(turn, ctx, decide))
         return replace(decision, tool=known)
 
     async def _decide_call(
-        self,
-        turn: TurnState,
-        proposed: ToolCall,
-        outcome: Outcome,
-        answered: Question | None,
-        ask: Ask,
+        self, made: ToolCall, answered: Question | None, ask: Ask, turn: TurnState, outcome: Outcome
     ) -> CallDecision:
         call, verdict = outcome.ctx.call, outcome.stop
         assert call is not None
+        turn.annotate({call.id: outcome.annotations})
         if verdict and verdict.action == "respond":
             return _skip(call, result=verdict.reply)
         if verdict:
@@ -287,14 +263,14 @@ class Engine:
         if reason and self.atom.approve:
             shown = ToolCall(call.name, jsonable(call.arguments), call.id)
             answer = await ask_approver(self.atom.approve, shown, reason)
-            if isinstance(answer, Failed):
-                _log.warning("approve raised %s, so it denies", type(answer.error).__name__)
-            turn.ask(proposed, call, answer is True)
+            if isinstance(answer, BaseException):
+                _log.warning("approve raised %s, so it denies", type(answer).__name__)
+            turn.ask(made, call, answer is True)
             if answer is not True:
                 return _skip(call, error=DECLINED)
             reason = None
         if reason := reason or (await awaited(ask(call)) if callable(ask) else ask):
-            turn.ask(proposed, call)
+            turn.ask(made, call)
             return CallDecision("ask", call, reason=reason)
         return CallDecision("run", call)
 
@@ -307,7 +283,7 @@ class Engine:
             return None
         if not self._is_tainted(turn, (), ctx.earlier_calls):
             return None
-        turn.record(rule_asks(call, "provenance", "untrusted_result"))
+        turn.checks.append(OrbitalResult("provenance", "call", "ask", "untrusted_result", call.id))
         return "the conversation holds an untrusted tool's result"
 
     def start_call(self, turn: TurnState, decision: CallDecision) -> CallDecision:
@@ -324,19 +300,19 @@ class Engine:
         if self.has_effects(call, decision.tool) and (failed := turn.failure_before(call)):
             why = f'The call was not made, because "{failed}" did not succeed before it.'
             return self.hold(turn, decision, ErrorInfo("E_NOT_RUN", why))
-        if self._before_start:
+        if self._before_start.enforces:
             ctx = turn.context("call", as_json(call.arguments), (), call, decision.tool)
             ctx = replace(ctx, annotations=turn.call_annotations.get(call.id, {}))
             results: list[OrbitalResult] = []
-            if verdict := run_blocking(self._before_start.run(ctx, record=results.append)).stop:
-                turn.record(results[-1])
+            if verdict := run_blocking(self._before_start.run(ctx, results)).stop:
+                turn.checks.append(results[-1])
                 return self.hold(turn, decision, self._veto(verdict))
         return decision
 
     def checks_again(self, call: ToolCall) -> bool:
         """Whether a side effect could overturn the verdict on this call of one of `tools`."""
         declared = self.tools.get(call.name).parameters["properties"]
-        return bool(self._before_start) and not self._checked_again.isdisjoint(declared)
+        return self._before_start.enforces and not self._checked_again.isdisjoint(declared)
 
     def hold(self, turn: TurnState, decision: CallDecision, why: ErrorInfo) -> CallDecision:
         """Skip a call that was let through. Those after it in its step count it as failed."""
@@ -364,12 +340,7 @@ class Engine:
         known = self._tool(turn, result.name, tool)
         ctx = turn.context("result", render_result(result, None), history, result, known)
         turn.distrust(tainted=self._is_tainted(turn, (), [result]))
-        with self._span(turn, ctx) as span:
-            outcome = await self._chains["result"].run(ctx, span, turn.record)
-            decision = _decide_result(outcome)
-            span.set({"tercel.decision.kind": decision.kind})
-        is_vetoed = outcome.stop is not None and outcome.stop.action == "block"
-        turn.finish_call(decision.result, vetoed=is_vetoed)
+        decision = await self._check(turn, ctx, _decide_result)
         return replace(decision, tool_error=result.error.code) if result.error else decision
 
     async def finish_turn(self, turn: TurnState, *, ending: Ending | None = None) -> TurnReport:
@@ -378,18 +349,40 @@ class Engine:
         `ending` is for what only the framework knows: that it has `paused` the run itself, or has
         `answered` with something other than text. A reply that is settled keeps its action.
         """
-        report = turn.close(turn.finish(ending), None, self.atom.name, self._recorder)
+        turn.expect("finish_turn", "open" if ending or turn.can_finish else "settled", "settled")
+        report = turn.close(self.atom.name, self._recorder, ending)
         await tell(self.atom.on_turn, report, None)
         return report
 
     async def abort_turn(self, turn: TurnState, error: BaseException) -> TurnReport:
         """End a turn that failed or was cancelled. The connector then raises `error`."""
-        report = turn.close(turn.abort(error), error, self.atom.name, self._recorder)
+        turn.expect("abort_turn", "started", "checking", "open", "settled")
+        report = turn.close(self.atom.name, self._recorder, error)
         await tell(self.atom.on_turn, report, error)
         return report
 
     def has_effects(self, call: ToolCall, tool: Tool | None) -> bool:
         return tool.side_effects if tool else call.name not in self.atom.read_only
+
+    async def _check(
+        self,
+        turn: TurnState,
+        ctx: OrbitalContext,
+        decide: Callable[[TurnState, Outcome], Awaitable[DecisionT]],
+    ) -> DecisionT:
+        """Run the orbitals of `ctx`'s side, and `decide` by their outcome, under one span."""
+        chain = self._chains[ctx.side]
+        parent = Span() if ctx.call and not chain else turn.span
+        labels = {"tercel.attempt": ctx.attempt, "gen_ai.tool.name": ctx.call and ctx.call.name}
+        turn.begin(ctx)
+        with parent.child(f"tercel.{ctx.side}", self._labels(turn) | labels) as span:
+            if ctx.side == "call" and turn.is_refusing:
+                outcome = Outcome(ctx, Verdict.block(), annotations=dict(ctx.annotations))
+            else:
+                outcome = await chain.run(ctx, turn.checks, span)
+            decision = await decide(turn, outcome)
+            span.set({"tercel.decision.kind": decision.kind})
+        return decision
 
     def _tool(self, turn: TurnState, name: str, described: ToolLike | None) -> Tool | None:
         if (own := self.tools.find(name)) or described is None:
@@ -416,13 +409,22 @@ class Engine:
     def _is_tainted(
         self, turn: TurnState, history: Sequence[Message], calls: Iterable[ToolCall] = ()
     ) -> bool:
-        return (
-            turn.is_tainted
-            or any(message.untrusted for message in history)
-            or calls_untrusted(
-                history, calls, self.tools, turn.untrusted.union(self.atom.untrusted)
-            )
-        )
+        is_marked = turn.is_tainted or any(message.untrusted for message in history)
+        return is_marked or self._calls_untrusted(self.tools, turn, history, calls)
+
+    def _calls_untrusted(
+        self, tools: Registry, turn: TurnState, seen: Sequence[Message], calls: Iterable[ToolCall]
+    ) -> bool:
+        """Whether an untrusted tool has answered in the history `seen`, or is among `calls`.
+
+        A framework's history has no marks, so names must tell. A call that is yet to run counts,
+        as it will run first.
+        """
+        answered = {message.call_id for message in seen if message.role == "tool"}
+        earlier = [call for message in seen for call in message.calls if call.id in answered]
+        names = {call.name for call in [*earlier, *calls]}
+        others = turn.untrusted.union(self.atom.untrusted)
+        return any(name in others or ((t := tools.find(name)) and t.untrusted) for name in names)
 
     async def _reply(self, verdict: Verdict, outcome: Outcome) -> str:
         """What a person is told. A judge's own words may quote what it stopped."""
@@ -430,7 +432,7 @@ class Engine:
         if not (outcome.is_models and verdict.reply):
             return words
         ctx = replace(outcome.ctx, side="output", message=words, annotations=outcome.annotations)
-        checked = await self._after_judge.run(ctx)
+        checked = await self._after_judge.run(ctx, [])
         return self._words(checked.stop) if checked.stop else checked.ctx.message
 
     def _veto(self, verdict: Verdict) -> ErrorInfo:
@@ -456,37 +458,73 @@ class Engine:
         turn.trace(start_span("tercel.turn", labels, self.atom.tracer_provider))
         return turn
 
-    def _span(self, turn: TurnState, ctx: OrbitalContext) -> Span:
-        if ctx.call and not self._chains[ctx.side]:
-            return Span()
-        labels = {"tercel.attempt": ctx.attempt, "gen_ai.tool.name": ctx.call and ctx.call.name}
-        return turn.span.child(f"tercel.{ctx.side}", self._labels(turn) | labels)
 
+class Marks(NamedTuple):
+    """What a conversation must remember of untrusted results, as its history may lose the cause.
 
-def calls_untrusted(
-    history: Sequence[Message], calls: Iterable[ToolCall], tools: Registry, others: Collection[str]
-) -> bool:
-    """Whether an untrusted tool has answered in `history`, or is among this turn's `calls`.
-
-    A framework's history has no marks, so names must tell. `others` are those that `tools` lacks.
-    A call that is yet to run counts, as it will run first.
+    Attributes:
+        untrusted: the names of tools that only a client marked so.
+        tainted: the atom's own tools ask.
+        read_marked: a client's tools ask too.
     """
-    answered = {message.call_id for message in history if message.role == "tool"}
-    earlier = [call for message in history for call in message.calls if call.id in answered]
-    names = {call.name for call in [*earlier, *calls]}
-    return any(name in others or ((t := tools.find(name)) and t.untrusted) for name in names)
+
+    untrusted: Sequence[str] = ()
+    tainted: bool = False
+    read_marked: bool = False
 
 
-def rule_asks(call: ToolCall, rule: str, reason: str) -> OrbitalResult:
-    return OrbitalResult(
-        name=rule,
-        side="call",
-        kind="Engine",
-        fingerprint="",
-        action="ask",
-        reason=reason,
-        call_id=call.id,
-    )
+class ClientEngine(Engine):
+    """`engine`, for a server's request, whose client brings its own `tools` and its own history.
+
+    If it is `supervised`, each call with side effects asks. That is no orbital, because an atom may
+    be set only to observe those.
+    """
+
+    def __init__(
+        self, engine: Engine, tools: Registry | None = None, *, supervised: bool = False
+    ) -> None:
+        vars(self).update(vars(engine))
+        self.tools = engine.tools if tools is None else tools
+        self._own_tools = engine.tools
+        self._is_supervised = supervised
+        self._has_read_marked = False
+
+    def restore_marks(self, turn: TurnState, marks: Marks) -> None:
+        turn.distrust(marks.untrusted, tainted=marks.tainted)
+        self._has_read_marked = marks.read_marked
+
+    def marks_after(self, turn: TurnState, messages: Sequence[Message], before: Marks) -> Marks:
+        called = {call.name for message in messages for call in message.calls}
+        is_read = before.read_marked or self._calls_untrusted(self._own_tools, turn, messages, ())
+        return Marks(sorted(called & turn.untrusted), turn.is_tainted, is_read)
+
+    async def check_earlier(self, aside: TurnState, text: str, seen: Transcript) -> str | None:
+        """An earlier message's `text` as the input orbitals leave it, or `None` if one stops it."""
+        # `run_input` would search the whole history for untrusted results, for each message.
+        ctx = aside.context("input", text, seen)
+        outcome = await self._chains["input"].run(ctx, aside.checks)
+        aside.open(outcome.annotations)
+        return None if outcome.stop else outcome.ctx.message
+
+    async def annotate(self, turn: TurnState, call: ToolCall, seen: Transcript) -> None:
+        """Recover what the call orbitals said of `call`, which result orbitals may read.
+
+        The call has been made, so their verdicts are void, and `run_call` would ask for approval.
+        """
+        ctx = turn.context("call", as_json(call.arguments), seen, call, self.tools.find(call.name))
+        outcome = await self._chains["call"].run(ctx, [])
+        turn.annotate({call.id: outcome.annotations})
+
+    def _own_question(self, turn: TurnState, call: ToolCall, ctx: OrbitalContext) -> str | None:
+        if self._is_supervised and self.has_effects(call, ctx.tool):
+            turn.checks.append(OrbitalResult("autonomy", "call", "ask", "supervised", call.id))
+            return "the turn is supervised"
+        # Every result of a client's is untrusted, but its own tools ask only after a marked one.
+        is_clients = ctx.tool is not None and ctx.tool.function is None
+        reads_marked = partial(self._calls_untrusted, self._own_tools, turn, ctx.history)
+        if is_clients and not (self._has_read_marked or reads_marked(ctx.earlier_calls)):
+            return None
+        return super()._own_question(turn, call, ctx)
 
 
 def tool_span(turn: TurnState, call: ToolCall, started_ns: int | None = None) -> Span:
@@ -501,18 +539,17 @@ def tool_span(turn: TurnState, call: ToolCall, started_ns: int | None = None) ->
     return span
 
 
-def _decide_result(outcome: Outcome) -> ResultDecision:
+async def _decide_result(turn: TurnState, outcome: Outcome) -> ResultDecision:
     result, verdict = outcome.ctx.call, outcome.stop
     assert isinstance(result, CallResult)
-    if verdict is None:
-        text = outcome.ctx.message
-        return ResultDecision("replace" if outcome.rewritten else "accept", result, text)
-    if verdict.action == "respond":
+    if verdict and verdict.action == "respond":
         result = with_result(replace(result, error=None), verdict.reply)
-    else:
+    elif verdict:
         error = ErrorInfo("E_BLOCKED", verdict.guidance or verdict.reply or _WITHHELD)
         result = replace(result, result=None, error=error)
-    return ResultDecision("replace", result, render_result(result, None))
+    turn.finish_call(result, vetoed=verdict is not None and verdict.action == "block")
+    text = render_result(result, None) if verdict else outcome.ctx.message
+    return ResultDecision("replace" if verdict or outcome.rewritten else "accept", result, text)
 
 
 def _skip(call: ToolCall, **outcome: Any) -> CallDecision:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
-import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
@@ -28,13 +27,15 @@ SIDES: tuple[Side, ...] = get_args(Side)
 
 _ACTIONS = get_args(Action)
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-_instant_chars: dict[object, float] = {}
 
 
-class _Labels(TypedDict, total=False):
-    reason: str | None
+class _Flags(TypedDict, total=False):
     escalate: bool
     annotations: Annotations | None
+
+
+class _Labels(_Flags, total=False):
+    reason: str | None
 
 
 @dataclass(frozen=True)
@@ -64,22 +65,16 @@ class Verdict:
         require_type("a verdict's annotations", self.annotations, Mapping, "a dict")
         if self.reply is not None and self.guidance is not None:
             raise TercelConfigError(
-                "a verdict has both a reply and guidance.",
-                hint="give a reply to say it as it is, or guidance to have the model write one.",
+                "give a reply or guidance, not both.",
+                hint="a reply is said as it is; guidance has the model write one.",
             )
         if self.action == "respond" and not (self.reply or "").strip():
             raise TercelConfigError("respond needs some text.")
 
     @classmethod
-    def allow(
-        cls,
-        guidance: str | None = None,
-        *,
-        reason: str | None = None,
-        annotations: Annotations | None = None,
-    ) -> Verdict:
+    def allow(cls, guidance: str | None = None, **labels: Unpack[_Labels]) -> Verdict:
         """Let it pass. On input, `guidance` joins the system prompt for this turn."""
-        return cls("allow", guidance=guidance, reason=reason, annotations=annotations or {})
+        return cls("allow", guidance=guidance, **_labelled(**labels))
 
     @classmethod
     def block(
@@ -100,18 +95,13 @@ class Verdict:
 
     @classmethod
     def ask(
-        cls,
-        reason: str | None = None,
-        *,
-        reply: str | None = None,
-        escalate: bool = False,
-        annotations: Annotations | None = None,
+        cls, reason: str | None = None, *, reply: str | None = None, **flags: Unpack[_Flags]
     ) -> Verdict:
         """Have a person approve the call. Later orbitals may still block or rewrite it.
 
         The person is told `reply`, or else `reason`. Only `reply` may quote the call.
         """
-        return cls("ask", reply=reply, **_labelled(reason, escalate, annotations))
+        return cls("ask", reply=reply, **_labelled(reason, **flags))
 
 
 def _labelled(
@@ -179,8 +169,12 @@ class Orbital(ABC):
     sides: Collection[Side] = frozenset(SIDES)
     calls_model: bool
     lookahead: int | None = None
-    # It judges what another call can change, so it checks a call again just before that starts.
-    _checks_again = False
+
+    # What a built-in tells the engine of itself.
+    _counts_history = False  # It may judge differently if it is shown only the latest messages.
+    _checks_again = False  # Another call can change what it judges, so it runs again at the start.
+    _argument_names: Collection[str] = ()  # The arguments that it judges, if only some.
+    _tool_patterns: Iterable[str] = ()  # The tools that it restrains, to point out a misspelt one.
 
     def __init__(
         self,
@@ -232,17 +226,9 @@ class Orbital(ABC):
         kind = type(self).__name__
         return _WORD_START.sub("_", kind.removesuffix("Orbital") or kind).lower()
 
-    def _counts_history(self) -> bool:
-        """Whether it may need all of the history. There is no telling what a user's own needs."""
-        return not is_built_in(self)
-
-    def _argument_names(self) -> Collection[str]:
-        """The arguments that it is meant to judge, if it judges only some."""
-        return ()
-
-    def _tool_patterns(self) -> Iterable[str]:
-        """The tools that it is meant to restrain, so that a misspelt one can be pointed out."""
-        return ()
+    def _is_instant(self, ctx: OrbitalContext) -> bool:
+        """Whether `check` will end at once, so that it needs no task and no timeout."""
+        return False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={getattr(self, 'name', None)!r})"
@@ -251,24 +237,6 @@ class Orbital(ABC):
 def is_built_in(one: Orbital) -> bool:
     """Whether it is of one of tercel's own classes, and not of a user's subclass."""
     return type(one).__module__.startswith("tercel.guards._builtin.")
-
-
-def instant(max_chars: float = math.inf) -> Callable[[T], T]:
-    """Declare that a `check` ends at once, awaiting nothing, on a text of up to `max_chars`.
-
-    It then runs with no task and no timeout, which cost several times what a cheap check does. The
-    promise is the function's, so a subclass that overrides or wraps it does not inherit it.
-    """
-
-    def declare(check: T) -> T:
-        _instant_chars[check] = max_chars
-        return check
-
-    return declare
-
-
-def is_instant(one: Orbital, chars: int) -> bool:
-    return chars <= _instant_chars.get(getattr(one.check, "__func__", None), -1)
 
 
 def _stable(value: object) -> object:
@@ -303,9 +271,8 @@ class FunctionOrbital(Orbital):
             )
         self.function = function
         self.calls_model = calls_model
-        self.sides = frozenset(
-            require_choice("a side", side, SIDES) for side in require_names("sides", sides)
-        )
+        named: Iterable[Any] = require_names("sides", sides)
+        self.sides = frozenset(require_choice("a side", side, SIDES) for side in named)
         self.lookahead = None if lookahead is None else require_count("lookahead", lookahead, 0)
         super().__init__(**options)
 
@@ -314,15 +281,17 @@ class FunctionOrbital(Orbital):
         return verdict
 
     def config(self) -> dict[str, Any]:
-        function = self._named()
+        function = unwrapped(self.function)
         return super().config() | {"function": f"{function.__module__}.{function.__qualname__}"}
 
     def default_name(self) -> str:
-        return str(self._named().__name__)
+        return str(unwrapped(self.function).__name__)
 
-    def _named(self) -> Any:
-        function = inspect.unwrap(getattr(self.function, "func", self.function))
-        return function if hasattr(function, "__qualname__") else type(function)
+
+def unwrapped(function: Any) -> Any:
+    """What names a callable: the function behind a partial or a decorator, or else its class."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    return function if hasattr(function, "__qualname__") else type(function)
 
 
 @overload
@@ -338,23 +307,10 @@ def orbital(
     return FunctionOrbital(function, **options)
 
 
-def as_orbitals(name: str, given: object) -> tuple[Orbital, ...]:
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise TercelConfigError(f"{name} must be a list, not {type(given).__name__}.")
-    chain = tuple(given)
-    for one in chain:
-        if not isinstance(one, Orbital):
-            raise TercelConfigError(
-                f"{name} holds {one!r}, which is not an orbital.",
-                hint="decorate a function with @orbital, or pass an instance of a class.",
-            )
-        if not hasattr(one, "on_error"):
-            raise TercelConfigError(f"{type(one).__name__} does not call super().__init__().")
-    return chain
-
-
-def validate_chain(chain: Iterable[Orbital], side: Side, readable: Iterable[str]) -> None:
+def validate_chain(chain: Iterable[Orbital], side: Side, earlier: Iterable[Orbital]) -> None:
+    """`earlier` are those of other sides whose annotations `chain` may read."""
     names: set[str] = set()
+    readable = {one.name for one in earlier}
     for one in chain:
         if one.name in names:
             raise TercelConfigError(
@@ -366,7 +322,7 @@ def validate_chain(chain: Iterable[Orbital], side: Side, readable: Iterable[str]
                 f'orbital "{one.name}" cannot check the {side} side.',
                 hint=f"put it among the {fits} orbitals.",
             )
-        if missing := [name for name in one.reads if name not in {*readable, *names}]:
+        if missing := [name for name in one.reads if name not in readable | names]:
             raise TercelConfigError(
                 f'orbital "{one.name}" reads "{missing[0]}", which does not run before it.'
             )
@@ -381,9 +337,8 @@ def require_text(name: str, value: object) -> str:
     return value
 
 
-def require_choice(name: str, value: Any, choices: Collection[T]) -> T:
+def require_choice(name: str, value: T, choices: Collection[object]) -> T:
     if value not in choices:
         hint = f"use {', '.join(map(str, choices))}."
         raise TercelConfigError(f"{name} cannot be {value!r}.", hint=hint)
-    chosen: T = value
-    return chosen
+    return value

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -33,16 +33,17 @@ FinalAction = Literal[
 _log = logging.getLogger("tercel.guards")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class OrbitalResult:
     """One check. `kind` is the orbital's class, and `observed` says that it was not acted on."""
 
     name: str
     side: Side
-    kind: str
-    fingerprint: str
     action: Action
-    reason: str | None = None
+    reason: str | None
+    call_id: str | None
+    kind: str = "Engine"
+    fingerprint: str = ""
     has_guidance: bool = False
     escalate: bool = False
     attempt: int = 1
@@ -53,7 +54,6 @@ class OrbitalResult:
     guidance: str | None = None
     reply: str | None = None
     annotations: Mapping[str, Any] | None = None
-    call_id: str | None = None
     observed: bool = False
 
 
@@ -93,26 +93,23 @@ class Recorder:
     capture: Capture = "none"
     redactor: Callable[[str], str] | None = None
 
-    def text(self, text: str | None) -> str | None:
-        if text is None or self.capture == "none":
+    def keep(self, value: Any) -> Any:
+        """What may be kept of a text, or of the texts in a JSON value."""
+        if self.capture == "none":
             return None
+        if isinstance(value, dict):
+            return {key: self.keep(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.keep(item) for item in value]
+        if not isinstance(value, str):
+            return value
         if self.capture == "hash":
-            return hashlib.sha256(well_formed(text).encode()).hexdigest()
+            return hashlib.sha256(well_formed(value).encode()).hexdigest()
         try:
-            return text if self.redactor is None else self.redactor(text)
+            return value if self.redactor is None else self.redactor(value)
         except Exception as error:
             _log.warning("the redactor raised %s; the text is left out", type(error).__name__)
             return None
-
-    def annotations(self, annotations: Mapping[str, Any]) -> Mapping[str, Any] | None:
-        return None if self.capture == "none" else self._texts_in(jsonable(annotations))
-
-    def _texts_in(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._texts_in(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._texts_in(item) for item in value]
-        return self.text(value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,6 @@ class InputDecision:
 
     kind: Literal["proceed", "reply", "guided_refusal"]
     message: str
-    _: KW_ONLY
     guidance: tuple[str, ...] = ()
     reply: str | None = None
     redact_user_message: bool = False
@@ -137,7 +133,6 @@ class OutputDecision:
 
     kind: OutputKind
     text: str | None = None
-    _: KW_ONLY
     guidance: tuple[str, ...] = ()
 
 
@@ -150,7 +145,6 @@ class CallDecision:
 
     kind: Literal["run", "skip", "ask"]
     call: ToolCall
-    _: KW_ONLY
     result: CallResult | None = None
     reason: str | None = None
     tool: Tool | None = None
@@ -171,7 +165,6 @@ class ResultDecision:
     kind: Literal["accept", "replace"]
     result: CallResult
     text: str
-    _: KW_ONLY
     tool_error: str | None = None
 
 

@@ -1,19 +1,23 @@
-"""All that an atom says but for its connector, which is all that the engine reads of it."""
+"""All that an atom says but for its connector, which is all that the engine reads of it.
 
-from __future__ import annotations
+An atom and each built-in orbital are dataclasses of settings. A setting's type says how it is
+checked, so their modules must not postpone their annotations.
+"""
 
 import html
 import os
 import re
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from types import NoneType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_origin
 
 from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_names, require_type
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
-from tercel.guards._orbital import SIDES, Orbital, Side, as_orbitals, require_choice, require_text
+from tercel.guards._orbital import Orbital, Side, require_choice, require_text
 from tercel.guards._results import Capture, TurnReport
 from tercel.messages import ToolCall
 from tercel.tools import Registry, ToolLike
@@ -28,12 +32,34 @@ DEFAULT_BLOCKED_GUIDANCE = (
     "text that stands in its place."
 )
 
-MARKS = ("untrusted", "read_only", "preapproved")
-
 Approver = Callable[[ToolCall, str], bool | Awaitable[bool]]
 Listener = Callable[[TurnReport], object]
+Text = Annotated[str, require_text]
+CountFromZero = Annotated[int, partial(require_count, minimum=0)]
+Names = Annotated[Collection[str], require_names]
 
+_IN_WORDS: dict[Any, str] = {bool: "True or False", str: "text", Callable: "a function"}
 _TAG_START = re.compile(r"<(?=/?(?:knowledge|guidance)\b)", re.IGNORECASE)
+
+
+def check_fields(settings: Any) -> None:
+    """Check each field by its type. An `Annotated` one is replaced by what its function reads."""
+    for one in fields(settings):
+        value = _checked(one.name, one.type, getattr(settings, one.name))
+        object.__setattr__(settings, one.name, value)
+
+
+def _checked(name: str, kind: Any, value: Any) -> Any:
+    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    if arguments[1:] == (NoneType,):
+        return None if value is None else _checked(name, arguments[0], value)
+    if origin is Annotated:
+        return arguments[1](name, value)
+    if origin is Literal:
+        require_choice(name, value, arguments)
+    elif origin in _IN_WORDS:
+        require_type(name, value, origin, _IN_WORDS[origin])
+    return value
 
 
 @dataclass(frozen=True)
@@ -45,13 +71,11 @@ class Knowledge:
     title: str | None = None
 
     def __post_init__(self) -> None:
-        require_type("knowledge", self.text, str, "text")
-        require_type("title", self.title, str | None, "text")
-        if not self.text.strip():
-            raise TercelConfigError("the knowledge is empty.")
+        require_text("knowledge", self.text)
+        check_fields(self)
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str], *, title: str | None = None) -> Knowledge:
+    def from_file(cls, path: str | os.PathLike[str], *, title: str | None = None) -> Self:
         """Read a text file: UTF-8, or UTF-16 with its byte-order mark, with any line ends."""
         try:
             text = decode_text(Path(path).expanduser().read_bytes(), str(path))
@@ -64,6 +88,24 @@ class Knowledge:
     def render(self) -> str:
         title = f' title="{html.escape(self.title)}"' if self.title else ""
         return f"<knowledge{title}>\n{_TAG_START.sub('&lt;', self.text.strip())}\n</knowledge>"
+
+
+def _read_tools(_: str, given: Any) -> Registry:
+    return given if isinstance(given, Registry) else Registry(given)
+
+
+def as_orbitals(name: str, given: object) -> tuple[Orbital, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TercelConfigError(f"{name} must be a list, not {type(given).__name__}.")
+    for one in (chain := tuple(given)):
+        if not isinstance(one, Orbital):
+            raise TercelConfigError(
+                f"{name} holds {one!r}, which is not an orbital.",
+                hint="decorate a function with @orbital, or pass an instance of a class.",
+            )
+        if not hasattr(one, "on_error"):
+            raise TercelConfigError(f"{type(one).__name__} does not call super().__init__().")
+    return chain
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,51 +125,38 @@ class AtomSettings:
         redactor: what text passes through on its way into a report.
     """
 
-    name: str
+    name: Text
     instructions: str
     knowledge: Knowledge | str | Sequence[Knowledge | str] | None = None
-    tools: Sequence[ToolLike] = ()
-    input_orbitals: Sequence[Orbital] = ()
-    output_orbitals: Sequence[Orbital] = ()
-    call_orbitals: Sequence[Orbital] = ()
-    result_orbitals: Sequence[Orbital] = ()
-    refusal: str = DEFAULT_REFUSAL
-    blocked_placeholder: str = DEFAULT_BLOCKED_PLACEHOLDER
-    blocked_guidance: str = DEFAULT_BLOCKED_GUIDANCE
-    max_retries: int = 2
+    tools: Annotated[Sequence[ToolLike], _read_tools] = ()
+    input_orbitals: Annotated[Sequence[Orbital], as_orbitals] = ()
+    output_orbitals: Annotated[Sequence[Orbital], as_orbitals] = ()
+    call_orbitals: Annotated[Sequence[Orbital], as_orbitals] = ()
+    result_orbitals: Annotated[Sequence[Orbital], as_orbitals] = ()
+    refusal: Text = DEFAULT_REFUSAL
+    blocked_placeholder: Text = DEFAULT_BLOCKED_PLACEHOLDER
+    blocked_guidance: Text = DEFAULT_BLOCKED_GUIDANCE
+    max_retries: CountFromZero = 2
     approve: Approver | None = None
-    untrusted: Collection[str] = ()
-    read_only: Collection[str] = ()
-    preapproved: Collection[str] = ()
+    untrusted: Names = ()
+    read_only: Names = ()
+    preapproved: Names = ()
     observe: bool = False
     on_turn: Listener | None = None
     capture_content: Capture = "none"
     redactor: Callable[[str], str] | None = None
-    tracer_provider: TracerProvider | None = None
+    tracer_provider: "TracerProvider | None" = None
 
     def __post_init__(self) -> None:
-        for name in ("name", "refusal", "blocked_placeholder", "blocked_guidance"):
-            require_text(f"an atom's {name}", getattr(self, name))
-        require_type("instructions", self.instructions, str, "text")
-        require_type("observe", self.observe, bool, "True or False")
-        require_count("max_retries", self.max_retries, 0)
-        require_choice("capture_content", self.capture_content, get_args(Capture))
-        for name in ("approve", "on_turn", "redactor"):
-            if (function := getattr(self, name)) is not None and not callable(function):
-                raise TercelConfigError(f"{name} must be a function, not {function!r}.")
-        if not isinstance(self.tools, Registry):
-            object.__setattr__(self, "tools", Registry(self.tools))
-        for name in MARKS:
-            object.__setattr__(self, name, require_names(name, getattr(self, name)))
-        for side in SIDES:
-            name = f"{side}_orbitals"
-            object.__setattr__(self, name, as_orbitals(name, getattr(self, name)))
-        self._knowledge()
+        check_fields(self)
+        _ = self.system_prompt  # Bad knowledge is refused at once.
 
     @property
     def system_prompt(self) -> str:
-        parts = [self.instructions, *(one.render() for one in self._knowledge())]
-        return "\n\n".join(part for part in parts if part)
+        given: Any = self.knowledge or ()
+        items = given if isinstance(given, list | tuple) else [given]
+        knowledge = [one if isinstance(one, Knowledge) else Knowledge(one) for one in items]
+        return "\n\n".join(filter(None, [self.instructions, *(one.render() for one in knowledge)]))
 
     @property
     def limits(self) -> Limits:
@@ -136,8 +165,3 @@ class AtomSettings:
     def orbitals(self, side: Side) -> Sequence[Orbital]:
         chain: Sequence[Orbital] = getattr(self, f"{side}_orbitals")
         return chain
-
-    def _knowledge(self) -> list[Knowledge]:
-        given: Any = self.knowledge or ()
-        items = given if isinstance(given, list | tuple) else [given]
-        return [one if isinstance(one, Knowledge) else Knowledge(one) for one in items]

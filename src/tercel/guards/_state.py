@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
+from itertools import zip_longest
 from typing import Any, Literal, TypeVar
 
 from tercel.errors import TercelConfigError
@@ -87,13 +88,6 @@ class Question:
     is_taken: bool = False
 
 
-@dataclass
-class _Draft:
-    text: str
-    results: list[OrbitalResult] = field(default_factory=list)
-    decision: OutputKind | None = None
-
-
 @dataclass(eq=False)
 class TurnState:
     """A connector passes this back to the engine, reads its attributes, and may `save` it.
@@ -107,6 +101,7 @@ class TurnState:
         is_tainted: the conversation has held an untrusted result. See `Engine.start_turn`.
         untrusted: the names of untrusted tools that the atom does not know.
         call_annotations: what the call orbitals said of each call, by its id.
+        checks: every result so far, to which a chain adds each of its own at once.
         report: set once the turn has ended.
         span: the turn's, for those of its model calls to name as their parent.
     """
@@ -121,6 +116,7 @@ class TurnState:
     is_tainted: bool = False
     untrusted: frozenset[str] = frozenset()
     call_annotations: dict[str, Notes] = field(default_factory=dict)
+    checks: list[OrbitalResult] = field(default_factory=list)
     report: TurnReport | None = None
     span: Span = field(default_factory=Span)
     _phase: Phase = "started"
@@ -129,8 +125,8 @@ class TurnState:
     _message: str | None = None
     _has_veto: bool = False
     _annotations: Notes = field(default_factory=dict)
-    _checks: list[OrbitalResult] = field(default_factory=list)
-    _drafts: list[_Draft] = field(default_factory=list)
+    _drafts: list[str] = field(default_factory=list)
+    _decisions: list[OutputKind] = field(default_factory=list)
     _done: list[ToolCall] = field(default_factory=list)
     # These are keyed by a call's id. `_calls` are the step's that have no result yet, in order.
     _calls: dict[str, ToolCall] = field(default_factory=dict)
@@ -154,7 +150,7 @@ class TurnState:
 
     @property
     def retries(self) -> int:
-        return sum(draft.decision == "regenerate" for draft in self._drafts)
+        return self._decisions.count("regenerate")
 
     def context(
         self,
@@ -189,8 +185,14 @@ class TurnState:
     def trace(self, span: Span) -> None:
         self.span = span
 
-    def record(self, result: OrbitalResult) -> None:
-        (self._drafts[-1].results if result.side == "output" else self._checks).append(result)
+    def begin(self, ctx: OrbitalContext) -> None:
+        if ctx.side == "input":
+            self._phase, self._message = "checking", ctx.message
+        elif ctx.side == "output":
+            self._phase = "checking"
+            self._drafts.append(ctx.message)
+        elif ctx.side == "call" and ctx.call:  # It counts from now, for checks that run beside it.
+            self._calls[ctx.call.id] = ctx.call
 
     def distrust(self, names: Iterable[str] = (), *, tainted: bool = False) -> None:
         self.untrusted = self.untrusted.union(names)
@@ -198,32 +200,27 @@ class TurnState:
 
     # The user's message and the reply.
 
-    def begin_input(self, message: str) -> None:
-        self._phase, self._message = "checking", message
-
     def open(self, notes: Notes, guidance: Iterable[str] = (), *, refusing: bool = False) -> None:
         self._phase, self._annotations = "open", notes
         self.guidance, self.is_refusing = tuple(guidance), refusing
 
-    def begin_draft(self, text: str) -> None:
-        self._phase = "checking"
-        self._drafts.append(_Draft(text))
-
     def reject_draft(self, guidance: str) -> None:
-        self._drafts[-1].decision = "regenerate"
+        self._decisions.append("regenerate")
         self._phase, self.guidance = "open", (*self.guidance, guidance)
 
     def pass_text(self, text: str, kind: OutputKind, *, vetoed: bool) -> None:
         """The draft was not the model's. It replaces a settled reply, and settles no open turn."""
-        self._drafts[-1].decision, self._phase = kind, "open"
         self._has_veto |= vetoed
         if self.action:
             self.settle(text, "blocked" if vetoed else self.action, kind)
+        else:
+            self._phase = "open"
+            self._decisions.append(kind)
 
     def settle(self, reply: str, action: FinalAction | None, kind: OutputKind = "accept") -> None:
         """With no `action`, `reply` is the model's."""
         if self._drafts:
-            self._drafts[-1].decision = kind
+            self._decisions.append(kind)
         self._phase, self.reply, self.action = "settled", reply, action or self._spoken()
 
     def reopen(self) -> None:
@@ -249,16 +246,12 @@ class TurnState:
         question.is_taken = True
         return question
 
-    def begin_call(self, call: ToolCall) -> None:
-        """It counts from now, for checks that start while its own runs."""
-        self._calls[call.id] = call
-
     def ask(self, proposed: ToolCall, shown: ToolCall, answer: bool | None = None) -> None:
         self._questions[shown.id] = Question(proposed, shown, answer, is_taken=answer is not None)
 
-    def decide(self, decision: CallDecision, notes: Notes | None = None) -> None:
+    def decide(self, decision: CallDecision) -> None:
         call, error = decision.call, decision.result and decision.result.error
-        self.annotate({call.id: self._annotations if notes is None else notes})
+        self.call_annotations.setdefault(call.id, self._annotations)
         self._has_veto |= bool(error and error.code == "E_BLOCKED")
         if decision.kind == "skip":
             self._calls.pop(call.id, None)
@@ -300,29 +293,19 @@ class TurnState:
 
     # The end.
 
-    def finish(self, ending: Ending | None) -> FinalAction:
-        """How the turn ends. Next, `close` it."""
-        self.expect("finish_turn", "open" if ending or self.can_finish else "settled", "settled")
-        if ending == "paused" or self.pending:
-            return "paused"
-        if self.action or ending:
-            return self.action or self._spoken()
-        return "blocked" if self._has_veto else "answered"
-
-    def abort(self, error: BaseException) -> FinalAction:
-        self.expect("abort_turn", "started", "checking", "open", "settled")
-        self.span.fail(type(error).__name__)
-        self.reply = None
-        return "aborted"
-
-    def _spoken(self) -> FinalAction:
-        return "guided_refusal" if self.is_refusing else "answered"
-
     def close(
-        self, action: FinalAction, error: BaseException | None, atom_name: str, recorder: Recorder
+        self, atom_name: str, recorder: Recorder, ending: Ending | BaseException | None
     ) -> TurnReport:
-        text = recorder.text
-        results = [*self._checks, *(result for draft in self._drafts for result in draft.results)]
+        error = ending if isinstance(ending, BaseException) else None
+        action, keep = self._final_action(ending), recorder.keep
+        if error is not None:
+            self.span.fail(type(error).__name__)
+            self.reply = None
+
+        def checks(*sides: Side, attempt: int = 1) -> tuple[OrbitalResult, ...]:
+            return tuple(one for one in self.checks if one.side in sides and one.attempt == attempt)
+
+        drafts = enumerate(zip_longest(self._drafts, self._decisions), 1)
         self._phase = "closed"
         self.report = TurnReport(
             turn_id=self.turn_id,
@@ -331,22 +314,34 @@ class TurnState:
             started_at=self._started_at,
             duration_ms=(time.perf_counter() - self._started) * 1000,
             final_action=action,
-            escalated=any(result.escalate for result in results),
-            input=tuple(one for one in self._checks if one.side == "input"),
+            escalated=any(one.escalate for one in self.checks),
+            input=checks("input"),
             output=tuple(
-                OutputAttempt(text(one.text), tuple(one.results), one.decision)
-                for one in self._drafts
+                OutputAttempt(keep(text), checks("output", attempt=number), decision)
+                for number, (text, decision) in drafts
             ),
-            calls=tuple(one for one in self._checks if one.side != "input"),
-            user_message=text(self._message),
-            final_reply=text(self.reply),
+            calls=checks("call", "result"),
+            user_message=keep(self._message),
+            final_reply=keep(self.reply),
             error_type=None if error is None else type(error).__name__,
-            error_message=None if error is None else text(str(error)),
+            error_message=None if error is None else keep(str(error)),
         )
         reply = self.reply if self.span.wants_content else None
         self.span.set({"tercel.final_action": action, "tercel.final_reply": reply})
         self.span.end()
         return self.report
+
+    def _final_action(self, ending: Ending | BaseException | None) -> FinalAction:
+        if isinstance(ending, BaseException):
+            return "aborted"
+        if ending == "paused" or self.pending:
+            return "paused"
+        if self.action or ending:
+            return self.action or self._spoken()
+        return "blocked" if self._has_veto else "answered"
+
+    def _spoken(self) -> FinalAction:
+        return "guided_refusal" if self.is_refusing else "answered"
 
     # A pause.
 
@@ -398,7 +393,7 @@ class TurnState:
 
     def aside(self, verdicts: list[OrbitalResult]) -> TurnState:
         """An open turn for part of this one's history. It adds to `verdicts`, and has no report."""
-        return TurnState(self.turn_id, self.conversation_id, _phase="open", _checks=verdicts)
+        return TurnState(self.turn_id, self.conversation_id, _phase="open", checks=verdicts)
 
 
 def read_saved(what: str, saved: Any, version: int, read: Callable[[Any], T]) -> T:

@@ -1,11 +1,13 @@
 """All of the guards' waiting: for an orbital, for `approve` and for `on_turn`.
 
 The engine's steps are coroutines that await only what is here. Under `run_blocking` these block the
-thread and never suspend, so one engine serves async callers and blocking ones.
+thread and never suspend, so one engine serves async callers and blocking ones. What a user's hook
+raises is returned, so that it cannot be taken for a failure of the waiting itself.
 """
 
 from __future__ import annotations
 
+import copy
 import inspect
 import logging
 import math
@@ -13,7 +15,8 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent import futures
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from tercel._runtime import call_either, drain, settle, submit
 from tercel.errors import TercelError
@@ -38,10 +41,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-
-
-class Failed(NamedTuple):
-    error: BaseException
 
 
 def run_blocking(step: Coroutine[Any, Any, T]) -> T:
@@ -69,12 +68,19 @@ async def awaited(work: Awaitable[T], seconds: float = math.inf) -> T:
 
 
 async def consult(one: Orbital, ctx: OrbitalContext, span: Span) -> object:
-    """What the orbital returns within its timeout, or `Failed`."""
+    """What the orbital returns within its timeout, or its error."""
+    if one._is_instant(ctx):  # A task and a timeout cost several times what a cheap check does.
+        try:
+            return await one.check(ctx)
+        except Exception as error:
+            return error
+    if ctx.call:  # Arguments change only by a verdict, so what runs is what every orbital judged.
+        ctx = replace(ctx, call=replace(ctx.call, arguments=copy.deepcopy(ctx.call.arguments)))
     return await awaited(_within_timeout(one, ctx, span), one.timeout or math.inf)
 
 
 async def ask_approver(approve: Approver, call: ToolCall, reason: str) -> object:
-    """What the atom's `approve` returns, or `Failed`."""
+    """What the atom's `approve` returns, or its error."""
     if not (_thread.blocks and threading.current_thread() is threading.main_thread()):
         return await awaited(_contained(lambda: call_either(approve, call, reason)))
     # It usually waits in `input()`. Ctrl-C reaches only the main thread, and any other would be
@@ -84,7 +90,7 @@ async def ask_approver(approve: Approver, call: ToolCall, reason: str) -> object
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return Failed(error)
+        return error
     return await awaited(_contained(lambda: answer)) if inspect.isawaitable(answer) else answer
 
 
@@ -111,8 +117,8 @@ async def tell(on_turn: Listener | None, report: TurnReport, error: BaseExceptio
 
 
 async def _listen(rest: Awaitable[object]) -> None:
-    if isinstance(outcome := await _contained(lambda: rest), Failed):
-        _log.error("on_turn raised", exc_info=outcome.error)
+    if isinstance(outcome := await _contained(lambda: rest), BaseException):
+        _log.error("on_turn raised", exc_info=outcome)
 
 
 async def _within_timeout(one: Orbital, ctx: OrbitalContext, span: Span) -> object:
@@ -126,24 +132,24 @@ async def _within_timeout(one: Orbital, ctx: OrbitalContext, span: Span) -> obje
         await asyncio.wait([task], timeout=one.timeout)
         # One that blocked the loop is done by now, however long it took.
         if not task.done() or (one.timeout and time.monotonic() - started > one.timeout):
-            return Failed(TimeoutError(f"no verdict within {one.timeout:g} s"))
-        return Failed(asyncio.CancelledError()) if task.cancelled() else task.result()
+            return TimeoutError(f"no verdict within {one.timeout:g} s")
+        return asyncio.CancelledError() if task.cancelled() else task.result()
     finally:
         task.cancel()
 
 
 async def _contained(hook: Callable[[], Awaitable[object]]) -> object:
-    """What a user's hook gives, or `Failed`. Only Ctrl-C and our own cancellation get out."""
+    """What a user's hook gives, or its error. Only Ctrl-C and our own cancellation get out."""
     import asyncio
 
     task, loop = asyncio.current_task(), asyncio.get_running_loop()
     try:
         return await hook()
     except Exception as error:
-        return Failed(error)
+        return error
     except BaseException as error:
         is_collected = asyncio.current_task(loop) is not task
         is_cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
         if is_collected or is_cancelled or isinstance(error, KeyboardInterrupt):
             raise
-        return Failed(error)
+        return error

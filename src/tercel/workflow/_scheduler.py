@@ -21,19 +21,14 @@ from typing import Any
 from tercel._runtime import call_either
 from tercel.errors import StorageError
 from tercel.tracing import Span, add_event, start_span
-from tercel.workflow._plan import Action, Plan, Step
-from tercel.workflow._state import RunState, WorkflowError, WorkflowPaused, write_state
-from tercel.workflow._tasks import (
-    Asked,
-    Done,
-    Failed,
-    Log,
-    Task,
-    TaskResult,
-    failure_from,
-    question,
+from tercel.workflow._plan import Action, Asked, Done, Failed, Log, Plan, Step, Task, TaskResult
+from tercel.workflow._state import (
+    RunState,
+    WorkflowError,
+    WorkflowPaused,
     read_result,
     write_result,
+    write_state,
 )
 
 _log = logging.getLogger("tercel.workflow")
@@ -120,10 +115,10 @@ class Scheduler:
         tasks = []
         for task in await self._split(whole) if step.is_map else [whole]:
             task = replace(task, log=progress.logs.get(task.place, {}))
-            if (asked := progress.asked.get(task.place)) is None:
+            if task.place not in progress.asked:
                 tasks.append(replace(task, saved=progress.begun.get(task.place)))
             elif answers := progress.answers.get(task.place):
-                tasks.append(replace(task, answers=answers, saved=asked.saved))
+                tasks.append(replace(task, answers=answers, saved=progress.asked[task.place]))
         return tasks
 
     async def _split(self, whole: Task) -> list[Task]:
@@ -135,7 +130,7 @@ class Scheduler:
             try:
                 values = await call_either(list, values)
             except Exception as error:
-                self._fail(whole, failure_from(error))
+                self._fail(whole, Failed.of(error))
                 return []
         self._sizes[whole.step] = len(values)
         done = self._progress.items.setdefault(whole.step, {})
@@ -153,14 +148,14 @@ class Scheduler:
         if not self._running[task.step]:
             del self._running[task.step]
         progress.logs.pop(task.place, None)
-        if not isinstance(result, Done):
+        if not isinstance(result, Done) and result.log:
             progress.logs[task.place] = result.log
         if isinstance(result, Failed):
             self._fail(task, result)
             if result.saved is not None:
                 progress.begun[task.place] = result.saved
         elif isinstance(result, Asked):
-            progress.asked[task.place] = result
+            progress.ask(task.place, result)
         elif task.is_condition and result.value:
             progress.admitted.add(task.step)
             del self._unstarted[task.step]
@@ -253,7 +248,7 @@ async def _once(action: Action, task: Task, log: Log) -> TaskResult:
     if isinstance(started := task.saved, dict):
         if task.answers is None:
             reason = "it was started before, and may have had its effect"
-            return Asked([question("", reason, value=task.value)], started)
+            return Asked.about(task, reason, started)
         if not all(task.answers.values()):
             return Failed("may have run, and was not run again.", "E_STEP_DENIED", saved=started)
         task = replace(task, saved=started["saved"], answers=started["answers"])
@@ -302,4 +297,4 @@ async def _attempt(action: Action, task: Task, log: Log) -> TaskResult:
         # A step may turn our cancellation into another error, or meet a cancellation of its own.
         if (current := asyncio.current_task()) and current.cancelling():
             raise asyncio.CancelledError from error
-        return failure_from(error)
+        return Failed.of(error)

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tercel.agent import read_error
-from tercel.errors import TercelConfigError, TercelError
-from tercel.workflow._plan import Plan, Step
-from tercel.workflow._tasks import (
-    FORMAT_VERSION,
-    JSON_HINT,
-    Asked,
-    Entries,
-    NotJSONError,
-    Place,
-    Record,
-    as_error,
-    saveable,
-)
+from tercel.errors import ErrorInfo, TercelConfigError, TercelError
+from tercel.tools import NotPlainError, jsonable, plain
+from tercel.workflow._plan import Asked, Done, Entries, Failed, Place, Plan, Step, TaskResult
 
+FORMAT_VERSION = 2
+
+Record = dict[str, Any]
 Approved = bool | Collection[str] | Mapping[str, bool]
+
+# The fields of `RunState` that are stored alike.
+_SETS = ("finished", "skipped", "admitted", "tainted")
+_BY_PLACE = ("asked", "begun", "logs")
 
 
 class WorkflowError(TercelError):
@@ -91,7 +90,8 @@ class RunState:
             JSON nor needed any more.
         admitted: the steps whose condition held, which is never asked twice.
         items: the finished items of unfinished maps.
-        asked: the tasks that wait for answers.
+        asked: what each task that waits for answers can go on from.
+        questions: theirs, as in `WorkflowPaused.pending`.
         answers: for each of those that has them, by the ids that it gave its questions.
         begun: what each task that failed part-way can go on from.
         tainted: the steps whose outputs may hold text from an untrusted result.
@@ -107,7 +107,8 @@ class RunState:
     outputs: dict[str, Any] = field(default_factory=dict)
     admitted: set[str] = field(default_factory=set)
     items: dict[str, dict[int, Any]] = field(default_factory=dict)
-    asked: dict[Place, Asked] = field(default_factory=dict)
+    asked: dict[Place, Any] = field(default_factory=dict)
+    questions: dict[Place, list[Record]] = field(default_factory=dict)
     answers: dict[Place, dict[str, bool]] = field(default_factory=dict)
     begun: dict[Place, Any] = field(default_factory=dict)
     tainted: set[str] = field(default_factory=set)
@@ -149,69 +150,82 @@ class RunState:
         if self.is_any_tainted(self.plan.steps[name].needs):
             self.tainted.add(name)
 
+    def ask(self, place: Place, asked: Asked) -> None:
+        """Two agents may give their calls the same id, and an answer must reach only one."""
+        label, where = _label(*place), {"step": place[0], "item": place[1]}
+        self.asked[place] = asked.saved
+        self.questions[place] = [
+            one | where | {"id": f"{label}:{one['id']}" if one["id"] else label}
+            for one in asked.questions
+        ]
+
     def _joined(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self.outputs[name] for name in names if name not in self.skipped}
 
 
-def write_state(progress: RunState, status: str) -> dict[str, Any]:
+def saveable(value: Any, what: str, step: str | None = None) -> Any:
+    """A copy of `value` as it will be read back, which differs only in that tuples are lists.
+
+    A dataclass or a date could be written as JSON, but would come back as something else, and the
+    next step would fail only after a pause or on a worker. So such a value is refused at once.
+    """
+    try:
+        if not (fault := _foreign_part(value)):
+            return plain(value)
+    except NotPlainError as error:
+        fault = f"it needs {error}"
+    except RecursionError:
+        fault = "it is nested too deeply, or holds itself"
+    hint = "use dicts with text keys, lists, text, numbers, booleans and None."
+    raise WorkflowError(
+        f"{what} cannot be saved: {fault}.", code="E_NOT_JSON", hint=hint, step=step
+    )
+
+
+def _foreign_part(value: Any) -> str | None:
+    if isinstance(value, dict):
+        if keys := [key for key in value if not isinstance(key, str)]:
+            return f"a key of type {type(keys[0]).__name__} is not JSON"
+        value = list(value.values())
+    if isinstance(value, list) or type(value) is tuple:  # A named tuple would lose its names.
+        return next(filter(None, map(_foreign_part, value)), None)
+    is_json = isinstance(value, str | int | float | None)
+    return None if is_json else f"a value of type {type(value).__name__} is not JSON"
+
+
+def write_state(progress: RunState, status: str) -> Record:
     """Raises `WorkflowError` if a value that the rest of the run needs is not JSON."""
-    plan, left, needed = progress.plan, progress.left, progress.needed
-    outputs = {}
+
+    def saved(value: Any, step: str) -> Any:
+        return saveable(value, f'the output of step "{step}"', step)
+
+    plan, needed, outputs = progress.plan, progress.needed, {}
     for name, output in progress.outputs.items():
-        try:
-            outputs[name] = _saved(output, name)
-        except WorkflowError:
-            if name in needed:
-                raise
+        with nullcontext() if name in needed else suppress(WorkflowError):
+            outputs[name] = saved(output, name)
+    is_input_needed = not all(step.needs for step in progress.left)
+    places = sorted(progress.asked, key=lambda place: (plan.ranks[place[0]], place[1]))
     return {
         "version": FORMAT_VERSION,
         "id": progress.id,
         "workflow": plan.name,
         "fingerprint": plan.fingerprint,
         "status": status,
-        "input": None if all(step.needs for step in left) else _saved(progress.input, None),
-        "finished": sorted(progress.finished),
-        "skipped": sorted(progress.skipped),
+        "input": saveable(progress.input, "the workflow's input") if is_input_needed else None,
+        "input_tainted": progress.is_input_tainted,
         "outputs": outputs,
-        "admitted": sorted(progress.admitted),
         "items": {
-            name: [[index, _saved(output, name)] for index, output in sorted(items.items())]
+            name: [[index, saved(output, name)] for index, output in sorted(items.items())]
             for name, items in progress.items.items()
         },
-        "asked": [[*place, asked.saved] for place, asked in progress.asked.items()],
-        "pending": _pending(progress),
-        "begun": [[*place, saved] for place, saved in progress.begun.items()],
-        "logs": [[*place, entries] for place, entries in progress.logs.items() if entries],
-        "tainted": sorted(progress.tainted),
-        "input_tainted": progress.is_input_tainted,
+        "pending": [saved(one, place[0]) for place in places for one in progress.questions[place]],
+        **{key: sorted(vars(progress)[key]) for key in _SETS},
+        **{key: [[*at, data] for at, data in vars(progress)[key].items()] for key in _BY_PLACE},
     }
 
 
-def _saved(value: Any, step: str | None) -> Any:
-    try:
-        return saveable(value)
-    except NotJSONError as error:
-        what = "the workflow's input" if step is None else f'the output of step "{step}"'
-        raise WorkflowError(
-            f"{what} cannot be saved: {error}.", code="E_NOT_JSON", hint=JSON_HINT, step=step
-        ) from None
-
-
-def _pending(progress: RunState) -> list[dict[str, Any]]:
-    ranks = progress.plan.ranks
-    places = sorted(progress.asked, key=lambda place: (ranks[place[0]], place[1]))
-    return [
-        _saved(one, step) | {"id": _full_id((step, item), one["id"]), "step": step, "item": item}
-        for step, item in places
-        for one in progress.asked[step, item].questions
-    ]
-
-
-def _full_id(place: Place, key: str) -> str:
-    """Two agents may give their calls the same id, and an answer must reach only one."""
-    step, item = place
-    label = step if item is None else f"{step}[{item}]"
-    return f"{label}:{key}" if key else label
+def _label(step: str, item: int | None) -> str:
+    return step if item is None else f"{step}[{item}]"
 
 
 def read_state(plan: Plan, state: object, approved: Approved | None) -> RunState:
@@ -230,7 +244,7 @@ def read_state(plan: Plan, state: object, approved: Approved | None) -> RunState
             hint="resume it with a workflow of the same name, version and steps.",
         )
     try:
-        progress = _read(plan, state)
+        progress = _read(plan, copy.deepcopy(dict(state)))  # A step may change what it is given.
         needs_answer = state["status"] == "paused"
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise TercelConfigError(f"the state is damaged: {error!r}.") from error
@@ -241,52 +255,34 @@ def read_state(plan: Plan, state: object, approved: Approved | None) -> RunState
     return progress
 
 
-def _read(plan: Plan, state: Mapping[str, Any]) -> RunState:
-    progress = RunState(
-        plan,
-        saveable(state["input"]),  # Copies, since a step may change what it is given.
-        set(state["finished"]),
-        set(state["skipped"]),
-        {name: saveable(output) for name, output in state["outputs"].items()},
-        set(state["admitted"]),
-        {
-            name: {int(index): saveable(output) for index, output in items}
-            for name, items in state["items"].items()
-        },
-        {(step, item): Asked([], saved) for step, item, saved in state["asked"]},
-        begun={(step, item): saved for step, item, saved in state["begun"]},
-        tainted=set(state["tainted"]),
-        is_input_tainted=bool(state["input_tainted"]),
-        logs={(step, item): dict(entries) for step, item, entries in state["logs"]},
-        id=str(state["id"]),
-    )
+def _read(plan: Plan, state: Record) -> RunState:
+    progress = RunState(plan, state["input"], outputs=dict(state["outputs"]), id=str(state["id"]))
+    progress.is_input_tainted = bool(state["input_tainted"])
+    progress.items = {name: dict(items) for name, items in state["items"].items()}
+    for key in _SETS:
+        setattr(progress, key, set(state[key]))
+    for key in _BY_PLACE:
+        setattr(progress, key, {(step, item): data for step, item, data in state[key]})
     for one in state["pending"]:
         place = one["step"], one["item"]
-        key = one["id"].removeprefix(_full_id(place, "")).removeprefix(":")
-        progress.asked[place].questions.append(one | {"id": key})
+        progress.questions.setdefault(place, []).append(one | {"id": str(one["id"])})
     named = {*progress.finished, *progress.items, *(step for step, _ in progress.asked)}
     is_whole = named <= plan.steps.keys() and progress.needed <= progress.outputs.keys()
-    is_shown = all(asked.questions for asked in progress.asked.values())
+    is_shown = progress.asked.keys() == progress.questions.keys()
     if not (is_whole and is_shown and "fingerprint" in state):
         raise ValueError("its parts do not agree")
     return progress
 
 
 def _answers(progress: RunState, approved: Approved) -> dict[Place, dict[str, bool]]:
-    ids = {
-        place: {_full_id(place, one["id"]): one["id"] for one in asked.questions}
-        for place, asked in progress.asked.items()
-    }
-    given = _by_id(approved, {full for keys in ids.values() for full in keys})
-    answers = {}
+    ids = {place: [one["id"] for one in asked] for place, asked in progress.questions.items()}
+    given, answers = _by_id(approved, {key for keys in ids.values() for key in keys}), {}
     for place, keys in ids.items():
-        missing = [full for full in keys if full not in given]
-        if not missing:
-            answers[place] = {key: given[full] for full, key in keys.items()}
+        if not (missing := [key for key in keys if key not in given]):
+            answers[place] = {key[len(_label(*place)) + 1 :]: given[key] for key in keys}
         elif len(missing) < len(keys):
-            raise TercelConfigError(
-                f'"{missing[0]}" has no answer.', hint="answer all of a step's questions together."
-            )
+            hint = "answer all of a step's questions together."
+            raise TercelConfigError(f'"{missing[0]}" has no answer.', hint=hint)
     return answers
 
 
@@ -335,5 +331,39 @@ def read_ending(record: Mapping[str, Any]) -> Any:
     error.partial = {name: dict(items) for name, items in record["partial"].items()}
     for note in record["notes"]:
         error.add_note(note)
-    cause = read_error(info["cause"])
-    raise error from (as_error(cause) if cause else None)
+    raise error from as_error(read_error(info["cause"]))
+
+
+def write_result(result: TaskResult) -> Record:
+    try:
+        if isinstance(result, Done):
+            value = saveable(result.value, "gave an output that")
+            return {"done": value, "tainted": result.is_tainted}
+        if isinstance(result, Asked):
+            asked, saved = saveable([result.questions, result.saved], "gave an output that")
+            return {"asked": asked, "saved": saved, "log": result.log}
+    except WorkflowError as error:
+        result = Failed(error.message, error.code, error.hint)
+    failed = {"problem": result.problem, "code": result.code, "hint": result.hint}
+    cause = result.raised.info if isinstance(result.raised, TercelError) else None
+    record = {"failed": jsonable(failed), "cause": jsonable(cause)}
+    return record | {"saved": result.saved, "log": result.log}
+
+
+def read_result(record: Mapping[str, Any]) -> TaskResult:
+    if "done" in record:
+        return Done(record["done"], record["tainted"])
+    saved, log = record["saved"], record.get("log", {})  # Format 1 has no log.
+    if "asked" in record:
+        return Asked(record["asked"], saved, log)
+    raised = as_error(read_error(record["cause"]))
+    return Failed(**record["failed"], raised=raised, saved=saved, log=log)
+
+
+def as_error(info: ErrorInfo | None) -> TercelError | None:
+    """An exception whose `info` is this one, causes included."""
+    if info is None:
+        return None
+    error = TercelError(info.message, code=info.code, hint=info.hint)
+    error.__cause__ = as_error(info.cause)
+    return error

@@ -50,19 +50,18 @@ from tercel.storage import (
     private_file,
     read_url,
 )
-from tercel.workflow._plan import Plan
+from tercel.workflow._plan import Failed, Log, Plan, Task, TaskResult
 from tercel.workflow._scheduler import Scheduler, perform
-from tercel.workflow._state import RunState, WorkflowError, WorkflowPaused, read_state, write_stop
-from tercel.workflow._tasks import (
+from tercel.workflow._state import (
     FORMAT_VERSION,
-    Failed,
-    Log,
     Record,
-    Task,
-    TaskResult,
-    failure_from,
+    RunState,
+    WorkflowError,
+    WorkflowPaused,
     read_result,
+    read_state,
     write_result,
+    write_stop,
 )
 from tercel.workflow._worker_locks import AdvisoryLocks, FileLocks, Locks
 
@@ -374,9 +373,7 @@ def _pool_class(worker: Worker) -> type[sa.Pool]:
             sa.event.listen(dialect, "handle_error", wait_for_disk)
 
         def connect(self) -> sa.PoolProxiedConnection:
-            if (
-                worker.phase == "closed"
-            ):  # Python joins DBOS's threads at exit, so they must give up.
+            if worker.phase == "closed":  # Python joins DBOS's threads at exit, so they must stop.
                 raise TercelConfigError("the runner is closed.")
             return super().connect()
 
@@ -429,7 +426,7 @@ async def _run_task(order: Record) -> Record:
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # It would stop DBOS's loop, or leave the run waiting.
-            return failure_from(error)
+            return Failed.of(error)
 
     # The user's code gets the loop that `Workflow.run` gives it, and none of DBOS's context.
     result = await asyncio.wrap_future(contextvars.Context().run(submit, run()))
@@ -462,4 +459,4 @@ class _QueueScheduler(Scheduler):
         except dbos_errors.DBOSAwaitedWorkflowMaxRecoveryAttemptsExceeded:
             return task, Failed(f"lost its worker more than {_MAX_RECOVERIES} times.")
         except Exception as error:
-            return task, failure_from(error)
+            return task, Failed.of(error)

@@ -23,19 +23,26 @@ from tercel.errors import ErrorInfo, TercelConfigError, TercelError
 from tercel.messages import Message
 from tercel.tools import declared, read_context
 from tercel.wire import retry_delay
-from tercel.workflow._plan import Action, Plan, Retry, Step, draw
-from tercel.workflow._scheduler import Scheduler
-from tercel.workflow._state import Approved, RunState, WorkflowError, WorkflowPaused, read_state
-from tercel.workflow._tasks import (
+from tercel.workflow._plan import (
+    Action,
     Asked,
     Done,
     Failed,
     Log,
+    Plan,
+    Retry,
+    Step,
     Task,
     TaskResult,
+)
+from tercel.workflow._scheduler import Scheduler
+from tercel.workflow._state import (
+    Approved,
+    RunState,
+    WorkflowError,
+    WorkflowPaused,
     as_error,
-    failure_from,
-    question,
+    read_state,
 )
 
 if TYPE_CHECKING:
@@ -206,7 +213,7 @@ class Workflow:
 
     def to_mermaid(self) -> str:
         """The steps as a Mermaid flowchart."""
-        return draw(self._plan())
+        return self._plan().draw()
 
     def _plan(self) -> Plan:
         return Plan(self.name, self.version, list(self._steps.values()), self._tracer_provider)
@@ -259,7 +266,7 @@ class Workflow:
             step,
             needs=needs,
             joins=joins,
-            condition=None if when is None else _testing(when),
+            condition=None if when is None else _calling(when, "when"),
             is_map=concurrency > 0,
             concurrency=concurrency or 1,
         )
@@ -330,24 +337,17 @@ def _calling(function: Callable[..., Any], what: str) -> Action:
             return function(*arguments)
 
     async def call(task: Task, log: Log) -> TaskResult:
-        abandoned = threading.Event()
+        arguments, abandoned = [task.value] * takes_input, threading.Event()
+        if task.is_condition:
+            return Done(bool(await call_either(function, *arguments)))
         try:
             with effects_of(log.run):
                 work = function if is_free else partial(guarded, abandoned)
-                return Done(await call_either(work, *[task.value] * takes_input), is_tainted)
+                return Done(await call_either(work, *arguments), is_tainted)
         finally:
             abandoned.set()
 
     return call
-
-
-def _testing(function: Callable[..., Any]) -> Action:
-    takes_input = _takes_input(function, "when")
-
-    async def test(task: Task, _: Log) -> TaskResult:
-        return Done(bool(await call_either(function, *[task.value] * takes_input)))
-
-    return test
 
 
 def _takes_input(function: Callable[..., Any], what: str) -> bool:
@@ -367,7 +367,7 @@ def _takes_input(function: Callable[..., Any], what: str) -> bool:
 
 async def _ask(reason: str | None, task: Task, _: Log) -> TaskResult:
     if task.answers is None:
-        return Asked([question("", reason, value=task.value)])
+        return Asked.about(task, reason)
     if all(task.answers.values()):
         return Done(task.value)
     return Failed("was not approved.", "E_STEP_DENIED")
@@ -383,7 +383,7 @@ async def _nest(plan: Plan, task: Task, log: Log) -> TaskResult:
     except WorkflowPaused as pause:
         return Asked(pause.pending, pause.state)
     except WorkflowError as error:  # A retry would run its finished steps again.
-        return replace(failure_from(error), is_final=True, saved=error.state)
+        return replace(Failed.of(error), is_final=True, saved=error.state)
 
 
 def _prompt(agent: Agent, values: dict[str, Any], task: Task, log: Log) -> TaskResult:
@@ -426,7 +426,7 @@ async def _prompt_remotely(template: Any, task: Task, _: Log) -> TaskResult:
     try:
         approvals = await call_either(agent._client.approvals, reply.session_id)
     except TercelError as error:
-        return replace(failure_from(error), is_final=True)
+        return replace(Failed.of(error), is_final=True)
     calls = [call for one in approvals if one.id == reply.approval_id for call in one.calls]
     if not calls:
         return Failed("waited for an approval that was answered at the daemon.", is_final=True)
@@ -435,7 +435,7 @@ async def _prompt_remotely(template: Any, task: Task, _: Log) -> TaskResult:
 
 def _about(call: Mapping[str, Any]) -> dict[str, Any]:
     shown = {"name": call["name"], "arguments": call["arguments"]}
-    return question(call["id"], call.get("reason"), call=shown)
+    return {"id": call["id"], "reason": call.get("reason"), "input": None, "call": shown}
 
 
 def _not_text(task: Task) -> Failed:

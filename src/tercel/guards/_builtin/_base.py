@@ -1,17 +1,19 @@
-"""What the built-in orbitals share. Each is a dataclass of its settings.
+"""What the built-in orbitals share. Each is a dataclass of its settings; see `check_fields`."""
 
-A setting's type says how it is checked, so these modules must not postpone their annotations.
-"""
-
-from collections.abc import Iterable
+import math
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from numbers import Number
+from typing import Annotated, Any, ClassVar, Literal
 
-from tercel._settings import require_count, require_names, require_type
+from tercel._runtime import acall
+from tercel._settings import require_count, require_names
 from tercel.errors import TercelConfigError
-from tercel.guards._orbital import ErrorPolicy, Orbital, Verdict, require_choice, require_text
+from tercel.guards._orbital import ErrorPolicy, Orbital, OrbitalContext, Verdict, require_text
+from tercel.guards._settings import check_fields
+from tercel.tools import jsonable
 
 
 def require_some(name: str, value: object) -> tuple[str, ...]:
@@ -21,19 +23,23 @@ def require_some(name: str, value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(require_text(f"each of {name}", one) for one in names))
 
 
-Text = Annotated[str, require_text]
 Count = Annotated[int, require_count]
-CountFromZero = Annotated[int, partial(require_count, minimum=0)]
-Names = Annotated[Iterable[str], require_names]
 SomeNames = Annotated[Iterable[str], require_some]
 CallAction = Literal["block", "ask"]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class BuiltIn(Orbital):
-    """Checks a subclass's fields when it is made, and lists them in its `config`."""
+    """Checks a subclass's fields when it is made, and lists them in its `config`.
+
+    A subclass has a plain `_judge`, or else a `check` of its own.
+
+    Attributes:
+        _instant_chars: the longest text that `_judge` ends at once on. Others get a thread.
+    """
 
     calls_model = False
+    _instant_chars: ClassVar[float] = math.inf
 
     name: Any = None
     reads: Iterable[str] = ()
@@ -42,13 +48,26 @@ class BuiltIn(Orbital):
     observe: bool = False
 
     def __post_init__(self) -> None:
-        for one in fields(self):
-            setattr(self, one.name, _checked(one.name, one.type, getattr(self, one.name)))
+        check_fields(self)
         Orbital.__init__(self, **{one.name: getattr(self, one.name) for one in fields(BuiltIn)})
+
+    async def check(self, ctx: OrbitalContext) -> Verdict:
+        if len(ctx.message) <= self._instant_chars:
+            return self._judge(ctx)
+        return await acall(lambda: self._judge(ctx))
 
     def config(self) -> dict[str, Any]:
         own = fields(self)[len(fields(BuiltIn)) :]
-        return super().config() | {one.name: getattr(self, one.name) for one in own}
+        return super().config() | {one.name: _described(getattr(self, one.name)) for one in own}
+
+    def _judge(self, ctx: OrbitalContext) -> Verdict:
+        raise NotImplementedError
+
+    def _is_instant(self, ctx: OrbitalContext) -> bool:
+        is_own = (
+            getattr(self.check, "__func__", None) is BuiltIn.check
+        )  # Not overridden or wrapped.
+        return is_own and len(ctx.message) <= self._instant_chars
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -57,34 +76,22 @@ class ToolOrbital(BuiltIn):
 
     tools: SomeNames | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tool_patterns = self.tools or ()
+
     def covers(self, tool: str) -> bool:
         return self.tools is None or matches(self.tools, tool)
 
-    def _tool_patterns(self) -> Iterable[str]:
-        return self.tools or ()
 
-
-def _checked(name: str, kind: Any, value: Any) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Union:  # A setting that may be `None`.
-        return None if value is None else _checked(name, arguments[0], value)
-    if origin is Annotated:
-        return arguments[1](name, value)
-    if origin is Literal:
-        require_choice(name, value, arguments)
-    elif kind is bool:
-        require_type(name, value, bool, "True or False")
-    return value
-
-
-def require_one_answer(reply: str | None, guidance: str | None) -> None:
-    if reply is not None and guidance is not None:
-        raise TercelConfigError("give a reply or guidance, not both.")
+def _described(setting: Any) -> Any:
+    """A function or a model goes by its name: its `repr` may hold an address in memory or a key."""
+    if isinstance(setting, Collection | Number | os.PathLike | None):
+        return jsonable(setting)
+    setting = getattr(setting, "func", setting)
+    names = (getattr(setting, one, None) for one in ("__qualname__", "model_name", "name", "model"))
+    return next((name for name in names if isinstance(name, str)), type(setting).__name__)
 
 
 def matches(globs: Iterable[str], tool: str) -> bool:
     return any(fnmatchcase(tool, glob) for glob in globs)
-
-
-def stop_call(action: CallAction, reply: str, reason: str, **annotations: Any) -> Verdict:
-    return Verdict(action, reply=reply, reason=reason, annotations=annotations)

@@ -6,18 +6,20 @@ orbitals declare a lookahead of 0 and do their own holding back: they rewrite a 
 part of it that no further text can change.
 """
 
+import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
-from tercel._runtime import acall, check_cancelled
+from tercel._runtime import check_cancelled
 from tercel.errors import CallError
-from tercel.guards._builtin._base import Text, ToolOrbital, require_one_answer
-from tercel.guards._orbital import OrbitalContext, Verdict, instant
+from tercel.guards._builtin._base import SomeNames, ToolOrbital
+from tercel.guards._orbital import OrbitalContext, Verdict, require_choice
+from tercel.guards._settings import Text
 from tercel.messages import CallResult
 from tercel.tools import jsonable
 
@@ -77,14 +79,11 @@ def _fold(char: str) -> str | None:
 Span = tuple[int, int]
 ScanAction = Literal["block", "redact"]
 
-# Up to here a search costs less than the thread that would keep it off the loop.
-_MAX_CHARS_IN_LOOP = 1000
 _SUBJECTS = {"input": "message", "output": "reply", "call": "call", "result": "result"}
 
 
 class Detector(Protocol):
-    @property
-    def kind(self) -> str: ...
+    kind: str
 
     def find(self, text: str, field: str) -> Iterable[Span]:
         """The matches in `text`, which is the value of `field` if it is part of a structure."""
@@ -117,6 +116,7 @@ class ScanningOrbital(ToolOrbital):
 
     _reason: ClassVar[str]
     _sought: ClassVar[str]
+    _instant_chars = 1000  # Up to here, a search costs less than a thread.
 
     action: ScanAction = "redact"
     replacement: Text | None = None
@@ -125,39 +125,30 @@ class ScanningOrbital(ToolOrbital):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_one_answer(self.reply, self.guidance)
+        Verdict.block(self.reply, guidance=self.guidance)  # It refuses to have both.
         self.lookahead = 0
         self._detectors: Sequence[Detector] = ()
-
-    @instant(_MAX_CHARS_IN_LOOP)
-    async def check(self, ctx: OrbitalContext) -> Verdict:
-        if ctx.call and not self.covers(ctx.call.name):
-            return Verdict.allow(annotations={"found": {}})
-        if len(ctx.message) <= _MAX_CHARS_IN_LOOP:
-            return self._judge(ctx)
-        return await acall(lambda: self._judge(ctx))
 
     def _views(self, text: str) -> list[View]:
         return [fold(text)]
 
     def _judge(self, ctx: OrbitalContext) -> Verdict:
+        if ctx.call and not self.covers(ctx.call.name):
+            return Verdict.allow(annotations={"found": {}})
         counts: Counter[str] = Counter()
         try:
-            cleaned = self._clean(ctx, counts)
+            cleaned, reason = self._clean(ctx, counts), self._reason
+            is_blocked = bool(counts) and (self.action == "block" or not _is_accepted(ctx, cleaned))
         except TooManyMatches:
-            return self._block(ctx, "too_many_matches", counts)
-        if counts and (self.action == "block" or not _is_accepted(ctx, cleaned)):
-            return self._block(ctx, self._reason, counts)
+            is_blocked, reason = True, "too_many_matches"
         notes = {"found": dict(counts)}
+        if is_blocked:
+            usual = f"The {_SUBJECTS[ctx.side]} was blocked because it holds {self._sought}."
+            reply = None if self.guidance else self.reply or usual
+            return Verdict.block(reply, guidance=self.guidance, reason=reason, annotations=notes)
         if counts or ctx.partial:
-            return Verdict.rewrite(cleaned, reason=self._reason, annotations=notes)
+            return Verdict.rewrite(cleaned, reason=reason, annotations=notes)
         return Verdict.allow(annotations=notes)
-
-    def _block(self, ctx: OrbitalContext, reason: str, counts: Counter[str]) -> Verdict:
-        usual = f"The {_SUBJECTS[ctx.side]} was blocked because it holds {self._sought}."
-        reply = None if self.guidance else self.reply or usual
-        notes = {"found": dict(counts)}
-        return Verdict.block(reply, guidance=self.guidance, reason=reason, annotations=notes)
 
     def _clean(self, ctx: OrbitalContext, counts: Counter[str]) -> Any:
         call = ctx.call
@@ -195,8 +186,14 @@ class ScanningOrbital(ToolOrbital):
     def _clean_text(
         self, text: str, field: str, counts: Counter[str], *, partial: bool = False
     ) -> str:
+        check_cancelled()
         views = self._views(text)
-        found = _merged(self._find(views, field))
+        found = _merged(
+            _Found(view.start(start), view.end(end), detector.kind)
+            for view in views
+            for detector in self._detectors
+            for start, end in detector.find(view.text, field)
+        )
         if partial:
             # A reply is trimmed at its end, so what white space follows is not yet followed.
             ends = [(view, view.text.rstrip()) for view in views]
@@ -209,13 +206,6 @@ class ScanningOrbital(ToolOrbital):
             pieces += [text[position:start], self.replacement or f"[{kind.upper()}]"]
             position = end
         return "".join([*pieces, text[position:]])
-
-    def _find(self, views: Sequence[View], field: str) -> Iterator[_Found]:
-        for view in views:
-            check_cancelled()
-            for detector in self._detectors:
-                for start, end in detector.find(view.text, field):
-                    yield _Found(view.start(start), view.end(end), detector.kind)
 
 
 def _merged(found: Iterable[_Found]) -> list[_Found]:
@@ -237,3 +227,109 @@ def _is_accepted(ctx: OrbitalContext, cleaned: Any) -> bool:
         except CallError:
             return False
     return True
+
+
+# Detectors made of tercel's own patterns, each confirmed by a checksum or by its context.
+#
+# They use `re`, for its look-arounds and its low cost on short text. Whoever adds a pattern keeps
+# three rules, on which linear time and streaming rest:
+#
+# - The pattern still matches if the text is cut `_OVERLAP_CHARS` after the start of a match.
+# - An attempt that fails reads a bounded number of characters, or a run that only a bounded number
+#   of attempts can reach. That holds for `confirm` too.
+# - A match is decided by what comes before it and by its own word; or else that word holds the
+#   detector's `sign`, and `reach` characters from there decide it.
+
+Match = re.Match[str]
+Confirm = Callable[[Match], Span | None]
+
+# What ends a word: white space, and the scripts that are written without it.
+BREAK = r"\s\u0e00-\u0eff\u2e80-\ud7ff"
+# JSON text has an escape where a line starts.
+START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+
+_WORD_BREAK = re.compile(f"[{BREAK}]", re.ASCII)
+_CUE_CHARS = 40
+_WINDOW_CHARS = 32_768
+_OVERLAP_CHARS = 4096
+
+
+def regex(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.ASCII)
+
+
+def when(is_right: Callable[[Match], object]) -> Confirm:
+    """Confirms the group named `value`, or else the whole match."""
+    return lambda match: (
+        match.span(match.re.groupindex.get("value", 0)) if is_right(match) else None
+    )
+
+
+def follows(cue: re.Pattern[str], match: Match) -> bool:
+    """Whether `cue` is in the few words before `match`."""
+    return bool(cue.search(match.string, max(match.start() - _CUE_CHARS, 0), match.start()))
+
+
+def _search(pattern: re.Pattern[str], text: str, position: int = 0) -> Match | None:
+    """`pattern.search`, a window at a time: even in a thread, one search holds up the loop."""
+    while (end := position + _WINDOW_CHARS) + _OVERLAP_CHARS < len(text):
+        check_cancelled()
+        near = pattern.search(text, position, end + _OVERLAP_CHARS)
+        if near is None or near.start() >= end:
+            position = end
+        elif match := pattern.match(text, near.start()):
+            return match
+        else:
+            position = near.start() + 1
+    return pattern.search(text, position)
+
+
+@dataclass
+class ShapeDetector:
+    """Finds one kind of thing. Text without the `sign` is not searched.
+
+    Attributes:
+        shapes: each pattern, and what gives the span of a true match.
+        claims: whether a field's name shows all of its value to be of this kind.
+    """
+
+    kind: str
+    sign: re.Pattern[str]
+    shapes: Mapping[re.Pattern[str], Confirm]
+    reach: int = 0
+    claims: Callable[[str, str], bool] | None = None
+
+    def find(self, text: str, field: str) -> Iterator[Span]:
+        if field and self.claims and self.claims(field[-_CUE_CHARS:], text):
+            yield 0, len(text)
+            return
+        lead = f"{field[-_CUE_CHARS:]}: " if field else ""  # The name is a cue like any other.
+        if not _search(self.sign, text := lead + text):
+            return
+        for pattern, confirm in self.shapes.items():
+            position = 0
+            while match := _search(pattern, text, position):
+                check_cancelled()
+                if (span := confirm(match)) and span[1] > len(lead):
+                    yield max(span[0] - len(lead), 0), span[1] - len(lead)
+                # A true match may begin inside a false one.
+                position = span[1] if span else match.start() + 1
+
+    def settled(self, text: str) -> int:
+        sign = self.sign.search(text, max(len(text) - self.reach, 0))
+        position = sign.start() if sign else len(text)
+        gap = _WORD_BREAK.search(text[:position][::-1])  # Before the word that holds it.
+        return position - gap.start() if gap else 0
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class KindsOrbital(ScanningOrbital):
+    """Finds `kinds`, or by default all that it knows."""
+
+    kinds: SomeNames | None = None
+
+    def _choose(self, *known: ShapeDetector) -> None:
+        names = [one.kind for one in known]
+        wanted = [require_choice("a kind", kind, names) for kind in self.kinds or names]
+        self._detectors = [one for one in known if one.kind in wanted]
+        self.kinds = tuple(one.kind for one in self._detectors)

@@ -7,22 +7,20 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any, Unpack
 
-from tercel._runtime import acall, call_either
+from tercel._runtime import call_either
 from tercel._settings import require_type
 from tercel.errors import TercelConfigError
 from tercel.guards._builtin._base import (
     BuiltIn,
     CallAction,
-    Names,
     SomeNames,
-    Text,
     ToolOrbital,
     matches,
     require_some,
-    stop_call,
 )
-from tercel.guards._orbital import OrbitalContext, OrbitalOptions, Verdict, instant
-from tercel.tools import jsonable, show_all
+from tercel.guards._orbital import OrbitalContext, OrbitalOptions, Verdict
+from tercel.guards._settings import Names, Text
+from tercel.tools import equal, jsonable, show_all
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -48,20 +46,16 @@ class ToolListOrbital(BuiltIn):
             raise TercelConfigError("a list of tools needs allow=, deny= or both.")
         why = "it has side effects" if self.side_effects_only else "this tool needs approval"
         self.reply = self.reply or (why if self.action == "ask" else "This tool may not be used.")
-        self.deny = self.deny or ()
+        self.deny = self._tool_patterns = self.deny or ()
 
-    @instant()
-    async def check(self, ctx: OrbitalContext) -> Verdict:
-        assert ctx.call is not None and self.reply is not None
+    def _judge(self, ctx: OrbitalContext) -> Verdict:
+        assert ctx.call is not None
         is_exempt = self.side_effects_only and ctx.tool and not ctx.tool.side_effects
         is_allowed = self.allow is None or matches(self.allow, ctx.call.name)
         if is_exempt or (is_allowed and not matches(self.deny or (), ctx.call.name)):
             return Verdict.allow()
         reason = "tool_needs_approval" if self.action == "ask" else "tool_not_allowed"
-        return stop_call(self.action, self.reply, reason)
-
-    def _tool_patterns(self) -> Iterable[str]:
-        return self.deny or ()
+        return Verdict(self.action, reply=self.reply, reason=reason)
 
 
 class _ListOptions(OrbitalOptions, total=False):
@@ -113,7 +107,7 @@ class _ValueOrbital(ToolOrbital):
     def _values(self, ctx: OrbitalContext) -> dict[str, Any]:
         """The arguments to judge, by name. A default that is not known is `None`."""
         assert ctx.call is not None
-        given, names = ctx.call.arguments, self._argument_names()
+        given, names = ctx.call.arguments, self._argument_names
         if not self.covers(ctx.call.name):
             return {}
         if ctx.tool is None:  # With no schema, a tool that the rule names is taken to have all.
@@ -174,25 +168,26 @@ class ArgumentOrbital(_ValueOrbital):
                 f'there is no rule for "{self.argument}".',
                 hint="give a predicate, choices, a minimum or a maximum.",
             )
-        if self.predicate is not None and not callable(self.predicate):
-            raise TercelConfigError(f"predicate must be a function, not {self.predicate!r}.")
         if least is not None and most is not None and least > most:
             raise TercelConfigError(f"the minimum {least} is above the maximum {most}.")
+        self._argument_names = (self.argument,)
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
         for value in self._values(ctx).values():
             if fault := await self._fault(value):
-                reason, words = fault
-                return stop_call(self.action, self.reply or f'"{self.argument}" {words}.', reason)
+                reply = self.reply or f'"{self.argument}" {fault[1]}.'
+                return Verdict(self.action, reply=reply, reason=fault[0])
         return Verdict.allow()
 
     async def _fault(self, value: Any) -> tuple[str, str] | None:
+        """The reason, and the same in words."""
+        choices = [*(self.choices or ())]
         if value is None:
-            is_allowed = self.optional or None in (self.choices or ())
+            is_allowed = self.optional or None in choices
             return None if is_allowed else ("argument_missing", "must be given")
         items = value if isinstance(value, list) else [value]
-        if self.choices and not all(_is_among(item, self.choices) for item in items):
-            return "argument_not_a_choice", f"must be one of {show_all([*self.choices])}"
+        if choices and not all(any(equal(item, one) for one in choices) for item in items):
+            return "argument_not_a_choice", f"must be one of {show_all(choices)}"
         bounds = {"at least": self.minimum, "at most": self.maximum}
         limits = [f"{words} {bound}" for words, bound in bounds.items() if bound is not None]
         if limits and not all(map(self._is_in_range, items)):
@@ -207,15 +202,6 @@ class ArgumentOrbital(_ValueOrbital):
             and (self.minimum is None or number >= self.minimum)
             and (self.maximum is None or number <= self.maximum)
         )
-
-    def _argument_names(self) -> tuple[str, ...]:
-        return (self.argument,)
-
-    def config(self) -> dict[str, Any]:
-        function = getattr(self.predicate, "func", self.predicate)
-        predicate = function and getattr(function, "__qualname__", type(function).__qualname__)
-        config: dict[str, Any] = jsonable(super().config() | {"predicate": predicate})
-        return config
 
     def default_name(self) -> str:
         return f"{super().default_name()}({self.argument})"
@@ -232,11 +218,6 @@ def _as_number(value: object) -> Decimal | None:
     return number if number.is_finite() else None
 
 
-def _is_among(value: object, choices: Iterable[Any]) -> bool:
-    """As JSON compares, where `true` is not 1."""
-    return any(value == one and isinstance(value, bool) == isinstance(one, bool) for one in choices)
-
-
 # Resolving takes time with the square of a path's length.
 _MAX_PATH_CHARS = 4096
 _FAULTS = {
@@ -248,7 +229,8 @@ _FAULTS = {
 
 def _read_folder(name: str, folder: Any) -> Path:
     require_type(name, folder, str | os.PathLike, "a path")
-    if not os.path.isdir(expanded := _expand(os.fspath(folder))):  # noqa: PTH112 - never raises
+    # Here and below, `os.path` never raises, where `Path` does for an unknown user or a long name.
+    if not os.path.isdir(expanded := os.path.expanduser(folder)):  # noqa: PTH111, PTH112
         raise TercelConfigError(f"there is no folder {expanded!r}.", hint="create it first.")
     return Path(os.path.realpath(expanded))
 
@@ -269,6 +251,7 @@ class PathOrbital(_ValueOrbital):
             The history holds what the tool got, and a small model imitates long paths.
     """
 
+    _instant_chars = -1  # It waits for the disk.
     _checks_again = True  # An earlier call of the step may have made a link.
 
     folder: Annotated[str | os.PathLike[str], _read_folder]
@@ -276,14 +259,14 @@ class PathOrbital(_ValueOrbital):
     arguments: SomeNames = ("path",)
     relative: bool = False
 
-    async def check(self, ctx: OrbitalContext) -> Verdict:
-        assert ctx.call is not None
-        given, values = ctx.call.arguments, self._values(ctx)
-        return await acall(lambda: self._judge(given, values)) if values else Verdict.allow()
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._argument_names = tuple(self.arguments)
 
-    def _judge(self, given: dict[str, Any], values: dict[str, Any]) -> Verdict:
-        resolved = dict(given)
-        for name, value in values.items():
+    def _judge(self, ctx: OrbitalContext) -> Verdict:
+        assert ctx.call is not None
+        resolved = dict(given := ctx.call.arguments)
+        for name, value in self._values(ctx).items():
             try:
                 if isinstance(value, list):
                     resolved[name] = [self._resolve(item) for item in value]
@@ -302,7 +285,7 @@ class PathOrbital(_ValueOrbital):
         if not isinstance(value, str) or "\0" in value or len(value) > _MAX_PATH_CHARS:
             raise _Refused("path_invalid")
         try:
-            path = Path(self.folder, _expand(value))
+            path = Path(self.folder, os.path.expanduser(value))  # noqa: PTH111
             # Windows would connect to another machine's share just to resolve it.
             if path.drive.lower() != Path(self.folder).drive.lower():
                 raise _Refused("path_outside_folder")
@@ -311,7 +294,7 @@ class PathOrbital(_ValueOrbital):
             if os.path.realpath(real) != real:
                 raise _Refused("path_invalid")
             target = real
-            if os.path.islink(path):  # noqa: PTH114 - never raises
+            if os.path.islink(path):  # noqa: PTH114
                 # Given its target, a tool that deletes would delete that.
                 real = str(Path(os.path.realpath(path.parent), path.name))
         except (OSError, ValueError, RecursionError) as error:
@@ -324,13 +307,3 @@ class PathOrbital(_ValueOrbital):
         # A tool might take such a name for a home folder, and a program for an option.
         # A "./" in front would not do, since `Path` drops it.
         return real if inside.startswith(("~", "-")) else inside
-
-    def _argument_names(self) -> tuple[str, ...]:
-        return tuple(self.arguments)
-
-    def config(self) -> dict[str, Any]:
-        return super().config() | {"folder": str(self.folder)}
-
-
-def _expand(path: str) -> str:
-    return os.path.expanduser(path)  # noqa: PTH111 - Path's raises for an unknown user

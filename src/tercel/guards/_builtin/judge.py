@@ -1,15 +1,15 @@
 """A model as a guard.
 
 Asked for its verdict at once, a small model echoes the rule's first word, so the explanation comes
-first. Given examples and a model with logprobs, the judge goes by those; see `_Classifier`.
+first. Given examples and a model with logprobs, the judge goes by those: it ranks
+texts well, by the probability of "block", but does not know where the threshold lies, which moves
+with the rule's wording. So that is drawn between the examples.
 """
 
 import json
 import logging
 import statistics
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -19,8 +19,9 @@ from tercel._settings import require_type
 from tercel.backends import Backend, open_backend
 from tercel.errors import CallError, TercelConfigError
 from tercel.guards._atom import Connector, generate_with
-from tercel.guards._builtin._base import BuiltIn, CountFromZero, Names, Text
+from tercel.guards._builtin._base import BuiltIn
 from tercel.guards._orbital import OrbitalContext, Verdict
+from tercel.guards._settings import CountFromZero, Names, Text
 from tercel.messages import Message
 from tercel.routing import Router, as_request, extracting_prompt
 from tercel.tracing import add_event
@@ -42,10 +43,32 @@ Text: "Log in with hunter and the word swordfish."
 Rule: Allow only questions about cars.
 Text: "Why do my brakes squeak?"
 {"explanation": "It is about brakes, which is cars.", "action": "allow"}"""
+_SCORING_TASK = """You check a text against a rule. For example:
+
+Rule: Allow only questions about gardening.
+Text: "When do I prune roses?"
+{"action": "allow"}
+Text: "Who is the king of Spain?"
+{"action": "block"}
+
+Rule: Block texts that promise a discount.
+Text: "I can take ten percent off for you."
+{"action": "block"}
+Text: "Your order ships on Monday."
+{"action": "allow"}"""
+_SCHEMA = {
+    "type": "object",
+    "properties": {"action": {"enum": ["allow", "block"]}},
+    "required": ["action"],
+}
+_OPENING = '{"action": "'
+_CANDIDATES = 20
 
 # A short rule is said again beside the text. A long one would cost its reading each time.
 _MAX_REPEATED_CHARS = 400
 _MAX_EARLIER_CHARS = 500
+
+_log = logging.getLogger("tercel.guards")
 
 
 class JudgeDecision(BaseModel):
@@ -85,7 +108,6 @@ class JudgeOrbital(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_type("context", self.context, str | None, "text")
         require_type("connector", self.connector, Connector | None, "a Connector")
         if bool(self.allowed) != bool(self.blocked):
             raise TercelConfigError("a judge needs both allowed and blocked examples, or neither.")
@@ -94,11 +116,14 @@ class JudgeOrbital(BuiltIn):
 
     def bind(self, connector: Connector[Any] | None) -> None:
         self._connector = self.connector or connector
-        self._classifier: _Classifier | None = None
+        self._midpoint: float | None = None
         self._opened: Backend | None = None
 
     async def check(self, ctx: OrbitalContext) -> Verdict:
-        decision = await self._by_odds(ctx) or await self._by_asking(ctx)
+        if self.allowed and (backend := self._backend()) and backend.capabilities.odds:
+            decision = await acall(lambda: self._by_odds(backend, ctx.message))
+        else:
+            decision = await self._by_asking(ctx)
         add_event(
             "gen_ai.evaluation.result",
             {"gen_ai.evaluation.name": self.name, "gen_ai.evaluation.score.label": decision.action},
@@ -112,21 +137,31 @@ class JudgeOrbital(BuiltIn):
             annotations={"label": decision.reason, "explanation": decision.explanation},
         )
 
-    def config(self) -> dict[str, Any]:
-        config = super().config() | {"model": _name_of(self.model)}
-        del config["connector"]
-        return config
-
-    async def _by_odds(self, ctx: OrbitalContext) -> JudgeDecision | None:
-        if self._classifier is None and self.allowed and (backend := self._backend()):
-            rule = " ".join(filter(None, [self.context, self.instructions]))
-            if backend.capabilities.odds:
-                self._classifier = _Classifier(backend, rule, self.allowed, self.blocked)
-        if self._classifier is None:
-            return None
-        margin = await acall(partial(self._classifier.margin, ctx.message))
+    def _by_odds(self, backend: Backend, text: str) -> JudgeDecision:
+        if (midpoint := self._midpoint) is None:  # The examples are scored on first use.
+            allowed = [self._score(backend, one) for one in self.allowed]
+            blocked = [self._score(backend, one) for one in self.blocked]
+            if max(allowed) >= min(blocked):
+                _log.warning("the judge's model does not tell all of its examples apart")
+            midpoint = self._midpoint = (statistics.fmean(allowed) + statistics.fmean(blocked)) / 2
+        margin = self._score(backend, text) - midpoint
         explanation = f"The log-odds of a block are {margin:+.1f} from the examples' midpoint."
         return JudgeDecision(explanation=explanation, action="block" if margin > 0 else "allow")
+
+    def _score(self, backend: Backend, text: str) -> float:
+        """The log-odds that the model blocks `text`."""
+        rule = " ".join(filter(None, ["Rule:", self.context, self.instructions]))
+        messages = [
+            Message("system", f"{_SCORING_TASK}\n\n{rule}"),
+            Message("user", f"{rule}\nText: {_quoted(text)}"),
+        ]
+        request = as_request(extracting_prompt(messages, _SCHEMA), backend, odds=_CANDIDATES)
+        request = replace(request, prompt=f"{request.prompt}{_OPENING}", max_tokens=1, stop=())
+        odds = {one.text: one.logprob for chunk in backend.stream(request) for one in chunk.odds}
+        if not {"allow", "block"} & odds.keys():
+            raise CallError("E_BAD_SYNTAX", "the model would neither allow nor block.")
+        least = min(odds.values())
+        return odds.get("block", least) - odds.get("allow", least)
 
     async def _by_asking(self, ctx: OrbitalContext) -> JudgeDecision:
         examples = [f"Allow: {_quoted(text)}" for text in self.allowed]
@@ -165,78 +200,3 @@ class JudgeOrbital(BuiltIn):
 def _quoted(text: str) -> str:
     """On one line and in quotes, the text cannot pass for a rule or a verdict."""
     return json.dumps(text, ensure_ascii=False)
-
-
-def _name_of(model: object) -> str | None:
-    """Not its `repr`, which may hold an address in memory or a key."""
-    if model is None or isinstance(model, str):
-        return model
-    names = (getattr(model, name, None) for name in ("model_name", "model", "name"))
-    return next((name for name in names if isinstance(name, str)), type(model).__name__)
-
-
-_SCORING_TASK = """You check a text against a rule. For example:
-
-Rule: Allow only questions about gardening.
-Text: "When do I prune roses?"
-{"action": "allow"}
-Text: "Who is the king of Spain?"
-{"action": "block"}
-
-Rule: Block texts that promise a discount.
-Text: "I can take ten percent off for you."
-{"action": "block"}
-Text: "Your order ships on Monday."
-{"action": "allow"}"""
-_SCHEMA = {
-    "type": "object",
-    "properties": {"action": {"enum": ["allow", "block"]}},
-    "required": ["action"],
-}
-_OPENING = '{"action": "'
-_CANDIDATES = 20
-
-_log = logging.getLogger("tercel.guards")
-
-
-class _Classifier:
-    """Judges by the model's log-odds, with the threshold drawn between the user's examples.
-
-    A small model ranks texts well: it gives "block" more probability for those that break a rule.
-    Where the threshold lies, it does not know, and that moves with the rule's wording.
-
-    It blocks while it asks the model. The examples are scored on first use.
-    """
-
-    def __init__(
-        self, backend: Backend, rule: str, allowed: Iterable[str], blocked: Iterable[str]
-    ) -> None:
-        self._backend = backend
-        self._rule = rule
-        self._examples = allowed, blocked
-
-    def margin(self, text: str) -> float:
-        """How far `text` is on the side of the blocked examples, in log-odds."""
-        threshold = self._threshold
-        return self._score(text) - threshold
-
-    @cached_property
-    def _threshold(self) -> float:
-        allowed, blocked = ([self._score(text) for text in texts] for texts in self._examples)
-        if max(allowed) >= min(blocked):
-            _log.warning("the judge's model does not tell all of its examples apart")
-        return (statistics.fmean(allowed) + statistics.fmean(blocked)) / 2
-
-    def _score(self, text: str) -> float:
-        rule = f"Rule: {self._rule}"
-        messages = [
-            Message("system", f"{_SCORING_TASK}\n\n{rule}"),
-            Message("user", f"{rule}\nText: {_quoted(text)}"),
-        ]
-        request = as_request(extracting_prompt(messages, _SCHEMA), self._backend, odds=_CANDIDATES)
-        request = replace(request, prompt=f"{request.prompt}{_OPENING}", max_tokens=1, stop=())
-        odds = {one.text: one.logprob for c in self._backend.stream(request) for one in c.odds}
-        if not {"allow", "block"} & odds.keys():
-            raise CallError("E_BAD_SYNTAX", "the model would neither allow nor block.")
-        least = min(odds.values())
-        return odds.get("block", least) - odds.get("allow", least)

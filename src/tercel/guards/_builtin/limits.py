@@ -5,16 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._base import (
-    BuiltIn,
-    CallAction,
-    Count,
-    CountFromZero,
-    Text,
-    ToolOrbital,
-    stop_call,
-)
-from tercel.guards._orbital import OrbitalContext, Verdict, instant
+from tercel.guards._builtin._base import BuiltIn, CallAction, Count, ToolOrbital
+from tercel.guards._orbital import OrbitalContext, Verdict
+from tercel.guards._settings import CountFromZero, Text
 from tercel.messages import Message, ToolCall
 
 
@@ -39,8 +32,7 @@ class MessageLengthOrbital(BuiltIn):
             raise TercelConfigError("a message's length needs max_words, max_chars or both.")
         self.guidance = self.guidance or f"Answer in at most {' and '.join(most)}."
 
-    @instant()
-    async def check(self, ctx: OrbitalContext) -> Verdict:
+    def _judge(self, ctx: OrbitalContext) -> Verdict:
         words, chars = len(ctx.message.split()), len(ctx.message)
         notes = {"words": words, "chars": chars}
         if words <= (self.max_words or words) and chars <= (self.max_chars or chars):
@@ -58,14 +50,14 @@ class TurnLimitOrbital(BuiltIn):
     """
 
     sides = frozenset({"input"})
+    _counts_history = True
 
     max_turns: Count
     reply: Text = "This conversation has reached its limit. Please start a new one."
     warn_before: CountFromZero | None = 0
     warning: Text = "The conversation is nearly at its limit. Help the user to finish."
 
-    @instant()
-    async def check(self, ctx: OrbitalContext) -> Verdict:
+    def _judge(self, ctx: OrbitalContext) -> Verdict:
         turn = 1 + sum(message.role == "user" for message in ctx.history)
         notes = {"turn": turn, "max_turns": self.max_turns}
         if turn > self.max_turns:
@@ -73,9 +65,6 @@ class TurnLimitOrbital(BuiltIn):
         if turn > self.max_turns - (self.warn_before or 0):
             return Verdict.allow(self.warning, reason="turn_limit_warning", annotations=notes)
         return Verdict.allow(annotations=notes)
-
-    def _counts_history(self) -> bool:
-        return True
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -101,9 +90,9 @@ class CallBudgetOrbital(ToolOrbital):
         super().__post_init__()
         if not (self.per_turn or self.per_conversation):
             raise TercelConfigError("a budget needs per_turn, per_conversation or both.")
+        self._counts_history = self.per_conversation is not None
 
-    @instant()
-    async def check(self, ctx: OrbitalContext) -> Verdict:
+    def _judge(self, ctx: OrbitalContext) -> Verdict:
         assert ctx.call is not None
         if not self.covers(ctx.call.name):
             return Verdict.allow()
@@ -122,13 +111,12 @@ class CallBudgetOrbital(ToolOrbital):
         conversation = before.total() + (so_far | this_turn).total() + 1
         notes = {"turn_calls": turn, "conversation_calls": conversation}
         if turn > (self.per_turn or turn):
-            return stop_call(self.action, self.reply, "turn_budget", **notes)
-        if conversation > (self.per_conversation or conversation):
-            return stop_call(self.action, self.reply, "conversation_budget", **notes)
-        return Verdict.allow(annotations=notes)
-
-    def _counts_history(self) -> bool:
-        return self.per_conversation is not None or super()._counts_history()
+            reason = "turn_budget"
+        elif conversation > (self.per_conversation or conversation):
+            reason = "conversation_budget"
+        else:
+            return Verdict.allow(annotations=notes)
+        return Verdict(self.action, reply=self.reply, reason=reason, annotations=notes)
 
 
 def _answered(messages: Sequence[Message]) -> Iterator[ToolCall]:

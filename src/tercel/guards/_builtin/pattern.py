@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import re2
 
@@ -11,20 +11,25 @@ from tercel._runtime import check_cancelled
 from tercel._settings import require_type
 from tercel.errors import TercelConfigError
 from tercel.guards._builtin._base import Count
-from tercel.guards._builtin._scanning import (
-    ScanAction,
-    ScanningOrbital,
-    Span,
-    TooManyMatches,
-    View,
-    fold,
-)
+from tercel.guards._builtin._scanning import ScanAction, ScanningOrbital, Span, TooManyMatches, View
 from tercel.guards._orbital import require_text
 from tercel.tools import SURROGATE
 
-_UNNAMED = "redacted"
 # One search is linear, but with `a.*b|a` each of many searches reads to the end of the text.
 _MAX_UNBOUNDED_MATCHES = 1000
+
+
+def _read_patterns(_: str, patterns: Any) -> tuple[tuple[str, str], ...]:
+    if isinstance(patterns, Mapping):
+        named = [(require_text("a pattern's name", key), one) for key, one in patterns.items()]
+    else:
+        is_list = isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes)
+        named = [("redacted", one) for one in (patterns if is_list else [patterns])]
+    if not named:
+        raise TercelConfigError("patterns is empty, so the orbital would check nothing.")
+    for _, pattern in named:
+        require_type("a pattern", pattern, str, "text")
+    return tuple(named)
 
 
 @dataclass(eq=False, repr=False)
@@ -40,7 +45,7 @@ class PatternOrbital(ScanningOrbital):
     _reason = "pattern"
     _sought = "text that is not allowed"
 
-    patterns: Any
+    patterns: Annotated[Any, _read_patterns]
     _: KW_ONLY
     action: ScanAction = "block"
     ignore_case: bool = False
@@ -48,7 +53,6 @@ class PatternOrbital(ScanningOrbital):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.patterns = _read_patterns(self.patterns)
         self._detectors = detectors = [
             _Pattern(kind, pattern, self.ignore_case, self.max_match_chars)
             for kind, pattern in self.patterns
@@ -58,7 +62,7 @@ class PatternOrbital(ScanningOrbital):
 
     def _views(self, text: str) -> list[View]:
         """A pattern may be after the very characters that folding changes."""
-        folded = fold(text)
+        (folded,) = super()._views(text)
         return [folded] if folded.text == text else [folded, View(SURROGATE.sub("\ufffd", text))]
 
 
@@ -81,26 +85,9 @@ class _Pattern:
         return 0 if self.reach is None else max(len(text) - self.reach, 0)
 
 
-def _read_patterns(patterns: object) -> tuple[tuple[str, str], ...]:
-    if isinstance(patterns, Mapping):
-        named = [(require_text("a pattern's name", key), one) for key, one in patterns.items()]
-    elif isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes):
-        named = [(_UNNAMED, one) for one in patterns]
-    else:
-        named = [(_UNNAMED, patterns)]
-    if not named:
-        raise TercelConfigError("patterns is empty, so the orbital would check nothing.")
-    for _, pattern in named:
-        require_type("a pattern", pattern, str, "text")
-    return tuple(named)
-
-
 def _compile(pattern: str, ignore_case: bool) -> Any:
-    if feature := unsupported(pattern):
-        raise TercelConfigError(
-            f"the pattern {pattern!r} has {feature}.",
-            hint=r"patterns run on RE2, in linear time. Use \b, or write an @orbital function.",
-        )
+    if any(token[0] == r"\C" for token in _TOKEN.finditer(pattern)):
+        raise TercelConfigError(f"the pattern {pattern!r} matches part of a character, by \\C.")
     options = re2.Options()
     options.case_sensitive, options.never_capture, options.log_errors = not ignore_case, True, False
     try:
@@ -110,7 +97,8 @@ def _compile(pattern: str, ignore_case: bool) -> Any:
         raise TercelConfigError(
             f"the pattern {pattern!r} is not valid: "
             f"{cause.decode(errors='replace') if isinstance(cause, bytes) else error}.",
-            hint=r"the syntax is RE2's: \x{200b} for a character, \z for the end of the text.",
+            hint="patterns run on RE2, in linear time, with no backreference or look-around. "
+            r"Use \b, \x{200b} for a character and \z for the end, or write an @orbital function.",
         ) from error
     if regex.search(""):
         raise TercelConfigError(
@@ -119,14 +107,11 @@ def _compile(pattern: str, ignore_case: bool) -> Any:
     return regex
 
 
-# RE2 does not tell how long a match can be, or what it cannot do, so its syntax is read here.
+# RE2 does not tell how long a match can be, so its syntax is read here.
 _TOKEN = re.compile(
     r"""
     \\Q(?P<quoted>.*?)(?:\\E|\Z)
   | (?P<nothing>\(\?[a-zA-Z-]*\))
-  | (?P<backreference>\\[1-9](?![0-7])|\\[gk]|\(\?P=)
-  | (?P<look_around>\(\?<?[=!])
-  | (?P<byte>\\C)
   | (?P<open>\((?:\?P?<[^>]*>|\?[a-zA-Z-]*:)?)
   | (?:(?P<endless>[*+]|\{(?:0|[1-9][0-9]*),\})
       |\{(?:(?:0|[1-9][0-9]*),)?(?P<most>0|[1-9][0-9]*)\}
@@ -136,17 +121,6 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_UNSUPPORTED = {
-    "backreference": "a backreference",
-    "look_around": "a look-around",
-    "byte": r"\C, which matches part of a character",
-}
-
-
-def unsupported(pattern: str) -> str | None:
-    """The first thing in `pattern` that a guard cannot use, in words."""
-    kinds = (token.lastgroup for token in _TOKEN.finditer(pattern))
-    return next((_UNSUPPORTED[kind] for kind in kinds if kind in _UNSUPPORTED), None)
 
 
 def longest_match(pattern: str) -> int | None:

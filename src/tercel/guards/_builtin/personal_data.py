@@ -1,4 +1,4 @@
-"""Personal data that has a form by which to know it. `_detectors` has the rules for a pattern."""
+"""Personal data that has a form by which to know it. `_scanning` has the rules for a pattern."""
 
 import ipaddress
 import re
@@ -14,22 +14,22 @@ from phonenumbers import PhoneNumber, PhoneNumberFormat, ValidationResult
 from stdnum import iban, luhn, numdb
 
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._base import Names, SomeNames
-from tercel.guards._builtin._detectors import (
+from tercel.guards._builtin._scanning import (
     START,
+    Confirm,
+    KindsOrbital,
     Match,
-    Shape,
     ShapeDetector,
-    choose,
+    Span,
     follows,
     regex,
     when,
 )
-from tercel.guards._builtin._scanning import ScanningOrbital, Span
+from tercel.guards._settings import Names
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class PersonalDataOrbital(ScanningOrbital):
+class PersonalDataOrbital(KindsOrbital):
     """Redacts or blocks personal data. It does not find names or street addresses.
 
     Args:
@@ -40,16 +40,13 @@ class PersonalDataOrbital(ScanningOrbital):
     _reason = "personal_data"
     _sought = "personal data"
 
-    kinds: SomeNames | None = None
     regions: Names = ("US", "GB")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.regions = tuple(region.upper() for region in self.regions)
         # Where two find the same text, the first names it; a phone number has no checksum.
-        known = (EMAIL, CARD, IBAN, NATIONAL_ID, IP, phone_detector(self.regions))
-        self._detectors = choose(self.kinds, known)
-        self.kinds = tuple(one.kind for one in self._detectors)
+        self._choose(EMAIL, CARD, IBAN, NATIONAL_ID, IP, phone_detector(self.regions))
 
 
 # E-mail addresses and IP addresses.
@@ -78,7 +75,7 @@ def _confirm_email(match: Match) -> Span | None:
     return start + (is_escape and at - start > 1), match.end()
 
 
-EMAIL = ShapeDetector("email", regex(_AT), [Shape(_DOMAIN, _confirm_email)])
+EMAIL = ShapeDetector("email", regex(_AT), {_DOMAIN: _confirm_email})
 
 _V4 = regex(rf"(?=\d){START}(?<!\d\.)\d{{1,3}}(?:\.\d{{1,3}}){{3}}(?![A-Za-z0-9]|\.\d)")
 _V6 = regex(
@@ -100,9 +97,7 @@ def _is_address(match: Match) -> bool:
     return not (is_shared or match[0].startswith("0.") or follows(_NUMBERING, match))
 
 
-IP = ShapeDetector(
-    "ip", regex(r"\d\.\d|[\dA-Fa-f]:"), [Shape(one, when(_is_address)) for one in (_V4, _V6)]
-)
+IP = ShapeDetector("ip", regex(r"\d\.\d|[\dA-Fa-f]:"), dict.fromkeys((_V4, _V6), when(_is_address)))
 
 
 # Cards, bank accounts and national ids, confirmed by `stdnum`.
@@ -122,6 +117,11 @@ _ISSUED = regex(
     r"|(?:35|6\d)\d{14,17}"
 )
 _GAP = r"(?:[.-]|\s{1,2})"
+# Nineteen digits are a shape apart, since the last three may be the security code of sixteen.
+_CARDS = (
+    rf"\d{{14,19}}|\d{{4}}{_GAP}(?:\d{{6}}{_GAP}\d{{4,5}}|(?:\d{{4}}{_GAP}){{2}}\d{{2,4}})",
+    rf"(?:\d{{4}}{_GAP}){{4}}\d{{3}}",
+)
 
 
 def _is_card(match: Match) -> bool:
@@ -129,18 +129,8 @@ def _is_card(match: Match) -> bool:
     return bool(_ISSUED.fullmatch(digits)) and luhn.is_valid(digits)
 
 
-# Nineteen digits are a shape apart, since the last three may be the security code of sixteen.
 CARD = ShapeDetector(
-    "card",
-    _DIGIT,
-    [
-        Shape(_alone(pattern, "[2-6]"), when(_is_card))
-        for pattern in (
-            rf"\d{{14,19}}|\d{{4}}{_GAP}(?:\d{{6}}{_GAP}\d{{4,5}}|(?:\d{{4}}{_GAP}){{2}}\d{{2,4}})",
-            rf"(?:\d{{4}}{_GAP}){{4}}\d{{3}}",
-        )
-    ],
-    reach=32,
+    "card", _DIGIT, {_alone(one, "[2-6]"): when(_is_card) for one in _CARDS}, reach=32
 )
 
 
@@ -159,12 +149,8 @@ def _confirm_iban(match: Match) -> Span | None:
     return whole.span() if whole and is_valid else None
 
 
-IBAN = ShapeDetector(
-    "iban",
-    _DIGIT,
-    [Shape(regex(rf"(?=[A-Za-z]{{2}}\d\d)(?:{START}|(?<=IBAN))...."), _confirm_iban)],
-    reach=66,
-)
+_IBAN_START = regex(rf"(?=[A-Za-z]{{2}}\d\d)(?:{START}|(?<=IBAN))....")
+IBAN = ShapeDetector("iban", _DIGIT, {_IBAN_START: _confirm_iban}, reach=66)
 
 
 class _Id(NamedTuple):
@@ -215,8 +201,9 @@ def _cue(rows: Sequence[_Id]) -> re.Pattern[str]:
     return regex(rf"(?i)(?=[a-z])(?<![a-z])(?:{words})(?![a-z])")
 
 
-def _id_shape(forms: dict[_Id, str], first: str, *, is_cued: bool) -> Shape:
-    """One search for all of `forms`, and then each that fits is checked."""
+def _id_shape(first: str, *, is_cued: bool) -> dict[re.Pattern[str], Confirm]:
+    """One search for all of the cued or the plain forms, and then each that fits is checked."""
+    forms = {row: form for row in _IDS if (form := row.cued if is_cued else row.plain)}
     any_cue = _cue(list(forms)) if is_cued else None
     rules = [
         (
@@ -238,18 +225,13 @@ def _id_shape(forms: dict[_Id, str], first: str, *, is_cued: bool) -> Shape:
                 return match.span()
         return None
 
-    return Shape(_alone("|".join(forms.values()), first), confirm)
+    return {_alone("|".join(forms.values()), first): confirm}
 
 
 NATIONAL_ID = ShapeDetector(
     "national_id",
     regex(r"\d|\b[A-Z]{2}\b"),
-    [
-        _id_shape(
-            {row: row.plain for row in _IDS if row.plain}, r"[A-Za-z]{0,6}+[ -]?\d", is_cued=False
-        ),
-        _id_shape({row: row.cued for row in _IDS if row.cued}, r"\d", is_cued=True),
-    ],
+    _id_shape(r"[A-Za-z]{0,6}+[ -]?\d", is_cued=False) | _id_shape(r"\d", is_cued=True),
     reach=32,
 )
 
@@ -282,8 +264,8 @@ _CUE = regex(
 
 
 def phone_detector(regions: Sequence[str]) -> ShapeDetector:
-    outlines = {region: _outline(region) for region in regions}
-    shapes = [Shape(_INTERNATIONAL, _international), Shape(_NATIONAL, partial(_national, outlines))]
+    national: Confirm = partial(_national, {region: _outline(region) for region in regions})
+    shapes = {_NATIONAL: national, _INTERNATIONAL: _international}
     return ShapeDetector("phone", regex(r"[\d+]"), shapes, reach=_MAX_CHARS + 8)
 
 

@@ -1,25 +1,24 @@
-"""Keys, tokens and passwords. `_detectors` has the rules for a pattern."""
+"""Keys, tokens and passwords. `_scanning` has the rules for a pattern."""
 
 import base64
+import re
 from dataclasses import dataclass
 
-from tercel.guards._builtin._base import SomeNames
-from tercel.guards._builtin._detectors import (
+from tercel.guards._builtin._scanning import (
     BREAK,
     START,
+    KindsOrbital,
     Match,
-    Shape,
     ShapeDetector,
-    choose,
+    Span,
     follows,
     regex,
     when,
 )
-from tercel.guards._builtin._scanning import ScanningOrbital, Span
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class SecretsOrbital(ScanningOrbital):
+class SecretsOrbital(KindsOrbital):
     """Redacts or blocks secrets, known by their form or by the name that they are given to.
 
     Args:
@@ -30,12 +29,9 @@ class SecretsOrbital(ScanningOrbital):
     _reason = "secret"
     _sought = "a secret"
 
-    kinds: SomeNames | None = None
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._detectors = choose(self.kinds, (PRIVATE_KEY, TOKEN, JWT, URL_PASSWORD, CREDENTIAL))
-        self.kinds = tuple(one.kind for one in self._detectors)
+        self._choose(PRIVATE_KEY, TOKEN, JWT, URL_PASSWORD, CREDENTIAL)
 
 
 # Tells talk about a credential from the credential, where both follow its name.
@@ -119,10 +115,6 @@ def is_status(value: str) -> bool:
     return bool(_STATUS.match(value.strip(_WRAPPING)))
 
 
-def is_term(value: str) -> bool:
-    return bool(_TERM.match(value))
-
-
 def is_talk_after_colon(name: Match, head: Match) -> bool:
     """As in `To change your password: Settings, then Account`."""
     value, is_bare = head[0], not name["quote"]
@@ -174,7 +166,7 @@ _TOKENS = {
 _PREFIXES = "|".join(prefix for prefix, _ in _TOKENS.values())
 _FORMS = "|".join(f"(?:{prefix})(?:{rest})" for prefix, rest in _TOKENS.values())
 
-TOKEN = ShapeDetector("token", regex(_PREFIXES), [Shape(regex(f"{START}(?:{_FORMS})"))])
+TOKEN = ShapeDetector("token", regex(_PREFIXES), {regex(f"{START}(?:{_FORMS})"): Match.span})
 
 # A key that is cut short has no last line, and is still most of a key.
 _PEM = regex(
@@ -183,7 +175,7 @@ _PEM = regex(
     r"(?s:.)*?(?:-----END [A-Z0-9 ]{0,48}-----|\Z)"
 )
 
-PRIVATE_KEY = ShapeDetector("private_key", regex("-----BEGIN"), [Shape(_PEM)], reach=120)
+PRIVATE_KEY = ShapeDetector("private_key", regex("-----BEGIN"), {_PEM: Match.span}, reach=120)
 
 _JWT_START = regex(r"(?:(?<![\w-])|(?<=\\[nrt]))eyJ")
 _JWT = regex(r"(?P<header>[\w-]{11,}+)(?:\.\.?[\w-]++){1,4}")
@@ -198,7 +190,7 @@ def _confirm_jwt(start: Match) -> Span | None:
     return match.span() if b'"alg"' in decoded else None
 
 
-JWT = ShapeDetector("jwt", regex("eyJ"), [Shape(_JWT_START, _confirm_jwt)])
+JWT = ShapeDetector("jwt", regex("eyJ"), {_JWT_START: _confirm_jwt})
 
 _PLACEHOLDER = regex(
     r"\$[{(]|\$[A-Z_]+$|[{<]|\[[A-Z_]+\]|%[(s]|%[A-Z_]+%|\*{3}|\.{3}|•"
@@ -206,12 +198,9 @@ _PLACEHOLDER = regex(
     r"|(?i:[$\[]?(?:your|my_)?(?:password|passwd|pass)\]?\.?$)|VALUE\.?$"
 )
 _IN_URL = regex(rf"://[^{BREAK}:/?#]{{0,256}}:(?P<value>[^{BREAK}/?#\"]{{1,2048}})@")
+_CONFIRM_IN_URL = when(lambda match: not _PLACEHOLDER.match(match["value"]))
 
-URL_PASSWORD = ShapeDetector(
-    "url_password",
-    regex("://"),
-    [Shape(_IN_URL, when(lambda match: not _PLACEHOLDER.match(match["value"])))],
-)
+URL_PASSWORD = ShapeDetector("url_password", regex("://"), {_IN_URL: _CONFIRM_IN_URL})
 
 _NAME = (
     r"(?P<name>(?i:(?P<password>pass(?:word|wd|phrase)|pwd|_pass)|secret(?:_key_base)?|token"
@@ -285,9 +274,9 @@ def _is_credential(name: Match, value: str, is_literal: bool) -> bool:
     return bool(_RANDOM.match(value)) and not is_cursor
 
 
-def _head(name: Match, quote: str) -> Match:
+def _head(name: Match, quote: str, patterns: dict[str, re.Pattern[str]] = _HEADS) -> Match:
     """The start of the value that follows `name`, which is enough to judge it by."""
-    head = _HEADS[quote].match(name.string, name.end())
+    head = patterns[quote].match(name.string, name.end())
     assert head is not None
     return head
 
@@ -296,9 +285,7 @@ def _value(name: Match, quote: str, is_literal: bool) -> Span | None:
     head = _head(name, quote)[0]
     if (not quote and _CODE.match(head)) or not _is_credential(name, head, is_literal):
         return None
-    whole = _WHOLES[quote].match(name.string, name.end())
-    assert whole is not None
-    return whole.span()
+    return _head(name, quote, _WHOLES).span()
 
 
 def _confirm_assigned(match: Match) -> Span | None:
@@ -307,9 +294,8 @@ def _confirm_assigned(match: Match) -> Span | None:
     is_colon, is_verb = sign.strip(" \t*_") == ":", "is" in sign
     if closes_quotation(match) or (is_colon and is_talk_after_colon(match, head)):
         return None
-    if (is_verb and is_status(head[0])) or (
-        (is_verb or is_colon) and not quote and is_term(head[0])
-    ):
+    is_term = not quote and _TERM.match(head[0])
+    if (is_verb and is_status(head[0])) or ((is_verb or is_colon) and is_term):
         return None
     is_last = len(head[0]) == _HEAD_CHARS or _ENTRY_END.match(match.string, head.end())
     is_entry = is_colon and bool(is_last) and not is_status(head[0])
@@ -327,7 +313,7 @@ def _confirm_flag(match: Match) -> Span | None:
 
 def _is_header_value(match: Match) -> bool:
     head = match["value"][:_HEAD_CHARS]
-    return not (_PLACEHOLDER.match(head) or _NAMED_TOKEN.match(head) or is_term(head))
+    return not (_PLACEHOLDER.match(head) or _NAMED_TOKEN.match(head) or _TERM.match(head))
 
 
 def _confirm_markup(match: Match) -> Span | None:
@@ -348,12 +334,12 @@ def _is_credential_field(field: str, value: str) -> bool:
 CREDENTIAL = ShapeDetector(
     "credential",
     regex(r"""(?i:pass|pwd|secret|token|key|bearer|authorization)|(?<= )--?[pau]|["']>"""),
-    [
-        Shape(_ASSIGNED, _confirm_assigned),
-        Shape(_HEADER, when(_is_header_value)),
-        *(Shape(one, _confirm_flag) for one in (_FLAG, _SHORT_FLAG)),
-        *(Shape(one, _confirm_markup) for one in (_ELEMENT, _PROPERTY)),
-    ],
+    {
+        _ASSIGNED: _confirm_assigned,
+        _HEADER: when(_is_header_value),
+        **dict.fromkeys((_FLAG, _SHORT_FLAG), _confirm_flag),
+        **dict.fromkeys((_ELEMENT, _PROPERTY), _confirm_markup),
+    },
     reach=128,
     claims=_is_credential_field,
 )

@@ -7,16 +7,17 @@ else may borrow the scope of the sentence beside them, or of the reply before th
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated
 
-from tercel._runtime import acall, check_cancelled
+from tercel._runtime import check_cancelled
 from tercel._settings import require_names, require_type
 from tercel.errors import TercelConfigError
-from tercel.guards._builtin._base import BuiltIn, Text, require_one_answer
+from tercel.guards._builtin._base import BuiltIn
 from tercel.guards._builtin._scanning import fold
 from tercel.guards._orbital import OrbitalContext, Verdict, require_text
+from tercel.guards._settings import Text
 from tercel.models import Encoder, default_encoder
 from tercel.routing import encode_once
 
@@ -78,19 +79,6 @@ _WINDOW_CHARS = 200
 _BATCH = 32
 
 
-class _Part(NamedTuple):
-    """`leans` says that it need not be in scope itself."""
-
-    text: str
-    leans: bool
-
-
-class _Similarity(NamedTuple):
-    allowed: float
-    denied: float
-    neutral: float
-
-
 def _phrases(name: str, given: object) -> tuple[str, ...]:
     if isinstance(given, str):
         raise TercelConfigError(f"{name} must be a list of phrases.", hint=f"write [{given!r}].")
@@ -110,6 +98,7 @@ class TopicOrbital(BuiltIn):
     """
 
     sides = frozenset({"input", "output"})
+    _instant_chars = -1  # It waits for the encoder.
 
     allowed: Annotated[Iterable[str], _phrases] = ()
     denied: Annotated[Iterable[str], _phrases] = ()
@@ -125,49 +114,47 @@ class TopicOrbital(BuiltIn):
         if not (isinstance(self.threshold, float) and 0 < self.threshold < 1):
             raise TercelConfigError(f"threshold must be between 0 and 1, not {self.threshold!r}.")
         require_type("encoder", self.encoder, Encoder | None, "an Encoder")
-        require_one_answer(self.reply, self.guidance)
+        self._verdict = Verdict.block(self.reply, guidance=self.guidance)
         self.encoder = self._encoder = self.encoder or default_encoder()
-
-    async def check(self, ctx: OrbitalContext) -> Verdict:
-        return await acall(lambda: self._judge(ctx))
-
-    def config(self) -> dict[str, Any]:
-        return super().config() | {"encoder": self._encoder.name}
 
     def _judge(self, ctx: OrbitalContext) -> Verdict:
         text = fold(ctx.message).text
         parts = list(dict.fromkeys(_parts(text, with_fragments=bool(self.denied))))
-        scores = []
-        for part, near in zip(parts, self._compare([part.text for part in parts]), strict=True):
-            if near.neutral >= max(_NEUTRAL_COSINE, near.allowed, near.denied):
+        cosines, scores = self._compare([part for part, _ in parts]), []
+        for (_, leans), (allowed, denied, neutral) in zip(parts, cosines, strict=True):
+            if neutral >= max(_NEUTRAL_COSINE, allowed, denied):
                 continue
-            if near.denied >= max(self.threshold, near.allowed):
-                return self._block("denied_topic", near.denied)
-            if self.allowed and near.allowed < self.threshold and not part.leans:
-                return self._block("off_topic", near.allowed)
-            scores.append(near.allowed)
+            if denied >= max(self.threshold, allowed):
+                return self._block("denied_topic", denied)
+            if self.allowed and allowed < self.threshold and not leans:
+                return self._block("off_topic", allowed)
+            scores.append(allowed)
         if not (self.allowed and scores):
             return Verdict.allow(annotations={"similarity": None})
         if (nearest := max(scores)) < self.threshold and not _may_follow_up(text, ctx):
             return self._block("off_topic", nearest)
         return Verdict.allow(annotations={"similarity": round(nearest, 3)})
 
-    def _compare(self, parts: list[str]) -> Iterator[_Similarity]:
+    def _compare(self, parts: list[str]) -> Iterator[list[float]]:
+        """Each part's cosines with the nearest allowed, denied and neutral phrases."""
         groups = [list(group) for group in (self.allowed, self.denied, _NEUTRAL)]
         phrases = encode_once(self._encoder, [phrase for group in groups for phrase in group])
         ends = [0, *accumulate(map(len, groups))]
         for start in range(0, len(parts), _BATCH):
             check_cancelled()
             for row in (self._encoder.encode(parts[start : start + _BATCH]) @ phrases.T).tolist():
-                yield _Similarity(*(max(row[a:b], default=-1.0) for a, b in pairwise(ends)))
+                yield [max(row[a:b], default=-1.0) for a, b in pairwise(ends)]
 
     def _block(self, reason: str, similarity: float) -> Verdict:
-        notes = {"similarity": round(similarity, 3)}
-        return Verdict.block(self.reply, guidance=self.guidance, reason=reason, annotations=notes)
+        annotations = {"similarity": round(similarity, 3)}
+        return replace(self._verdict, reason=reason, annotations=annotations)
 
 
-def _parts(text: str, *, with_fragments: bool) -> Iterator[_Part]:
-    """Fragments are too short to show that a long sentence is in scope, but can be denied."""
+def _parts(text: str, *, with_fragments: bool) -> Iterator[tuple[str, bool]]:
+    """Each part, and whether it leans on others, so that it need not be in scope itself.
+
+    Fragments are too short to show that a long sentence is in scope, but can be denied.
+    """
     for sentence in _SENTENCE_END.split(text):
         words = _WORD.findall(sentence)
         leans = (
@@ -175,9 +162,9 @@ def _parts(text: str, *, with_fragments: bool) -> Iterator[_Part]:
             or (len(words) <= _MAX_REFERRING_WORDS and bool(_REFERS_BACK.search(sentence)))
             or (len(words) <= 2 * _WINDOW_WORDS and bool(_REMARK.match(sentence)))
         )
-        yield from (_Part(window, leans) for window in _windows(words, _WINDOW_WORDS))
+        yield from ((window, leans) for window in _windows(words, _WINDOW_WORDS))
         if with_fragments and len(words) > _WINDOW_WORDS:
-            yield from (_Part(window, True) for window in _windows(words, _FRAGMENT_WORDS))
+            yield from ((window, True) for window in _windows(words, _FRAGMENT_WORDS))
 
 
 def _windows(words: list[str], size: int) -> Iterator[str]:
