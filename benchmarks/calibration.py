@@ -22,7 +22,7 @@ from tercel.routing.decide import _confidence, _judge, _weighing
 
 WEIGHTS = Path(str(files("tercel.routing.decide").joinpath("weights.json")))
 # Each signal may only push its own way, which keeps a fit on a few hundred cases sensible.
-_WRITING = {"similarity": 1, "lead": 1, "found": 1, "will": 1, "name": 1}
+_WRITING = {"similarity": 1, "lead": 1, "found": 1, "will": 1, "name": 1, "second": -1}
 SIGNS: dict[str, dict[str, int]] = {
     "worth_checking": _WRITING,
     "wanted": _WRITING | {"described": 1},

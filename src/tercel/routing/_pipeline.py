@@ -11,6 +11,7 @@ speak    the answer or the question is put into words
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -129,7 +130,14 @@ class _Attempt:
         if is_job and self.job.choice == "auto" and not is_confirming:
             write = Planner(self.judge, self._write, write).next_step
         prompt, repairs = self._first_prompt(tools), self.settings.max_repairs
-        return (yield from with_repairs(prompt, write, self._read, repairs))
+        ruling = yield from with_repairs(prompt, write, self._read, repairs)
+        others = tuple(tool for tool in tools if tool.name != getattr(ruling.mistaken, "name", ""))
+        if ruling.mistaken and others and not (record.made or self.judge.advice.tool is not None):
+            self.judge.is_second, self.judge.is_led = True, False
+            with suppress(CallError):
+                second = self._read((yield from self._write(others, prompt, most=1)))
+                return ruling if second.decision.kind == "answer" else second
+        return ruling
 
     def _calling(self, tools: tuple[Tool, ...], end: int | None = None) -> CallingPrompt:
         shown = self.reading.conversation

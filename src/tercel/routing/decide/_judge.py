@@ -30,22 +30,29 @@ from tercel.routing.english import stems
 from tercel.routing.ground import TracedCall, parameters_of, trace_call
 from tercel.routing.parse import RawCall
 from tercel.routing.read import shared_words
-from tercel.tools import is_same_call
+from tercel.tools import Tool, is_same_call
 
 SIDE_EFFECT_BAR = 0.6
 _DESTRUCTIVE_BAR = 0.85
 _FALLBACK_BAR = 0.7
 _SURE_OF_LOOKUP = 0.75
+_WORTH_ANOTHER_TOOL = 0.8
 _MAY_HAVE_CONDITION = -1.3  # In log-odds. Waiting for a step does no harm.
 
 
 @dataclass(frozen=True)
 class Ruling:
-    """A decision whose question is still to be worded. `lacking` is a call that lacks a value."""
+    """A decision whose question is still to be worded.
+
+    Attributes:
+        lacking: a call that lacks a value.
+        mistaken: a tool that was refused, though the model surely wanted to call some tool.
+    """
 
     decision: Decision
     lacking: TracedCall | None = None
     is_doubtful: bool = False
+    mistaken: Tool | None = None
 
     @property
     def has_refused(self) -> bool:
@@ -97,7 +104,8 @@ class Judge(Weigher):
         if not (standing := [one for one in weighed if not one.dropped]):
             likeliest = max(weighed, key=lambda one: one.wanted)
             decision = Decision("answer", confidence=1 - likeliest.wanted)
-            return self._ruling(decision, likeliest.dropped or "", weighed)
+            ruling = self._ruling(decision, likeliest.dropped or "", weighed)
+            return replace(ruling, mistaken=_mistaken(likeliest))
         now = list(takewhile(lambda one: not self._waits(one, standing), standing))
         ready = [one for one in now if not one.call.missing]
         # With more steps to come, the other calls' results may give the value.
@@ -244,6 +252,13 @@ class Judge(Weigher):
             _FALLBACK_BAR if bar is None else bar
         )
         return Ruling(replace(decision, explanation=explanation), is_doubtful=is_doubtful)
+
+
+def _mistaken(refused: Weighed) -> Tool | None:
+    will, name = refused.odds.will or 0.0, refused.odds.name or 0.0
+    has_rival = name < SURELY_WANTED or refused.signals["lead"] < 0
+    is_mistaken = will > _WORTH_ANOTHER_TOOL and has_rival and refused.dropped != REPEAT
+    return refused.call.tool if is_mistaken else None
 
 
 def _names(item: object, value: str) -> bool:

@@ -31,10 +31,11 @@ READ_BAR = 0.3
 # Outside these, no answer to a check would change the outcome.
 SURELY_WANTED = 0.9
 _SURELY_UNWANTED = 0.02
-# These three are log-odds.
+# These four are log-odds.
 CLEAR_YES = 0.7
 CLEAR_NO = -1.5
 _LED_WILL = 2.0
+_MISPLACED = -1.0
 # A side effect that is less likely than this to be wanted is not worth a question.
 _WORTH_ASKING = 0.4
 _SURE_OF_VALUE = 0.9
@@ -90,6 +91,7 @@ class Weigher:
         family: names the model's weights.
         advice: from the user's own cases.
         is_led: the model had to write a change, so its will to do so tells nothing.
+        is_second: another tool was written first, and refused.
         case: what the results say of the request's condition, as a clause.
     """
 
@@ -100,6 +102,7 @@ class Weigher:
     family: str
     advice: Advice = NO_ADVICE
     is_led: bool = False
+    is_second: bool = False
     case: str = ""
 
     def ask(self, question: str, about: str = "") -> float:
@@ -158,7 +161,10 @@ class Weigher:
             return parameter.name in taught or self._is_implied(weighed, parameter, value, own)
 
         weighed.call = trace_call(tool, written, odds.values, passages, spent, is_implied)
-        weighed.call = _without_padding(weighed.call, joint)
+        kept = weighed.call.arguments
+        for parameter in parameters_of(tool):
+            if parameter.name in kept and self._is_misplaced(weighed, parameter):
+                del kept[parameter.name]
         weighed.signals |= _value_signals(weighed)
         weighed.right *= probability(self.family, "right", weighed.signals)
         return weighed
@@ -186,6 +192,7 @@ class Weigher:
             "similarity": similarity,
             "lead": lead * (is_only and not self.record.made),
             "found": float(any(call.traces[name].is_found for name in call.arguments)),
+            "second": float(self.is_second),
         }
         if odds.will is not None and odds.name is not None:
             will = max(log_odds(odds.will), _LED_WILL) if self.is_led else log_odds(odds.will)
@@ -241,17 +248,18 @@ class Weigher:
             return True
         return implied >= 0.5
 
-
-def _without_padding(call: TracedCall, odds: Mapping[str, float]) -> TracedCall:
-    """Drop an optional value that only repeats the words of a likelier one. `odds` are theirs."""
-    words = {name: set(call.traces[name].spans) for name in call.arguments if name in odds}
-    padding = {
-        name
-        for name, own in words.items()
-        if isinstance(call.arguments[name], str) and odds[name] < _WORTH_CHECKING
-        if any(own & words[other] and odds[other] > odds[name] for other in words)
-    }
-    return replace(call, arguments={n: v for n, v in call.arguments.items() if n not in padding})
+    def _is_misplaced(self, weighed: Weighed, parameter: Parameter) -> bool:
+        """Whether words of the request fill an optional parameter that they do not name."""
+        trace, odds = weighed.call.traces[parameter.name], weighed.odds.values.get(parameter.name, 1)
+        is_name = parameter.kind == "text" and not (parameter.is_composed or parameter.identifies)
+        is_word = trace.source == "request" and not any(map(str.isdigit, str(trace.value)))
+        if parameter.required or odds >= _SURE_OF_VALUE or not (is_name and is_word):
+            return False
+        value = write_value(trace.value, "python")
+        answer = self.ask("role", f"{value} the name of a {split_name(parameter.name)}")
+        if _MISPLACED <= answer <= 0:
+            weighed.right *= 0.5  # A change falls below its bar, so the user sees the value.
+        return answer < _MISPLACED
 
 
 def _is_said(trace: Trace) -> bool:
@@ -266,8 +274,7 @@ def _value_signals(weighed: Weighed) -> dict[str, float]:
     if weighed.odds.will is not None:
         # The odds of a value that the request has overruled say nothing of the correction.
         own = [n for n in call.arguments if call.arguments[n] == weighed.written[n]]
-        # A required value that the request holds is all but never wrong.
-        required = call.tool.parameters.get("required", ())
-        own = [n for n in own if n not in required or call.traces[n].source != "request"]
+        # A value that the request holds is all but never wrong.
+        own = [n for n in own if call.traces[n].source != "request"]
         signals["values"] = log_odds(min((weighed.odds.values.get(n, 1.0) for n in own), default=1))
     return signals

@@ -100,7 +100,7 @@ class Constraint:
 def calls_constraint(
     tools: tuple[Tool, ...], form: Form, max_calls: int, allow_none: bool, may_lack: bool
 ) -> Constraint:
-    """With `may_lack`, any required argument may be null, which says that it is not known."""
+    """With `may_lack`, any argument may be null. A model that cannot say so makes a value up."""
     if may_lack:
         tools = tuple(map(_with_unknowns, tools))
     definitions: dict[str, Any] = {}
@@ -133,11 +133,9 @@ def value_constraint(schema: Schema) -> Constraint:
 
 
 def _with_unknowns(tool: Tool) -> Tool:
-    properties, required = tool.parameters["properties"], tool.parameters.get("required", ())
-    nullable = {
-        n: {"anyOf": [properties[n], {"type": "null"}]} for n in required if n in properties
-    }
-    return Tool(tool.name, parameters={**tool.parameters, "properties": properties | nullable})
+    own = tool.parameters["properties"].items()
+    nullable = {name: {"anyOf": [schema, {"type": "null"}]} for name, schema in own}
+    return Tool(tool.name, parameters={**tool.parameters, "properties": nullable})
 
 
 def _with(schema: Schema, definitions: dict[str, Any]) -> Schema:

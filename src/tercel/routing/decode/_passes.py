@@ -79,20 +79,23 @@ class Draft:
         if steps is None or index >= len(calls):
             return CallOdds()
 
-        def within(start: int, end: int) -> list[Step]:
-            return [s for s in steps if s.start < end and start < s.start + len(s.text)]
+        def share(start: int, end: int, counts: Callable[[str], bool] = bool) -> float:
+            """Of what the grammar allowed: a wish for another spelling is no doubt."""
+            own = (s for s in steps if s.start < end and start < s.start + len(s.text))
+            return math.prod(
+                min(1.0, math.exp(s.logprob) / (s.allowed or 1.0)) for s in own if counts(s.text)
+            )
 
         call = calls[index]
-        naming = within(call.start, call.start + len(call.name))
-        name = math.prod(min(1.0, math.exp(s.logprob) / (s.allowed or 1.0)) for s in naming)
+        name = share(call.start, call.start + len(call.name))
         # A step that only closes a value also chooses what follows it, so it does not count.
         values = {
-            key: math.exp(sum(s.logprob for s in within(*span) if any(map(str.isalnum, s.text))))
+            key: share(*span, lambda text: any(map(str.isalnum, text)))
             for key, span in call.spans.items()
         }
         ends = [call.start + len(call.name), *(end for _, end in call.spans.values())]
         keys = {
-            key: math.exp(sum(step.logprob for step in within(end, start)))
+            key: share(end, start + 1)
             for (key, (start, _)), end in zip(call.spans.items(), ends, strict=False)
         }
         return CallOdds(will_of(steps), name, values, keys)
