@@ -17,18 +17,19 @@ from benchmarks.baseline import BASELINE_MODEL, baseline_for, publishers_prompt
 from benchmarks.slots import with_slots
 from tercel import Router
 from tercel.backends import open_backend
-from tercel.evals import Case, Outcome, evaluate, load_bfcl, load_run, sample
+from tercel.evals import Case, Outcome, evaluate, load_run, sample
 from tercel.evals._case import digest
 from tercel.evals._statistics import calibration_error, share
 
 RUNS = Path(__file__).parent / "runs"
 SIZES = {
     "everyday": 72,
-    **dict.fromkeys(datasets.CALL_CATEGORIES, 50),
-    "irrelevance": 60,
-    "live_simple": 50,
-    "tools_5": 50,
-    "tools_500": 50,
+    "restraint": 96,
+    **dict.fromkeys(datasets.CALL_CATEGORIES, 25),
+    "irrelevance": 40,
+    "live_simple": 40,
+    "tools_5": 20,
+    "tools_500": 20,
 }
 _DECIDING = ("backends", "evals", "models", "routing", "tools")
 _HEADER = ("", "tercel", "Wrong calls", "ECE", "Mean s", "Baseline", "Wrong calls")
@@ -44,8 +45,8 @@ class Result:
 
 def cases_for(row: str, options: argparse.Namespace) -> list[Case]:
     size = options.size or SIZES[row]
-    if row == "everyday":
-        everything = datasets.everyday(options.split)
+    if row in ("everyday", "restraint"):
+        everything = getattr(datasets, row)(options.split)
         drawn = {case.id for case in sample(everything, size, seed=options.seed)}
         return [case for case in everything if case.id in drawn]  # Tool sets stay together.
     data = harness.require_data(options.data)
@@ -53,7 +54,7 @@ def cases_for(row: str, options: argparse.Namespace) -> list[Case]:
         tools = int(row.removeprefix("tools_"))
         cases = datasets.among_many(data, options.split, SIZES[row], options.seed, tools=tools)
         return cases[:size]
-    return load_bfcl(data, row, split=options.split, size=size, seed=options.seed)
+    return datasets.bfcl(data, row, options.split, options.seed)[:size]
 
 
 def run_tercel(row: str, cases: Sequence[Case], router: Router, path: Path) -> None:

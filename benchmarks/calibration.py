@@ -22,7 +22,7 @@ from tercel.routing.decide import _confidence, _judge, _weighing
 
 WEIGHTS = Path(str(files("tercel.routing.decide").joinpath("weights.json")))
 # Each signal may only push its own way, which keeps a fit on a few hundred cases sensible.
-_WRITING = {"similarity": 1, "lead": 1, "found": 1, "will": 1, "name": 1, "second": -1}
+_WRITING = {"similarity": 1, "lead": 1, "found": 1, "will": 1, "name": 1}
 SIGNS: dict[str, dict[str, int]] = {
     "worth_checking": _WRITING,
     "wanted": _WRITING | {"described": 1},
@@ -209,7 +209,7 @@ def tuning_sets(options: Any) -> Iterable[list[Case]]:
     for cases, tools, count in options.cases:
         yield sample(load_cases(cases, tools), int(count), seed=seed)
     for category in (*datasets.CALL_CATEGORIES, "irrelevance") if options.data else ():
-        yield load_bfcl(options.data, category, split="tune", size=size // 8, seed=seed)
+        yield load_bfcl(options.data, category, split="tune", size=size // 9, seed=seed)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

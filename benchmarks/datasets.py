@@ -39,6 +39,12 @@ def restraint(split: str, tool_sets: tuple[str, ...] = ()) -> list[Case]:
     ]
 
 
+def bfcl(data: Path, category: str, split: Split, seed: int) -> list[Case]:
+    """Some rules of grounding were tuned on every fourth case, so none of those is reported."""
+    cases = load_bfcl(data, category, split=split, seed=seed)
+    return [c for c in cases if split != "report" or int(re.findall(r"\d+", c.id)[0]) % 4]
+
+
 def speed_cases() -> list[Case]:
     return load_cases(EVERYDAY / "speed.jsonl", EVERYDAY / "home.py")
 
@@ -67,7 +73,7 @@ def among_many(
     wrong though it is not, so the catalogue has no twin of a tool that a request needs.
     """
     requests: list[Case] = []
-    for case in load_bfcl(data, "simple_python", split=split, size=None, seed=seed):
+    for case in bfcl(data, "simple_python", split, seed):
         if len(requests) < size and not any(_twins(case.tools[0], c.tools[0]) for c in requests):
             requests.append(case)
     needed = [case.tools[0] for case in requests]

@@ -61,6 +61,7 @@ class Recorded:
     confidence: float | None = None
     truncated: bool = False
     replies: list[str] = field(default_factory=list)
+    pending: list[RecordedCall] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if bool(self.calls) != (self.kind == "calls"):

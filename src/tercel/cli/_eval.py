@@ -38,6 +38,7 @@ _PARTS = {
     "tools": "which tool is meant",
     "values": "your words for values",
     "bar": "a higher bar for confidence",
+    "examples": "your nearest cases, as examples",
 }
 
 

@@ -16,7 +16,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from tercel._runtime import spawn
 from tercel.agent import Agent
-from tercel.backends import ReplayBackend
 from tercel.daemon._http import ApiError, Data, as_api_error, log
 from tercel.daemon._jobs import Jobs
 from tercel.errors import StorageError
@@ -46,8 +45,7 @@ class Daemon:
         self._replies: OrderedDict[bytes, None] = OrderedDict()
         self._replies_lock, self._warming = threading.Lock(), threading.Lock()
         # A script has nothing to load.
-        is_canned = backend.capabilities.scripted or isinstance(backend, ReplayBackend)
-        self._model_reason = None if is_canned else "the model is loading"
+        self._model_reason = None if backend.capabilities.scripted else "the model is loading"
         self._database_reason: str | None = None
 
     @property

@@ -35,11 +35,12 @@ from tercel.learning import (
     vocabulary,
 )
 from tercel.messages import ToolCall
-from tercel.routing import Router
+from tercel.routing import DOUBTFUL, Router
 from tercel.tools import Tool, ToolLike
 
 # The plainest come first, and win a tie.
-_CHOICES = [Parts(*one) for one in product((None, 0.6, 0.4, 0.2), (False, True), (0.0, 0.7, 0.85))]
+_MARGINS, _BARS, _EITHER = (None, 0.6, 0.4, 0.2), (0.0, 0.7, 0.85), (False, True)
+_CHOICES = [Parts(*one) for one in product(_MARGINS, _EITHER, _BARS, _EITHER)]
 _SCORES = {"right": 1, "wrong_call": -1}
 _ENOUGH_CASES = 5
 _SUSPECT_LEAD = 0.3
@@ -51,7 +52,7 @@ class Learning:
 
     Attributes:
         right, wrong_calls: the share of cases, without learning and with it.
-        parts: those that help and are kept, of `tools`, `values` and `bar`.
+        parts: those that help and are kept, of `tools`, `values`, `bar` and `examples`.
         words: the user's words for values, each with the arguments that it stands for.
         confused: how often one tool is still taken for another; `None` is no call.
         scarce: the tools that have too few cases, and how many.
@@ -91,7 +92,9 @@ def learn(
     file.examples = examples = [_example(case, known) for case in listed]
 
     def decide(index: int, advice: Advice) -> tuple[float, list[ToolCall]]:
-        example, key = examples[index], digest([advice.tool, advice.sureness > 0, advice.values])
+        shown = [(query, written(calls)) for query, calls in advice.examples]
+        key = digest([advice.tool, advice.sureness > 0, advice.values, shown])
+        example = examples[index]
         if key not in example.outcomes:
             example.outcomes[key] = _decide(router, listed[index], example, advice)
             file.write(path)
@@ -114,7 +117,10 @@ def learn(
             advice = advice_from(parts, guess, classifier.taught, example.nearest, values)
             advice = _new_in(advice, plain[index][1], tools)
             is_idle = advice.tool is None and not advice.values
-            confidence, calls = plain[index] if is_idle else decide(index, advice)
+            bare = replace(advice, examples=())
+            confidence, calls = plain[index] if is_idle else decide(index, bare)
+            if advice.examples and confidence < DOUBTFUL:
+                confidence, calls = decide(index, advice)
             is_barred = confidence < parts.bar and any(c.name in advice.taught for c in calls)
             made[-1].append([] if is_barred else calls)
     file.parts, learning = _assess(listed, examples, classifier, made)
@@ -174,7 +180,8 @@ def _decide(
     own.settings = replace(router.settings, learned=Told(), fallback=None)
     with suppress(CallError):
         decision = own.decide(case.messages, case.tools, answer=False)
-        return decision.confidence or 1.0, written(decision.calls)
+        confidence = 1.0 if decision.confidence is None else decision.confidence
+        return confidence, written(decision.calls)
     return 0.0, []
 
 
@@ -195,11 +202,8 @@ def _assess(
         (own[0], own[at]) for own, at in zip(verdicts, chosen, strict=True)
     ]
     guesses, labels = [classifier.left_out(index) for index in range(len(cases))], classifier.labels
-    sure = [
-        g == label
-        for (g, lead), label in zip(guesses, labels, strict=True)
-        if lead >= (parts.margin or 0)
-    ]
+    least = parts.margin or 0
+    sure = [g.label == own for g, own in zip(guesses, labels, strict=True) if g.lead >= least]
     firsts = [
         [own[at][0].name if own[at] else NO_CALL for own, at in zip(made, c, strict=True)]
         for c in (chosen, 0 * chosen)
@@ -207,6 +211,7 @@ def _assess(
     confused = Counter(pair for pair in zip(labels, firsts[0], strict=True) if pair[0] != pair[1])
     counts = {name: labels.count(name) for name in (*(t.name for t in cases[0].tools), NO_CALL)}
     kept = {"tools": parts.margin is not None, "values": parts.values, "bar": parts.bar}
+    kept["examples"] = parts.examples
     return replace(parts, sureness=round((sum(sure) + 1) / (len(sure) + 2), 3)), Learning(
         right=change_in(pairs, "right"),
         wrong_calls=change_in(pairs, "wrong_call"),
@@ -217,7 +222,7 @@ def _assess(
         # The model and the other cases agree with each other, and not with the label.
         suspects=tuple(
             (case.id, guess or None)
-            for case, label, (guess, lead), own in zip(
+            for case, label, (guess, lead, _), own in zip(
                 cases, labels, guesses, firsts[1], strict=True
             )
             if label != guess == own and lead >= _SUSPECT_LEAD

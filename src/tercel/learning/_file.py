@@ -17,7 +17,7 @@ from typing import Any
 from tercel._files import write_whole
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
-from tercel.messages import Message, as_messages
+from tercel.messages import Message, ToolCall, as_messages
 from tercel.tools import Tool
 
 _FORMAT = "tercel-learned"
@@ -50,6 +50,11 @@ class Example:
         return [*as_messages(self.history), Message("user", self.query)]
 
     @property
+    def plain_calls(self) -> list[ToolCall]:
+        """With the first of the values that a label allows, and none that it leaves optional."""
+        return [ToolCall(call["name"], _plain(call["arguments"])) for call in self.calls]
+
+    @property
     def hidden(self) -> Any:
         import numpy as np
 
@@ -70,11 +75,13 @@ class Parts:
         sureness: how often it is then right.
         values: whether the user's words for values are used.
         bar: the least confidence of a call to a tool that has cases.
+        examples: whether a doubtful decision is made again, with the nearest cases in the prompt.
     """
 
     margin: float | None = None
     values: bool = False
     bar: float = 0.0
+    examples: bool = False
     sureness: float = 0.9
 
 
@@ -128,3 +135,12 @@ def fingerprint(model: str, opening: Iterable[Message], tools: Iterable[Tool]) -
     """A name for all that a hidden state depends on. A release may change the prompt."""
     shown = [version("tercel"), model, [m.content for m in opening], [t.to_dict() for t in tools]]
     return hashlib.sha256(json.dumps(shown, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return list(map(_plain, value)) if isinstance(value, list) else value
+    if "$any" in value:
+        return _plain(value["$any"][0])
+    given = ((k, v) for k, v in value.items() if not (isinstance(v, dict) and v.get("$optional")))
+    return {key: _plain(item) for key, item in given}

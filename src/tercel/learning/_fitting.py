@@ -7,9 +7,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from tercel.learning._file import Example
+from tercel.messages import ToolCall
 from tercel.models import Encoder
 
 NO_CALL = ""
@@ -18,7 +19,11 @@ NO_CALL = ""
 Vocabulary = Mapping[str, Mapping[str, Any]]
 """For a phrase, the value that it stands for, by parameter."""
 
+Worked = tuple[str, Sequence[ToolCall]]
+"""A request with its calls, to show to the model."""
+
 _MIN_CASES = 3
+_NEAREST_CASES = 4
 _PENALTY = 0.3
 _ENCODER_WEIGHT = 0.7
 _MIN_SHARE_OF_USES = 0.6
@@ -26,6 +31,14 @@ _MIN_SHARE_OF_CASES = 0.4
 _WORD = re.compile(r"[^\W_]+")
 _CODE = re.compile(r"[A-Za-z]+\d+|[A-Z]{2,}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
+
+
+class Guess(NamedTuple):
+    """The likeliest label, its lead over the next, and the cases most like the request."""
+
+    label: str
+    lead: float
+    nearest: tuple[Worked, ...]
 
 
 class Classifier:
@@ -37,7 +50,7 @@ class Classifier:
         self.labels = [one.calls[0]["name"] if one.calls else NO_CALL for one in examples]
         counts = Counter(self.labels)
         self.taught = frozenset(label for label in counts if counts[label] >= _MIN_CASES)
-        self._names, self._encoder = sorted(counts), encoder
+        self._names, self._encoder, self._examples = sorted(counts), encoder, examples
         views = [np.asarray(encoder.encode([one.query for one in examples]), float)]
         if all(one.state for one in examples):
             views.append(np.array([one.hidden for one in examples], float))
@@ -52,14 +65,14 @@ class Classifier:
         self._weights = inverse @ wanted
         self._left_out = wanted - self._weights / inverse.diagonal()[:, None]
 
-    def classify(self, query: str, hidden: Any) -> tuple[str, float]:
-        """The likeliest label, and its lead over the next."""
+    def classify(self, query: str, hidden: Any) -> Guess:
         views = [self._encoder.encode([query]), *([hidden[None]] if self._centres[1:] else [])]
-        return self._best(((self._features(views) @ self._rows.T + 1) @ self._weights)[0])
+        likeness = (self._features(views) @ self._rows.T)[0]
+        return self._guess((likeness + 1) @ self._weights, likeness)
 
-    def left_out(self, index: int) -> tuple[str, float]:
+    def left_out(self, index: int) -> Guess:
         """What `classify` gives for an example, when it is fitted on all the others."""
-        return self._best(self._left_out[index])
+        return self._guess(self._left_out[index], self._rows @ self._rows[index], index)
 
     def _features(self, views: Sequence[Any]) -> Any:
         import numpy as np
@@ -67,9 +80,12 @@ class Classifier:
         parts = zip(views, self._centres, self._scales, strict=True)
         return np.hstack([(view - centre) / scale for view, centre, scale in parts])
 
-    def _best(self, scores: Any) -> tuple[str, float]:
+    def _guess(self, scores: Any, likeness: Any, but: int = -1) -> Guess:
         *_, second, first = [0.0, *sorted(scores)]
-        return self._names[int(scores.argmax())], float(first - second)
+        ranked = (self._examples[index] for index in likeness.argsort() if index != but)
+        nearest = [one for one in ranked if not one.history][-_NEAREST_CASES:]
+        shown = tuple((one.query, one.plain_calls) for one in nearest)
+        return Guess(self._names[int(scores.argmax())], float(first - second), shown)
 
 
 def vocabulary(examples: Sequence[Example]) -> Vocabulary:
@@ -78,9 +94,8 @@ def vocabulary(examples: Sequence[Example]) -> Vocabulary:
     uses = Counter(phrase for own in phrases for phrase in own)
     given: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, example in enumerate(examples):
-        for name, value in example.calls[0]["arguments"].items() if len(example.calls) == 1 else ():
-            if isinstance(value, Mapping) and "$any" in value:
-                value = None if value.get("$optional") else value["$any"][0]
+        calls = example.plain_calls
+        for name, value in calls[0].arguments.items() if len(calls) == 1 else ():
             if isinstance(value, str | int | float) and not _DATE.match(str(value)):
                 given[name][json.dumps(value)].append(index)
     found: dict[str, dict[str, Any]] = defaultdict(dict)

@@ -15,7 +15,15 @@ from tercel._runtime import holding
 from tercel.backends import Backend
 from tercel.errors import TercelConfigError, TercelError
 from tercel.learning._file import LearnedFile, Parts, fingerprint
-from tercel.learning._fitting import NO_CALL, Classifier, Vocabulary, values_in, vocabulary
+from tercel.learning._fitting import (
+    NO_CALL,
+    Classifier,
+    Guess,
+    Vocabulary,
+    Worked,
+    values_in,
+    vocabulary,
+)
 from tercel.messages import Message
 from tercel.models import Encoder
 from tercel.tools import Tool
@@ -33,6 +41,7 @@ class Advice:
         taught: the labels that have enough cases. Any other tool is routed as without learning.
         values: those that the request has the user's own words for, by parameter.
         bar: the least confidence of a call to a taught tool.
+        examples: the nearest cases, for a second try at a doubtful decision.
     """
 
     tool: str | None = None
@@ -40,6 +49,7 @@ class Advice:
     taught: frozenset[str] = frozenset()
     values: Mapping[str, Any] = field(default_factory=dict)
     bar: float = 0.0
+    examples: tuple[Worked, ...] = ()
 
 
 NO_ADVICE = Advice()
@@ -59,18 +69,18 @@ class Adviser(Protocol):
 
 def advice_from(
     parts: Parts,
-    guess: tuple[str, float],
+    guess: Guess,
     taught: frozenset[str],
     nearest: str,
     values: Mapping[str, Any],
 ) -> Advice:
-    label, lead = guess
+    label, lead, cases = guess
     is_sure = parts.margin is not None and lead >= parts.margin and {label, nearest} <= taught
     # With no case that needs no call, the classifier would find a tool for anything.
     sureness = parts.sureness if NO_CALL in taught else 0.0
-    return Advice(
-        label if is_sure else None, sureness, taught, values if parts.values else {}, parts.bar
-    )
+    examples = cases if parts.examples and nearest in taught else ()
+    values = values if parts.values else {}
+    return Advice(label if is_sure else None, sureness, taught, values, parts.bar, examples)
 
 
 class Learned:

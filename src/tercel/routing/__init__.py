@@ -23,6 +23,7 @@ from tercel.routing._shapes import schema_shape as schema_shape
 from tercel.routing._shapes import wrap as wrap
 from tercel.routing._syntax import format_call as format_call
 from tercel.routing._syntax import write_calls as write_calls
+from tercel.routing.decide import DOUBTFUL as DOUBTFUL
 from tercel.routing.decide import SIDE_EFFECT_BAR as SIDE_EFFECT_BAR
 from tercel.routing.decide import tell as tell
 from tercel.routing.decode import as_request as as_request

@@ -19,7 +19,7 @@ from typing import Any
 from tercel._runtime import drain
 from tercel.backends import Backend
 from tercel.errors import CallError
-from tercel.learning import NO_CALL
+from tercel.learning import NO_CALL, Worked
 from tercel.messages import Message
 from tercel.routing._checking import check_window, made_this_turn
 from tercel.routing._decision import Decision
@@ -131,25 +131,36 @@ class _Attempt:
             write = Planner(self.judge, self._write, write).next_step
         prompt, repairs = self._first_prompt(tools), self.settings.max_repairs
         ruling = yield from with_repairs(prompt, write, self._read, repairs)
-        others = tuple(tool for tool in tools if tool.name != getattr(ruling.mistaken, "name", ""))
-        if ruling.mistaken and others and not (record.made or self.judge.advice.tool is not None):
-            self.judge.is_second, self.judge.is_led = True, False
+        is_open = ruling.instead or (ruling.is_doubtful and self.judge.advice.examples)
+        if is_open and not record.made and not is_confirming:
             with suppress(CallError):
-                second = self._read((yield from self._write(others, prompt, most=1)))
-                return ruling if second.decision.kind == "answer" else second
+                return (yield from self._try_again(ruling))
         return ruling
 
-    def _calling(self, tools: tuple[Tool, ...], end: int | None = None) -> CallingPrompt:
+    def _try_again(self, first: Ruling) -> Generator[Event, None, Ruling]:
+        """With the tool that the check prefers, or with the user's nearest cases, or both."""
+        tools, prompt = self.reading.tools, self._first_prompt(self.reading.tools)
+        is_second = self.judge.is_second = first.instead is not None
+        offered = (first.instead,) if first.instead else tools
+        second = self._read(
+            (yield from self._write(offered, prompt, most=is_second, must=is_second))
+        )
+        self.record.has_refused = first.has_refused and not second.decision.calls
+        return second if second.decision.calls or second.lacking else first
+
+    def _calling(
+        self, tools: tuple[Tool, ...], end: int | None = None, cases: Sequence[Worked] = ()
+    ) -> CallingPrompt:
         shown = self.reading.conversation
         # What is on a shortlist tells of the request.
         private = self.job.private or tools != self.tools or shown != self.job.conversation
-        window = self.backend.context_tokens
-        return calling_prompt(shown[:end], tools, form_for(self.backend), private, window)
+        form, window = form_for(self.backend), self.backend.context_tokens
+        return calling_prompt(shown[:end], tools, form, private, window, cases)
 
     def _first_prompt(self, tools: tuple[Tool, ...]) -> Prompt:
         if self.backend.capabilities.tools and not is_constrained(self.backend):
             return native_prompt(self.reading.conversation, tools)
-        return self._calling(tools).calls
+        return self._calling(tools, cases=self.judge.advice.examples).calls
 
     def _write(
         self, tools: tuple[Tool, ...], prompt: Prompt, *, most: int = 0, must: bool = False

@@ -23,7 +23,7 @@ from tercel.backends import (
 )
 from tercel.errors import TercelConfigError
 from tercel.learning import Learned
-from tercel.messages import Message, MessageLike, TextDelta, Usage, as_messages
+from tercel.messages import Message, MessageLike, TextDelta, ToolCall, Usage, as_messages
 from tercel.models import Encoder, default_encoder
 from tercel.routing._checking import check_calls, check_size
 from tercel.routing._decision import Decision, ModelReplied
@@ -154,7 +154,7 @@ class Router:
 
         An embedded engine also saves what it read, for later processes.
         """
-        if not (self.backend.capabilities.scripted or isinstance(self.backend, ReplayBackend)):
+        if not self.backend.capabilities.scripted:
             prepare(self.settings, self.opening, tuple(Registry(tools, limits=self.limits)))
 
     def describe(self, tool: ToolLike) -> str:
@@ -265,6 +265,7 @@ class Router:
             recorded.kind,
             calls,
             text=text,
+            pending=tuple(ToolCall(call.name, call.arguments) for call in recorded.pending),
             confidence=recorded.confidence,
             truncated=recorded.truncated,
         )
@@ -297,7 +298,10 @@ def _with_model_spans(
 
 
 def _as_recorded(decision: Decision) -> Recorded:
-    calls = [RecordedCall(call.name, call.arguments) for call in decision.calls]
+    calls, pending = (
+        [RecordedCall(call.name, call.arguments) for call in own]
+        for own in (decision.calls, decision.pending)
+    )
     return Recorded(
         decision.kind,
         decision.text,
@@ -305,4 +309,5 @@ def _as_recorded(decision: Decision) -> Recorded:
         decision.confidence,
         decision.truncated,
         list(decision.replies),
+        pending,
     )

@@ -22,6 +22,7 @@ from tercel.routing.decide._weighing import (
     READ_BAR,
     REPEAT,
     SURELY_WANTED,
+    UNWANTED,
     Weighed,
     Weigher,
 )
@@ -34,9 +35,11 @@ from tercel.tools import Tool, is_same_call
 
 SIDE_EFFECT_BAR = 0.6
 _DESTRUCTIVE_BAR = 0.85
-_FALLBACK_BAR = 0.7
+DOUBTFUL = 0.7
 _SURE_OF_LOOKUP = 0.75
-_WORTH_ANOTHER_TOOL = 0.8
+_KEEN = 0.8
+_RIVAL_MARGIN = 0.1
+_MAX_RIVALS = 2
 _MAY_HAVE_CONDITION = -1.3  # In log-odds. Waiting for a step does no harm.
 
 
@@ -46,13 +49,13 @@ class Ruling:
 
     Attributes:
         lacking: a call that lacks a value.
-        mistaken: a tool that was refused, though the model surely wanted to call some tool.
+        instead: a tool that the check prefers to the one that it refused.
     """
 
     decision: Decision
     lacking: TracedCall | None = None
     is_doubtful: bool = False
-    mistaken: Tool | None = None
+    instead: Tool | None = None
 
     @property
     def has_refused(self) -> bool:
@@ -95,9 +98,7 @@ class Judge(Weigher):
             weighed.append(self.weigh(call, draft.odds_of(index), standing, calls))
         is_loop = len(calls) > 1 or any(one.call.name == calls[0].name for one in self.record.made)
         for one in weighed:
-            # Beside a call to its tool with new values, this is an earlier turn's call over again.
-            fresh = (other.call.tool for other in weighed if "request" in other.call.sources)
-            if one.call.sources == {"history"} and one.call.tool in fresh:
+            if self._is_stale(one, weighed):
                 one.dropped = REPEAT
             elif not one.dropped and is_loop and not self._fits(one.call):
                 one.dropped = "it is not one of those that the request is about"
@@ -105,7 +106,7 @@ class Judge(Weigher):
             likeliest = max(weighed, key=lambda one: one.wanted)
             decision = Decision("answer", confidence=1 - likeliest.wanted)
             ruling = self._ruling(decision, likeliest.dropped or "", weighed)
-            return replace(ruling, mistaken=_mistaken(likeliest))
+            return replace(ruling, instead=self._instead_of(likeliest))
         now = list(takewhile(lambda one: not self._waits(one, standing), standing))
         ready = [one for one in now if not one.call.missing]
         # With more steps to come, the other calls' results may give the value.
@@ -129,6 +130,27 @@ class Judge(Weigher):
         later = tuple(one.plain for one in standing[len(now) :])
         decision = Decision("calls", made, pending=later, confidence=confidence)
         return self._ruling(decision, "the calls are wanted and grounded", weighed)
+
+    def _instead_of(self, refused: Weighed) -> Tool | None:
+        """A model that is keen to call picks the wrong one of two tools on the same topic."""
+        is_keen = (refused.odds.will or 0.0) > _KEEN and refused.dropped == UNWANTED
+        is_torn = (refused.odds.name or 0.0) < SURELY_WANTED or refused.signals["lead"] < 0
+        if not (is_keen and is_torn) or self.record.made or self.is_second:
+            return None
+        similarity = dict(self.reading.similarity)
+        least = similarity.pop(refused.plain.name, 0.0) - _RIVAL_MARGIN
+        tools = (tool for tool in self.reading.tools if similarity.get(tool.name, -1) >= least)
+        rivals = sorted(tools, key=lambda tool: -similarity[tool.name])[:_MAX_RIVALS]
+        return next((tool for tool in rivals if self.is_wanted(tool).log_odds > CLEAR_YES), None)
+
+    def _is_stale(self, one: Weighed, step: Sequence[Weighed]) -> bool:
+        """Whether it is an earlier turn's call over again, beside what this turn asks for."""
+        tool = one.call.tool
+        if one.call.sources != {"history"} or len(step) == 1:
+            return False
+        if any(other.call.tool is tool and "request" in other.call.sources for other in step):
+            return True
+        return step[-1].call.tool is not tool and not self.record.asker.changes_things(tool)
 
     def _checked(self, calls: Sequence[RawCall | ToolCall]) -> tuple[ToolCall, ...]:
         raw = [c if isinstance(c, RawCall) else RawCall(c.name, c.arguments) for c in calls]
@@ -248,17 +270,8 @@ class Judge(Weigher):
             signals=min(deciding, key=lambda one: one.wanted).signals if deciding else {},
         )
         bar, confidence = self.settings.min_confidence, decision.confidence
-        is_doubtful = confidence is not None and confidence < (
-            _FALLBACK_BAR if bar is None else bar
-        )
+        is_doubtful = confidence is not None and confidence < (DOUBTFUL if bar is None else bar)
         return Ruling(replace(decision, explanation=explanation), is_doubtful=is_doubtful)
-
-
-def _mistaken(refused: Weighed) -> Tool | None:
-    will, name = refused.odds.will or 0.0, refused.odds.name or 0.0
-    has_rival = name < SURELY_WANTED or refused.signals["lead"] < 0
-    is_mistaken = will > _WORTH_ANOTHER_TOOL and has_rival and refused.dropped != REPEAT
-    return refused.call.tool if is_mistaken else None
 
 
 def _names(item: object, value: str) -> bool:

@@ -27,15 +27,17 @@ from tercel.routing.read import Reading
 from tercel.tools import Tool
 
 REPEAT = "it repeats a call"
+UNWANTED = "the request does not ask for this now"
 READ_BAR = 0.3
 # Outside these, no answer to a check would change the outcome.
 SURELY_WANTED = 0.9
 _SURELY_UNWANTED = 0.02
-# These four are log-odds.
+# These five are log-odds.
 CLEAR_YES = 0.7
 CLEAR_NO = -1.5
 _LED_WILL = 2.0
 _MISPLACED = -1.0
+_SURELY_AGAIN = 3.0
 # A side effect that is less likely than this to be wanted is not worth a question.
 _WORTH_ASKING = 0.4
 _SURE_OF_VALUE = 0.9
@@ -91,7 +93,7 @@ class Weigher:
         family: names the model's weights.
         advice: from the user's own cases.
         is_led: the model had to write a change, so its will to do so tells nothing.
-        is_second: another tool was written first, and refused.
+        is_second: its first tool was refused, and it had no choice of the next.
         case: what the results say of the request's condition, as a clause.
     """
 
@@ -155,7 +157,7 @@ class Weigher:
                 return replace(weighed, wanted=1 - self.advice.sureness, dropped=dropped)
             weighed.wanted = self._wanted(tool, weighed.signals)
             if weighed.wanted < (_WORTH_ASKING if tool.side_effects else READ_BAR):
-                return replace(weighed, dropped="the request does not ask for this now")
+                return replace(weighed, dropped=UNWANTED)
 
         def is_implied(parameter: Parameter, value: Any, own: float | None) -> bool:
             return parameter.name in taught or self._is_implied(weighed, parameter, value, own)
@@ -192,11 +194,11 @@ class Weigher:
             "similarity": similarity,
             "lead": lead * (is_only and not self.record.made),
             "found": float(any(call.traces[name].is_found for name in call.arguments)),
-            "second": float(self.is_second),
         }
         if odds.will is not None and odds.name is not None:
             will = max(log_odds(odds.will), _LED_WILL) if self.is_led else log_odds(odds.will)
             signals |= {"will": will, "name": log_odds(odds.name)}
+            signals |= {"will": _LED_WILL, "name": 0.0} if self.is_second else {}
         return signals
 
     def _is_echo(self, weighed: Weighed, earlier: Sequence[Weighed]) -> bool:
@@ -205,7 +207,9 @@ class Weigher:
         changes = [i for i, one in enumerate(earlier) if one.call.tool.side_effects]
         since = [one.plain for one in earlier[max(changes, default=0) :]]
         since += [one.call for one in made if not one.has_failed]
-        return call in map(format_call, since) and self.ask("again", call) <= 0
+        times = list(map(format_call, since)).count(call)
+        is_counted = any(q.value > times for q in self.reading.passages[0].quantities)
+        return times > 0 and self.ask("again", call) <= (0 if is_counted else _SURELY_AGAIN)
 
     def _wanted(self, tool: Tool, signals: dict[str, float]) -> float:
         unchecked = probability(self.family, "worth_checking", signals)
@@ -250,7 +254,8 @@ class Weigher:
 
     def _is_misplaced(self, weighed: Weighed, parameter: Parameter) -> bool:
         """Whether words of the request fill an optional parameter that they do not name."""
-        trace, odds = weighed.call.traces[parameter.name], weighed.odds.values.get(parameter.name, 1)
+        trace = weighed.call.traces[parameter.name]
+        odds = weighed.odds.values.get(parameter.name, 1.0)
         is_name = parameter.kind == "text" and not (parameter.is_composed or parameter.identifies)
         is_word = trace.source == "request" and not any(map(str.isdigit, str(trace.value)))
         if parameter.required or odds >= _SURE_OF_VALUE or not (is_name and is_word):

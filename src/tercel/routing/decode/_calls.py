@@ -48,12 +48,13 @@ def write_calls_for(
     constraint = calls_constraint(tools, form, max_calls, allow_none, may_lack)
     by_name = {tool.name: tool for tool in tools}
     prior = {name: _GUESSING_WEIGHT * similarity.get(name, 0.0) for name in by_name}
+    counts = [quantity.value for request in passages[:1] for quantity in request.quantities]
     return constrained_pass(
         backend,
         prompt,
         constraint,
         source=source,
-        bias=_Bias(form, similarity, source),
+        bias=_Bias(form, similarity, source, max((n for n in counts if n <= max_calls), default=0)),
         guess=Guesser(constraint.grammar, form, by_name, passages, prior) if passages else None,
         give_up=_is_unwilling if optional else None,
     )
@@ -65,11 +66,15 @@ def _is_unwilling(steps: Sequence[Step]) -> bool:
 
 @dataclass(frozen=True)
 class _Bias:
-    """A bonus for a first tool that is like the request, and a charge on a list that runs away."""
+    """A bonus for a first tool that is like the request, and a charge on a list that runs away.
+
+    A call that repeats the one before it ends the calls, once there are `most` of them.
+    """
 
     form: Form
     similarity: Mapping[str, float]
     source: str
+    most: float
 
     def __call__(self, text: str) -> float:
         calls, _ = read_progress(text, self.form)
@@ -80,6 +85,9 @@ class _Bias:
         similarity = max((self.similarity[n] for n in fits), default=-math.inf)
         similarity = max(self.similarity.values(), default=0.0) if not name else max(similarity, 0)
         bonus = _SIMILARITY_WEIGHT * similarity + _EXAMPLE_WEIGHT * max(similarity - _ALIKE, 0)
+        ended = [text[call.start : call.end] for call in calls if call.end]
+        if len(calls) > len(ended) >= self.most and ended[-2:-1] == ended[-1:] != []:
+            return bonus + _RUNAWAY
         start, end = next(reversed(calls[-1].spans.values()), (0, 0))
         return bonus + (_RUNAWAY if end == len(text) and self._runs_away(text[start:]) else 0.0)
 

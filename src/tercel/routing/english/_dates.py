@@ -63,6 +63,9 @@ _WEEKDAY = re.compile(
     rf"\b(?:(?P<week>{_WHICH}) week,? (?:on )?|(?P<which>{_WHICH}) )?"
     rf"(?P<day>{'|'.join(_WEEKDAYS)})\b(?:,? (?:of )?(?P<of>{_WHICH}) week\b)?"
 )
+_DAY_OF_MONTH = re.compile(
+    rf"\bthe (?P<day>[0-3]?\d(?:st|nd|rd|th))\b(?: of (?P<which>{_WHICH}|the) month|(?! of))"
+)
 _PERIOD = re.compile(rf"(?<!of )\b(?P<which>{_WHICH}) (?P<kind>weekend|week|month)\b")
 _UNCLEAR_BEFORE = re.compile(r"\b(?:first|second|third|fourth|good|black|easter|cyber) $")
 _UNCLEAR_AFTER = re.compile(
@@ -86,6 +89,7 @@ def find_dates(text: str, quantities: list[Quantity], today: date) -> list[Momen
     named = (*_near_days(text, today), *_weekdays(text, starts, today))
     found = [_neighbour(text, moment) for moment in (*dated, *named)]
     found += _distances(text, quantities, today)
+    found += _days_of_months(text, dated, today)
     found = [moment for moment in found if moment.readings] or list(_periods(text, today))
     found = sorted((moment for moment in found if moment.readings), key=lambda m: m.start)
     return list(with_counted(text, found, quantities, _shifted))
@@ -211,6 +215,16 @@ def _weekdays(text: str, dates: set[int], today: date) -> Iterator[Moment]:
         else:
             steps = [ahead] if match["which"] else [ahead or 7, ahead]
         yield Moment(start, end, _after([today], *dict.fromkeys(steps)))
+
+
+def _days_of_months(text: str, dated: Sequence[Moment], today: date) -> Iterator[Moment]:
+    """The month of a bare "the 10th" may be one that came up earlier, so the model picks it."""
+    for match in _DAY_OF_MONTH.finditer(text):
+        if not any(one.start <= match.start("day") < one.end for one in dated):
+            steps = [_STEPS[match["which"]]] if match["which"] in _STEPS else range(-1, 12)
+            months = (divmod(today.year * 12 + today.month - 1 + step, 12) for step in steps)
+            days = _dates((year, month + 1, int(match["day"][:-2])) for year, month in months)
+            yield Moment(*match.span(), days, ambiguous=len(steps) > 1)
 
 
 def _periods(text: str, today: date) -> Iterator[Moment]:

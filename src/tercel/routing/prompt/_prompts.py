@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
 from importlib.resources import files
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 from tercel.backends import escape
@@ -87,17 +87,25 @@ def calling_prompt(
     form: Form,
     private: bool = True,
     window: int | None = None,
+    cases: Sequence[tuple[str, Sequence[ToolCall]]] = (),
 ) -> CallingPrompt:
-    """The worked examples take under half of the context `window`, so a small one gets fewer."""
+    """The worked examples take under half of the context `window`, so a small one gets fewer.
+
+    `cases` are the user's own requests with their calls, which come after the tools.
+    """
     examples, instructions = _examples(form), _instructions(conversation)
     if window:
         examples = examples[: 1 + 2 * max(window // _WINDOW_FOR_AN_EXAMPLE - 1, 1)]
     listed = escape(_list_tools(tools, form))
     told = listed + escape("".join(f"{text}\n\n" for text in instructions))
     dated = told + _today(instructions, tools)
-    asked = Message("user", dated + escape(_transcript(conversation)))
+    turns = []
+    for query, calls in cases:
+        turns += [_transcript([Message("user", query)]), write_calls(calls, form)]
+    first, *rest = map(escape, [*turns, _transcript(conversation)])
+    asked = map(Message, cycle(("user", "assistant")), [dated + first, *rest])
     stable = tuple(dict.fromkeys([examples[-2].content, told, dated]))
-    return CallingPrompt(Prompt((*examples, asked), stable, public=1 if private else 2))
+    return CallingPrompt(Prompt((*examples, *asked), stable, public=1 if private else 2))
 
 
 def item_prompt(item: object, request: str) -> Prompt:
