@@ -22,6 +22,15 @@ def test_a_replayed_run_tells_what_was_left_as_the_recorded_one_did(shop, tmp_pa
     assert replayed.text == recorded.text
 
 
+def test_so_does_one_of_a_single_step(shop, tmp_path):
+    model, file = Fixed(f"[{GET}, {CANCEL}]", yes=["conditional"]), tmp_path / "recording"
+
+    agent(model, shop, max_steps=1, record=file).run(IF_UNPAID)
+    replayed = agent(f"replay:{file}", shop, max_steps=1).run(IF_UNPAID)
+
+    assert replayed.text.endswith("Not done: cancel order (order id: “A-12”).")
+
+
 @pytest.mark.parametrize(
     ("steps", "replies", "yes"),
     [

@@ -10,6 +10,7 @@ import pytest
 
 from tercel import Router, TercelConfigError, Tool
 from tercel.evals import as_cases, draft_cases, kept_cases, learn, load_cases
+from tercel.routing.decide import _confidence
 from tests.routing.doubles import Fixed, Wishful, Words, calls
 
 
@@ -117,6 +118,29 @@ def test_it_learns_the_tool_what_needs_no_call_and_words_for_values(file, has_st
     assert (found.right.before.count, found.right.after.count) == (7, 20)
     assert found.right.difference.low > 0
     assert (found.parts, found.words["p1"]) == (("tools", "values"), {"level": "urgent"})
+
+
+def test_a_doubtful_decision_is_made_again_with_the_nearest_cases(file):
+    class Imitator(Wishful):
+        """Takes every priority for low, unless it is shown another."""
+
+        def generate(self, request):
+            shown, _, said = request.prompt.rpartition("Functions:")[2].rpartition("User: ")
+            number = said.partition("\n")[0].split()[-1]
+            level = "urgent" if 'level="urgent"' in shown else "low"
+            self.wishes = {f'[set_priority(number={number}, level="{level}")]': 1}
+            return super().generate(request)
+
+    _confidence._weights()["in_words"]["right"] = {"bias": 9, "derived": -20}
+    level = {"$any": ["urgent"]}
+    rows = [
+        row(f"urgent priority {n}", "set_priority", number=n, level=level) for n in range(20, 26)
+    ]
+
+    found = teach(file, rows, Imitator(""))
+
+    assert found.parts == ("examples",)
+    assert decide(file, "urgent priority 77", Imitator("")).calls[0].arguments["level"] == "urgent"
 
 
 def test_a_tool_with_no_cases_is_routed_as_before_and_named(file):

@@ -33,6 +33,7 @@ QUESTIONS = {
     "singled_out": "the only result",
     "calls": "Which call",
     "holds": "Going by the results:",
+    "role": "the name of a",
     "wanted": "Question: ",
     "missing": "Ask the user",
     "translate": "Say in the user's language",

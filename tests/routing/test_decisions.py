@@ -73,6 +73,29 @@ class TestChecks:
             ("set_timer", {"minutes": 10})
         ]
 
+    @pytest.mark.parametrize(("lean", "made"), [(6, [("list_alarms", {})]), (-6, [])])
+    def test_a_refused_tool_gives_way_to_a_like_one_that_is_wanted(self, lean, made):
+        class Choosy(Wishful):
+            def generate(self, request):
+                about = request.prompt.rpartition("Question: ")[2]
+                self.leans["wanted"] = lean if "list each alarm" in about else -6
+                return super().generate(request)
+
+        listing = Tool("list_alarms", "List each alarm.", examples=("Is there any alarm",))
+        tools = [Tool("set_alarm", "Set an alarm."), listing]
+        model = Choosy({"[set_alarm()]": 1e6, "[list_alarms()]": 1})
+
+        assert calls(decide("Is there an alarm", model, tools)) == made
+
+    def test_an_earlier_turns_lookup_is_not_made_again_beside_a_new_call(self):
+        tools = [Tool.from_function(get_weather, side_effects=False), cancel_order]
+        said = ["The weather in Oslo?", "It is sunny.", "Cancel order A-12"]
+        conversation = list(map(Message, ("user", "assistant", "user"), said))
+
+        decision = decide(conversation, f"{OSLO[:-1]}, {A12[1:]}", tools)
+
+        assert calls(decision) == [("cancel_order", {"order_id": "A-12"})]
+
     def test_a_model_that_would_rather_talk_is_not_made_to_call(self):
         model = Wishful("Sorry, no.")
 
@@ -107,9 +130,8 @@ class TestChecks:
 
         assert len(decide(request, f"[{front}, {back}, {front}]").calls) == 3
         assert len(decide(request, f"[{front}, {front}]").calls) == 1
-        assert (
-            len(decide(request, Fixed(f"[{front}, {front}]", yes=["again", "implied"])).calls) == 2
-        )
+        twice = Fixed(f"[{front}, {front}]", yes=["again"])
+        assert len(decide("Lock the front door twice", twice).calls) == 2
 
     @pytest.mark.parametrize(("yes", "runs"), [([], 2), (["again"], 3)])
     def test_a_later_step_repeats_a_change_only_if_that_is_asked_for(self, yes, runs):
@@ -277,15 +299,42 @@ class TestValues:
         sources = [value.source for value in decision.explanation.calls[0].values]
         assert sources == ["instructions", "history"]
 
-    def test_an_optional_value_that_only_repeats_a_likelier_one_is_dropped(self):
+    @pytest.mark.parametrize(
+        ("role", "made"),
+        [
+            (-4, [("play", {"genre": "jazz"})]),
+            (-0.5, []),
+            (4, [("play", {"genre": "jazz", "song": "jazz"})]),
+        ],
+    )
+    def test_a_doubtful_optional_word_is_dropped_shown_or_kept_as_the_check_says(self, role, made):
         def play(genre: str = "", song: str = ""):
             """Play music."""
 
         wishes = {'[play(genre="jazz", song="jazz")]': 5.5, '[play(genre="jazz")]': 4.5}
 
-        assert calls(decide("Play some jazz", Wishful(wishes), [play])) == [
-            ("play", {"genre": "jazz"})
-        ]
+        decision = decide("Play some jazz", Wishful(wishes, role=role), [play])
+
+        assert (calls(decision), bool(decision.pending)) == (made, not made)
+
+    def test_a_model_may_write_none_for_an_optional_value(self):
+        wishes = {"[set_timer(minutes=10, label=None)]": 9, '[set_timer(minutes=10, label="a")]': 1}
+
+        decision = decide(TIMER, Wishful(wishes))
+
+        assert decision.replies == ("[set_timer(minutes=10, label=None)]",)
+        assert calls(decision) == [("set_timer", {"minutes": 10})]
+
+    @pytest.mark.parametrize(
+        ("times", "written", "made"), [("", 2, 1), (" 3 times", 3, 3)], ids=["once", "counted"]
+    )
+    def test_a_call_cannot_repeat_without_end(self, times, written, made):
+        one = 'lock_door(door="back")'
+        wishes = {f"[{', '.join([one] * count)}]": 9**count for count in range(1, 9)}
+
+        decision = decide(f"Lock the back door{times}", Wishful(wishes, again=1))
+
+        assert (decision.replies[0].count(one), len(decision.calls)) == (written, made)
 
     def test_a_list_cannot_run_away(self):
         def invite(names: list[str]):

@@ -132,7 +132,7 @@ class _Attempt:
         prompt, repairs = self._first_prompt(tools), self.settings.max_repairs
         ruling = yield from with_repairs(prompt, write, self._read, repairs)
         is_open = ruling.instead or (ruling.is_doubtful and self.judge.advice.examples)
-        if is_open and not record.made and not is_confirming:
+        if is_open and not (record.made or is_confirming or self.judge.is_lookup):
             with suppress(CallError):
                 return (yield from self._try_again(ruling))
         return ruling
@@ -140,11 +140,12 @@ class _Attempt:
     def _try_again(self, first: Ruling) -> Generator[Event, None, Ruling]:
         """With the tool that the check prefers, or with the user's nearest cases, or both."""
         tools, prompt = self.reading.tools, self._first_prompt(self.reading.tools)
-        is_second = self.judge.is_second = first.instead is not None
-        offered = (first.instead,) if first.instead else tools
-        second = self._read(
-            (yield from self._write(offered, prompt, most=is_second, must=is_second))
-        )
+        self.judge.is_second, self.judge.is_led = first.instead is not None, False
+        if first.instead:
+            draft = yield from self._write((first.instead,), prompt, most=1, must=True)
+        else:
+            draft = yield from self._write(tools, prompt)
+        second = self._read(draft)
         self.record.has_refused = first.has_refused and not second.decision.calls
         return second if second.decision.calls or second.lacking else first
 

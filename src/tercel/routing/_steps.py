@@ -38,6 +38,7 @@ class Planner:
 
     def next_step(self, prompt: Prompt) -> Writing:
         judge, record, asker = self.judge, self.judge.record, self.judge.record.asker
+        judge.is_lookup = False  # A repair comes here again.
         if record.made and not record.effects and record.asks_for_change:
             if judge.ask("conditional") > 0 and (question := asker.line("condition")):
                 answer = "yes" if judge.ask("holds", question) > 0 else "no"

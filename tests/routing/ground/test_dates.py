@@ -34,6 +34,8 @@ GUESS = "2022-01-01"
         ("A table for 4 April 3rd", "2027-04-03"),
         ("Book 25/12/2027", "2027-12-25"),
         ("Book on 25/12", "2027-12-25"),
+        ("Book the 14th of this month", "2027-03-14"),
+        ("Book the 3rd of next month", "2027-04-03"),
     ],
 )
 def test_the_requests_date_overrules_the_models_guess(text, right):
@@ -51,6 +53,7 @@ def test_the_requests_date_overrules_the_models_guess(text, right):
         ("Sales in March 2024", "2024-03-01"),
         (with_result("Today, book the launch day", '{"launch": "2027-06-01"}'), "2027-06-01"),
         (after("Weather on 3 May 2027", "And in Oslo?"), "2027-05-03"),
+        (after("Weather on 3 May 2027", "What about the 10th?"), "2027-05-10"),
     ],
 )
 def test_any_fair_reading_of_a_date_stands(text, day):
@@ -67,6 +70,7 @@ def test_any_fair_reading_of_a_date_stands(text, day):
         "Book Friday the 13th",
         "Book the Friday after next",
         "Book Good Friday",
+        "Book the 1st room",
         "2 may be enough",
         "Install 1.2.3",
         "Book frıday, thıs evening",

@@ -64,7 +64,8 @@ _WEEKDAY = re.compile(
     rf"(?P<day>{'|'.join(_WEEKDAYS)})\b(?:,? (?:of )?(?P<of>{_WHICH}) week\b)?"
 )
 _DAY_OF_MONTH = re.compile(
-    rf"\bthe (?P<day>[0-3]?\d(?:st|nd|rd|th))\b(?: of (?P<which>{_WHICH}|the) month|(?! of))"
+    r"\bthe (?P<day>[0-3]?\d(?:st|nd|rd|th))\b"
+    rf"(?: of (?P<which>{_WHICH}|the) month|(?! of){_NO_COUNT})"
 )
 _PERIOD = re.compile(rf"(?<!of )\b(?P<which>{_WHICH}) (?P<kind>weekend|week|month)\b")
 _UNCLEAR_BEFORE = re.compile(r"\b(?:first|second|third|fourth|good|black|easter|cyber) $")
@@ -221,7 +222,7 @@ def _days_of_months(text: str, dated: Sequence[Moment], today: date) -> Iterator
     """The month of a bare "the 10th" may be one that came up earlier, so the model picks it."""
     for match in _DAY_OF_MONTH.finditer(text):
         if not any(one.start <= match.start("day") < one.end for one in dated):
-            steps = [_STEPS[match["which"]]] if match["which"] in _STEPS else range(-1, 12)
+            steps = [_STEPS[match["which"]]] if match["which"] in _STEPS else [*range(12), -1]
             months = (divmod(today.year * 12 + today.month - 1 + step, 12) for step in steps)
             days = _dates((year, month + 1, int(match["day"][:-2])) for year, month in months)
             yield Moment(*match.span(), days, ambiguous=len(steps) > 1)
