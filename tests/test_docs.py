@@ -50,6 +50,14 @@ def test_links_lead_to_files_and_headings(page):
     assert broken == []
 
 
+def test_the_files_that_contributing_names_exist():
+    named = re.findall(r"`([\w./]+\.(?:py|toml))`", (ROOT / "CONTRIBUTING.md").read_text("utf-8"))
+    source = ROOT / "src" / "tercel"
+
+    assert named
+    assert [name for name in named if not ((ROOT / name).exists() or any(source.rglob(name)))] == []
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -35,7 +35,7 @@ def find(program):
     folders = [*map(str, sorted(INSTALLED.glob("*/bin"))), os.environ.get("PATH", "")]
     if path := shutil.which(program, path=os.pathsep.join(folders)):
         return path
-    reason = f"{program} is neither in .servers nor on PATH; docs/tested.md says how to get it"
+    reason = f"{program} is neither in .servers nor on PATH; CONTRIBUTING.md says how to get it"
     if os.environ.get("TERCEL_REQUIRE_SERVERS"):
         pytest.fail(reason)
     pytest.skip(reason)
