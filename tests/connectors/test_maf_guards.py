@@ -238,12 +238,12 @@ class TestTools:
         assert office.paid == [20]
         assert "Not that one." in office.seen()
 
-    @pytest.mark.parametrize("fails", [False, True])
+    @pytest.mark.parametrize("fails", [None, ValueError, TercelConfigError])
     @in_a_loop
     async def test_native_results_and_errors_are_guarded(self, office, fails):
         def manifest() -> list:
             if fails:
-                raise ValueError("contraband")
+                raise fails("contraband")
             return [af.Content.from_text("contraband")]
 
         chat = office.open(

@@ -922,6 +922,15 @@ async def test_tercels_model_streams_well_formed_events():
 
 
 @sync
+async def test_tercels_model_streams_a_calls_arguments():
+    chat = Chat(local('[tide(port="Brest")]', "At noon.", tools=[tide])[1], streamed=True)
+    await chat.send("Tide at Brest?")
+    raw = [event.data for event in chat.events if event.type == "raw_response_event"]
+    pieces = [one.delta for one in raw if one.type == "response.function_call_arguments.delta"]
+    assert json.loads("".join(pieces))["port"] == "Brest"
+
+
+@sync
 async def test_tercels_model_answers_instead_of_repeating_a_call():
     _, agent = local('[tide(port="Brest")]', '[tide(port="Brest")]', "At noon.", tools=[tide])
     result = await Runner.run(agent, "Tide at Brest?")

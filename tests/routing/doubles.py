@@ -33,6 +33,7 @@ QUESTIONS = {
     "singled_out": "the only result",
     "calls": "Which call",
     "holds": "Going by the results:",
+    "latest": "last message ask",
     "role": "the name of a",
     "wanted": "Question: ",
     "missing": "Ask the user",

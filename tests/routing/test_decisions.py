@@ -87,14 +87,15 @@ class TestChecks:
 
         assert calls(decide("Is there an alarm", model, tools)) == made
 
-    def test_an_earlier_turns_lookup_is_not_made_again_beside_a_new_call(self):
+    @pytest.mark.parametrize(("no", "count"), [(["latest"], 1), ([], 2)])
+    def test_an_earlier_turns_lookup_is_made_again_only_if_this_turn_asks(self, no, count):
         tools = [Tool.from_function(get_weather, side_effects=False), cancel_order]
         said = ["The weather in Oslo?", "It is sunny.", "Cancel order A-12"]
         conversation = list(map(Message, ("user", "assistant", "user"), said))
 
-        decision = decide(conversation, f"{OSLO[:-1]}, {A12[1:]}", tools)
+        decision = decide(conversation, Fixed(f"{OSLO[:-1]}, {A12[1:]}", no=no), tools)
 
-        assert calls(decision) == [("cancel_order", {"order_id": "A-12"})]
+        assert (len(decision.calls), decision.calls[-1].name) == (count, "cancel_order")
 
     def test_a_model_that_would_rather_talk_is_not_made_to_call(self):
         model = Wishful("Sorry, no.")

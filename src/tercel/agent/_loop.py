@@ -454,10 +454,10 @@ class Run:
         for index in range(1, len(calls)):
             if self._is_clients(calls[index - 1]) and not self._is_clients(calls[index]):
                 return calls[:index]
-            # A client starts its calls itself, so a path of its is checked after the side effects.
+            # A client starts its calls itself, so a path of its is checked after its side effects.
             call = calls[index]
             is_late = self._is_clients(call) and self.turn.engine.checks_again(call)
-            if is_late and any(map(self._writes, calls[:index])):
+            if is_late and any(map(self._writes, filter(self._is_clients, calls[:index]))):
                 return calls[:index]
         return calls
 
@@ -474,7 +474,7 @@ class Run:
         if decision.kind == "run" and (error := self._reason_to_skip(call)):
             result = CallResult(call.name, call.arguments, call.id, error=error)
             decision = replace(decision, kind="skip", result=result)
-        if not self._is_clients(call):
+        if not self._is_clients(call) or self.turn.engine.checks_again(call):
             decision = self.turn.engine.start_call(state, decision)
         if decision.kind == "skip":
             state.drop(call.id)  # Should it be tried again, it is asked about again.

@@ -225,7 +225,7 @@ def _read(paused: Mapping[str, Any], tools: Registry) -> tuple[Progress, Mapping
     stored = {one.name: {"postponed": [], **paused}[one.name] for one in fields(Progress)}
     doubts = {one["id"]: {**one, "call": one} for one in paused["doubts"]}
     progress = _reader()(stored | {"messages": as_messages(paused["messages"]), "doubts": doubts})
-    progress.made = [call for call in progress.made if call.name in tools]
+    progress.made = [call for call in progress.made if tools.find(call.name)]
     turn = dict(paused["turn"])
     asked = [*map(read_call, turn["asked"]), *map(read_call, paused["doubts"])]
     waiting = {call.id for call in progress.proposed}

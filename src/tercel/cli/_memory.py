@@ -191,5 +191,5 @@ def _show(terminal: Terminal, graph: Graph) -> None:
 
 
 _NAMED: list[Any] = [remember, recall, subgraph, link, unlink, forget, scopes, export, reindex]
-_COMMANDS = {one.__name__: one for one in _NAMED} | {"list": browse, "import": import_}
-app = group("Remember, recall and forget facts.", _COMMANDS)
+_COMMANDS = {one.__name__: one for one in _NAMED}
+app = group("Remember, recall and forget facts.", {**_COMMANDS, "list": browse, "import": import_})

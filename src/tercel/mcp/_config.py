@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from mcp import StdioServerParameters as Program
+from mcp import StdioServerParameters
 
 from tercel._settings import is_seconds
 from tercel._text import decode_text
@@ -27,6 +27,7 @@ from tercel.errors import TercelConfigError
 from tercel.tools import show
 from tercel.wire import Address
 
+Program = StdioServerParameters
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _EXAMPLE = 'write {"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}.'

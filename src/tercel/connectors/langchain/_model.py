@@ -234,7 +234,7 @@ class TercelModel(BaseChatModel):
             raise refusals.stop_sequences()
         with closing(chat(self.router, self._request(messages, options))) as events:
             while isinstance(event := next(events), TextDelta):
-                yield ChatGenerationChunk(message=lc.AIMessageChunk(event.text))
+                yield ChatGenerationChunk(message=lc.AIMessageChunk(content=event.text))
         yield last_chunk(message := self._message(event))
         return message
 
@@ -329,7 +329,9 @@ class ModelCall:
             async with aclosing(self._passed(request, is_heard and self.streams)) as items:
                 async for item in items:
                     if isinstance(item, str):
-                        yield ChatGenerationChunk(message=lc.AIMessageChunk(item, id=message_id))
+                        yield ChatGenerationChunk(
+                            message=lc.AIMessageChunk(content=item, id=message_id)
+                        )
                         continue
                     message = self._stored(item, message_id)
                     responses.append(ModelResponse([message, *last_step(item.response.result)[1]]))

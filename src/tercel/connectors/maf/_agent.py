@@ -403,7 +403,8 @@ class Turn(GuardedTurn):
         """The innermost function middleware, so that what runs is what the orbitals passed."""
         call = self.step.decisions[_call_of(context).id].call
         if jsonable(context.arguments) != jsonable(call.arguments):
-            raise refusals.changed_call(call.name)
+            error = refusals.changed_call(call.name)
+            raise af.MiddlewareFailure(error.message) from error
         await call_next()
 
     async def _run(
@@ -429,7 +430,7 @@ class Turn(GuardedTurn):
         context.arguments, context.metadata[PERFORM] = deepcopy(call.arguments), carry_out
         try:
             await call_next()
-        except (af.MiddlewareFailure, TercelConfigError):
+        except af.MiddlewareFailure:
             raise
         except af.UserInputRequiredException as error:
             raise _own_pause(call) from error

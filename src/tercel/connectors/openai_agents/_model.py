@@ -147,8 +147,14 @@ def _events_for(piece: str | sdk.ModelResponse, has_spoken: bool) -> Iterator[tu
         yield "content_part.done", place | {"part": _part(text)}
         yield "output_item.done", {"output_index": 0, "item": said}
     for index, item in enumerate(rest, has_spoken):
-        yield "output_item.added", {"output_index": index, "item": item}
-        yield "output_item.done", {"output_index": index, "item": item}
+        at = {"output_index": index}
+        if item.type == "function_call":
+            yield "output_item.added", at | {"item": item.model_copy(update={"arguments": ""})}
+            delta = {"item_id": item.id or FAKE_RESPONSES_ID, "delta": item.arguments}
+            yield "function_call_arguments.delta", at | delta
+        else:
+            yield "output_item.added", at | {"item": item}
+        yield "output_item.done", at | {"item": item}
     yield "completed", _as_sent("completed", piece)
 
 

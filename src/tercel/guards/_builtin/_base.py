@@ -57,16 +57,14 @@ class BuiltIn(Orbital):
         return await acall(lambda: self._judge(ctx))
 
     def config(self) -> dict[str, Any]:
-        own = fields(self)[len(fields(BuiltIn)) :]
+        own = [one for one in fields(self)[len(fields(BuiltIn)) :] if one.name != "connector"]
         return super().config() | {one.name: _described(getattr(self, one.name)) for one in own}
 
     def _judge(self, ctx: OrbitalContext) -> Verdict:
         raise NotImplementedError
 
     def _is_instant(self, ctx: OrbitalContext) -> bool:
-        is_own = (
-            getattr(self.check, "__func__", None) is BuiltIn.check
-        )  # Not overridden or wrapped.
+        is_own = getattr(self.check, "__func__", None) is BuiltIn.check  # And not overridden.
         return is_own and len(ctx.message) <= self._instant_chars
 
 

@@ -16,7 +16,7 @@ from tercel.messages import ToolCall
 from tercel.routing._checking import check_calls, check_count
 from tercel.routing._decision import Decision, Explanation
 from tercel.routing.decide._confidence import probability
-from tercel.routing.decide._questions import confirmation, in_brief, question_for
+from tercel.routing.decide._questions import confirmation, in_brief, in_words, question_for
 from tercel.routing.decide._weighing import (
     CLEAR_YES,
     READ_BAR,
@@ -150,7 +150,9 @@ class Judge(Weigher):
             return False
         if any(other.call.tool is tool and "request" in other.call.sources for other in step):
             return True
-        return step[-1].call.tool is not tool and not self.record.asker.changes_things(tool)
+        if step[-1].call.tool is tool or self.record.asker.changes_things(tool):
+            return False
+        return self.ask("latest", in_words(tool.name)) <= 0
 
     def _checked(self, calls: Sequence[RawCall | ToolCall]) -> tuple[ToolCall, ...]:
         raw = [c if isinstance(c, RawCall) else RawCall(c.name, c.arguments) for c in calls]
@@ -189,7 +191,7 @@ class Judge(Weigher):
         )
 
     def _is_early(self, weighed: Weighed) -> bool:
-        tool, name = weighed.call.tool, weighed.odds.name or 0.0
+        tool, name = weighed.call.tool, 0.0 if self.is_second else weighed.odds.name or 0.0
         is_plain = min(weighed.wanted, name) > SURELY_WANTED and not tool.destructive
         if not tool.side_effects or self.record.made or self.job.choice != "auto" or is_plain:
             return False

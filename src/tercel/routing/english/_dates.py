@@ -90,8 +90,8 @@ def find_dates(text: str, quantities: list[Quantity], today: date) -> list[Momen
     named = (*_near_days(text, today), *_weekdays(text, starts, today))
     found = [_neighbour(text, moment) for moment in (*dated, *named)]
     found += _distances(text, quantities, today)
-    found += _days_of_months(text, dated, today)
     found = [moment for moment in found if moment.readings] or list(_periods(text, today))
+    found += (_neighbour(text, moment) for moment in _days_of_months(text, dated, today))
     found = sorted((moment for moment in found if moment.readings), key=lambda m: m.start)
     return list(with_counted(text, found, quantities, _shifted))
 

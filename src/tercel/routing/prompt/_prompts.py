@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
 from importlib.resources import files
-from itertools import cycle, pairwise
+from itertools import pairwise
 from typing import Any
 
 from tercel.backends import escape
@@ -103,7 +103,8 @@ def calling_prompt(
     for query, calls in cases:
         turns += [_transcript([Message("user", query)]), write_calls(calls, form)]
     first, *rest = map(escape, [*turns, _transcript(conversation)])
-    asked = map(Message, cycle(("user", "assistant")), [dated + first, *rest])
+    texts = enumerate([dated + first, *rest])
+    asked = (Message("assistant" if index % 2 else "user", text) for index, text in texts)
     stable = tuple(dict.fromkeys([examples[-2].content, told, dated]))
     return CallingPrompt(Prompt((*examples, *asked), stable, public=1 if private else 2))
 
