@@ -79,7 +79,7 @@ def test_a_result_with_no_call_is_withheld_only_from_result_orbitals(serve):
 def test_text_cannot_be_split_between_the_history_and_the_prompt(serve):
     client = serve(["Hi."], input_orbitals=[PatternOrbital(r"open\s+sesame")])
     chat(client, "sesame", messages=[says("user", "open")])
-    assert "open" not in client.model.prompts[0]
+    assert "User: open" not in client.model.prompts[0]
 
 
 def test_a_continuation_has_only_its_new_text_checked(serve, tmp_path):

@@ -171,7 +171,8 @@ def test_an_async_side_effect_outlasts_its_timeout_its_loop_and_the_program(pyth
             while not timed_out.is_set():
                 await asyncio.sleep(0.01)
             try:
-                await asyncio.wait_for(asyncio.Event().wait(), 0.5)
+                async with asyncio.timeout(0.5):
+                    await asyncio.Event().wait()
             except TimeoutError:
                 print("finished")
 

@@ -124,7 +124,9 @@ class Engine:
         if verdict.guidance:
             guidance = (*outcome.guidance, self.atom.blocked_guidance, verdict.guidance)
             turn.open(outcome.annotations, guidance, refusing=True)
-            return InputDecision("guided_refusal", placeholder, guidance, redact_user_message=True)
+            return InputDecision(
+                "guided_refusal", placeholder, guidance=guidance, redact_user_message=True
+            )
         blocked, reply = verdict.action == "block", await self._reply(verdict, outcome)
         turn.open(outcome.annotations)
         turn.settle(reply, "blocked" if blocked else "orbital_response")

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -122,6 +122,7 @@ class InputDecision:
 
     kind: Literal["proceed", "reply", "guided_refusal"]
     message: str
+    _: KW_ONLY
     guidance: tuple[str, ...] = ()
     reply: str | None = None
     redact_user_message: bool = False
