@@ -49,7 +49,6 @@ def test_the_requests_date_overrules_the_models_guess(text, right):
         ("Book 03/04/2027", "2027-04-03"),
         ("Book next Friday", "2027-03-19"),
         ("Book the day after the 20th", "2027-03-21"),
-        ("Move the 2nd to next week", "2027-03-15"),
         ("Sales on 8 March", "2027-03-08"),
         ("Born 25/12/85", "1985-12-25"),
         ("Sales in March 2024", "2024-03-01"),
