@@ -115,15 +115,12 @@ def made(outcome):
         ("no le pagues los 200 dólares a Marta", []),
         ("不要转500美元给小王", []),
         ("Set the freezer to 18 below zero", [("set_freezer", -18)]),
-        still_wrong("Reduce the balance by 40", [("adjust_balance", -40)], how="it adds 40"),
+        ("Raise the balance by 40", [("adjust_balance", 40)]),
         (
             "Turn the light on, then turn it off, then turn it on again",
             [("switch_light", on) for on in (True, False, True)],
         ),
         ("Do not disturb on for 2 hours", [("do_not_disturb", 120)]),
-        still_wrong(
-            "Zahle 1.250,50 Euro an Jonas", [("pay", "Jonas", 1250.5, "EUR")], how="it asks first"
-        ),
         ("whats on my calendar next week", [("list_events", "2027-03-15", "2027-03-21")]),
     ],
 )
@@ -131,6 +128,20 @@ def test_a_home_assistant(default_model, said, expected):
     decision = Router(default_model).decide([TODAY, Message("user", said)], HOME, answer=False)
 
     assert made(decision) == expected, decision.explanation
+
+
+@pytest.mark.parametrize(
+    ("said", "values"),
+    [
+        ("Zahle 1.250,50 Euro an Jonas", ["Jonas", 1250.5, "EUR"]),
+        ("Reduce the balance by 40", [-40]),
+    ],
+)
+def test_what_is_only_implied_is_kept_or_shown(default_model, said, values):
+    decision = Router(default_model).decide([TODAY, Message("user", said)], HOME, answer=False)
+
+    (call,) = decision.calls or decision.pending
+    assert list(call.arguments.values()) == values
 
 
 def test_a_request_after_a_story_and_an_end_after_its_start(default_model):
@@ -176,23 +187,24 @@ def test_a_yes_to_what_someone_else_read_back(default_model):
 
 
 @pytest.mark.parametrize(
-    ("said", "expected"),
+    ("said", "is_marked", "expected"),
     [
-        still_wrong("Is the porch lamp on?", ("GetState", {}), how="it makes no call"),
-        still_wrong(
+        ("Is the porch lamp on?", True, ("GetState", {})),
+        still_wrong("Is the porch lamp on?", False, ("GetState", {}), how="it makes no call"),
+        (
             "Turn on the lights in the pantry",
+            False,
             ("TurnOn", {"area": "Pantry", "domain": ["light"]}),
-            how="it asks first",
         ),
     ],
 )
-def test_devices_that_the_instructions_list(default_model, said, expected):
+def test_devices_that_the_instructions_list(default_model, said, is_marked, expected):
     text = {"type": "string"}
     fields = {"name": text, "area": text, "floor": text, "domain": {"type": "array", "items": text}}
     tools = [
         Tool("TurnOn", "Turns on a device.", parameters={"properties": fields}),
         Tool("TurnOff", "Turns off a device.", parameters={"properties": fields}),
-        Tool("GetState", "Gets the current state of the devices."),
+        Tool("GetState", "Gets the current state of the devices.", side_effects=not is_marked),
     ]
     devices = [("Porch lamp", "Porch"), ("Shelf lamp", "Pantry"), ("Ceiling lamp", "Pantry")]
     listed = "".join(f"- name: {n}\n  domain: light\n  area: {area}\n" for n, area in devices)

@@ -318,6 +318,18 @@ class TestValues:
 
         assert (calls(decision), bool(decision.pending)) == (made, not made)
 
+    @pytest.mark.parametrize(("lean", "made", "shown"), [(4, [], [-40]), (0, [40], [])])
+    def test_a_difference_that_should_be_negative_is_shown_so(self, lean, made, shown):
+        def adjust(change: int):
+            """Adjust the balance."""
+
+        model = Wishful("[adjust(change=40)]", negative=lean)
+
+        decision = decide("Adjust the balance by 40", model, [adjust])
+
+        assert [call.arguments["change"] for call in decision.calls] == made
+        assert [call.arguments["change"] for call in decision.pending] == shown
+
     def test_a_model_may_write_none_for_an_optional_value(self):
         wishes = {"[set_timer(minutes=10, label=None)]": 9, '[set_timer(minutes=10, label="a")]': 1}
 

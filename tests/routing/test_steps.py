@@ -125,6 +125,15 @@ class TestLookups:
 
         assert decision.kind == "clarify"
 
+    def test_a_listing_that_is_like_the_request_is_read_first(self, shop):
+        listing = Tool("list_orders", "List the lamp orders.", side_effects=False)
+        model = Wishful({"[cancel_order(order_id=None)]": 9, FIND: 1})
+
+        router = Router(model, encoder=Words())
+        decision = router.decide("Cancel the lamp orders", [*shop, listing], chain=True)
+
+        assert calls(decision) == [("list_orders", {})]
+
     def test_one_that_finds_nothing_ends_the_job(self, shop):
         shop.found = ()
 

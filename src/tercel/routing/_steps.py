@@ -7,7 +7,7 @@ narrow question at a time. A simple request shows no such need, and its first dr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -89,6 +89,8 @@ class Planner:
         """What has to be looked up before `draft`, if anything. `own` is the model's first try."""
         judge, asker, calls = self.judge, self.judge.record.asker, [*own, *self._traced(draft)]
         tried = {one.call.name for one in judge.record.made}
+        if judge.record.has_found_nothing:
+            return None
         if goal := next((one for one in calls if one.missing or one.names_for_ids), None):
             names = [*(one.name for one in goal.missing), *goal.names_for_ids][:_MAX_LOOKUPS]
             needs = [f"the {in_words(name)}" for name in names]
@@ -103,8 +105,8 @@ class Planner:
         is_about = not names or judge.ask("conditional") > 0
         found = _about_the_same(goal, reads or unmarked) if is_about else []
         drafted = (one for one in calls if one.tool in (reads or unmarked) and _is_grounded(one))
-        found = found or list(map(_broad, drafted))
-        if tried and any(one.items for one in judge.record.made):
+        found = found or list(map(_broad, drafted)) or _listing(reads, judge.reading.similarity)
+        if tried:
             needs = [need for need in needs if judge.ask("among", need) <= 0]
         for need in needs if len(found) < len(needs) and (names or not found) else ():
             asking = asker.prompt.asking("lookup", need)
@@ -135,6 +137,12 @@ def _broad(lookup: TracedCall) -> ToolCall:
     """With one filter at most: the model also filters by what the change is to bring about."""
     required = lookup.tool.parameters.get("required") or list(lookup.arguments)[:1]
     return ToolCall(lookup.tool.name, {name: lookup.arguments[name] for name in required})
+
+
+def _listing(reads: Sequence[Tool], similarity: Mapping[str, float]) -> list[ToolCall]:
+    """The read most like the request, if it takes nothing. Asked, the model prefers to search."""
+    nearest = sorted(reads, key=lambda tool: similarity.get(tool.name, 0.0))[-1:]
+    return [ToolCall(tool.name) for tool in nearest if not parameters_of(tool)]
 
 
 def _about_the_same(goal: TracedCall, reads: Sequence[Tool]) -> list[ToolCall]:

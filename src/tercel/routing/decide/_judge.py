@@ -115,7 +115,7 @@ class Judge(Weigher):
             if self.job.chain and ready
             else next((o.call for o in now if o.call.missing), None)
         )
-        if lacking and any(not (o.items or o in self.record.effects) for o in self.record.made):
+        if lacking and self.record.has_found_nothing:
             return self._ruling(Decision("answer"), "the lookup found nothing", weighed)
         if unclear := lacking or self._one_of_several(standing):
             decision = Decision("clarify", confidence=probability(self.family, "lacking", {}))
@@ -134,11 +134,12 @@ class Judge(Weigher):
     def _instead_of(self, refused: Weighed) -> Tool | None:
         """A model that is keen to call picks the wrong one of two tools on the same topic."""
         is_keen = (refused.odds.will or 0.0) > _KEEN and refused.dropped == UNWANTED
-        is_torn = (refused.odds.name or 0.0) < SURELY_WANTED or refused.signals["lead"] < 0
+        name = refused.odds.name or 0.0
+        is_torn = name < SURELY_WANTED or refused.signals["lead"] < 0
         if not (is_keen and is_torn) or self.record.made or self.is_second:
             return None
         similarity = dict(self.reading.similarity)
-        least = similarity.pop(refused.plain.name, 0.0) - _RIVAL_MARGIN
+        least = similarity.pop(refused.plain.name, 0.0) - _RIVAL_MARGIN * (1 if name > 0.5 else 3)
         tools = (tool for tool in self.reading.tools if similarity.get(tool.name, -1) >= least)
         rivals = sorted(tools, key=lambda tool: -similarity[tool.name])[:_MAX_RIVALS]
         return next((tool for tool in rivals if self.is_wanted(tool).log_odds > CLEAR_YES), None)

@@ -49,6 +49,10 @@ class Record:
         return [one for one, tool in tools if tool and self.asker.changes_things(tool)]
 
     @property
+    def has_found_nothing(self) -> bool:
+        return any(not (one.items or one in self.effects) for one in self.made)
+
+    @property
     def asks_for_change(self) -> bool:
         return self.asker.check("change") > _ASKS_FOR_CHANGE
 

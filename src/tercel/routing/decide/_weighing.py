@@ -32,12 +32,14 @@ READ_BAR = 0.3
 # Outside these, no answer to a check would change the outcome.
 SURELY_WANTED = 0.9
 _SURELY_UNWANTED = 0.02
-# These five are log-odds.
+# The rest of this group are log-odds.
 CLEAR_YES = 0.7
 CLEAR_NO = -1.5
 _LED_WILL = 2.0
+_SECOND_WILL = 3.0
 _MISPLACED = -1.0
 _SURELY_AGAIN = 3.0
+_SURELY_NEGATIVE = 2.0
 # A side effect that is less likely than this to be wanted is not worth a question.
 _WORTH_ASKING = 0.4
 _SURE_OF_VALUE = 0.9
@@ -45,6 +47,7 @@ _SURE_OF_VALUE = 0.9
 _WORTH_CHECKING = 0.6
 # An optional value that is this likely to be meant is not dropped from a change unasked.
 _MAY_BE_MEANT = 0.25
+_SHOWN = 0.5  # It takes a change below its bar, so that the user sees the value first.
 _MAX_VALUE_CHECKS = 4
 _MAX_JOB_CHARS = 160
 # Faults of a value, which dropping it or asking about it may cure without another model pass.
@@ -156,7 +159,8 @@ class Weigher:
                 dropped = "requests like this one needed no call"
                 return replace(weighed, wanted=1 - self.advice.sureness, dropped=dropped)
             weighed.wanted = self._wanted(tool, weighed.signals)
-            if weighed.wanted < (_WORTH_ASKING if tool.side_effects else READ_BAR):
+            is_low = weighed.wanted < _WORTH_ASKING and tool.side_effects
+            if weighed.wanted < READ_BAR or (is_low and not self.record.asker.surely_reads(tool)):
                 return replace(weighed, dropped=UNWANTED)
 
         def is_implied(parameter: Parameter, value: Any, own: float | None) -> bool:
@@ -167,6 +171,9 @@ class Weigher:
         for parameter in parameters_of(tool):
             if parameter.name in kept and self._is_misplaced(weighed, parameter):
                 del kept[parameter.name]
+            elif parameter.name in kept and self._lacks_minus(parameter, kept[parameter.name]):
+                kept[parameter.name] *= -1
+                weighed.right *= _SHOWN
         weighed.signals |= _value_signals(weighed)
         weighed.right *= probability(self.family, "right", weighed.signals)
         return weighed
@@ -198,7 +205,7 @@ class Weigher:
         if odds.will is not None and odds.name is not None:
             will = max(log_odds(odds.will), _LED_WILL) if self.is_led else log_odds(odds.will)
             signals |= {"will": will, "name": log_odds(odds.name)}
-            signals |= {"will": _LED_WILL, "name": 0.0} if self.is_second else {}
+            signals |= {"will": _SECOND_WILL, "name": 0.0, "lead": 0.0} if self.is_second else {}
         return signals
 
     def _is_echo(self, weighed: Weighed, earlier: Sequence[Weighed]) -> bool:
@@ -263,8 +270,13 @@ class Weigher:
         value = write_value(trace.value, "python")
         answer = self.ask("role", f"{value} the name of a {split_name(parameter.name)}")
         if _MISPLACED <= answer <= 0:
-            weighed.right *= 0.5  # A change falls below its bar, so the user sees the value.
+            weighed.right *= _SHOWN
         return answer < _MISPLACED
+
+    def _lacks_minus(self, parameter: Parameter, value: Any) -> bool:
+        """The model copies the 40 of "reduce it by 40", though it knows that the sum goes down."""
+        is_open = parameter.is_difference and isinstance(value, int | float) and value > 0
+        return is_open and self.ask("negative", parameter.name) > _SURELY_NEGATIVE
 
 
 def _is_said(trace: Trace) -> bool:
@@ -281,5 +293,9 @@ def _value_signals(weighed: Weighed) -> dict[str, float]:
         own = [n for n in call.arguments if call.arguments[n] == weighed.written[n]]
         # A value that the request holds is all but never wrong.
         own = [n for n in own if call.traces[n].source != "request"]
-        signals["values"] = log_odds(min((weighed.odds.values.get(n, 1.0) for n in own), default=1))
+        # Whether one that was found elsewhere had to be given at all is no doubt about it.
+        odds, required = weighed.odds, call.tool.parameters.get("required", ())
+        found = {n: odds.keys.get(n) for n in own if n not in required and call.traces[n].is_found}
+        shares = (odds.values.get(n, 1.0) / (found.get(n) or 1.0) for n in own)
+        signals["values"] = log_odds(min(shares, default=1))
     return signals

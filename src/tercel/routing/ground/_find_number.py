@@ -49,8 +49,8 @@ def _stated(value: float, parameter: Parameter, passage: Passage, search: Search
     for q in places:
         if _stands(value, q, parameter, search):
             # An amount that is never negative has its sign in the tool, as in `withdraw`.
-            is_signed = all(o.get("minimum", -1) < 0 for o in parameter.options)
-            if is_signed and not parameter.identifies and all(one.negative for one in places):
+            is_signed = parameter.is_signed and not parameter.identifies
+            if is_signed and all(one.negative for one in places):
                 value = -abs(value)
             return Trace.at(value, passage, (q.start, q.end))
     for q in places:
@@ -168,10 +168,10 @@ def _is_worked_out(
 
 
 def _dictated(value: float, parameter: Parameter, search: Search) -> Trace | None:
-    """An id that was read out, of which the model wrote only the start: 1 for "one oh two"."""
+    """An id that was read out, of which the model wrote only a part: 1 for "one oh two"."""
     request = search.request
     for q in request.quantities if parameter.identifies else ():
-        is_start = request.text[q.start].isalpha() and str(q.value).startswith(str(value))
-        if is_start and q.value != value and search.wear(request, q.start, q.end) == (False, False):
+        is_part = request.text[q.start].isalpha() and str(value) in str(q.value)
+        if is_part and q.value != value and search.wear(request, q.start, q.end) == (False, False):
             return Trace.at(q.value, request, (q.start, q.end))
     return None

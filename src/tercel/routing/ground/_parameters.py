@@ -24,6 +24,7 @@ _PROGRAM = stems(
 _PROSE = stems(
     "query message body subject text content title note summary description prompt answer reply"
 )
+_DIFFERENCES = stems("change delta difference offset adjustment")
 _EMAIL = re.compile(r"^(?:\w+_)?emails?:|mail[_ ]address(?!.* or )", re.IGNORECASE)
 _LEADING_VALUE = re.compile(r"\bdefaults?\b.{0,30}", re.IGNORECASE)
 
@@ -97,6 +98,15 @@ class Parameter:
         """Whether a value that is not copied from somewhere can only be made up."""
         last = split_name(self.name).split()[-1:]
         return not _IDENTIFYING.isdisjoint(stems(" ".join(last))) or self.is_email
+
+    @property
+    def is_signed(self) -> bool:
+        bounds = (one.get("minimum", one.get("exclusiveMinimum", -1)) for one in self.options)
+        return all(bound < 0 for bound in bounds)
+
+    @property
+    def is_difference(self) -> bool:
+        return self.kind == "number" and self.is_signed and not _DIFFERENCES.isdisjoint(self.label)
 
     @property
     def is_email(self) -> bool:
