@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks import datasets, harness
 from benchmarks.remembered import RememberedBackend
 from tercel import CallError, Router, ToolCall
-from tercel.evals import BFCL_CATEGORIES, Case, load_bfcl, load_cases, sample
+from tercel.evals import BFCL_CATEGORIES, Case, digest, load_bfcl, load_cases, sample
 from tercel.routing.decide import _confidence, _judge, _weighing
 
 WEIGHTS = Path(str(files("tercel.routing.decide").joinpath("weights.json")))
@@ -58,6 +58,7 @@ class Observer:
     case: Case
     rows: list[Row] = field(default_factory=list)
     tool: str = ""
+    checked: set[str] = field(default_factory=set)
     hidden: Any = None
     value: tuple[str, Any] = ("", None)
     right: list[Mapping[str, float]] = field(default_factory=list)
@@ -68,8 +69,9 @@ class Observer:
 
     @property
     def tools(self) -> str:
-        """Names the set that the case is from."""
-        return "bfcl" if {*self.case.tags} & {*BFCL_CATEGORIES} else self.case.tools[0].name
+        """Names the set that the case is from. BFCL's tools are dealt into four."""
+        name = self.case.tools[0].name
+        return str(int(digest(name), 16) % 4) if {*self.case.tags} & {*BFCL_CATEGORIES} else name
 
     def probe(self, family: str, hidden: Any) -> None:
         self.hidden = hidden
@@ -81,8 +83,10 @@ class Observer:
         if model == "wanted":
             names = [call["name"] for call in self.case.label.calls]
             is_wanted = self.tool in names or self.lacks_a_value
-            self.add("worth_checking", signals, is_wanted)
-            self.add("wanted", signals, is_wanted)
+            if self.tool not in self.checked:  # Or a case with eight calls would count as eight.
+                self.checked.add(self.tool)
+                self.add("worth_checking", signals, is_wanted)
+                self.add("wanted", signals, is_wanted)
             return float(is_wanted)
         if model == "implied":
             if (label := self._is_expected(*self.value)) is not None:
