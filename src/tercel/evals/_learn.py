@@ -27,6 +27,7 @@ from tercel.learning import (
     Advice,
     Classifier,
     Example,
+    Guess,
     LearnedFile,
     Parts,
     advice_from,
@@ -108,11 +109,11 @@ def learn(
         examples[index].was_missed = not case.is_right(plain[-1][1])
     classifier = Classifier(examples, router.settings.encoder)
     made: list[list[list[ToolCall]]] = []  # For each case, under each choice.
-    for index, example in enumerate(examples):
+    guesses = [classifier.left_out(index) for index in range(len(examples))]
+    for index, (example, guess) in enumerate(zip(examples, guesses, strict=True)):
         on_progress(len(listed) + index, 2 * len(listed))
         values = values_in(example.query, vocabulary(examples[:index] + examples[index + 1 :]))
         made.append([])
-        guess = classifier.left_out(index)
         for parts in _CHOICES:
             advice = advice_from(parts, guess, classifier.taught, example.nearest, values)
             advice = _new_in(advice, plain[index][1], tools)
@@ -123,7 +124,7 @@ def learn(
                 confidence, calls = decide(index, advice)
             is_barred = confidence < parts.bar and any(c.name in advice.taught for c in calls)
             made[-1].append([] if is_barred else calls)
-    file.parts, learning = _assess(listed, examples, classifier, made)
+    file.parts, learning = _assess(listed, examples, classifier.labels, guesses, made)
     file.write(path)
     on_progress(2 * len(listed), 2 * len(listed))
     return learning
@@ -188,7 +189,8 @@ def _decide(
 def _assess(
     cases: Sequence[Case],
     examples: Sequence[Example],
-    classifier: Classifier,
+    labels: Sequence[str],
+    guesses: Sequence[Guess],
     made: Sequence[Sequence[Sequence[ToolCall]]],
 ) -> tuple[Parts, Learning]:
     import numpy as np
@@ -201,7 +203,6 @@ def _assess(
     pairs: list[tuple[Verdict, Verdict]] = [
         (own[0], own[at]) for own, at in zip(verdicts, chosen, strict=True)
     ]
-    guesses, labels = [classifier.left_out(index) for index in range(len(cases))], classifier.labels
     least = parts.margin or 0
     sure = [g.label == own for g, own in zip(guesses, labels, strict=True) if g.lead >= least]
     firsts = [

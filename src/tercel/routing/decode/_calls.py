@@ -86,7 +86,8 @@ class _Bias:
         similarity = max(self.similarity.values(), default=0.0) if not name else max(similarity, 0)
         bonus = _SIMILARITY_WEIGHT * similarity + _EXAMPLE_WEIGHT * max(similarity - _ALIKE, 0)
         ended = [text[call.start : call.end] for call in calls if call.end]
-        if len(calls) > len(ended) >= self.most and ended[-2:-1] == ended[-1:] != []:
+        is_repeat = len(ended) > 1 and ended[-1] == ended[-2]
+        if is_repeat and len(calls) > len(ended) >= self.most:
             return bonus + _RUNAWAY
         start, end = next(reversed(calls[-1].spans.values()), (0, 0))
         return bonus + (_RUNAWAY if end == len(text) and self._runs_away(text[start:]) else 0.0)

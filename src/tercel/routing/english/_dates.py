@@ -109,6 +109,12 @@ def _after(readings: Iterable[Reading], *steps: int) -> tuple[date, ...]:
     return tuple(date.fromordinal(day) for day in days if 1 <= day <= date.max.toordinal())
 
 
+def _months_on(day: date, months: int) -> tuple[int, int]:
+    """The year and the month that many months after `day`."""
+    year, month = divmod(day.year * 12 + day.month - 1 + months, 12)
+    return year, month + 1
+
+
 def _looks_back(text: str, position: int) -> bool:
     """Only the date's own clause tells: "I was ill, so move it to Friday" looks ahead."""
     clause = _NEW_CLAUSE.split(text[max(0, position - _CLAUSE_CHARS) : position])[-1]
@@ -223,8 +229,7 @@ def _days_of_months(text: str, dated: Sequence[Moment], today: date) -> Iterator
     for match in _DAY_OF_MONTH.finditer(text):
         if not any(one.start <= match.start("day") < one.end for one in dated):
             steps = [_STEPS[match["which"]]] if match["which"] in _STEPS else [*range(12), -1]
-            months = (divmod(today.year * 12 + today.month - 1 + step, 12) for step in steps)
-            days = _dates((year, month + 1, int(match["day"][:-2])) for year, month in months)
+            days = _dates((*_months_on(today, step), int(match["day"][:-2])) for step in steps)
             yield Moment(*match.span(), days, ambiguous=len(steps) > 1)
 
 
@@ -235,8 +240,8 @@ def _periods(text: str, today: date) -> Iterator[Moment]:
         first = monday + timedelta(7 * step + 5 * (match["kind"] == "weekend"))
         length = 2 if match["kind"] == "weekend" else 7
         if match["kind"] == "month":
-            year, month = divmod(today.year * 12 + today.month - 1 + step, 12)
-            first, length = date(year, month + 1, 1), monthrange(year, month + 1)[1]
+            year, month = _months_on(today, step)
+            first, length = date(year, month, 1), monthrange(year, month)[1]
         # An end may be the day after, and the present period may start now.
         for readings in ((first, *[today] * (step == 0)), _after([first], length - 1, length)):
             yield Moment(*match.span(), readings, is_period=True)
@@ -269,7 +274,7 @@ def _shifted(moment: Moment, length: Quantity, sign: int) -> tuple[Reading, ...]
     found: list[date] = []
     for one in moment.readings:
         if isinstance(one, date):
-            year, month = divmod(one.year * 12 + one.month - 1 + sign * round(months), 12)
+            year, month = _months_on(one, sign * round(months))
             if 1 <= year <= date.max.year:
-                found.append(date(year, month + 1, min(one.day, monthrange(year, month + 1)[1])))
+                found.append(date(year, month, min(one.day, monthrange(year, month)[1])))
     return tuple(found)
