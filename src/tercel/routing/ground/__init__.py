@@ -2,7 +2,7 @@
 
 from tercel.routing.ground._evidence import Passage, passages, request_start
 from tercel.routing.ground._parameters import Parameter, parameters_of
-from tercel.routing.ground._trace import IsImplied, Source, Trace
+from tercel.routing.ground._trace import IsImplied, Source, Trace, overlaps
 from tercel.routing.ground._tracing import TracedCall, trace_call
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Source",
     "Trace",
     "TracedCall",
+    "overlaps",
     "parameters_of",
     "passages",
     "request_start",

@@ -11,6 +11,7 @@ from itertools import islice
 
 from tercel.routing.english import WORD, fold, split_name, stem, stems
 from tercel.routing.ground._evidence import Passage, Span, is_code, words_of
+from tercel.routing.ground._find_path import find_path
 from tercel.routing.ground._parameters import Parameter
 from tercel.routing.ground._trace import Search, Trace
 
@@ -25,7 +26,6 @@ _TOKEN = re.compile(r"[^\s,.;:!?()\"“”«»¿¡]+")
 _AFFIXED = re.compile(r"(?:[dl]['’])?(.+?)(?:['’][a-z]{1,3})?", re.DOTALL)
 # Other scripts join words to their neighbours, and so have no boundaries to respect.
 _LATIN = r"[0-9A-Za-zÀ-ÖØ-öø-ɏḀ-ỿ\u0300-\u036f]"
-_PATH = re.compile(r"(?P<folder>.+)[/\\](?P<name>[^/\\]+)")
 _SCHEME = re.compile(r"^https?://")
 _DICTATED = str.maketrans({"@": " at ", ".": " dot ", "_": " underscore ", "-": " dash "})
 _CONTAINER = re.compile(r"\b(?:parent|contain(?:s|ing)|hold(?:s|ing))\b", re.IGNORECASE)
@@ -41,6 +41,8 @@ def find_text(value: str, parameter: Parameter, search: Search) -> Trace | None:
         return None
     if parameter.is_email and "@" not in value:
         return None
+    if trace := find_path(value, search):
+        return trace
     for find in (_copied, _respelled, _miscopied):
         for passage in search.passages:
             if trace := find(value, parameter, passage, search):
@@ -52,25 +54,7 @@ def find_text(value: str, parameter: Parameter, search: Search) -> Trace | None:
         for passage in search.passages:
             if trace := find_words(value, passage, search, share):
                 return trace
-    return _in_known_folder(value, search)
-
-
-def _in_known_folder(value: str, search: Search) -> Trace | None:
-    """A name that the request gives, in a folder that the conversation has been about."""
-    path = _PATH.fullmatch(value)
-    if not path or not (places := _occurrences(path["name"], search.request)):
-        return None
-    request = search.request
-    wholes = {*request.codes, *request.quotes}
-    named = (request.text[slice(*span)].rstrip("/\\") for span in wholes)
-    if any(re.search(r"[/\\]", other) and other != path["folder"] for other in named):
-        return None  # The request has a folder of its own.
-    spellings = (path["folder"], json.dumps(path["folder"], ensure_ascii=False)[1:-1])
-    folder = "|".join(map(re.escape, spellings))
-    whole = re.compile(rf"(?<![\w/\\.~-])(?:{folder})[/\\]?(?![\w/\\-]|\.\w)")
-    place = next((span for span in places if span in wholes), None)
-    is_known = any(whole.search(passage.text) for passage in search.passages)
-    return Trace.at(value, request, place) if place and is_known else None
+    return None
 
 
 def find_words(value: str, passage: Passage, search: Search, share: float = 1.0) -> Trace | None:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeGuard
 
-from tercel.routing.english import Quantity
+from tercel.routing.english import Quantity, stems
 from tercel.routing.ground._evidence import Origin, Passage, Span
 from tercel.routing.ground._parameters import Parameter
+from tercel.tools import Tool
 
 Source = Origin | Literal["default", "derived", "nowhere"]
 IsImplied = Callable[[Parameter, Any, float | None], bool]
@@ -47,7 +48,6 @@ class Search:
 
     Attributes:
         passages: the request first.
-        own_words: stems of the tool's name, which say what to do and not with what.
         parameters: all of the tool's.
         taken: parts of the request that this call's other values came from.
         spent: parts of the request that earlier calls' values came from.
@@ -56,7 +56,7 @@ class Search:
     """
 
     passages: Sequence[Passage]
-    own_words: frozenset[str]
+    tool: Tool
     parameters: Sequence[Parameter]
     spent: Sequence[Span]
     written: Mapping[str, Any]
@@ -67,6 +67,11 @@ class Search:
     @property
     def request(self) -> Passage:
         return self.passages[0]
+
+    @property
+    def own_words(self) -> frozenset[str]:
+        """Those of the tool's name, which say what to do and not with what."""
+        return stems(self.tool.name)
 
     @cached_property
     def present(self) -> list[Passage]:

@@ -16,6 +16,7 @@ from tercel.routing.ground._find_moment import (
     with_times_in_order,
 )
 from tercel.routing.ground._find_number import find_number
+from tercel.routing.ground._find_path import at_any_depth
 from tercel.routing.ground._find_text import find_text, find_words
 from tercel.routing.ground._parameters import Parameter, parameters_of
 from tercel.routing.ground._trace import IsImplied, Search, Source, Trace
@@ -75,7 +76,7 @@ def trace_call(
     is_implied: IsImplied,
 ) -> TracedCall:
     """Ground one call. `odds` are the model's own for each value, where they are known."""
-    search = Search(passages, stems(tool.name), parameters_of(tool), spent, arguments, is_implied)
+    search = Search(passages, tool, parameters_of(tool), spent, arguments, is_implied)
     known = {parameter.name: parameter for parameter in search.parameters}
     extra = [Parameter(name, {}, True, tool.parameters) for name in arguments if name not in known]
     traces: dict[str, Trace] = {}
@@ -111,6 +112,8 @@ def _trace(value: Any, parameter: Parameter, odds: float | None, search: Search)
         return _trace_parts(value, parameter, odds, search)
     if (trace := _find(value, parameter, search)) is None:
         trace = Trace(value, _unfound_source(value, parameter, odds, search))
+    if parameter.is_program and trace.source != "nowhere" and isinstance(trace.value, str):
+        trace = replace(trace, value=at_any_depth(trace.value, search))
     search.taken += trace.spans
     return trace
 
@@ -148,6 +151,9 @@ def _trace_parts(
     traces = {key: _trace(value[key], part, each, search) for key, part in parts.items()}
     kept = traces
     if isinstance(value, dict):
+        # One thing is replaced with nothing, as in {"old": "a line", "new": ""}.
+        is_edit = any(trace.is_found for trace in traces.values())
+        traces |= {key: Trace("", "default") for key in value if is_edit and value[key] == ""}
         kept = {key: t for key, t in traces.items() if parts[key].required or _keeps(t, False)}
     elif _is_collection(parameter):
         kept = _given_items(traces) or traces
