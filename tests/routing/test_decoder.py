@@ -134,7 +134,7 @@ def test_a_bias_overrules_the_model_and_giving_up_ends_the_reply():
     wishes = {"[set_timer(minutes=1)]": 3, PARIS: 1}
 
     assert run(Wishful(wishes), bias=lambda text: 5.0 * ("get" in text)).text == PARIS
-    assert run(Wishful(wishes), give_up=lambda steps: True).text == "["
+    assert run(Wishful(wishes), give_up=lambda *_: True).text == "["
 
 
 def test_a_backend_need_not_be_hashable_and_is_not_kept_alive():

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tercel.backends import Backend
 from tercel.routing._syntax import Form
@@ -20,6 +21,7 @@ from tercel.tools import Tool
 
 # Below this probability of opening a call, the model is not made to write one.
 _MIN_WILL = 0.02
+_MIN_WILL_FOR_A_LIST = 0.25
 # In log-odds for each unit of similarity. Past `_ALIKE`, a request is one of the tool's examples.
 _SIMILARITY_WEIGHT = 3.0
 _EXAMPLE_WEIGHT = 15.0
@@ -56,12 +58,14 @@ def write_calls_for(
         source=source,
         bias=_Bias(form, similarity, source, max((n for n in counts if n <= max_calls), default=0)),
         guess=Guesser(constraint.grammar, form, by_name, passages, prior) if passages else None,
-        give_up=_is_unwilling if optional else None,
+        give_up=partial(_is_unwilling, form) if optional else None,
     )
 
 
-def _is_unwilling(steps: Sequence[Step]) -> bool:
-    return will_of(steps) < _MIN_WILL
+def _is_unwilling(form: Form, steps: Sequence[Step], text: str) -> bool:
+    """Made to write a call that it has no use for, a model may go through all the tools."""
+    is_list = len(read_progress(text, form)[0]) > 2
+    return will_of(steps) < (_MIN_WILL_FOR_A_LIST if is_list else _MIN_WILL)
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ def decode(
     source: str,
     bias: Bias | None = None,
     guess: Guess | None = None,
-    give_up: Callable[[Sequence[Step]], bool] | None = None,
+    give_up: Callable[[Sequence[Step], str], bool] | None = None,
 ) -> Decoded:
     """Continue `request.prompt` with a reply that `grammar` allows.
 
@@ -175,7 +175,7 @@ def decode(
                 break
             steps.append(step)
             matcher.advance(step.text)
-            if give_up and give_up(steps):
+            if give_up and give_up(steps, matcher.text):
                 break
     usage = replace(stream.first or Usage(), completion_tokens=stream.tokens)
     return Decoded(matcher.text, matcher.finished, usage, tuple(steps), stream.hidden)

@@ -37,7 +37,7 @@ class CallOdds:
     """The model's own probabilities for one call, where its backend reports them.
 
     Attributes:
-        will: that it makes a call at all.
+        will: that it makes a call at all, or one more.
         name: of this tool, given that it does.
         values: of each value, by parameter.
         keys: that each parameter is given at all.
@@ -98,7 +98,10 @@ class Draft:
             key: share(end, start + 1)
             for (key, (start, _)), end in zip(call.spans.items(), ends, strict=False)
         }
-        return CallOdds(will_of(steps), name, values, keys)
+        # The comma before a call tells as much as the first bracket does.
+        comma = (calls[index - 1].end or 0) if index else None
+        will = will_of(steps) * (1.0 if comma is None else share(comma, comma + 1))
+        return CallOdds(will, name, values, keys)
 
     def read(self, names: Collection[str], max_depth: int) -> Reply:
         if self.declined:
@@ -168,7 +171,7 @@ def constrained_pass(
     source: str,
     bias: Bias | None = None,
     guess: Guess | None = None,
-    give_up: Callable[[Sequence[Step]], bool] | None = None,
+    give_up: Callable[[Sequence[Step], str], bool] | None = None,
 ) -> Generator[Event, None, Draft]:
     """Have the model write something that `constraint` allows, as far as the backend can tell."""
     can = backend.capabilities
@@ -190,7 +193,7 @@ def constrained_pass(
         give_up=give_up,
     )
     yield ModelReplied(decoded.text, decoded.usage)
-    declined = bool(give_up and give_up(decoded.steps))
+    declined = bool(give_up and give_up(decoded.steps, decoded.text))
     cut, form = not decoded.finished, form_for(backend)
     return Draft(
         decoded.text, cut, steps=decoded.steps, declined=declined, form=form, hidden=decoded.hidden
