@@ -180,6 +180,11 @@ def fit_probe(rows: Sequence[Row]) -> Any:
     return np.r_[y.mean() - weights @ mean, weights]
 
 
+def write_probe(name: str, weights: Iterable[float]) -> None:
+    text = textwrap.fill(" ".join(f"{one:.4g}" for one in weights), 100, break_on_hyphens=False)
+    WEIGHTS.with_name(f"probe.{name}.txt").write_text(f"{text}\n", encoding="utf-8")
+
+
 def probed(rows: Sequence[Row]) -> list[Row]:
     """Each row with the score of a probe that has seen nothing of its set of tools."""
     probes = {
@@ -212,8 +217,9 @@ def tuning_sets(options: Any) -> Iterable[list[Case]]:
         yield sample(datasets.restraint("tune", (name,)), size, seed=seed)
     for cases, tools, count in options.cases:
         yield sample(load_cases(cases, tools), int(count), seed=seed)
-    for category in (*datasets.CALL_CATEGORIES, "irrelevance") if options.data else ():
-        yield load_bfcl(options.data, category, split="tune", size=size // 9, seed=seed)
+    categories = (*datasets.CALL_CATEGORIES, "live_simple", "irrelevance")
+    for category in categories if options.data else ():
+        yield load_bfcl(options.data, category, split="tune", size=size // 2, seed=seed)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -234,10 +240,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         family = router.backend.profile.name
         if checked := [row for row in rows if row.model == "wanted" and row.hidden is not None]:
             rows += probed(checked)
-            text = textwrap.fill(
-                " ".join(f"{one:.4g}" for one in fit_probe(checked)), 100, break_on_hyphens=False
-            )
-            WEIGHTS.with_name(f"probe.{family}.txt").write_text(f"{text}\n", encoding="utf-8")
+            write_probe(family, fit_probe(checked))
         weights = json.loads(WEIGHTS.read_text(encoding="utf-8"))
         weights[family] = fit(rows)
         if options.in_words:

@@ -24,22 +24,26 @@ QUESTIONS = {
     "again": "more than once?",
     "agreed": "say yes to that?",
     "implied": "in any words",
-    "conditional": "another condition?",
+    "conditional": "an if-clause?",
     "change": "change or do something",
     "unfinished": "still not done?",
     "reads": "only look something up?",
     "english": "in English?",
     "several": "in the plural?",
     "singled_out": "the only result",
-    "calls": "Which call",
-    "holds": "Going by the results:",
+    "answered": "the very thing",
     "latest": "last message ask",
     "negative": "be negative?",
     "role": "the name of a",
     "wanted": "Question: ",
     "missing": "Ask the user",
     "translate": "Say in the user's language",
-    "condition": "Write the user's condition",
+}
+ASIDES = {
+    "branches": "Copy the request's condition",
+    "thing": "Copy the words of the request",
+    "key_word": "Copy the one word",
+    "facts": "going by the facts",
 }
 USUALLY_NO = ("implied", "again", "conditional", "change", "several", "singled_out")
 
@@ -47,17 +51,18 @@ USUALLY_NO = ("implied", "again", "conditional", "change", "several", "singled_o
 def question_in(prompt):
     """Which of the router's questions ends `prompt`, if one does."""
     last = prompt.rpartition("User: ")[2].partition("\n\n")[2]
-    found = next((name for name, words in QUESTIONS.items() if words in last), None)
-    return None if found == "calls" else found
+    asides = (name for name, words in ASIDES.items() if words in prompt)
+    return next(asides, None) or next((n for n, words in QUESTIONS.items() if words in last), None)
 
 
 class Fixed(ScriptedBackend):
     """Gives `replies` in order, and then prose.
 
-    It says no to the checks in `no`, and to those in `USUALLY_NO` that are not in `yes`.
+    It says no to the checks in `no`, and to those in `USUALLY_NO` that are not in `yes`. It says
+    `asks` when it has to word a question, and has `asides` for its answers to those, by name.
     """
 
-    def __init__(self, *replies, no=(), yes=(), asks=""):
+    def __init__(self, *replies, no=(), yes=(), asks="", **asides):
         left, self.checks, no = list(replies), [], {*no, *USUALLY_NO} - {*yes}
 
         def reply(prompt):
@@ -66,8 +71,10 @@ class Fixed(ScriptedBackend):
             self.checks.append(question)
             if question == "unfinished" and question not in yes:  # While a call is to come.
                 return "Yes." if left and left[0].startswith("[") and left[0] != "[]" else "No."
-            is_open = question in ("missing", "translate", "condition")
-            return asks if is_open else "No." if question in no else "Yes."
+            if question in ("missing", "translate"):
+                return asks
+            said = asides.get(question, "No." if question in no else "Yes.")
+            return said(prompt.rpartition("Question: ")[0]) if callable(said) else said
 
         super().__init__(reply)
 
@@ -78,6 +85,12 @@ class Fixed(ScriptedBackend):
     @property
     def capabilities(self):
         return Capabilities(raw=True)
+
+
+class Planning(Fixed):
+    """A `Fixed` that takes a grammar, so that the router plans its jobs for it."""
+
+    capabilities = Capabilities(raw=True, grammar=True)
 
 
 class Wishful(Backend):

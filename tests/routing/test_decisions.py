@@ -19,6 +19,7 @@ from tests.routing.doubles import (
     calls,
     cancel_order,
     get_weather,
+    question_in,
 )
 
 TIMER, TEN = "Set a timer for ten minutes", "[set_timer(minutes=10)]"
@@ -102,6 +103,13 @@ class TestChecks:
 
         assert (decide(TIMER, model).kind, model.checks) == ("answer", [])
 
+    def test_one_that_is_reluctant_is_not_left_to_list_every_tool(self):
+        listing = f'[{TEN[1:-1]}, {OSLO[1:-1]}, lock_door(door="back"), {A12[1:-1]}]'
+        model = Wishful({"Sorry, no.": 9, listing: 1})
+
+        assert decide(TIMER, model).kind == "answer"
+        assert not any("cancel_order" in start for start in model.starts)
+
     def test_a_refused_request_still_gets_an_answer(self):
         result = agent(Fixed("[]")).run("Hello!")
 
@@ -173,6 +181,14 @@ class TestStakes:
         stakes = [{"side_effects": False}, {}, {"destructive": True}]
 
         assert [self.kind(probability, **options) for options in stakes] == kinds
+
+    @pytest.mark.parametrize(("probed", "kind"), [(0.9, "calls"), (0.5, "clarify")])
+    def test_a_yes_that_the_probe_doubts_destroys_nothing(self, monkeypatch, probed, kind):
+        weights = _confidence._weights()["wishful"]
+        weights["probed"] = weights["wanted"]
+        monkeypatch.setattr("tercel.routing.decide._weighing.probe", lambda *_: probed)
+
+        assert self.kind(0.97, destructive=True) == kind
 
     def test_an_unmarked_tool_that_surely_only_reads_has_the_lowest_bar(self):
         assert decide("Oslo", Wishful(OSLO, wanted=0, reads=4), [get_weather]).kind == "calls"
@@ -430,6 +446,8 @@ class TestPrompt:
             def generate(self, request):
                 self.wishes = {A12: 1} if "Result: A-12" in request.prompt else wishes
                 self.leans["reads"] = 4 if "function find_order" in request.prompt else -4
+                if question_in(request.prompt) == "thing":
+                    return ScriptedBackend(["my lamp order"]).generate(request)
                 return super().generate(request)
 
         tools = [Tool.from_function(find_order, **options), cancel_order]

@@ -5,14 +5,13 @@ import json
 import pytest
 
 from tercel import Agent, Limits, Message, Router, TextDelta, Tool, guards, tool
-from tercel.backends import Capabilities
 from tercel.routing import excerpt
-from tercel.testing import ScriptedBackend
-from tests.routing.doubles import PROSE, Fixed, Wishful, Words, calls
+from tests.routing.doubles import PROSE, Fixed, Planning, Wishful, Words, calls
 
 FIND, GET = '[find_orders(product="lamp")]', 'get_order(order_id="A-12")'
 CANCEL = 'cancel_order(order_id="A-12")'
 IF_UNPAID = "Cancel order A-12 if it is unpaid"
+BRANCHES = "Condition: A-12 is unpaid\nTrue: cancel order A-12\nFalse: nothing"
 
 
 @pytest.fixture
@@ -64,22 +63,34 @@ def streamed(assistant, request):
 
 
 class TestConditions:
-    @pytest.mark.parametrize(("no", "cancelled"), [((), ("A-12",)), (["holds"], ())])
+    @pytest.mark.parametrize(("no", "cancelled"), [((), ("A-12",)), (["facts"], ())])
     def test_a_side_effect_waits_for_the_read_and_for_what_that_shows(self, shop, no, cancelled):
-        class Reasoning(Fixed):
-            capabilities = Capabilities(raw=True, grammar=True)
-
-            def generate(self, request):
-                is_ruled_out = "is no?" in request.prompt
-                return (ScriptedBackend(["No."]) if is_ruled_out else super()).generate(request)
-
         replies = f"[{GET}, {CANCEL}]", f"[{CANCEL}]"
-        model = Reasoning(*replies, yes=["conditional", "change"], no=no, asks="Is it unpaid?")
+        model = Planning(*replies, yes=["conditional", "change"], no=no, branches=BRANCHES)
 
         result = streamed(agent(model, shop), IF_UNPAID)
 
         assert (shop.cancelled, result.calls[0].name) == (cancelled, "get_order")
         assert result.text.endswith("I have not changed anything.") != bool(cancelled)
+
+    def test_the_other_branch_is_taken_when_the_results_say_no(self, shop):
+        other, branches = 'cancel_order(order_id="C-3")', BRANCHES.replace("nothing", "cancel C-3")
+        replies = f"[{GET}, {CANCEL}]", f"[{other}]"
+        model = Planning(*replies, yes=["conditional", "change"], no=["facts"], branches=branches)
+
+        agent(model, shop).run(f"{IF_UNPAID}, or else C-3")
+
+        assert shop.cancelled == ("C-3",)
+        assert any("User: cancel C-3" in prompt for prompt in model.prompts)
+
+    def test_where_the_results_leave_the_condition_in_doubt_the_user_is_asked(self, shop):
+        replies, yes = (f"[{GET}, {CANCEL}]", f"[{CANCEL}]"), ["conditional", "change"]
+        model = Planning(*replies, yes=yes, branches=BRANCHES, facts="Perhaps.")
+
+        result = agent(model, shop).run(IF_UNPAID)
+
+        assert (result.status, shop.cancelled) == ("clarify", ())
+        assert result.text.startswith("Get order (order id: “A-12”): paid")
 
     def test_with_one_step_it_is_not_made_and_that_is_said(self, shop):
         model = Fixed(f"[{GET}, {CANCEL}]", yes=["conditional"])
@@ -107,7 +118,7 @@ class TestConditions:
         result = agent(model, shop).run("Show order C-3, and cancel order A-12")
 
         assert [len(message.calls) for message in result.messages if message.calls] == [2]
-        assert "condition" not in model.checks
+        assert "branches" not in model.checks
 
 
 class TestLookups:
@@ -134,6 +145,37 @@ class TestLookups:
 
         assert calls(decision) == [("list_orders", {})]
 
+    def test_the_words_for_a_thing_become_a_request_of_their_own(self, shop):
+        model = Planning("[cancel_order(order_id=None)]", FIND, thing="the lamp order")
+
+        router = Router(model, encoder=Words())
+        decision = router.decide("I am moving, so cancel the lamp order", shop, chain=True)
+
+        assert calls(decision) == [("find_orders", {"product": "lamp"})]
+        assert "User: Find the lamp order" in model.prompts[-1]
+
+    def test_a_search_for_several_words_is_tried_again_with_one(self, shop):
+        shop.found = ()
+        model = Planning('[find_orders(product="brass lamp")]', "[]", key_word="lamp")
+
+        result = agent(model, shop).run("Find the brass lamp")
+
+        assert [one.arguments["product"] for one in result.calls] == ["brass lamp", "lamp"]
+
+    def test_a_description_of_what_was_not_found_is_not_passed_on(self, shop):
+        shop.found, dropped = (), []
+
+        def drop_order(order: str) -> None:
+            """Drop an order."""
+            dropped.append(order)
+
+        replies = FIND, '[drop_order(order="my lamp")]'
+        model = Planning(*replies, yes=["change"], no=["reads"])
+
+        result = agent(model, [shop[0], drop_order]).run("Drop my lamp")
+
+        assert (dropped, "Nothing was found." in result.text) == ([], True)
+
     def test_one_that_finds_nothing_ends_the_job(self, shop):
         shop.found = ()
 
@@ -153,18 +195,15 @@ class TestLookups:
 
     @pytest.mark.parametrize("later", ["[]", '[cancel_order(order_id="A-13")]'])
     def test_each_item_of_a_loop_is_checked_by_itself(self, shop, later):
-        class Choosy(Fixed):
-            def generate(self, request):
-                if "Item: " not in request.prompt:
-                    return super().generate(request)
-                return ScriptedBackend(["No." if '"A-13"' in request.prompt else "Yes."]).generate(
-                    request
-                )
+        def facts(asked):
+            return "No." if "“A-13”" in asked else "Yes."
 
         shop.found = ({"id": "A-12", "after": "A-130"}, {"id": "A-13", "after": "A-120"})
         both = f'[{CANCEL}, cancel_order(order_id="A-13")]'
 
-        agent(Choosy(FIND, both, later, yes=["several"]), shop).run("Cancel the unpaid lamps")
+        model = Fixed(FIND, both, later, yes=["several"], facts=facts)
+
+        agent(model, shop).run("Cancel the unpaid lamps")
 
         assert shop.cancelled == ("A-12",)
 
@@ -182,8 +221,17 @@ class TestLookups:
 
         result = agent(Fixed(*tries, yes=["implied"]), shop).run("Cancel order B-99")
 
-        assert (result.status, shop.cancelled) == ("clarify", ())
+        assert (result.status, shop.cancelled) == ("final", ())
         assert "it has shipped" in result.text
+
+    def test_after_an_error_a_tool_that_destroys_needs_a_yes(self, shop):
+        purge = Tool("purge", "Purge an order.", function=shop.clear, destructive=True)
+
+        result = agent(Fixed('[cancel_order(order_id="B-99")]', "[purge()]"), [*shop, purge]).run(
+            "Cancel order B-99"
+        )
+
+        assert (result.status, len(shop)) == ("clarify", 3)
 
 
 class TestReplies:

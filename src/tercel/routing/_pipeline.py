@@ -113,7 +113,7 @@ class _Attempt:
         asked = max(index for index, one in enumerate(job.conversation) if one.role == "user") + 1
         whole, request = (self._calling(self.reading.tools, end) for end in (None, asked))
         self.asker = Asker(backend, whole, request, settings.answers)
-        self.record = Record(job, self.asker)
+        self.record = Record(job, self.asker, settings.encoder)
         speaker.record = self.record if self.is_judged else None
         family = family_for(backend.profile.name, can.odds)
         self.judge = Judge(settings, job, self.reading, self.record, family)

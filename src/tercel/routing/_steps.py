@@ -1,31 +1,41 @@
 """Choosing the next step of a job, by working back from the change that the user wants.
 
-Asked to plan, a small model loses its way. It does know which change is wanted, and can say which
-of its values nobody gave. So that call is written first, and whatever it lacks is looked up, one
-narrow question at a time. A simple request shows no such need, and its first draft stands.
+Asked to plan, a small model loses its way. It does know which change is wanted, which of its values
+nobody gave, and which words stand for each. So that call is written first, and whatever it lacks
+becomes a small request of its own: "find the late ferry". A request with a condition is split
+into that and its branches, and the results choose one. A simple request's first draft stands.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tercel.errors import CallError
 from tercel.messages import ToolCall
 from tercel.routing._syntax import write_calls
 from tercel.routing.decide import CLEAR_NO, Judge, in_words
 from tercel.routing.decode import Draft, Event
-from tercel.routing.ground import TracedCall, parameters_of
+from tercel.routing.english import stems
+from tercel.routing.ground import TracedCall, overlaps, parameters_of
 from tercel.routing.prompt import Prompt
-from tercel.tools import Tool
+from tercel.tools import Tool, is_same_call
 
 Writing = Generator[Event, None, Draft]
 
 _SURE_OF_TOOL = 0.9
 _WORTH_PLANNING = 0.2
-_ALL_DONE = -1.0  # In log-odds.
+# These four are log-odds.
+_ANSWERED = 2.0
+_ALL_DONE = -1.0
+_HOLDS = -1.0
+_SURELY_NOT = -1.9
 _MAX_LOOKUPS = 2
+_MIN_CONDITION_CHARS = 8
+_BRANCHES = re.compile(r"Condition: (.+)\nTrue: (.+)\nFalse: (.+)")
+_NO_CALL = Draft("", declined=True)
 
 
 @dataclass
@@ -37,32 +47,76 @@ class Planner:
     first: Callable[[Prompt], Writing]
 
     def next_step(self, prompt: Prompt) -> Writing:
-        judge, record, asker = self.judge, self.judge.record, self.judge.record.asker
+        judge, record = self.judge, self.judge.record
         judge.is_lookup = False  # A repair comes here again.
-        if record.made and not record.effects and record.asks_for_change:
-            if judge.ask("conditional") > 0 and (question := asker.line("condition")):
-                answer = "yes" if judge.ask("holds", question) > 0 else "no"
-                judge.case = f'the answer to "{question}" is {answer}'
-                prompt = asker.prompt.asking("in_that_case", judge.case)
+        if again := self._by_key_word():
+            return self._looking_up([again])
+        is_due = record.made and not record.effects and record.asks_for_change
+        if is_due and record.has_condition and (branches := self._branches()):
+            return (yield from self._branch(*branches))
+        if is_due:
             draft = yield from self._change(prompt)
             answers = (judge.is_wanted(call.tool).log_odds for call in self._traced(draft))
-            if judge.case or not judge.is_led or any(answer > 0 for answer in answers):
+            if not judge.is_led or any(answer > 0 for answer in answers):
                 return (yield from self._lookups(draft)) or draft
             judge.is_led = False  # No change is wanted after all, though another read may be.
-        if (
-            record.effects
-            and not record.made[-1].has_failed
-            and judge.ask("unfinished") < _ALL_DONE
-        ):
-            return Draft("", declined=True)
+        is_going_well = record.effects and not record.made[-1].has_failed
+        if is_going_well and (record.has_condition or judge.ask("unfinished") < _ALL_DONE):
+            return _NO_CALL
         draft = goal = yield from self.first(prompt)
         odds, calls = draft.odds_of(0), self._traced(draft)
         if (odds.will or 1.0) < _WORTH_PLANNING:
             return draft
-        is_unsure = calls and (odds.name or 1.0) < _SURE_OF_TOOL and not record.made
-        if is_unsure and not _changes(calls) and record.asks_for_change:
-            goal = yield from self._change(prompt)
+        if calls and not self._changes(calls):
+            if record.made:
+                return (yield from self._read_on(draft, prompt))
+            if (odds.name or 1.0) < _SURE_OF_TOOL and record.asks_for_change:
+                goal = yield from self._change(prompt)
         return (yield from self._lookups(goal, calls * (goal is not draft))) or draft
+
+    def _branches(self) -> tuple[str, ...]:
+        """The request's condition, and what to do if it is true and if it is false."""
+        request = " ".join(self.judge.reading.passages[0].text.split())
+        found = _BRANCHES.match(self.judge.record.asker.aside("branches", request))
+        return found.groups() if found else ()
+
+    def _branch(self, condition: str, yes: str, no: str) -> Writing:
+        judge, asker = self.judge, self.judge.record.asker
+        answer = asker.follows(judge.record.facts, f"Is it true that {condition}?")
+        if "nothing" in (branch := yes if answer > _HOLDS else no).split()[:2]:
+            return _NO_CALL
+        judge.is_unsettled = _SURELY_NOT < answer <= 0
+        judge.branch = replace(asker, request=asker.request.saying(branch, instead=True))
+        draft = yield from self._change(prompt := asker.prompt.saying(branch).calls)
+        for call in self._traced(draft)[:1]:
+            if judge.is_wanted(call.tool, judge.branch).log_odds < CLEAR_NO:
+                draft = yield from self._change(prompt, but=call.tool.name)
+        return (yield from self._lookups(draft)) or draft
+
+    def _by_key_word(self) -> ToolCall | None:
+        """A search for several words that found nothing, again for the one that matters."""
+        record = self.judge.record
+        for made in record.made * record.has_found_nothing:
+            is_once = sum(one.call.name == made.call.name for one in record.made) == 1
+            values = made.call.arguments.items() if is_once and not made.items else ()
+            for name, value in values if made not in record.effects else ():
+                words = value.split() if isinstance(value, str) else []
+                if len(words) > 1 and (word := record.asker.aside("key_word", value)) in words:
+                    return ToolCall(made.call.name, {**made.call.arguments, name: word})
+        return None
+
+    def _read_on(self, draft: Draft, prompt: Prompt) -> Writing:
+        """A model that wants to know more tends to repeat its last read."""
+        made = [one.call for one in self.judge.record.made]
+        self.judge.is_led = True
+        written = map(_plain, self._traced(draft))
+        if not all(any(is_same_call(one, old) for old in made) for one in written):
+            return (yield from self._lookups(draft)) or draft
+        if (reads := self._reads()) and self.judge.ask("answered") < _ANSWERED:
+            draft = yield from self.write(reads, prompt, must=True)
+            if all(_is_grounded(one) and "result" in one.sources for one in self._traced(draft)):
+                return draft
+        return _NO_CALL
 
     def _traced(self, draft: Draft) -> list[TracedCall]:
         judge = self.judge
@@ -70,67 +124,102 @@ class Planner:
             draft.read(judge.job.registry.names, judge.settings.limits.max_depth).calls
         )
 
-    def _may_be_early(self, draft: Draft, calls: Sequence[TracedCall]) -> bool:
-        """Whether a change waits on a condition. One that is sure and harmless is not checked."""
-        odds, tools = draft.odds_of(0), {call.tool for call in calls}
-        is_sure = min(odds.name or 0.0, odds.will or 0.0) > _SURE_OF_TOOL and not self.judge.is_led
-        is_plain = is_sure and len(tools) == 1 and not calls[0].tool.destructive
-        return not is_plain and self.judge.ask("conditional") > 0
+    def _changes(self, calls: Sequence[TracedCall]) -> list[TracedCall]:
+        return [call for call in calls if self.judge.record.changes_things(call.tool)]
 
-    def _change(self, prompt: Prompt) -> Writing:
-        tools, used = self.judge.reading.tools, {one.call.name for one in self.judge.record.made}
-        changes = tuple(tool for tool in tools if tool.side_effects and tool.name not in used)
+    def _may_be_early(self, calls: Sequence[TracedCall]) -> bool:
+        """Whether a change waits on a condition. A request that says little else has none."""
+        said = stems(" ".join(f"{one.tool.name} {one.tool.description}" for one in calls))
+        spans = [span for one in calls for span in one.spans]
+        rest = (word for word in self.judge.reading.passages[0].words if word.stem not in said)
+        size = sum(w.end - w.start for w in rest if not overlaps((w.start, w.end), spans))
+        return size >= _MIN_CONDITION_CHARS and self.judge.record.has_condition
+
+    def _change(self, prompt: Prompt, but: str = "") -> Writing:
+        tools, record = self.judge.reading.tools, self.judge.record
+        used = {but, *(one.call.name for one in record.made)}
+        changes = tuple(one for one in tools if one.name not in used and record.changes_things(one))
         self.judge.is_led = bool(changes)
         return self.write(changes or tools, prompt, must=bool(changes))
+
+    def _reads(self, but: str = "") -> tuple[Tool, ...]:
+        """Those that have not been tried."""
+        record = self.judge.record
+        tried = {but, *(one.call.name for one in record.made)}
+        others = (one for one in self.judge.reading.tools if one.name not in tried)
+        return tuple(one for one in others if not record.changes_things(one))
 
     def _lookups(
         self, draft: Draft, own: Sequence[TracedCall] = ()
     ) -> Generator[Event, None, Draft | None]:
         """What has to be looked up before `draft`, if anything. `own` is the model's first try."""
-        judge, asker, calls = self.judge, self.judge.record.asker, [*own, *self._traced(draft)]
-        tried = {one.call.name for one in judge.record.made}
-        if judge.record.has_found_nothing:
+        judge, record, calls = self.judge, self.judge.record, [*own, *self._traced(draft)]
+        tools, changes = judge.reading.tools, self._changes(calls)
+        is_early = not record.made and changes and self._may_be_early(calls)
+        goals = [*(one for one in calls if _unknown(one, tools)), *(changes if is_early else ())]
+        if not goals:
             return None
-        if goal := next((one for one in calls if one.missing or one.names_for_ids), None):
-            names = [*(one.name for one in goal.missing), *goal.names_for_ids][:_MAX_LOOKUPS]
-            needs = [f"the {in_words(name)}" for name in names]
-        elif _changes(calls) and not tried and self._may_be_early(draft, calls):
-            goal, needs = _changes(calls)[-1], ["whether the user's condition holds"]
-            names = []
-        else:
+        if record.has_found_nothing and not judge.branch:
+            return _NO_CALL if len(goals) == len(calls) else None
+        goal, names = goals[0], _unknown(goals[0], tools)[:_MAX_LOOKUPS]
+        reads = self._reads(but=goal.tool.name)
+        is_under_way = record.made or (is_early and judge.ask("change") > 0)
+        if not reads or not (is_under_way or judge.is_wanted(goal.tool).log_odds > CLEAR_NO):
             return None
-        others = [one for one in judge.reading.tools if one.name not in {goal.tool.name, *tried}]
-        reads = tuple(one for one in others if not one.side_effects)
-        unmarked = tuple(one for one in others if one.side_effects and not one.destructive)
-        is_about = not names or judge.ask("conditional") > 0
-        found = _about_the_same(goal, reads or unmarked) if is_about else []
-        drafted = (one for one in calls if one.tool in (reads or unmarked) and _is_grounded(one))
+        # A file is read before its text is changed, but an order does not tell an agent's id.
+        is_about = is_early or "id" not in stems(" ".join(names))
+        found = _about_the_same(goal, names, reads) if is_about else []
+        if is_early and not found and (branches := self._branches()):
+            found = yield from self._finding(f"Check whether {branches[0]}", reads)
+        for name in [] if found else names:
+            if words := record.words_for(name) or goal.arguments.get(name):
+                thing = "" if stems(name) - {"id"} <= stems(words) else f" ({in_words(name)})"
+                found += yield from self._finding(f"Find {words}{thing}", reads)
+        drafted = (one for one in calls if one.tool in reads and _is_grounded(one))
         found = found or list(map(_broad, drafted)) or _listing(reads, judge.reading.similarity)
-        if tried:
-            needs = [need for need in needs if judge.ask("among", need) <= 0]
-        for need in needs if len(found) < len(needs) and (names or not found) else ():
-            asking = asker.prompt.asking("lookup", need)
-            for tools in filter(None, (reads, unmarked)):
-                with suppress(CallError):
-                    lookup = yield from self.write(tools, asking, most=1, must=True)
-                    if grounded := list(filter(_is_grounded, self._traced(lookup))):
-                        found += map(_broad, grounded)
-                        break
-        unique = {write_calls([call], "python"): call for call in found}.values()
-        safe = [one for one in unique if not asker.changes_things(judge.job.registry.get(one.name))]
-        if not safe or not (tried or judge.is_wanted(goal.tool).log_odds > CLEAR_NO):
-            return None
-        judge.is_lookup = True
-        return Draft(write_calls(safe, "python"))
+        return self._looking_up(found) if found else None
+
+    def _finding(
+        self, text: str, reads: tuple[Tool, ...]
+    ) -> Generator[Event, None, list[ToolCall]]:
+        """The lookup for a small request of our own. It cannot be one that needs a lookup too."""
+        prompt = self.judge.record.asker.request.saying(text, instead=True).calls
+        for _ in range(min(len(reads), _MAX_LOOKUPS)):
+            with suppress(CallError):
+                calls = self._traced((yield from self.write(reads, prompt, most=1, must=True)))
+                if all(map(_is_grounded, calls)):
+                    return list(map(_broad, calls))
+                reads = tuple(one for one in reads if one.name != calls[0].tool.name)
+        return []
+
+    def _looking_up(self, calls: Sequence[ToolCall]) -> Draft:
+        self.judge.is_lookup = True
+        unique = {write_calls([call], "python"): call for call in calls}
+        return Draft(write_calls(list(unique.values()), "python"))
 
 
-def _changes(calls: Sequence[TracedCall]) -> list[TracedCall]:
-    return [call for call in calls if call.tool.side_effects]
+def _plain(call: TracedCall) -> ToolCall:
+    return ToolCall(call.tool.name, call.arguments)
+
+
+def _unknown(call: TracedCall, tools: Sequence[Tool]) -> list[str]:
+    """Values that are missing, or that only describe a thing which another tool deals in."""
+    things = [stems(tool.name) for tool in tools if tool is not call.tool and not tool.side_effects]
+    described = (
+        one.name
+        for one in parameters_of(call.tool)
+        if one.required and one.kind == "text" and not one.is_composed and call.tool.side_effects
+        if " " in str(call.arguments.get(one.name)) and call.traces[one.name].source == "request"
+        if any(one.label and one.label <= own for own in things)
+    )
+    return list(
+        dict.fromkeys([*(one.name for one in call.missing), *call.names_for_ids, *described])
+    )
 
 
 def _is_grounded(lookup: TracedCall) -> bool:
     """Where the request gives nothing to search by, the model makes something up."""
-    return not lookup.missing and "derived" not in lookup.sources
+    return not (lookup.missing or lookup.names_for_ids) and "derived" not in lookup.sources
 
 
 def _broad(lookup: TracedCall) -> ToolCall:
@@ -145,9 +234,10 @@ def _listing(reads: Sequence[Tool], similarity: Mapping[str, float]) -> list[Too
     return [ToolCall(tool.name) for tool in nearest if not parameters_of(tool)]
 
 
-def _about_the_same(goal: TracedCall, reads: Sequence[Tool]) -> list[ToolCall]:
+def _about_the_same(goal: TracedCall, unknown: list[str], reads: Sequence[Tool]) -> list[ToolCall]:
     """The one read that takes only values of `goal`, as `get_order` does beside `cancel_order`."""
     needed = {tool.name: [p.name for p in parameters_of(tool) if p.required] for tool in reads}
-    fits = [name for name, own in needed.items() if own and {*own} <= goal.arguments.keys()]
+    known = goal.arguments.keys() - unknown
+    fits = [name for name, own in needed.items() if own and {*own} <= known]
     calls = [ToolCall(name, {key: goal.arguments[key] for key in needed[name]}) for name in fits]
     return calls if len(calls) == 1 else []

@@ -19,10 +19,17 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from tercel.models import Encoder
+from tercel.routing.english import split_name
+from tercel.routing.read import encode_once
+from tercel.tools import Tool
+
 Signals = Mapping[str, float]
 
 IN_WORDS = "in_words"
+READS = "reads.all-MiniLM-L6-v2"
 CHECKS = ("described", "mentioned")
+_LOG_ODDS_OF_READING = 10.0
 
 
 def family_for(profile: str, has_odds: bool) -> str:
@@ -44,6 +51,15 @@ def probe(family: str, hidden: Any) -> float | None:
     if hidden is None or len(weights) != len(hidden) + 1:
         return None
     return float(np.dot(weights[1:], hidden) + weights[0])
+
+
+def leans_to_reading(tool: Tool, encoder: Encoder) -> float:
+    """In log-odds, by a probe of its name and description that `benchmarks/effects.py` fits."""
+    if not READS.endswith(f".{encoder.name.rpartition('/')[2]}"):
+        return 0.0
+    texts = [split_name(tool.name).lower(), tool.description.partition(". ")[0]]
+    vector = encode_once(encoder, [text for text in texts if text]).mean(axis=0)
+    return _LOG_ODDS_OF_READING * ((probe(READS, vector) or 0.0) - 0.5)
 
 
 def as_words(signals: Signals) -> dict[str, float]:

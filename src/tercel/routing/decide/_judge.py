@@ -10,13 +10,20 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import product, takewhile
 
 from tercel.messages import ToolCall
 from tercel.routing._checking import check_calls, check_count
 from tercel.routing._decision import Decision, Explanation
 from tercel.routing.decide._confidence import probability
-from tercel.routing.decide._questions import confirmation, in_brief, in_words, question_for
+from tercel.routing.decide._questions import (
+    confirmation,
+    in_brief,
+    in_words,
+    question_for,
+    show,
+    tell,
+)
 from tercel.routing.decide._weighing import (
     CLEAR_YES,
     READ_BAR,
@@ -35,12 +42,15 @@ from tercel.tools import Tool, is_same_call
 
 SIDE_EFFECT_BAR = 0.6
 _DESTRUCTIVE_BAR = 0.85
+_MEANT = 0.7
 DOUBTFUL = 0.7
 _SURE_OF_LOOKUP = 0.75
 _KEEN = 0.8
 _RIVAL_MARGIN = 0.1
 _MAX_RIVALS = 2
-_MAY_HAVE_CONDITION = -1.3  # In log-odds. Waiting for a step does no harm.
+# These two are log-odds.
+_FITS = -0.7
+_SURELY_LATEST = 1.9
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class Ruling:
 class Judge(Weigher):
     is_lookup = False
     """The calls to come are the planner's lookups, which nobody has to have asked for."""
+    is_unsettled = False
+    """The results leave it in doubt whether the request's condition holds."""
 
     def accept(self, written: Sequence[RawCall]) -> Ruling:
         """With no check but their types."""
@@ -151,9 +163,9 @@ class Judge(Weigher):
             return False
         if any(other.call.tool is tool and "request" in other.call.sources for other in step):
             return True
-        if step[-1].call.tool is tool or self.record.asker.changes_things(tool):
+        if step[-1].call.tool is tool or self.record.changes_things(tool):
             return False
-        return self.ask("latest", in_words(tool.name)) <= 0
+        return self.ask("latest", in_words(tool.name)) <= _SURELY_LATEST
 
     def _checked(self, calls: Sequence[RawCall | ToolCall]) -> tuple[ToolCall, ...]:
         raw = [c if isinstance(c, RawCall) else RawCall(c.name, c.arguments) for c in calls]
@@ -165,21 +177,26 @@ class Judge(Weigher):
             return "the calls are too doubtful to make unasked"
         if any(map(self._forces, step)):
             return "it would get round an error"
-        return "nothing shows that the condition holds" if self._is_early(step[0]) else None
+        is_early = self.is_unsettled or self._is_early(step[0])
+        return "nothing shows that the condition holds" if is_early else None
 
     def _clears_bar(self, weighed: Weighed) -> bool:
         tool, bar = weighed.call.tool, self.settings.min_confidence
         if bar is None:
             is_under = weighed.wanted * weighed.right < SIDE_EFFECT_BAR
             # Nobody wants to confirm a look at the weather, and such tools are seldom marked.
-            is_read = not tool.side_effects or (is_under and self.record.asker.surely_reads(tool))
+            is_read = not tool.side_effects or (is_under and self.record.only_reads(tool))
             bar = READ_BAR if is_read else SIDE_EFFECT_BAR
             bar = max(bar, self.advice.bar * (tool.name in self.advice.taught))
         if tool.destructive:
-            # However well the words match, the model itself must say yes.
-            if weighed.signals.get("described", CLEAR_YES) < CLEAR_YES:
+            # However well the words match, the model itself must say yes, and mean it.
+            said, meant = (
+                weighed.signals.get("described", CLEAR_YES),
+                weighed.signals.get("probe", 1),
+            )
+            if said < CLEAR_YES or meant < _MEANT or weighed.wanted < _DESTRUCTIVE_BAR:
                 return False
-            bar = max(bar, _DESTRUCTIVE_BAR)
+            bar = max(bar, SIDE_EFFECT_BAR)
         return weighed.wanted * weighed.right >= bar
 
     def _forces(self, weighed: Weighed) -> bool:
@@ -196,25 +213,30 @@ class Judge(Weigher):
         is_plain = min(weighed.wanted, name) > SURELY_WANTED and not tool.destructive
         if not tool.side_effects or self.record.made or self.job.choice != "auto" or is_plain:
             return False
-        return self.ask("conditional") > CLEAR_YES and self.record.asker.changes_things(tool)
+        return self.ask("conditional") > 0 and self.record.changes_things(tool)
 
     def _waits(self, weighed: Weighed, step: Sequence[Weighed]) -> bool:
         """A side effect shares no step with another tool's result that it may depend on."""
         tool, earlier = weighed.call.tool, takewhile(lambda one: one is not weighed, step)
         if not tool.side_effects or all(one.call.tool is tool for one in earlier):
             return False
-        is_unseen = not self.record.made and self.ask("conditional") > _MAY_HAVE_CONDITION
+        is_unseen = not self.record.made and self.record.has_condition
         return is_unseen or bool(self.job.chain and weighed.call.names_for_ids)
 
     def _fits(self, call: TracedCall) -> bool:
         """Told to change some of a list, a small model changes all. So each is checked."""
-        traces = [call.traces[name] for name in call.arguments] * call.tool.side_effects
-        values = [str(trace.value) for trace in traces if trace.source == "result"]
-        for items in (one.items for one in self.record.made if not isinstance(one.items, dict)):
-            own = [one for one in items if any(_names(one, value) for value in values)]
+        found = (name for name in call.arguments if call.traces[name].source == "result")
+        for name, made in product(found, self.record.made * call.tool.side_effects):
+            value = call.traces[name].excerpt
+            own = [one for one in made.items if made.is_list and _names(one, value)]
             # A bare name shows nothing to go by.
-            if len(own) == 1 < len(items) and in_brief(own[0]) not in values:
-                return self.record.asker.applies(self.reading.passages[0].text, own[0])
+            if len(own) == 1 < len(made.items) and in_brief(own[0]) != value:
+                words = self.record.words_for(name) or self.reading.passages[0].text
+                # The lookup may have picked them out already.
+                if stems(words) <= stems(f"{call.tool.name} {tell(made.call)}"):
+                    return True
+                question = f"Could this be one of: {words}?"
+                return self.record.asker.follows(show(own[0]), question) > _FITS
         return True
 
     def _one_of_several(self, step: Sequence[Weighed]) -> TracedCall | None:
@@ -223,7 +245,7 @@ class Judge(Weigher):
         lists = [list(one.items) for one in self.record.made if not isinstance(one.items, dict)]
         for parameter in parameters_of(call.tool) if call.tool.side_effects else ():
             trace = call.traces.get(parameter.name)
-            value = str(trace.value) if trace and trace.source == "result" else None
+            value = trace.excerpt if trace and trace.source == "result" else None
             items = next((own for own in lists if value and any(_names(o, value) for o in own)), [])
             if not value or len(items) < 2:
                 continue
@@ -232,8 +254,8 @@ class Judge(Weigher):
             own = max(score for item, score in scored if _names(item, value))
             rivals = [in_brief(item) for item, score in scored if score >= own]
             same_tool = (one.plain.arguments for one in step if one.call.tool is call.tool)
-            is_many = any(str(other.get(parameter.name)) != value for other in same_tool)
-            if (len(rivals) == 1 and not is_many) or self.ask("several") > 0:
+            is_many = len({str(other.get(parameter.name)) for other in same_tool}) > 1
+            if (len(rivals) == 1 and not is_many) or self.ask("several") > -is_many:
                 continue
             if is_many or self.ask("singled_out", value) <= CLEAR_YES:
                 return replace(call, missing=(replace(parameter, schema={"enum": rivals}),))

@@ -44,7 +44,7 @@ def confirmation(calls: Sequence[ToolCall], asker: Asker | None) -> str:
 
 def tell(call: ToolCall) -> str:
     """A call for a person to read, as in "set timer (minutes: 10)"."""
-    return in_words(call.name) + (f" ({_show(call.arguments)})" if call.arguments else "")
+    return in_words(call.name) + (f" ({show(call.arguments)})" if call.arguments else "")
 
 
 def in_brief(item: object) -> str:
@@ -57,15 +57,15 @@ def _with_note(question: str, note: str) -> str:
     return f"{question[:-1]} ({note}){question[-1]}" if note else question
 
 
-def _show(value: Any) -> str:
+def show(value: Any) -> str:
     if isinstance(value, Mapping):
         pairs = (
-            (in_words(key), f"({_show(item)})" if isinstance(item, Mapping) else _show(item))
+            (in_words(key), f"({show(item)})" if isinstance(item, Mapping) else show(item))
             for key, item in value.items()
         )
         return ", ".join(f"{key}: {shown}" for key, shown in pairs)
     if isinstance(value, list):
-        return _listed([_show(item) for item in value], "and") or "nothing"
+        return _listed([show(item) for item in value], "and") or "nothing"
     if value is None or isinstance(value, bool):
         return {None: "none", True: "yes", False: "no"}[value]
     return f"“{value}”" if isinstance(value, str) else str(value)

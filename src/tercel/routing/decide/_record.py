@@ -14,16 +14,21 @@ from datetime import date
 from functools import cached_property
 
 from tercel.errors import DECLINED
+from tercel.models import Encoder
 from tercel.routing._checking import Made, made_this_turn
 from tercel.routing._job import Job
-from tercel.routing.decide._questions import in_words, tell
+from tercel.routing.decide._confidence import leans_to_reading
+from tercel.routing.decide._questions import in_words, show, tell
 from tercel.routing.decode import Asker
-from tercel.routing.english import fold
+from tercel.routing.english import fold, stem, stems
 from tercel.routing.ground import Passage, passages, request_start
-from tercel.tools import cut
+from tercel.tools import Tool, cut
 
 # In log-odds. A request that is taken for a change by mistake only gets a plainer reply.
 _ASKS_FOR_CHANGE = -1.0
+_HAS_CONDITION = -0.7
+_SURELY_READS = 2.0  # A yes in words is not enough.
+_NO_READ = -1.0
 _MAX_NAMED_TOOLS = 12
 _MAX_EFFECT_CHARS = 200
 _MAX_RESULT_CHARS = 1500
@@ -36,7 +41,19 @@ class Record:
 
     job: Job
     asker: Asker
+    encoder: Encoder
     has_refused: bool = False
+
+    def changes_things(self, tool: Tool) -> bool:
+        """A function has side effects unless it is marked, and most that only read are not."""
+        return not self.only_reads(tool, 0.0)
+
+    def only_reads(self, tool: Tool, bar: float = _SURELY_READS) -> bool:
+        """By its mark, or else by what the encoder and the model make of it together."""
+        if not tool.side_effects or tool.destructive:
+            return not tool.destructive
+        lean = leans_to_reading(tool, self.encoder)
+        return lean > _NO_READ and lean + self.asker.answer("reads", tool.name, tool).log_odds > bar
 
     @cached_property
     def made(self) -> list[Made]:
@@ -46,22 +63,42 @@ class Record:
     def effects(self) -> list[Made]:
         """The side effects that ran, failed or were declined."""
         tools = ((one, self.job.registry.find(one.call.name)) for one in self.made)
-        return [one for one, tool in tools if tool and self.asker.changes_things(tool)]
+        return [one for one, tool in tools if tool and self.changes_things(tool)]
 
     @property
     def has_found_nothing(self) -> bool:
-        return any(not (one.items or one in self.effects) for one in self.made)
+        latest = {one.call.name: one for one in self.made}.values()  # A search may be tried again.
+        return any(not (one.items or one in self.effects) for one in latest)
+
+    @property
+    def facts(self) -> str:
+        return "\n".join(map(self._line, self.made))
+
+    def words_for(self, parameter: str) -> str:
+        """The words of the request that say which thing `parameter` stands for, if any do."""
+        thing = " ".join(word for word in in_words(parameter).split() if stem(word) != "id")
+        request = " ".join(self._known[0].text.split())
+        words = self.asker.aside("thing", f"{request}\nWhich {thing or 'one'}?")
+        return words * bool(stems(words) & stems(request) - stems(thing))
 
     @property
     def asks_for_change(self) -> bool:
         return self.asker.check("change") > _ASKS_FOR_CHANGE
+
+    @property
+    def has_condition(self) -> bool:
+        """After earlier turns, the model leans less to a no."""
+        is_first = sum(message.role == "user" for message in self.job.conversation) == 1
+        return self.asker.check("conditional") > (_HAS_CONDITION if is_first else 0)
 
     @cached_property
     def allows_prose(self) -> bool:
         if not self.made and self.job.choice != "auto":
             return True
         is_failure = any(one.has_failed for one in self.made[-1:])
-        return not (self.effects or is_failure or self.asks_for_change)
+        # Shown a search that found nothing, the model says so, though the next one did.
+        is_mixed = not (self.has_found_nothing or all(one.items for one in self.made))
+        return not (self.effects or is_failure or is_mixed or self.asks_for_change)
 
     @property
     def is_factual(self) -> bool:
@@ -121,12 +158,15 @@ class Record:
         return "\n".join(lines)
 
     def before(self, question: str) -> str:
-        return "\n".join([*map(self._line, self.effects), question])
+        """Where a condition is at stake, the user needs to see what was read too."""
+        shown = self.made if self.made and self.has_condition else self.effects
+        return "\n".join([*map(self._line, shown), question])
 
     def _has_served(self, lookup: Made, later: Sequence[Made]) -> bool:
         request = self._known[0].text
         values = (str(value) for one in later for value in one.call.arguments.values())
         is_used = any(value in lookup.result and value not in request for value in values)
+        is_used |= not lookup.items and any(one.call.name == lookup.call.name for one in later)
         return is_used or (lookup.has_failed and not all(one.has_failed for one in later))
 
     def _line(self, made: Made) -> str:
@@ -144,11 +184,18 @@ class Record:
         if is_prose and made in self.effects and any(str(one) in made.result for one in values):
             return cut(made.result, _MAX_RESULT_CHARS)  # The tool has said it in its own words.
         if made in self.effects:
-            result = cut(made.result, _MAX_EFFECT_CHARS) if made.items else "done."
+            result = cut(_readable(made), _MAX_EFFECT_CHARS) if made.items else "done."
         else:
             nothing = "" if made.items else self.asker.translated("Nothing was found.")
-            result = nothing or cut(made.result, _MAX_RESULT_CHARS)
+            result = nothing or cut(_readable(made), _MAX_RESULT_CHARS)
         return call + (":\n" if "\n" in result.strip() else ": ") + result.strip()
+
+
+def _readable(made: Made) -> str:
+    """Records are given one to a line, and not as JSON."""
+    items = [made.items] if isinstance(made.items, dict) else made.items
+    is_records = all(isinstance(item, dict) for item in items)
+    return "\n".join(map(show, items)) if is_records else made.result
 
 
 def _is_long(text: str) -> bool:

@@ -19,7 +19,7 @@ from tercel.routing._job import Job, Settings
 from tercel.routing._syntax import format_call, write_value
 from tercel.routing.decide._confidence import log_odds, probability, probe
 from tercel.routing.decide._record import Record
-from tercel.routing.decode import Answer, CallOdds
+from tercel.routing.decode import Answer, Asker, CallOdds
 from tercel.routing.english import split_name
 from tercel.routing.ground import Parameter, Trace, TracedCall, parameters_of, trace_call
 from tercel.routing.parse import RawCall
@@ -35,7 +35,7 @@ _SURELY_UNWANTED = 0.02
 # The rest of this group are log-odds.
 CLEAR_YES = 0.7
 CLEAR_NO = -1.5
-_LED_WILL = 2.0
+_LED_WILL = 4.0
 _SECOND_WILL = 3.0
 _MISPLACED = -1.0
 _SURELY_AGAIN = 3.0
@@ -97,7 +97,7 @@ class Weigher:
         advice: from the user's own cases.
         is_led: the model had to write a change, so its will to do so tells nothing.
         is_second: its first tool was refused, and it had no choice of the next.
-        case: what the results say of the request's condition, as a clause.
+        branch: asks the questions about what is to be done, now that a condition is settled.
     """
 
     settings: Settings
@@ -108,18 +108,16 @@ class Weigher:
     advice: Advice = NO_ADVICE
     is_led: bool = False
     is_second: bool = False
-    case: str = ""
+    branch: Asker | None = None
 
     def ask(self, question: str, about: str = "") -> float:
         return self.record.asker.check(question, about)
 
-    def is_wanted(self, tool: Tool) -> Answer:
+    def is_wanted(self, tool: Tool, asker: Asker | None = None) -> Answer:
         """Whether the model says that the user wants what `tool` does."""
         job = " ".join(tool.description.split()).partition(". ")[0].rstrip(".")
         job = job if 0 < len(job) <= _MAX_JOB_CHARS else split_name(tool.name)
-        job = job[:1].lower() + job[1:]
-        question, about = ("wanted_if", f"{job} if {self.case}") if self.case else ("wanted", job)
-        return self.record.asker.answer(question, about)
+        return (asker or self.record.asker).answer("wanted", job[:1].lower() + job[1:])
 
     def trace(self, calls: Sequence[RawCall]) -> list[TracedCall]:
         """Ground `calls` with no check: a required value that is not an id is taken on trust."""
@@ -160,7 +158,7 @@ class Weigher:
                 return replace(weighed, wanted=1 - self.advice.sureness, dropped=dropped)
             weighed.wanted = self._wanted(tool, weighed.signals)
             is_low = weighed.wanted < _WORTH_ASKING and tool.side_effects
-            if weighed.wanted < READ_BAR or (is_low and not self.record.asker.surely_reads(tool)):
+            if weighed.wanted < READ_BAR or (is_low and not self.record.only_reads(tool)):
                 return replace(weighed, dropped=UNWANTED)
 
         def is_implied(parameter: Parameter, value: Any, own: float | None) -> bool:
@@ -213,7 +211,7 @@ class Weigher:
         call, made = format_call(weighed.plain), self.record.made
         changes = [i for i, one in enumerate(earlier) if one.call.tool.side_effects]
         since = [one.plain for one in earlier[max(changes, default=0) :]]
-        since += [one.call for one in made if not one.has_failed]
+        since += [one.call for one in made if not one.has_failed or one is made[-1]]
         times = list(map(format_call, since)).count(call)
         is_counted = any(q.value > times for q in self.reading.passages[0].quantities)
         return times > 0 and self.ask("again", call) <= (0 if is_counted else _SURELY_AGAIN)
@@ -223,16 +221,16 @@ class Weigher:
         learned = self.advice.sureness if tool.name == self.advice.tool else 0.0
         if not tool.side_effects and (learned or unchecked > SURELY_WANTED):
             return max(unchecked, learned)
-        if unchecked < _SURELY_UNWANTED and not (learned or self.case):
+        if unchecked < _SURELY_UNWANTED and not (learned or self.is_led):
             return unchecked
-        check, _, hidden = self.is_wanted(tool)
+        check, _, hidden, _ = self.is_wanted(tool, self.branch)
         signals["described"] = check
-        if self.case:
-            return SURELY_WANTED * (check > CLEAR_YES)
+        # A branch is in the model's words, so the user's own must allow it too.
+        if self.branch and self.is_wanted(tool).log_odds < CLEAR_NO:
+            return 0.0
         # Against the model's clear no, the user's cases earn a side effect only a question.
         learned = learned if check > CLEAR_NO else min(learned, _WORTH_ASKING)
-        # The probe was fitted on first steps, and on no prompt with results.
-        if not self.record.made and (probed := probe(self.family, hidden)) is not None:
+        if (probed := probe(self.family, hidden)) is not None:
             signals["probe"] = probed
         model = "probed" if "probe" in signals else "wanted"
         return max(probability(self.family, model, signals), learned)
@@ -251,8 +249,8 @@ class Weigher:
         if weighed.checks_of_values < _MAX_VALUE_CHECKS:
             weighed.checks_of_values += 1
             # A number or a flag means nothing without its name.
-            label = "" if isinstance(value, str) else f"{parameter.name}="
-            signals["mentioned"] = self.ask("mentioned", label + write_value(value, "python"))
+            key = "" if isinstance(value, str) else f"{parameter.name}="
+            signals["mentioned"] = self.ask("mentioned", key + write_value(value, "python"))
         implied = probability(self.family, "implied", signals)
         if _MAY_BE_MEANT <= implied < 0.5 and weighed.call.tool.side_effects:
             weighed.right *= implied  # The call falls below its bar, so the user sees the value.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,17 +12,16 @@ from tercel.backends import Backend, Chunk, unmarked
 from tercel.messages import Usage
 from tercel.routing._decision import ModelReplied
 from tercel.routing.decode._passes import as_request, with_hidden, without_thought
-from tercel.routing.prompt import CallingPrompt, Prompt, item_prompt
+from tercel.routing.prompt import CallingPrompt, Prompt, aside_prompt
 from tercel.tools import Tool
 
-_OF_THE_REQUEST = {"again", "change", "condition", "conditional", "english", "several", "wanted_if"}
-# In log-odds. A yes in words is not enough.
-_SURELY = 2.0
+_OF_THE_REQUEST = {"again", "change", "conditional", "english", "several", "wanted"}
 _MAX_ANSWERS = 256
 _CANDIDATES = 20
 _MAX_LOG_ODDS = 8.0
 _MAX_LINE_TOKENS = 48
 _MAX_LINE_CHARS = 200
+_MAX_ASIDE_TOKENS = 128
 
 
 class Answer(NamedTuple):
@@ -31,6 +30,7 @@ class Answer(NamedTuple):
     log_odds: float
     usage: Usage
     hidden: Any = None
+    text: str = ""
 
 
 @dataclass
@@ -52,36 +52,22 @@ class Asker:
 
     def answer(self, question: str, about: str, tool: Tool | None = None) -> Answer:
         """One that is only about `tool` holds in any conversation."""
-        prompt = self._asking(question, about)
-        key = hash((id(self.backend), str(tool.to_dict()) if tool else prompt.messages[-1].content))
-        if (answer := self.answers.get(key)) is None:
-            answer = ask_yes_or_no(self.backend, with_hidden(prompt, self.backend))
-            self._passes.append(ModelReplied(None, answer.usage))
-            if len(self.answers) >= _MAX_ANSWERS:
-                self.answers.clear()
-            self.answers[key] = answer
-        return answer
+        prompt = with_hidden(self._asking(question, about), self.backend)
+        return self._once(prompt, ask_yes_or_no, str(tool.to_dict()) if tool else "")
 
-    def applies(self, request: str, item: object) -> bool:
-        answer = ask_yes_or_no(self.backend, item_prompt(item, request))
-        self._passes.append(ModelReplied(None, answer.usage))
-        return answer.log_odds > 0
+    def follows(self, facts: str, question: str) -> float:
+        """The log-odds of a yes from `facts` alone. Beside a transcript, it says yes to all."""
+        prompt = aside_prompt("facts", f"{facts}\nQuestion: {question}")
+        return self._once(prompt, ask_yes_or_no).log_odds
 
-    def changes_things(self, tool: Tool) -> bool:
-        """A function has side effects unless it is marked, and most that only read are not."""
-        return tool.destructive or (
-            tool.side_effects and self.answer("reads", tool.name, tool).log_odds <= 0
-        )
-
-    def surely_reads(self, tool: Tool) -> bool:
-        return not tool.destructive and self.answer("reads", tool.name, tool).log_odds > _SURELY
+    def aside(self, name: str, text: str) -> str:
+        prompt = replace(aside_prompt(name, text), max_tokens=_MAX_ASIDE_TOKENS)
+        return self._once(prompt, _ask_in_words).text
 
     def line(self, question: str, about: str = "") -> str:
         """The model's answer in words, or nothing if that is not one plain line."""
         prompt = replace(self._asking(question, about), max_tokens=_MAX_LINE_TOKENS)
-        chunks = list(self.backend.stream(without_thought(as_request(prompt, self.backend))))
-        self._passes.append(ModelReplied(None, chunks[-1].usage or Usage()))
-        text = unmarked(_said(chunks)).strip()
+        text = self._once(prompt, _ask_in_words).text
         return text if len(text) <= _MAX_LINE_CHARS and not re.match(r"[\[{]|.*\n", text) else ""
 
     def translated(self, text: str) -> str:
@@ -92,6 +78,18 @@ class Asker:
         """Those made since this was last called."""
         while self._passes:
             yield self._passes.pop(0)
+
+    def _once(
+        self, prompt: Prompt, ask: Callable[[Backend, Prompt], Answer], key: str = ""
+    ) -> Answer:
+        said = key or (prompt.messages[0].content, prompt.messages[-1].content)
+        if (answer := self.answers.get(hashed := hash((id(self.backend), said)))) is None:
+            answer = ask(self.backend, prompt)
+            self._passes.append(ModelReplied(None, answer.usage))
+            if len(self.answers) >= _MAX_ANSWERS:
+                self.answers.clear()
+            self.answers[hashed] = answer
+        return answer
 
     def _asking(self, question: str, about: str) -> Prompt:
         return (self.request if question in _OF_THE_REQUEST else self.prompt).asking(
@@ -113,6 +111,11 @@ def ask_yes_or_no(backend: Backend, prompt: Prompt) -> Answer:
     )
     floor = math.exp(-_MAX_LOG_ODDS)
     return Answer(math.log((yes + floor) / (no + floor)), usage, chunks[-1].hidden)
+
+
+def _ask_in_words(backend: Backend, prompt: Prompt) -> Answer:
+    chunks = list(backend.stream(without_thought(as_request(prompt, backend))))
+    return Answer(0.0, chunks[-1].usage or Usage(), text=unmarked(_said(chunks)).strip())
 
 
 def _said(chunks: list[Chunk]) -> str:

@@ -4,9 +4,9 @@ from tercel.routing.prompt._prompts import (
     CallingPrompt,
     Prompt,
     answering_prompt,
+    aside_prompt,
     calling_prompt,
     extracting_prompt,
-    item_prompt,
     native_prompt,
 )
 from tercel.routing.prompt._signatures import describe
@@ -15,9 +15,9 @@ __all__ = [
     "CallingPrompt",
     "Prompt",
     "answering_prompt",
+    "aside_prompt",
     "calling_prompt",
     "describe",
     "extracting_prompt",
-    "item_prompt",
     "native_prompt",
 ]

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
 from importlib.resources import files
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from tercel.backends import escape
@@ -34,8 +34,6 @@ _ABILITIES = (
     " Your only functions are: {}. Never say that you did something unless a result shows it."
 )
 _STOPPED = Message("assistant", "(The user stopped this reply.)")
-_YES_OR_NO = "Answer Yes or No."
-_APPLIES = "Does the request apply to this item?"
 _FROM_RESULTS = "Reply to me in a sentence or two, going by that."
 # Shown a schema that names no key, a small model replies with that schema, whatever it is told.
 _ANY_OBJECT_EXAMPLE = (
@@ -76,9 +74,16 @@ class CallingPrompt:
 
     def asking(self, question: str, about: str = "") -> Prompt:
         """The same, with one of the questions of `examples.toml` in place of that."""
-        *before, last = self.calls.messages
-        asked = Message("user", last.content + escape(_question(question, about)))
-        return replace(self.calls, messages=(*before, asked))
+        return self._ending(self.calls.messages[-1].content + escape(_question(question, about)))
+
+    def saying(self, text: str, *, instead: bool = False) -> CallingPrompt:
+        """The same, with `text` as the user's message after the last line, or `instead` of it."""
+        content = self.calls.messages[-1].content
+        content = content[: content.rfind("\n") + 1] if instead else f"{content}\n"
+        return CallingPrompt(self._ending(content + escape(_transcript([Message("user", text)]))))
+
+    def _ending(self, content: str) -> Prompt:
+        return replace(self.calls, messages=(*self.calls.messages[:-1], Message("user", content)))
 
 
 def calling_prompt(
@@ -109,11 +114,12 @@ def calling_prompt(
     return CallingPrompt(Prompt((*examples, *asked), stable, public=1 if private else 2))
 
 
-def item_prompt(item: object, request: str) -> Prompt:
-    """Whether `request` is about `item`. Beside a transcript, the model says yes to every one."""
-    shown = write_value(item, "json")[:_MAX_ECHO_CHARS]
-    asked = f"Item: {shown}\nRequest: {' '.join(request.split())}\n{_APPLIES}"
-    return Prompt((Message("system", _YES_OR_NO), Message("user", escape(asked))), (_YES_OR_NO,), 1)
+def aside_prompt(name: str, text: str) -> Prompt:
+    """One of the asides of `examples.toml`, for `text`."""
+    aside = _worked()["asides"][name]
+    turns = enumerate([*chain.from_iterable(aside["examples"]), escape(text)])
+    messages = [Message("assistant" if index % 2 else "user", turn) for index, turn in turns]
+    return Prompt((Message("system", aside["system"]), *messages), (messages[-3].content,), 1)
 
 
 def answering_prompt(
