@@ -173,6 +173,7 @@ class TestStakes:
         [
             (0.1, ["answer", "answer", "answer"]),
             (0.48, ["calls", "clarify", "clarify"]),
+            (0.7, ["calls", "clarify", "clarify"]),
             (0.8, ["calls", "calls", "clarify"]),
             (0.97, ["calls", "calls", "calls"]),
         ],
@@ -189,6 +190,12 @@ class TestStakes:
         monkeypatch.setattr("tercel.routing.decide._weighing.probe", lambda *_: probed)
 
         assert self.kind(0.97, destructive=True) == kind
+
+    @pytest.mark.parametrize(("side_effects", "kind"), [(False, "calls"), (True, "answer")])
+    def test_a_sure_yes_is_enough_for_a_read_alone(self, side_effects, kind):
+        _confidence._weights()["wishful"]["wanted"]["bias"] = -9
+
+        assert self.kind(0.97, side_effects=side_effects) == kind
 
     def test_an_unmarked_tool_that_surely_only_reads_has_the_lowest_bar(self):
         assert decide("Oslo", Wishful(OSLO, wanted=0, reads=4), [get_weather]).kind == "calls"

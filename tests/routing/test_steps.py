@@ -224,6 +224,24 @@ class TestLookups:
         assert (result.status, shop.cancelled) == ("final", ())
         assert "it has shipped" in result.text
 
+    def test_a_word_that_a_tool_did_not_know_is_looked_up(self, shop):
+        def drop_order(order: str) -> str:
+            """Drop an order."""
+            return {"A-12": "dropped"}[order]
+
+        replies = '[drop_order(order="lamp")]', FIND, '[drop_order(order="A-12")]', "[]"
+
+        result = agent(Planning(*replies, no=["reads"]), [shop[0], drop_order]).run("Drop the lamp")
+
+        assert [one.result for one in result.calls[1:]] == [["A-12"], "dropped"]
+
+    def test_what_failed_is_not_tried_again_after_a_mere_lookup(self, shop):
+        failing = '[cancel_order(order_id="B-99")]'
+
+        result = agent(Fixed(failing, FIND, failing), shop).run("Cancel order B-99, the lamp")
+
+        assert [one.name for one in result.calls] == ["cancel_order", "find_orders"]
+
     def test_after_an_error_a_tool_that_destroys_needs_a_yes(self, shop):
         purge = Tool("purge", "Purge an order.", function=shop.clear, destructive=True)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tercel._settings import Limits
 from tercel.backends import Backend, context_overflow, restore
-from tercel.errors import CallError, TercelError
+from tercel.errors import DECLINED, CallError, TercelError
 from tercel.messages import Message, ToolCall
 from tercel.routing._schema import members
 from tercel.routing.parse import RawCall
@@ -86,6 +86,14 @@ class Made(NamedTuple):
     @property
     def has_failed(self) -> bool:
         return bool(_ERROR.match(self.result))
+
+    @property
+    def error(self) -> str:
+        return self.result.partition(":")[2].strip() or self.result
+
+    @property
+    def is_declined(self) -> bool:
+        return self.error == DECLINED.message
 
     @property
     def is_list(self) -> bool:

@@ -16,10 +16,11 @@ from dataclasses import dataclass, replace
 from tercel.errors import CallError
 from tercel.messages import ToolCall
 from tercel.routing._syntax import write_calls
-from tercel.routing.decide import CLEAR_NO, Judge, in_words
+from tercel.routing.decide import CLEAR_NO, CLEAR_YES, Judge, in_words
 from tercel.routing.decode import Draft, Event
 from tercel.routing.english import stems
 from tercel.routing.ground import TracedCall, overlaps, parameters_of
+from tercel.routing.parse import RawCall
 from tercel.routing.prompt import Prompt
 from tercel.tools import Tool, is_same_call
 
@@ -27,12 +28,12 @@ Writing = Generator[Event, None, Draft]
 
 _SURE_OF_TOOL = 0.9
 _WORTH_PLANNING = 0.2
-# These four are log-odds.
-_ANSWERED = 2.0
+# These three are log-odds.
 _ALL_DONE = -1.0
 _HOLDS = -1.0
 _SURELY_NOT = -1.9
 _MAX_LOOKUPS = 2
+_MAX_RIVALS = 4
 _MIN_CONDITION_CHARS = 8
 _BRANCHES = re.compile(r"Condition: (.+)\nTrue: (.+)\nFalse: (.+)")
 _NO_CALL = Draft("", declined=True)
@@ -51,6 +52,8 @@ class Planner:
         judge.is_lookup = False  # A repair comes here again.
         if again := self._by_key_word():
             return self._looking_up([again])
+        if found := (yield from self._after_error()):
+            return self._looking_up(found)
         is_due = record.made and not record.effects and record.asks_for_change
         if is_due and record.has_condition and (branches := self._branches()):
             return (yield from self._branch(*branches))
@@ -60,7 +63,7 @@ class Planner:
             if not judge.is_led or any(answer > 0 for answer in answers):
                 return (yield from self._lookups(draft)) or draft
             judge.is_led = False  # No change is wanted after all, though another read may be.
-        is_going_well = record.effects and not record.made[-1].has_failed
+        is_going_well = record.effects and not record.effects[-1].has_failed
         if is_going_well and (record.has_condition or judge.ask("unfinished") < _ALL_DONE):
             return _NO_CALL
         draft = goal = yield from self.first(prompt)
@@ -88,9 +91,14 @@ class Planner:
         judge.is_unsettled = _SURELY_NOT < answer <= 0
         judge.branch = replace(asker, request=asker.request.saying(branch, instead=True))
         draft = yield from self._change(prompt := asker.prompt.saying(branch).calls)
-        for call in self._traced(draft)[:1]:
-            if judge.is_wanted(call.tool, judge.branch).log_odds < CLEAR_NO:
-                draft = yield from self._change(prompt, but=call.tool.name)
+
+        def check(tool: Tool) -> float:
+            return judge.is_wanted(tool, judge.branch).log_odds
+
+        if any(check(call.tool) < CLEAR_NO for call in self._traced(draft)[:1]):
+            rivals = (one for one in self._unused_changes()[:_MAX_RIVALS] if check(one) > CLEAR_YES)
+            if best := max(rivals, key=check, default=None):
+                draft = yield from self.write((best,), prompt, must=True)
         return (yield from self._lookups(draft)) or draft
 
     def _by_key_word(self) -> ToolCall | None:
@@ -105,6 +113,16 @@ class Planner:
                     return ToolCall(made.call.name, {**made.call.arguments, name: word})
         return None
 
+    def _after_error(self) -> Generator[Event, None, list[ToolCall]]:
+        """A change may have failed since it was given the user's word for a thing, not its key."""
+        judge, made = self.judge, self.judge.record.made
+        if len(made) == 1 and made[0].has_failed and not made[0].is_declined and self._reads():
+            for call in judge.trace([RawCall(made[0].call.name, made[0].call.arguments)]):
+                for name in _described(call, judge.reading.tools):
+                    text = f"Find the {call.arguments[name]} {in_words(name)}"
+                    return (yield from self._finding(text, self._reads()))
+        return []
+
     def _read_on(self, draft: Draft, prompt: Prompt) -> Writing:
         """A model that wants to know more tends to repeat its last read."""
         made = [one.call for one in self.judge.record.made]
@@ -112,7 +130,7 @@ class Planner:
         written = map(_plain, self._traced(draft))
         if not all(any(is_same_call(one, old) for old in made) for one in written):
             return (yield from self._lookups(draft)) or draft
-        if (reads := self._reads()) and self.judge.ask("answered") < _ANSWERED:
+        if (reads := self._reads()) and self.judge.ask("answered") < 0:
             draft = yield from self.write(reads, prompt, must=True)
             if all(_is_grounded(one) and "result" in one.sources for one in self._traced(draft)):
                 return draft
@@ -135,12 +153,20 @@ class Planner:
         size = sum(w.end - w.start for w in rest if not overlaps((w.start, w.end), spans))
         return size >= _MIN_CONDITION_CHARS and self.judge.record.has_condition
 
-    def _change(self, prompt: Prompt, but: str = "") -> Writing:
-        tools, record = self.judge.reading.tools, self.judge.record
-        used = {but, *(one.call.name for one in record.made)}
-        changes = tuple(one for one in tools if one.name not in used and record.changes_things(one))
-        self.judge.is_led = bool(changes)
+    def _change(self, prompt: Prompt) -> Writing:
+        unused, tools = self._unused_changes(), self.judge.reading.tools
+        self.judge.is_led = bool(unused)
+        changes = tuple(one for one in tools if one in unused)
         return self.write(changes or tools, prompt, must=bool(changes))
+
+    def _unused_changes(self) -> list[Tool]:
+        """Those most like the request come first."""
+        reading, record = self.judge.reading, self.judge.record
+        used = {one.call.name for one in record.made}
+        found = (
+            one for one in reading.tools if one.name not in used and record.changes_things(one)
+        )
+        return sorted(found, key=lambda one: -reading.similarity.get(one.name, 0.0))
 
     def _reads(self, but: str = "") -> tuple[Tool, ...]:
         """Those that have not been tried."""
@@ -163,14 +189,17 @@ class Planner:
             return _NO_CALL if len(goals) == len(calls) else None
         goal, names = goals[0], _unknown(goals[0], tools)[:_MAX_LOOKUPS]
         reads = self._reads(but=goal.tool.name)
-        is_under_way = record.made or (is_early and judge.ask("change") > 0)
+        is_under_way = record.made or (is_early and (own or judge.ask("change") > 0))
         if not reads or not (is_under_way or judge.is_wanted(goal.tool).log_odds > CLEAR_NO):
             return None
         # A file is read before its text is changed, but an order does not tell an agent's id.
         is_about = is_early or "id" not in stems(" ".join(names))
-        found = _about_the_same(goal, names, reads) if is_about else []
+        same = _about_the_same(goal, names, reads) if is_about else {}
+        found = list(same.values()) * (len(same) == 1)
         if is_early and not found and (branches := self._branches()):
-            found = yield from self._finding(f"Check whether {branches[0]}", reads)
+            among = tuple(one for one in reads if one.name in same) or reads
+            chosen = yield from self._finding(f"Check whether {branches[0]}", among)
+            found = [same.get(one.name, one) for one in chosen]
         for name in [] if found else names:
             if words := record.words_for(name) or goal.arguments.get(name):
                 thing = "" if stems(name) - {"id"} <= stems(words) else f" ({in_words(name)})"
@@ -203,18 +232,21 @@ def _plain(call: TracedCall) -> ToolCall:
 
 
 def _unknown(call: TracedCall, tools: Sequence[Tool]) -> list[str]:
-    """Values that are missing, or that only describe a thing which another tool deals in."""
-    things = [stems(tool.name) for tool in tools if tool is not call.tool and not tool.side_effects]
-    described = (
+    """Values that are missing, or that only describe a thing. One word may well be its name."""
+    phrases = (name for name in _described(call, tools) if " " in str(call.arguments[name]))
+    return list(dict.fromkeys([*(one.name for one in call.missing), *call.names_for_ids, *phrases]))
+
+
+def _described(call: TracedCall, tools: Sequence[Tool]) -> list[str]:
+    """The parameters of a change that have the user's words for a thing which a read deals in."""
+    things = [stems(tool.name) for tool in tools if not tool.side_effects]
+    return [
         one.name
         for one in parameters_of(call.tool)
         if one.required and one.kind == "text" and not one.is_composed and call.tool.side_effects
-        if " " in str(call.arguments.get(one.name)) and call.traces[one.name].source == "request"
+        if one.name in call.arguments and call.traces[one.name].source == "request"
         if any(one.label and one.label <= own for own in things)
-    )
-    return list(
-        dict.fromkeys([*(one.name for one in call.missing), *call.names_for_ids, *described])
-    )
+    ]
 
 
 def _is_grounded(lookup: TracedCall) -> bool:
@@ -234,10 +266,13 @@ def _listing(reads: Sequence[Tool], similarity: Mapping[str, float]) -> list[Too
     return [ToolCall(tool.name) for tool in nearest if not parameters_of(tool)]
 
 
-def _about_the_same(goal: TracedCall, unknown: list[str], reads: Sequence[Tool]) -> list[ToolCall]:
-    """The one read that takes only values of `goal`, as `get_order` does beside `cancel_order`."""
+def _about_the_same(
+    goal: TracedCall, unknown: list[str], reads: Sequence[Tool]
+) -> dict[str, ToolCall]:
+    """The reads that take only values of `goal`, as `get_order` does beside `cancel_order`."""
     needed = {tool.name: [p.name for p in parameters_of(tool) if p.required] for tool in reads}
-    known = goal.arguments.keys() - unknown
-    fits = [name for name, own in needed.items() if own and {*own} <= known]
-    calls = [ToolCall(name, {key: goal.arguments[key] for key in needed[name]}) for name in fits]
-    return calls if len(calls) == 1 else []
+    return {
+        name: ToolCall(name, {key: goal.arguments[key] for key in own})
+        for name, own in needed.items()
+        if own and {*own} <= goal.arguments.keys() - unknown
+    }

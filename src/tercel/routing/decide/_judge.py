@@ -41,7 +41,8 @@ from tercel.routing.read import shared_words
 from tercel.tools import Tool, is_same_call
 
 SIDE_EFFECT_BAR = 0.6
-_DESTRUCTIVE_BAR = 0.85
+_CHANGE_WANTED = 0.75
+_DESTRUCTION_WANTED = 0.85
 _MEANT = 0.7
 DOUBTFUL = 0.7
 _SURE_OF_LOOKUP = 0.75
@@ -181,23 +182,21 @@ class Judge(Weigher):
         return "nothing shows that the condition holds" if is_early else None
 
     def _clears_bar(self, weighed: Weighed) -> bool:
-        tool, bar = weighed.call.tool, self.settings.min_confidence
-        if bar is None:
-            is_under = weighed.wanted * weighed.right < SIDE_EFFECT_BAR
-            # Nobody wants to confirm a look at the weather, and such tools are seldom marked.
-            is_read = not tool.side_effects or (is_under and self.record.only_reads(tool))
-            bar = READ_BAR if is_read else SIDE_EFFECT_BAR
-            bar = max(bar, self.advice.bar * (tool.name in self.advice.taught))
+        tool, wanted, bar = weighed.call.tool, weighed.wanted, self.settings.min_confidence
+        confidence = wanted * weighed.right
         if tool.destructive:
             # However well the words match, the model itself must say yes, and mean it.
-            said, meant = (
-                weighed.signals.get("described", CLEAR_YES),
-                weighed.signals.get("probe", 1),
-            )
-            if said < CLEAR_YES or meant < _MEANT or weighed.wanted < _DESTRUCTIVE_BAR:
-                return False
-            bar = max(bar, SIDE_EFFECT_BAR)
-        return weighed.wanted * weighed.right >= bar
+            said = weighed.signals.get("described", CLEAR_YES) >= CLEAR_YES
+            is_meant = said and weighed.signals.get("probe", 1) >= _MEANT
+            is_sure = confidence >= max(bar or 0, SIDE_EFFECT_BAR)
+            return is_meant and is_sure and wanted >= _DESTRUCTION_WANTED
+        if bar is not None:
+            return confidence >= bar
+        if confidence < max(READ_BAR, self.advice.bar * (tool.name in self.advice.taught)):
+            return False
+        is_sure = confidence >= SIDE_EFFECT_BAR and wanted >= _CHANGE_WANTED
+        # Nobody wants to confirm a look at the weather, and such tools are seldom marked.
+        return is_sure or self.record.only_reads(tool)
 
     def _forces(self, weighed: Weighed) -> bool:
         """Whether a change that failed is tried with a new flag, or with a tool that destroys."""

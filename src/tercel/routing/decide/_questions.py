@@ -21,7 +21,10 @@ def question_for(call: TracedCall, asker: Asker | None) -> str:
     question = ""
     if asker:  # Left to itself, the model may take the language of a worked example.
         is_english = asker.check("english") >= 0
-        question = asker.line("missing_in_english" if is_english else "missing", lacking)
+        # The model would only copy long choices, slowly.
+        names = _listed([f"the {in_words(one.name)}" for one in call.missing], "and")
+        about = lacking if len(lacking) <= _MAX_NOTE_CHARS else names
+        question = asker.line("missing_in_english" if is_english else "missing", about)
     if not question.endswith(_MARKS):
         return f"To {in_words(call.tool.name)}, I need {lacking}. Can you tell me?"
     unnamed = [

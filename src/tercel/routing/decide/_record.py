@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 
-from tercel.errors import DECLINED
 from tercel.models import Encoder
 from tercel.routing._checking import Made, made_this_turn
 from tercel.routing._job import Job
@@ -27,6 +26,7 @@ from tercel.tools import Tool, cut
 # In log-odds. A request that is taken for a change by mistake only gets a plainer reply.
 _ASKS_FOR_CHANGE = -1.0
 _HAS_CONDITION = -0.7
+_UNFINISHED = -0.5
 _SURELY_READS = 2.0  # A yes in words is not enough.
 _NO_READ = -1.0
 _MAX_NAMED_TOOLS = 12
@@ -153,7 +153,7 @@ class Record:
         lines = list(map(self._line, shown))
         if not self.effects and self.asks_for_change:
             lines.append(self.asker.translated("I have not changed anything."))
-        elif self.effects and (self.has_refused or self.asker.check("unfinished") > 0):
+        elif self.effects and (self.has_refused or self.asker.check("unfinished") > _UNFINISHED):
             lines.append(self.asker.translated("I have done nothing else."))
         return "\n".join(lines)
 
@@ -173,10 +173,9 @@ class Record:
         call = tell(made.call)
         call = call[:1].upper() + call[1:]
         if made.has_failed:
-            reason = made.result.partition(":")[2].strip() or made.result
-            if reason == DECLINED.message:
+            if made.is_declined:
                 return f"{call}: {self.asker.translated('Not done, since you declined it.')}"
-            return f"{call}: error: {cut(reason, _MAX_EFFECT_CHARS)}"
+            return f"{call}: error: {cut(made.error, _MAX_EFFECT_CHARS)}"
         values, is_prose = (
             made.call.arguments.values(),
             made.result[:1].isalpha() and " " in made.result,

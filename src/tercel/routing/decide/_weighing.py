@@ -35,6 +35,7 @@ _SURELY_UNWANTED = 0.02
 # The rest of this group are log-odds.
 CLEAR_YES = 0.7
 CLEAR_NO = -1.5
+_SURE_YES = 2.0
 _LED_WILL = 4.0
 _SECOND_WILL = 3.0
 _MISPLACED = -1.0
@@ -211,7 +212,12 @@ class Weigher:
         call, made = format_call(weighed.plain), self.record.made
         changes = [i for i, one in enumerate(earlier) if one.call.tool.side_effects]
         since = [one.plain for one in earlier[max(changes, default=0) :]]
-        since += [one.call for one in made if not one.has_failed or one is made[-1]]
+        # What failed is worth another try only after a change.
+        done = [
+            i for i, one in enumerate(made) if one in self.record.effects and not one.has_failed
+        ]
+        last = max(done, default=-1)
+        since += [one.call for i, one in enumerate(made) if i > last or not one.has_failed]
         times = list(map(format_call, since)).count(call)
         is_counted = any(q.value > times for q in self.reading.passages[0].quantities)
         return times > 0 and self.ask("again", call) <= (0 if is_counted else _SURELY_AGAIN)
@@ -233,7 +239,9 @@ class Weigher:
         if (probed := probe(self.family, hidden)) is not None:
             signals["probe"] = probed
         model = "probed" if "probe" in signals else "wanted"
-        return max(probability(self.family, model, signals), learned)
+        # The fit leans on likeness, which is low for a tool as general as "read a file".
+        is_fair = not tool.side_effects and check > _SURE_YES and signals.get("will", 0) > 0
+        return max(probability(self.family, model, signals), learned, 0.5 * is_fair)
 
     def _is_implied(
         self, weighed: Weighed, parameter: Parameter, value: Any, odds: float | None

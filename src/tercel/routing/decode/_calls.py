@@ -29,6 +29,7 @@ _ALIKE = 0.65
 _GUESSING_WEIGHT = 15.0
 _RUNAWAY = -20.0
 _MAX_EXTRA_REPEATS = 8
+_MAX_TOGGLES = 3  # On, off, on.
 _ITEM = re.compile(r'"(?:[^"\\]|\\.)*"|[\w.-]+')
 
 
@@ -72,7 +73,7 @@ def _is_unwilling(form: Form, steps: Sequence[Step], text: str) -> bool:
 class _Bias:
     """A bonus for a first tool that is like the request, and a charge on a list that runs away.
 
-    A call that repeats the one before it ends the calls, once there are `most` of them.
+    A call that repeats an earlier one ends the calls, once there are `most` of them.
     """
 
     form: Form
@@ -90,7 +91,7 @@ class _Bias:
         similarity = max(self.similarity.values(), default=0.0) if not name else max(similarity, 0)
         bonus = _SIMILARITY_WEIGHT * similarity + _EXAMPLE_WEIGHT * max(similarity - _ALIKE, 0)
         ended = [text[call.start : call.end] for call in calls if call.end]
-        is_repeat = len(ended) > 1 and ended[-1] == ended[-2]
+        is_repeat = ended and ended[-1] in ended[-2 if len(ended) <= _MAX_TOGGLES else 0 : -1]
         if is_repeat and len(calls) > len(ended) >= self.most:
             return bonus + _RUNAWAY
         start, end = next(reversed(calls[-1].spans.values()), (0, 0))
