@@ -83,14 +83,37 @@ class TestConditions:
         assert shop.cancelled == ("C-3",)
         assert any("User: cancel C-3" in prompt for prompt in model.prompts)
 
-    def test_where_the_results_leave_the_condition_in_doubt_the_user_is_asked(self, shop):
+    @pytest.mark.parametrize("answers", [{"facts": "Perhaps."}, {"branches": "Condición: A-12"}])
+    def test_where_the_condition_stays_in_doubt_the_user_is_asked(self, shop, answers):
         replies, yes = (f"[{GET}, {CANCEL}]", f"[{CANCEL}]"), ["conditional", "change"]
-        model = Planning(*replies, yes=yes, branches=BRANCHES, facts="Perhaps.")
+        model = Planning(*replies, yes=yes, **{"branches": BRANCHES} | answers)
 
         result = agent(model, shop).run(IF_UNPAID)
 
         assert (result.status, shop.cancelled) == ("clarify", ())
         assert result.text.startswith("Get order (order id: “A-12”): paid")
+
+    def test_a_read_that_failed_does_not_make_the_condition_false(self, shop):
+        @tool(side_effects=False)
+        def get_order(order_id: str) -> str:
+            """Show an order."""
+            raise TimeoutError("no answer")
+
+        unless = "Condition: A-12 is paid\nTrue: Nothing.\nFalse: cancel order A-12"
+        replies, yes = (f"[{GET}, {CANCEL}]", f"[{CANCEL}]"), ["conditional", "change"]
+        model = Planning(*replies, yes=yes, no=["facts"], branches=unless)
+
+        result = agent(model, [get_order, shop[2]]).run("Cancel order A-12 unless it is paid")
+
+        assert (result.status, shop.cancelled) == ("clarify", ())
+        assert "no answer" in result.text
+
+    def test_a_read_that_cannot_take_the_value_is_not_tried(self, shop):
+        schema = {"properties": {"order_id": {"enum": ["B-1"]}}, "required": ["order_id"]}
+        peek = Tool("peek", "Peek.", parameters=schema, function=dict, side_effects=False)
+        model = Planning(f"[{CANCEL}]", yes=["conditional", "change"])
+
+        assert agent(model, [peek, shop[2]]).run(IF_UNPAID).status == "clarify"
 
     def test_with_one_step_it_is_not_made_and_that_is_said(self, shop):
         model = Fixed(f"[{GET}, {CANCEL}]", yes=["conditional"])
@@ -161,6 +184,57 @@ class TestLookups:
         result = agent(model, shop).run("Find the brass lamp")
 
         assert [one.arguments["product"] for one in result.calls] == ["brass lamp", "lamp"]
+
+    @pytest.mark.parametrize(("no", "cancelled"), [([], ("A-12",)), (["facts"], ())])
+    def test_what_the_wider_search_finds_must_fit_the_request(self, shop, no, cancelled):
+        @tool(side_effects=False)
+        def find_orders(product: str) -> list[dict]:
+            """Find the orders for a product."""
+            return [{"id": "A-12", "product": "paper lamp"}] * (product == "lamp")
+
+        replies = '[find_orders(product="brass lamp")]', f"[{CANCEL}]", "[]"
+        model = Planning(*replies, no=no, key_word="lamp")
+
+        agent(model, [find_orders, shop[2]]).run("Cancel the brass lamp")
+
+        assert shop.cancelled == cancelled
+
+    def test_a_tool_that_may_change_things_is_not_run_again_with_one_word(self):
+        notes = []
+
+        def log_note(text: str) -> None:
+            """Log a note."""
+            notes.append(text)
+
+        model = Planning('[log_note(text="buy milk")]', "[]", key_word="milk")
+
+        agent(model, [log_note]).run("Note: buy milk")
+
+        assert notes == ["buy milk"]
+
+    def test_of_two_searches_the_one_that_found_nothing_is_told_too(self, shop):
+        @tool(side_effects=False)
+        def find_orders(product: str) -> list[str]:
+            """Find the orders for a product."""
+            return ["A-12"] * (product == "desk")
+
+        both = '[find_orders(product="lamp"), find_orders(product="desk")]'
+        model = Fixed(both, f"[{CANCEL}]", "[]", yes=["change"])
+
+        result = agent(model, [find_orders, shop[2]]).run("Cancel the lamp and the desk")
+
+        assert "“lamp”): Nothing was found." in result.text
+
+    def test_an_empty_reply_is_repaired(self, shop):
+        assert agent(Planning("", f"[{GET}]", "[]"), shop).run("Show order A-12").calls
+
+    def test_no_conversation_has_a_say_in_whether_a_tool_only_reads(self):
+        model = Fixed("[sync()]", "[]")
+
+        agent(model, [Tool("sync", "Sync.", function=lambda: 1)]).run("Sync the zebras")
+
+        (asked,) = (prompt for prompt in model.prompts if "only look something up" in prompt)
+        assert "zebras" not in asked
 
     def test_a_description_of_what_was_not_found_is_not_passed_on(self, shop):
         shop.found, dropped = (), []

@@ -36,6 +36,7 @@ _MAX_LOOKUPS = 2
 _MAX_RIVALS = 4
 _MIN_CONDITION_CHARS = 8
 _BRANCHES = re.compile(r"Condition: (.+)\nTrue: (.+)\nFalse: (.+)")
+_NOTHING = re.compile(r"(?:do )?nothing\b", re.IGNORECASE)
 _NO_CALL = Draft("", declined=True)
 
 
@@ -55,8 +56,10 @@ class Planner:
         if found := (yield from self._after_error()):
             return self._looking_up(found)
         is_due = record.made and not record.effects and record.asks_for_change
-        if is_due and record.has_condition and (branches := self._branches()):
-            return (yield from self._branch(*branches))
+        if is_due and record.has_condition:
+            if branches := self._branches():
+                return (yield from self._branch(*branches))
+            judge.is_unsettled = True
         if is_due:
             draft = yield from self._change(prompt)
             answers = (judge.is_wanted(call.tool).log_odds for call in self._traced(draft))
@@ -86,9 +89,9 @@ class Planner:
     def _branch(self, condition: str, yes: str, no: str) -> Writing:
         judge, asker = self.judge, self.judge.record.asker
         answer = asker.follows(judge.record.facts, f"Is it true that {condition}?")
-        if "nothing" in (branch := yes if answer > _HOLDS else no).split()[:2]:
+        if _NOTHING.match(branch := yes if answer > _HOLDS else no):
             return _NO_CALL
-        judge.is_unsettled = _SURELY_NOT < answer <= 0
+        judge.is_unsettled = _SURELY_NOT < answer <= 0 or not judge.record.has_whole_facts
         judge.branch = replace(asker, request=asker.request.saying(branch, instead=True))
         draft = yield from self._change(prompt := asker.prompt.saying(branch).calls)
 
@@ -105,9 +108,10 @@ class Planner:
         """A search for several words that found nothing, again for the one that matters."""
         record = self.judge.record
         for made in record.made * record.has_found_nothing:
+            tool = self.judge.job.registry.find(made.call.name)
             is_once = sum(one.call.name == made.call.name for one in record.made) == 1
-            values = made.call.arguments.items() if is_once and not made.items else ()
-            for name, value in values if made not in record.effects else ():
+            is_due = is_once and not made.items and tool and record.only_reads(tool)
+            for name, value in made.call.arguments.items() if is_due else ():
                 words = value.split() if isinstance(value, str) else []
                 if len(words) > 1 and (word := record.asker.aside("key_word", value)) in words:
                     return ToolCall(made.call.name, {**made.call.arguments, name: word})
@@ -137,10 +141,11 @@ class Planner:
         return _NO_CALL
 
     def _traced(self, draft: Draft) -> list[TracedCall]:
-        judge = self.judge
-        return judge.trace(
-            draft.read(judge.job.registry.names, judge.settings.limits.max_depth).calls
-        )
+        """Nothing, if `draft` is invalid: it is repaired when the pipeline reads it."""
+        judge, depth = self.judge, self.judge.settings.limits.max_depth
+        with suppress(CallError):
+            return judge.trace(draft.read(judge.job.registry.names, depth).calls)
+        return []
 
     def _changes(self, calls: Sequence[TracedCall]) -> list[TracedCall]:
         return [call for call in calls if self.judge.record.changes_things(call.tool)]
@@ -169,11 +174,11 @@ class Planner:
         return sorted(found, key=lambda one: -reading.similarity.get(one.name, 0.0))
 
     def _reads(self, but: str = "") -> tuple[Tool, ...]:
-        """Those that have not been tried."""
+        """Those that have not been tried. A lookup is not weighed, so they must surely be reads."""
         record = self.judge.record
         tried = {but, *(one.call.name for one in record.made)}
         others = (one for one in self.judge.reading.tools if one.name not in tried)
-        return tuple(one for one in others if not record.changes_things(one))
+        return tuple(one for one in others if record.only_reads(one))
 
     def _lookups(
         self, draft: Draft, own: Sequence[TracedCall] = ()
@@ -214,11 +219,10 @@ class Planner:
         """The lookup for a small request of our own. It cannot be one that needs a lookup too."""
         prompt = self.judge.record.asker.request.saying(text, instead=True).calls
         for _ in range(min(len(reads), _MAX_LOOKUPS)):
-            with suppress(CallError):
-                calls = self._traced((yield from self.write(reads, prompt, most=1, must=True)))
-                if all(map(_is_grounded, calls)):
-                    return list(map(_broad, calls))
-                reads = tuple(one for one in reads if one.name != calls[0].tool.name)
+            calls = self._traced((yield from self.write(reads, prompt, most=1, must=True)))
+            if all(map(_is_grounded, calls)):
+                return list(map(_broad, calls))
+            reads = tuple(one for one in reads if one.name != calls[0].tool.name)
         return []
 
     def _looking_up(self, calls: Sequence[ToolCall]) -> Draft:
@@ -233,7 +237,7 @@ def _plain(call: TracedCall) -> ToolCall:
 
 def _unknown(call: TracedCall, tools: Sequence[Tool]) -> list[str]:
     """Values that are missing, or that only describe a thing. One word may well be its name."""
-    phrases = (name for name in _described(call, tools) if " " in str(call.arguments[name]))
+    phrases = (name for name in _described(call, tools) if " " in call.arguments[name])
     return list(dict.fromkeys([*(one.name for one in call.missing), *call.names_for_ids, *phrases]))
 
 
@@ -244,7 +248,8 @@ def _described(call: TracedCall, tools: Sequence[Tool]) -> list[str]:
         one.name
         for one in parameters_of(call.tool)
         if one.required and one.kind == "text" and not one.is_composed and call.tool.side_effects
-        if one.name in call.arguments and call.traces[one.name].source == "request"
+        if isinstance(call.arguments.get(one.name), str)
+        and call.traces[one.name].source == "request"
         if any(one.label and one.label <= own for own in things)
     ]
 
@@ -270,9 +275,12 @@ def _about_the_same(
     goal: TracedCall, unknown: list[str], reads: Sequence[Tool]
 ) -> dict[str, ToolCall]:
     """The reads that take only values of `goal`, as `get_order` does beside `cancel_order`."""
-    needed = {tool.name: [p.name for p in parameters_of(tool) if p.required] for tool in reads}
-    return {
-        name: ToolCall(name, {key: goal.arguments[key] for key in own})
-        for name, own in needed.items()
-        if own and {*own} <= goal.arguments.keys() - unknown
-    }
+    found = {}
+    for tool in reads:
+        needed = [one.name for one in parameters_of(tool) if one.required]
+        if needed and {*needed} <= goal.arguments.keys() - unknown:
+            values = {name: goal.arguments[name] for name in needed}
+            with suppress(CallError):
+                tool.coerce(values)
+                found[tool.name] = ToolCall(tool.name, values)
+    return found

@@ -4,7 +4,7 @@ import pytest
 
 from tercel import Message, Tool
 from tercel.routing.ground import passages, request_start, trace_call
-from tests.routing.tracing import TEXT, TODAY
+from tests.routing.tracing import TEXT, TODAY, trace
 
 
 def ground(request, path, name="read_file", description="", parameter="path"):
@@ -25,6 +25,10 @@ def ground(request, path, name="read_file", description="", parameter="path"):
         ("Show logs/sync.log", "/home/sam", "/home/sam/logs/sync.log"),
         ("Show the budget in notes", "/home/sam/notes", None),
         ("Show todo.txt", "/home/sam/secrets/keys.pem", None),
+        ("Show a.txt in old, not new/a.txt", "/home/sam/old/a.txt", "/home/sam/old/a.txt"),
+        ("Show a.txt in drafts/old", "/home/sam/a.txt", None),
+        ("Show a.txt in /home/sa", "/home/sam/a.txt", None),
+        ("Show a.txt in /home/sam", "/home/sam/../a.txt", None),
     ],
 )
 def test_only_names_that_were_given_are_joined(text, written, right):
@@ -36,7 +40,21 @@ def test_a_tool_for_folders_takes_one():
 
 
 @pytest.mark.parametrize(
-    ("description", "right"), [("Use '**/*.ext' for subfolders.", "**/*.pdf"), ("", "*.pdf")]
+    ("description", "right"),
+    [
+        ("The pattern is a glob. Use '**/*.ext' for subfolders.", "**/*.pdf"),
+        ("Search the text of **/*.py.", "*.pdf"),
+    ],
 )
 def test_a_glob_looks_in_subfolders_where_the_tool_says_how(description, right):
     assert ground("Find *.pdf", "*.pdf", "search", description, "pattern") == right
+
+
+@pytest.mark.parametrize(
+    ("written", "is_kept"),
+    [({"oldText": "milk", "newText": ""}, True), ({"name": "milk", "email": ""}, False)],
+)
+def test_an_empty_field_stands_only_as_a_replacement(written, is_kept):
+    schema = {"type": "object", "properties": dict.fromkeys(written, TEXT), "required": [*written]}
+
+    assert bool(trace("Drop the milk", {"edit": written}, edit=schema).arguments) == is_kept

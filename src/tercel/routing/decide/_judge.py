@@ -113,7 +113,7 @@ class Judge(Weigher):
         for one in weighed:
             if self._is_stale(one, weighed):
                 one.dropped = REPEAT
-            elif not one.dropped and is_loop and not self._fits(one.call):
+            elif not one.dropped and (is_loop or self.record.widened) and not self._fits(one.call):
                 one.dropped = "it is not one of those that the request is about"
         if not (standing := [one for one in weighed if not one.dropped]):
             likeliest = max(weighed, key=lambda one: one.wanted)
@@ -228,8 +228,9 @@ class Judge(Weigher):
         for name, made in product(found, self.record.made * call.tool.side_effects):
             value = call.traces[name].excerpt
             own = [one for one in made.items if made.is_list and _names(one, value)]
+            is_open = len(made.items) > 1 or self.record.widened
             # A bare name shows nothing to go by.
-            if len(own) == 1 < len(made.items) and in_brief(own[0]) != value:
+            if len(own) == 1 and is_open and in_brief(own[0]) != value:
                 words = self.record.words_for(name) or self.reading.passages[0].text
                 # The lookup may have picked them out already.
                 if stems(words) <= stems(f"{call.tool.name} {tell(made.call)}"):

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
+from itertools import combinations
 
 from tercel.models import Encoder
 from tercel.routing._checking import Made, made_this_turn
@@ -53,7 +54,7 @@ class Record:
         if not tool.side_effects or tool.destructive:
             return not tool.destructive
         lean = leans_to_reading(tool, self.encoder)
-        return lean > _NO_READ and lean + self.asker.answer("reads", tool.name, tool).log_odds > bar
+        return lean > _NO_READ and lean + self.asker.only_reads(tool) > bar
 
     @cached_property
     def made(self) -> list[Made]:
@@ -65,10 +66,24 @@ class Record:
         tools = ((one, self.job.registry.find(one.call.name)) for one in self.made)
         return [one for one, tool in tools if tool and self.changes_things(tool)]
 
+    @cached_property
+    def widened(self) -> list[Made]:
+        """The searches that found nothing, and were made again with one of their words."""
+        return [
+            first
+            for first, later in combinations(self.made, 2)
+            if first.call.name == later.call.name and not first.items
+            for name, value in first.call.arguments.items()
+            if " " in str(value) and later.call.arguments.get(name) in str(value).split()
+        ]
+
     @property
     def has_found_nothing(self) -> bool:
-        latest = {one.call.name: one for one in self.made}.values()  # A search may be tried again.
-        return any(not (one.items or one in self.effects) for one in latest)
+        return any(not (one.items or one in self.effects + self.widened) for one in self.made)
+
+    @property
+    def has_whole_facts(self) -> bool:
+        return not any(one.has_failed or len(one.result) > _MAX_RESULT_CHARS for one in self.made)
 
     @property
     def facts(self) -> str:
@@ -166,7 +181,7 @@ class Record:
         request = self._known[0].text
         values = (str(value) for one in later for value in one.call.arguments.values())
         is_used = any(value in lookup.result and value not in request for value in values)
-        is_used |= not lookup.items and any(one.call.name == lookup.call.name for one in later)
+        is_used |= lookup in self.widened
         return is_used or (lookup.has_failed and not all(one.has_failed for one in later))
 
     def _line(self, made: Made) -> str:

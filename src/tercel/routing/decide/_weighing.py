@@ -96,7 +96,7 @@ class Weigher:
     Attributes:
         family: names the model's weights.
         advice: from the user's own cases.
-        is_led: the model had to write a change, so its will to do so tells nothing.
+        is_led: the planner has decided on a call, so the model's will to write one tells nothing.
         is_second: its first tool was refused, and it had no choice of the next.
         branch: asks the questions about what is to be done, now that a condition is settled.
     """

@@ -50,10 +50,13 @@ class Asker:
         """The model's log-odds of a yes."""
         return self.answer(question, about).log_odds
 
-    def answer(self, question: str, about: str, tool: Tool | None = None) -> Answer:
-        """One that is only about `tool` holds in any conversation."""
-        prompt = with_hidden(self._asking(question, about), self.backend)
-        return self._once(prompt, ask_yes_or_no, str(tool.to_dict()) if tool else "")
+    def answer(self, question: str, about: str) -> Answer:
+        return self._once(with_hidden(self._asking(question, about), self.backend), ask_yes_or_no)
+
+    def only_reads(self, tool: Tool) -> float:
+        """The answer serves every conversation, so none is in sight."""
+        prompt = self.prompt.of_the_tools.asking("reads", tool.name)
+        return self._once(prompt, ask_yes_or_no, str(tool.to_dict())).log_odds
 
     def follows(self, facts: str, question: str) -> float:
         """The log-odds of a yes from `facts` alone. Beside a transcript, it says yes to all."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tercel.routing.english import split_name
 from tercel.routing.ground._evidence import Passage, Span
+from tercel.routing.ground._parameters import Parameter
 from tercel.routing.ground._trace import Search, Trace
 
 _ROOTED = re.compile(r"[/~]|[A-Za-z]:[/\\]")
@@ -25,18 +26,21 @@ def find_path(value: str, search: Search) -> Trace | None:
     folder = next((path[:end] for end in reversed(ends) if _is_known(path[:end], search)), "")
     named = {request.text[slice(*span)]: span for span in (*request.codes, *request.quotes)}
     free = {text: span for text, span in named.items() if not _is_claimed(text, value, search)}
-    if any(_ROOTED.match(text) and not path.startswith(text.rstrip("/\\")) for text in free):
+    names, parts = _SEPARATOR.split(path[len(folder) :])[1:], _slashed(path)
+    if ".." in names:
+        return Trace(value, "nowhere")
+    files = [text for text in free if _FILE.fullmatch(text) and not _ROOTED.match(text)]
+    if any(_SEPARATOR.search(t) and t not in files and _slashed(t) not in parts for t in free):
         return None  # The request has a folder of its own.
     is_for_a_file = "file" in split_name(search.tool.name).lower().split()
-    names = _SEPARATOR.split(path[len(folder) :])[1:]
-    files = [text for text in free if _FILE.fullmatch(text) and not _ROOTED.match(text)]
     if not names:  # The model stopped at the folder, though a file is meant.
         files *= is_for_a_file and not _FILE.fullmatch(path)
     else:  # Or it left out a folder that the request gives, or made one up.
+        files *= request.text.count(names[-1]) == 1
         files = [t for t in files if _SEPARATOR.split(t)[1:][-1:] == names[-1:]]
     if len(files) == 1 and not (folder and path.endswith(files[0])):
-        joined = folder + path[ends[0]] + files[0] if folder and ends[:-1] else files[0]
-        return Trace.at(joined, request, free[files[0]])
+        separator = "\\" if "\\" in folder else "/"
+        return Trace.at((folder and folder + separator) + files[0], request, free[files[0]])
     found = [_named(name, search) for name in names]
     if not (folder and found and all(found) and (last := found[-1])):
         return None
@@ -47,10 +51,17 @@ def find_path(value: str, search: Search) -> Trace | None:
     )
 
 
-def at_any_depth(pattern: str, search: Search) -> str:
+def at_any_depth(pattern: str, parameter: Parameter, search: Search) -> str:
     """A glob with no folder, for a search that would take it to mean the top folder alone."""
-    is_search = _ANY_DEPTH in search.tool.description and not search.tool.side_effects
-    return _ANY_DEPTH * (is_search and not _SEPARATOR.search(pattern)) + pattern
+    about = f"{search.tool.description} {parameter.description}"
+    programs = [one.name for one in search.parameters if one.is_program and one.kind == "text"]
+    is_glob = programs == [parameter.name] and _ANY_DEPTH in about and "glob" in about.lower()
+    is_due = is_glob and not (search.tool.side_effects or _SEPARATOR.search(pattern))
+    return _ANY_DEPTH * is_due + pattern
+
+
+def _slashed(path: str) -> str:
+    return "/".join(["", *filter(None, _SEPARATOR.split(path)), ""])
 
 
 def _is_known(folder: str, search: Search) -> bool:

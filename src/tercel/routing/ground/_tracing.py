@@ -113,7 +113,7 @@ def _trace(value: Any, parameter: Parameter, odds: float | None, search: Search)
     if (trace := _find(value, parameter, search)) is None:
         trace = Trace(value, _unfound_source(value, parameter, odds, search))
     if parameter.is_program and trace.source != "nowhere" and isinstance(trace.value, str):
-        trace = replace(trace, value=at_any_depth(trace.value, search))
+        trace = replace(trace, value=at_any_depth(trace.value, parameter, search))
     search.taken += trace.spans
     return trace
 
@@ -152,8 +152,9 @@ def _trace_parts(
     kept = traces
     if isinstance(value, dict):
         # One thing is replaced with nothing, as in {"old": "a line", "new": ""}.
-        is_edit = any(trace.is_found for trace in traces.values())
-        traces |= {key: Trace("", "default") for key in value if is_edit and value[key] == ""}
+        for key in (key for key in value if value[key] == "" and key.startswith("new")):
+            if (old := traces.get(f"old{key[3:]}")) and old.is_found:
+                traces[key] = Trace("", "default")
         kept = {key: t for key, t in traces.items() if parts[key].required or _keeps(t, False)}
     elif _is_collection(parameter):
         kept = _given_items(traces) or traces

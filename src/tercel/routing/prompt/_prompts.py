@@ -76,6 +76,11 @@ class CallingPrompt:
         """The same, with one of the questions of `examples.toml` in place of that."""
         return self._ending(self.calls.messages[-1].content + escape(_question(question, about)))
 
+    @property
+    def of_the_tools(self) -> CallingPrompt:
+        """The same, with nothing after the list of tools."""
+        return CallingPrompt(self._ending(self.calls.messages[-1].content.partition("\n\n")[0]))
+
     def saying(self, text: str, *, instead: bool = False) -> CallingPrompt:
         """The same, with `text` as the user's message after the last line, or `instead` of it."""
         content = self.calls.messages[-1].content
