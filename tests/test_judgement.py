@@ -190,7 +190,7 @@ def test_a_yes_to_what_someone_else_read_back(default_model):
     ("said", "is_marked", "expected"),
     [
         ("Is the porch lamp on?", True, ("GetState", {})),
-        still_wrong("Is the porch lamp on?", False, ("GetState", {}), how="it makes no call"),
+        ("Is the porch lamp on?", False, ("GetState", {})),
         (
             "Turn on the lights in the pantry",
             False,

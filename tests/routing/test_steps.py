@@ -193,7 +193,7 @@ class TestLookups:
             return [{"id": "A-12", "product": "paper lamp"}] * (product == "lamp")
 
         replies = '[find_orders(product="brass lamp")]', f"[{CANCEL}]", "[]"
-        model = Planning(*replies, no=no, key_word="lamp")
+        model = Planning(*replies, no=no, key_word="lamp", thing="the brass lamp")
 
         agent(model, [find_orders, shop[2]]).run("Cancel the brass lamp")
 
@@ -275,11 +275,23 @@ class TestLookups:
         shop.found = ({"id": "A-12", "after": "A-130"}, {"id": "A-13", "after": "A-120"})
         both = f'[{CANCEL}, cancel_order(order_id="A-13")]'
 
-        model = Fixed(FIND, both, later, yes=["several"], facts=facts)
+        model = Fixed(
+            FIND, both, later, yes=["several"], facts=facts, thing="the unpaid lamp orders"
+        )
 
-        agent(model, shop).run("Cancel the unpaid lamps")
+        agent(model, shop).run("Cancel the unpaid lamp orders")
 
         assert shop.cancelled == ("A-12",)
+
+    @pytest.mark.parametrize(("words", "count"), [("the orders", 0), ("the lamp orders", 2)])
+    def test_items_that_cannot_be_told_apart_need_a_yes(self, shop, words, count):
+        shop.found = ({"id": "A-12", "paid": False}, {"id": "A-13", "paid": True})
+        both = f'[{CANCEL}, cancel_order(order_id="A-13")]'
+        model = Fixed(FIND, both, "[]", yes=["several"], thing=words)
+
+        result = agent(model, shop).run("Cancel the lamp orders")
+
+        assert (len(shop.cancelled), result.status == "clarify") == (count, not count)
 
     def test_the_end_of_the_steps_is_told_with_what_is_left(self, shop):
         shop.found = ("A-12", "A-13")

@@ -85,7 +85,7 @@ class Judge(Weigher):
     is_lookup = False
     """The calls to come are the planner's lookups, which nobody has to have asked for."""
     is_unsettled = False
-    """The results leave it in doubt whether the request's condition holds."""
+    """The results leave it in doubt whether the request's condition holds, or for which items."""
 
     def accept(self, written: Sequence[RawCall]) -> Ruling:
         """With no check but their types."""
@@ -231,9 +231,10 @@ class Judge(Weigher):
             is_open = len(made.items) > 1 or self.record.widened
             # A bare name shows nothing to go by.
             if len(own) == 1 and is_open and in_brief(own[0]) != value:
-                words = self.record.words_for(name) or self.reading.passages[0].text
-                # The lookup may have picked them out already.
+                words = self.record.words_for(name)
                 if stems(words) <= stems(f"{call.tool.name} {tell(made.call)}"):
+                    # The lookup has picked them out, or the words have lost what sets them apart.
+                    self.is_unsettled |= stems(words) <= stems(f"{call.tool.name} {made.call.name}")
                     return True
                 question = f"Could this be one of: {words}?"
                 return self.record.asker.follows(show(own[0]), question) > _FITS
