@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.baseline import ServerPeer
-from benchmarks.jobs import calendar, desk, git, memory, servers
+from benchmarks.jobs import calendar, desk, git, guesthouse, memory, servers
 from benchmarks.jobs.peer import Decide, PlainLoop
 from benchmarks.remembered import RememberedBackend
 from tercel._machine import usable_cpus
@@ -34,6 +34,7 @@ APPS = {
     "desk": desk.open_app,
     "files": partial(servers.open_files, servers.FEW_TOOLS),
     "calendar": calendar.open_app,
+    "guesthouse": guesthouse.open_app,
     "memory": memory.open_app,
     "mcp-files": servers.open_files,
     "mcp-git": servers.open_repository,

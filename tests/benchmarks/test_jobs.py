@@ -18,8 +18,9 @@ PROGRAMS = {
     "mcp-files": "mcp-server-filesystem",
     "mcp-git": "mcp-server-git",
 }
+QUICK = ("desk", "calendar", "guesthouse")
 FILES = [
-    pytest.param(file, id=file.stem, marks=[pytest.mark.slow] * (app not in ("desk", "calendar")))
+    pytest.param(file, id=file.stem, marks=[pytest.mark.slow] * (app not in QUICK))
     for file in sorted(command.FOLDER.glob("*.jsonl"))
     for app in [file.name.partition(".")[0]]
 ]
