@@ -108,6 +108,15 @@ class TestConditions:
         assert (result.status, shop.cancelled) == ("clarify", ())
         assert "no answer" in result.text
 
+    def test_a_no_that_rests_on_an_empty_result_needs_the_users_yes(self, shop):
+        shop.found, branches = (), "Condition: lamps are free\nTrue: nothing\nFalse: cancel A-12"
+        yes = ["conditional", "change"]
+        model = Planning(FIND, f"[{CANCEL}]", yes=yes, no=["facts"], branches=branches)
+
+        result = agent(model, shop).run("Cancel order A-12 unless the lamp is free")
+
+        assert (result.status, shop.cancelled) == ("clarify", ())
+
     def test_a_read_that_cannot_take_the_value_is_not_tried(self, shop):
         schema = {"properties": {"order_id": {"enum": ["B-1"]}}, "required": ["order_id"]}
         peek = Tool("peek", "Peek.", parameters=schema, function=dict, side_effects=False)
@@ -176,6 +185,15 @@ class TestLookups:
 
         assert calls(decision) == [("find_orders", {"product": "lamp"})]
         assert "User: Find the lamp order" in model.prompts[-1]
+
+    def test_only_the_reads_that_deal_in_the_thing_may_find_it(self, shop):
+        people = Tool("find_person", "Find a person.", side_effects=False)
+        model = Wishful({'[cancel_order(order_id="lamp")]': 99, "[find_person()]": 9, FIND: 1})
+
+        router = Router(model, encoder=Words())
+        decision = router.decide("Cancel the lamp", [people, *shop], chain=True)
+
+        assert calls(decision) == [("find_orders", {"product": "lamp"})]
 
     def test_a_search_for_several_words_is_tried_again_with_one(self, shop):
         shop.found = ()

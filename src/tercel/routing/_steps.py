@@ -28,10 +28,12 @@ Writing = Generator[Event, None, Draft]
 
 _SURE_OF_TOOL = 0.9
 _WORTH_PLANNING = 0.2
-# These three are log-odds.
+# These five are log-odds.
 _ALL_DONE = -1.0
 _HOLDS = -1.0
+_SURELY_SO = 1.5
 _SURELY_NOT = -1.9
+_SURELY_NOT_IF_EMPTY = -4.5  # "Nothing was found" draws a no, whatever is asked.
 _MAX_LOOKUPS = 2
 _MAX_RIVALS = 4
 _MIN_CONDITION_CHARS = 8
@@ -60,6 +62,8 @@ class Planner:
             if branches := self._branches():
                 return (yield from self._branch(*branches))
             judge.is_unsettled = True
+        if is_due and not any(one.items for one in record.made):
+            return _NO_CALL
         if is_due:
             draft = yield from self._change(prompt)
             answers = (judge.is_wanted(call.tool).log_odds for call in self._traced(draft))
@@ -91,7 +95,8 @@ class Planner:
         answer = asker.follows(judge.record.facts, f"Is it true that {condition}?")
         if _NOTHING.match(branch := yes if answer > _HOLDS else no):
             return _NO_CALL
-        judge.is_unsettled = _SURELY_NOT < answer <= 0 or not judge.record.has_whole_facts
+        least = _SURELY_NOT_IF_EMPTY if judge.record.has_found_nothing else _SURELY_NOT
+        judge.is_unsettled = least < answer < _SURELY_SO or not judge.record.has_whole_facts
         judge.branch = replace(asker, request=asker.request.saying(branch, instead=True))
         draft = yield from self._change(prompt := asker.prompt.saying(branch).calls)
 
@@ -200,16 +205,22 @@ class Planner:
         # A file is read before its text is changed, but an order does not tell an agent's id.
         is_about = is_early or "id" not in stems(" ".join(names))
         same = _about_the_same(goal, names, reads) if is_about else {}
-        found = list(same.values()) * (len(same) == 1)
-        if is_early and not found and (branches := self._branches()):
+        if len(same) == 1:
+            return self._looking_up(list(same.values()))
+        found, drafted = [], [one for one in calls if one.tool in reads and _is_grounded(one)]
+        if is_early and (branches := self._branches()):
             among = tuple(one for one in reads if one.name in same) or reads
             chosen = yield from self._finding(f"Check whether {branches[0]}", among)
-            found = [same.get(one.name, one) for one in chosen]
-        for name in [] if found else names:
-            if words := record.words_for(name) or goal.arguments.get(name):
+            found += [same.get(one.name, one) for one in chosen]
+        for name in names:
+            among = _dealing_in(name, reads)
+            if ready := [_broad(one) for one in drafted if among == (one.tool,)]:
+                found += ready
+            elif words := (among or not is_early) and (
+                record.words_for(name) or goal.arguments.get(name)
+            ):
                 thing = "" if stems(name) - {"id"} <= stems(words) else f" ({in_words(name)})"
-                found += yield from self._finding(f"Find {words}{thing}", reads)
-        drafted = (one for one in calls if one.tool in reads and _is_grounded(one))
+                found += yield from self._finding(f"Find {words}{thing}", among or reads)
         found = found or list(map(_broad, drafted)) or _listing(reads, judge.reading.similarity)
         return self._looking_up(found) if found else None
 
@@ -254,9 +265,17 @@ def _described(call: TracedCall, tools: Sequence[Tool]) -> list[str]:
     ]
 
 
+def _dealing_in(parameter: str, reads: Sequence[Tool]) -> tuple[Tool, ...]:
+    """The reads that may give an `event_id`. Told to find one, the model takes any `find_`."""
+    thing = stems(parameter) - stems("id name")
+    by_name = tuple(one for one in reads if thing and thing <= stems(one.name))
+    return by_name or tuple(one for one in reads if thing and thing <= stems(one.description))
+
+
 def _is_grounded(lookup: TracedCall) -> bool:
     """Where the request gives nothing to search by, the model makes something up."""
-    return not (lookup.missing or lookup.names_for_ids) and "derived" not in lookup.sources
+    is_made_up = "derived" in lookup.sources or lookup.sources == {"instructions"}
+    return not (lookup.missing or lookup.names_for_ids or is_made_up)
 
 
 def _broad(lookup: TracedCall) -> ToolCall:

@@ -35,7 +35,8 @@ _SURELY_UNWANTED = 0.02
 # The rest of this group are log-odds.
 CLEAR_YES = 0.7
 CLEAR_NO = -1.5
-_SURE_YES = 2.0
+_NO_DOUBT = -0.5
+_FAIR = 2.2
 _LED_WILL = 4.0
 _SECOND_WILL = 3.0
 _MISPLACED = -1.0
@@ -240,7 +241,8 @@ class Weigher:
             signals["probe"] = probed
         model = "probed" if "probe" in signals else "wanted"
         # The fit leans on likeness, which is low for a tool as general as "read a file".
-        is_fair = not tool.side_effects and check > _SURE_YES and signals.get("will", 0) > 0
+        will = signals.get("will", 0)
+        is_fair = not tool.side_effects and min(check, will) > _NO_DOUBT and check + will > _FAIR
         return max(probability(self.family, model, signals), learned, 0.5 * is_fair)
 
     def _is_implied(
