@@ -174,7 +174,7 @@ class TestStakes:
             (0.1, ["answer", "answer", "answer"]),
             (0.48, ["calls", "clarify", "clarify"]),
             (0.7, ["calls", "clarify", "clarify"]),
-            (0.8, ["calls", "calls", "clarify"]),
+            (0.85, ["calls", "calls", "clarify"]),
             (0.97, ["calls", "calls", "calls"]),
         ],
     )

@@ -41,8 +41,8 @@ from tercel.routing.read import shared_words
 from tercel.tools import Tool, is_same_call
 
 SIDE_EFFECT_BAR = 0.6
-_CHANGE_WANTED = 0.75
-_DESTRUCTION_WANTED = 0.85
+_CHANGE_WANTED = 0.8
+_DESTRUCTION_WANTED = 0.9
 _MEANT = 0.7
 DOUBTFUL = 0.7
 _SURE_OF_LOOKUP = 0.75
