@@ -121,3 +121,13 @@ def test_copies_of_one_fact_are_forgotten_together(local):
     local.remember("my door code is 4410.")
     call(local, '[forget(topic="door code")]')
     assert not local.recall("door code").nodes
+
+
+def test_recalled_facts_are_not_shown_as_a_request_to_save_them(local):
+    local.remember("My dentist is Dr Okafor", "fact")
+    model = ScriptedBackend(["Dr Okafor."])
+
+    Agent(local.tools(), model=model, memory=local).run("Who is my dentist?")
+
+    assert "You told me: " in model.prompts[0]
+    assert "User: My dentist" not in model.prompts[0]

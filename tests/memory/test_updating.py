@@ -68,3 +68,12 @@ def test_forgetting_with_a_new_value_is_an_update_even_after_a_confirmation(said
 
     assert len(facts) == left
     assert all(is_old or "300" in fact for fact, is_old in facts.items())
+
+
+def test_a_recalled_fact_is_not_saved_in_place_of_the_new_one():
+    request = "Note that our teacher lives in Cork"
+    history = [Message("user", OLD), Message("assistant", "Noted.")]
+
+    facts = facts_after(Judging(f'[remember(content="{OLD}")]'), request, history)
+
+    assert facts == {OLD: False, request: False}

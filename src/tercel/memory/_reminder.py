@@ -3,7 +3,8 @@
 A system message would come before the tools, and so spoil the cached prefix. So the facts stand
 just before the request, where the router grounds values as in any history. A small model takes
 values best from the user's own words, so a new conversation opens with the facts as those. Later,
-such a turn would hide the one before it from a follow-up, so there the assistant quotes them.
+such a turn would hide the one before it from a follow-up, so there the assistant quotes them. It
+also does where the model has `remember`, with which it would save them in place of the request.
 """
 
 from __future__ import annotations
@@ -36,13 +37,16 @@ _MAX_TERMS = 32
 _QUOTING = ("remember", "recall", "forget", "subgraph")
 _GONE = "Forgotten."
 _NOTED = Message("assistant", "Noted.")
+_GREETING = Message("user", "Hello")
 
 
 class Reminder:
     """For one run. It gives the model's copy of a conversation, and leaves the history alone."""
 
-    def __init__(self, memory: Memory, context: Mapping[str, Any], recalls: bool = True) -> None:
-        self._memory = memory
+    def __init__(
+        self, memory: Memory, context: Mapping[str, Any], recalls: bool = True, saves: bool = False
+    ) -> None:
+        self._memory, self._saves = memory, saves
         self._store = memory._store
         self._context = context
         self._shown: list[str] | None = None if recalls else []
@@ -55,7 +59,7 @@ class Reminder:
         owners = (getattr(tool.function, "__self__", None) for tool in tools)
         behind = next((owner.memory for owner in owners if isinstance(owner, MemoryTools)), None)
         either = memory or behind
-        return cls(either, context, recalls=memory is not None) if either else None
+        return cls(either, context, memory is not None, behind is not None) if either else None
 
     def context_for(self, request: str, backend: Backend) -> dict[str, Any]:
         """What the memory's tools need, to tell an update from a new fact."""
@@ -75,7 +79,9 @@ class Reminder:
         if not (facts := self._facts("\n".join(reversed(asked)))):
             return list(conversation)
         if all(message.role == "system" for message in before):
-            return [*before, Message("user", "\n".join(facts)), _NOTED, *request]
+            if not self._saves:
+                return [*before, Message("user", "\n".join(facts)), _NOTED, *request]
+            before.append(_GREETING)
         # The quotation marks also keep a fact that ends in "?" from passing for our question.
         note = "\n".join(map(as_told, facts))
         if before[-1].role == "assistant" and not before[-1].calls:  # Roles must take turns.

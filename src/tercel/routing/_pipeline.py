@@ -147,7 +147,7 @@ class _Attempt:
             draft = yield from self._write(tools, prompt)
         second = self._read(draft)
         self.record.has_refused = first.has_refused and not second.decision.calls
-        return second if second.decision.calls or second.lacking else first
+        return first if second.decision.kind == "answer" else second
 
     def _calling(
         self, tools: tuple[Tool, ...], end: int | None = None, cases: Sequence[Worked] = ()

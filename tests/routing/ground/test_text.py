@@ -125,3 +125,10 @@ def test_a_dictated_address_is_found():
 )
 def test_an_empty_list_must_be_asked_for(text, kept):
     assert ground(text, {"items": []}) == kept
+
+
+def test_an_old_text_with_a_new_word_of_the_users_is_not_put_back():
+    said = with_result("It is Dr Whitlock now", 'You told me: "My dentist is Dr Okafor"')
+    written = {"content": "My dentist is Dr Whitlock"}
+
+    assert ground(said, written) == written

@@ -186,9 +186,11 @@ def _is_meant(
             return True
     ours, theirs = (WORD.findall(fold(text)) for text in (value, original))
     added = [word for word in ours if word not in theirs]
+    said = {word.stem for word in search.request.words}
+    if added and passage.origin != "request" and said.issuperset(map(stem, added)):
+        return True  # An old text, brought up to date with the user's words.
     if not is_code(value) or not added:
         return False
-    said = {word.stem for word in search.request.words}
     if all(stem(word) in said for word in added if word.isalpha() or len(added) == 1):
         return any(stem(word) in said for word in added)  # photo.jpg from "photo.png as jpg".
     new, old = "".join(added), "".join(word for word in theirs if word not in ours)
