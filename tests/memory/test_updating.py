@@ -77,3 +77,16 @@ def test_a_recalled_fact_is_not_saved_in_place_of_the_new_one():
     facts = facts_after(Judging(f'[remember(content="{OLD}")]'), request, history)
 
     assert facts == {OLD: False, request: False}
+
+
+@pytest.mark.parametrize(
+    ("request_", "stored"),
+    [
+        ("Note that my desk is 44", "My desk is 44"),
+        ("Note that her desk is 44", "My wife's desk is 44"),
+    ],
+)
+def test_a_fact_gets_no_owner_that_the_request_rules_out(request_, stored):
+    model = Judging("""[remember(content="My wife's desk is 44")]""")
+
+    assert facts_after(model, request_) == {OLD: False, stored: False}

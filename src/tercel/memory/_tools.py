@@ -149,7 +149,7 @@ class MemoryTools:
         """
         scope, outdated = self._scope(memory_scope), []
         if memory_turn:
-            content = _whole(content, memory_turn.request)
+            content = _whole(_as_said(content, memory_turn.request), memory_turn.request)
             found = self.memory.recall(content, limit=_COMPARED, depth=0, scope=scope)
             if _is_copy(content, found.nodes, memory_turn.request):
                 content = memory_turn.request
@@ -232,6 +232,13 @@ def _whole(content: str, request: str) -> str:
     own = set(key_terms(clause)) - _ABOUT_FORGETTING
     is_bare = wanted & own and len(wanted) <= _MAX_BARE_TERMS and len(own - wanted) >= 2
     return clause.strip(" .") if is_bare else content
+
+
+def _as_said(content: str, request: str) -> str:
+    """Without an owner that the model took from a recalled fact, where the request has none."""
+    plain = " ".join(_OWNER.sub("", content).split())
+    is_said, is_plain = (one.lower().rstrip(".") in request.lower() for one in (content, plain))
+    return plain if is_plain and not is_said else content
 
 
 def _is_copy(content: str, known: list[Node], request: str) -> bool:
