@@ -104,7 +104,9 @@ class Planner:
             return judge.is_wanted(tool, judge.branch).log_odds
 
         if any(check(call.tool) < CLEAR_NO for call in self._traced(draft)[:1]):
-            rivals = (one for one in self._unused_changes()[:_MAX_RIVALS] if check(one) > CLEAR_YES)
+            alike = judge.reading.similarity
+            nearest = sorted(self._unused_changes(), key=lambda one: -alike.get(one.name, 0.0))
+            rivals = (one for one in nearest[:_MAX_RIVALS] if check(one) > CLEAR_YES)
             if best := max(rivals, key=check, default=None):
                 draft = yield from self.write((best,), prompt, must=True)
         return (yield from self._lookups(draft)) or draft
@@ -136,7 +138,7 @@ class Planner:
         """A model that wants to know more tends to repeat its last read."""
         made = [one.call for one in self.judge.record.made]
         self.judge.is_led = True
-        written = map(_plain, self._traced(draft))
+        written = (one.plain for one in self._traced(draft))
         if not all(any(is_same_call(one, old) for old in made) for one in written):
             return (yield from self._lookups(draft)) or draft
         if (reads := self._reads()) and self.judge.ask("answered") < 0:
@@ -164,19 +166,14 @@ class Planner:
         return size >= _MIN_CONDITION_CHARS and self.judge.record.has_condition
 
     def _change(self, prompt: Prompt) -> Writing:
-        unused, tools = self._unused_changes(), self.judge.reading.tools
-        self.judge.is_led = bool(unused)
-        changes = tuple(one for one in tools if one in unused)
-        return self.write(changes or tools, prompt, must=bool(changes))
+        changes = self._unused_changes()
+        self.judge.is_led = bool(changes)
+        return self.write(changes or self.judge.reading.tools, prompt, must=bool(changes))
 
-    def _unused_changes(self) -> list[Tool]:
-        """Those most like the request come first."""
-        reading, record = self.judge.reading, self.judge.record
+    def _unused_changes(self) -> tuple[Tool, ...]:
+        tools, record = self.judge.reading.tools, self.judge.record
         used = {one.call.name for one in record.made}
-        found = (
-            one for one in reading.tools if one.name not in used and record.changes_things(one)
-        )
-        return sorted(found, key=lambda one: -reading.similarity.get(one.name, 0.0))
+        return tuple(one for one in tools if one.name not in used and record.changes_things(one))
 
     def _reads(self, but: str = "") -> tuple[Tool, ...]:
         """Those that have not been tried. A lookup is not weighed, so they must surely be reads."""
@@ -240,10 +237,6 @@ class Planner:
         self.judge.is_lookup = True
         unique = {write_calls([call], "python"): call for call in calls}
         return Draft(write_calls(list(unique.values()), "python"))
-
-
-def _plain(call: TracedCall) -> ToolCall:
-    return ToolCall(call.tool.name, call.arguments)
 
 
 def _unknown(call: TracedCall, tools: Sequence[Tool]) -> list[str]:

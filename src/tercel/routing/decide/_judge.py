@@ -243,7 +243,7 @@ class Judge(Weigher):
     def _one_of_several(self, step: Sequence[Weighed]) -> TracedCall | None:
         """A change to a thing that a lookup gave among others just as like the request."""
         call = step[0].call
-        lists = [list(one.items) for one in self.record.made if not isinstance(one.items, dict)]
+        lists = [list(one.items) for one in self.record.made if one.is_list]
         for parameter in parameters_of(call.tool) if call.tool.side_effects else ():
             trace = call.traces.get(parameter.name)
             value = trace.excerpt if trace and trace.source == "result" else None
@@ -267,7 +267,7 @@ class Judge(Weigher):
         pending = [call for message in self.job.conversation[-2:-1] for call in message.pending]
         if not pending or not all(self.job.registry.find(call.name) for call in pending):
             return ()
-        again = [ToolCall(one.tool.name, one.arguments) for one in self.trace(written)]
+        again = [one.plain for one in self.trace(written)]
         is_same = not again or (
             len(again) == len(pending) and all(map(is_same_call, again, pending))
         )

@@ -112,7 +112,7 @@ class Record:
             return True
         is_failure = any(one.has_failed for one in self.made[-1:])
         # Shown a search that found nothing, the model says so, though the next one did.
-        is_mixed = not (self.has_found_nothing or all(one.items for one in self.made))
+        is_mixed = self.widened and not self.has_found_nothing
         return not (self.effects or is_failure or is_mixed or self.asks_for_change)
 
     @property

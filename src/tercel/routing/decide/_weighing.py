@@ -71,7 +71,7 @@ class Weighed:
 
     @property
     def plain(self) -> ToolCall:
-        return ToolCall(self.call.tool.name, self.call.arguments)
+        return self.call.plain
 
     @property
     def report(self) -> CallReport:

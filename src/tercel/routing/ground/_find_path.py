@@ -54,7 +54,7 @@ def find_path(value: str, search: Search) -> Trace | None:
 def at_any_depth(pattern: str, parameter: Parameter, search: Search) -> str:
     """A glob with no folder, for a search that would take it to mean the top folder alone."""
     about = f"{search.tool.description} {parameter.description}"
-    programs = [one.name for one in search.parameters if one.is_program and one.kind == "text"]
+    programs = [one.name for one in search.parameters if one.is_program]
     is_glob = programs == [parameter.name] and _ANY_DEPTH in about and "glob" in about.lower()
     is_due = is_glob and not (search.tool.side_effects or _SEPARATOR.search(pattern))
     return _ANY_DEPTH * is_due + pattern

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tercel.messages import ToolCall
 from tercel.routing.english import WORD, stem, stems
 from tercel.routing.ground._evidence import Passage, Span
 from tercel.routing.ground._find_moment import (
@@ -47,6 +48,10 @@ class TracedCall:
     arguments: dict[str, Any]
     traces: dict[str, Trace]
     missing: tuple[Parameter, ...]
+
+    @property
+    def plain(self) -> ToolCall:
+        return ToolCall(self.tool.name, self.arguments)
 
     @property
     def names_for_ids(self) -> list[str]:
