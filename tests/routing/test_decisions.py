@@ -7,8 +7,9 @@ import pytest
 
 from tercel import Agent, Message, Router, TercelConfigError, Tool, ToolCall
 from tercel.evals import evaluate, load_cases
+from tercel.learning import Advice
 from tercel.routing import write_calls
-from tercel.routing.decide import _confidence
+from tercel.routing.decide import Judge, _confidence
 from tercel.testing import ScriptedBackend
 from tests.routing.doubles import (
     PROSE,
@@ -196,6 +197,13 @@ class TestStakes:
         _confidence._weights()["wishful"]["wanted"]["bias"] = -9
 
         assert self.kind(0.97, side_effects=side_effects) == kind
+
+    @pytest.mark.parametrize("destructive", [False, True])
+    def test_a_learned_bar_holds_whatever_the_stakes(self, monkeypatch, destructive):
+        advice = Advice(taught=frozenset({"cancel_order"}), bar=0.99)
+        monkeypatch.setattr(Judge, "advice", property(lambda _: advice, lambda *_: None))
+
+        assert self.kind(0.97, destructive=destructive) == "clarify"
 
     def test_an_unmarked_tool_that_surely_only_reads_has_the_lowest_bar(self):
         assert decide("Oslo", Wishful(OSLO, wanted=0, reads=4), [get_weather]).kind == "calls"

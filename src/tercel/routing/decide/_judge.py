@@ -184,6 +184,8 @@ class Judge(Weigher):
     def _clears_bar(self, weighed: Weighed) -> bool:
         tool, wanted, bar = weighed.call.tool, weighed.wanted, self.settings.min_confidence
         confidence = wanted * weighed.right
+        if bar is None and confidence < self.advice.bar * (tool.name in self.advice.taught):
+            return False
         if tool.destructive:
             # However well the words match, the model itself must say yes, and mean it.
             said = weighed.signals.get("described", CLEAR_YES) >= CLEAR_YES
@@ -192,7 +194,7 @@ class Judge(Weigher):
             return is_meant and is_sure and wanted >= _DESTRUCTION_WANTED
         if bar is not None:
             return confidence >= bar
-        if confidence < max(READ_BAR, self.advice.bar * (tool.name in self.advice.taught)):
+        if confidence < READ_BAR:
             return False
         is_sure = confidence >= SIDE_EFFECT_BAR and wanted >= _CHANGE_WANTED
         # Nobody wants to confirm a look at the weather, and such tools are seldom marked.
