@@ -147,7 +147,7 @@ class TestChecks:
     def test_a_later_step_repeats_a_change_only_if_that_is_asked_for(self, yes, runs):
         model = Fixed(A12, '[lock_door(door="back")]', A12, "[]", yes=yes)
 
-        result = agent(model, max_steps=5).run("Cancel order A-12 and lock the back door")
+        result = agent(model, max_steps=5).run("Cancel order A-12 twice, and lock the back door")
 
         assert len(result.calls) == runs
 
@@ -379,6 +379,14 @@ class TestValues:
         decision = decide(f"Lock the back door{times}", Wishful(wishes, again=1))
 
         assert (decision.replies[0].count(one), len(decision.calls)) == (written, made)
+
+    @pytest.mark.parametrize("one", ['cancel_order(order_id="A-12")', "set_timer(minutes=12)"])
+    def test_a_number_in_a_call_is_no_number_of_times(self, one):
+        request = "Cancel order A-12" if "A-12" in one else "Set a timer for 12 minutes"
+
+        decision = decide(request, Wishful({f"[{one}, {one}]": 99}, again=1), min_confidence=0)
+
+        assert len(decision.calls or decision.pending) == 1
 
     def test_a_list_cannot_run_away(self):
         def invite(names: list[str]):

@@ -21,7 +21,7 @@ from tercel.routing.decide._confidence import log_odds, probability, probe
 from tercel.routing.decide._record import Record
 from tercel.routing.decode import Answer, Asker, CallOdds
 from tercel.routing.english import split_name
-from tercel.routing.ground import Parameter, Trace, TracedCall, parameters_of, trace_call
+from tercel.routing.ground import Parameter, Trace, TracedCall, overlaps, parameters_of, trace_call
 from tercel.routing.parse import RawCall
 from tercel.routing.read import Reading
 from tercel.tools import Tool
@@ -220,7 +220,13 @@ class Weigher:
         last = max(done, default=-1)
         since += [one.call for i, one in enumerate(made) if i > last or not one.has_failed]
         times = list(map(format_call, since)).count(call)
-        is_counted = any(q.value > times for q in self.reading.passages[0].quantities)
+        # The 14 of "my seat is 14C" is in the call, so it is no number of times.
+        request, values = self.reading.passages[0], weighed.plain.arguments.values()
+        texts = " ".join(value for value in values if isinstance(value, str))
+        free = (q for q in request.quantities if not overlaps((q.start, q.end), weighed.call.spans))
+        is_counted = any(
+            q.value > times and request.text[q.start : q.end] not in texts for q in free
+        )
         return times > 0 and self.ask("again", call) <= (0 if is_counted else _SURELY_AGAIN)
 
     def _wanted(self, tool: Tool, signals: dict[str, float]) -> float:
