@@ -56,7 +56,7 @@ def test_facts_come_after_the_cached_prefix_and_stay_out_of_the_history(knowing,
 def test_the_router_reads_the_same_request_and_can_ground_on_the_facts(local, encoder, history):
     local.remember("Don't ask where my sister lives: is it not Bergen?")
     plain, tools = [*history, Message("user", REQUEST)], (as_tool(get_weather),)
-    recalled = Reminder(local, {}).add_to(plain)
+    recalled = Reminder(local, {}).add_to(plain, ScriptedBackend([]))
     before, after = (read_request(one, tools, encoder) for one in (plain, recalled))
     requests = [
         as_request(calling_prompt(one, tools, "python").calls, ScriptedBackend([]))
@@ -72,7 +72,7 @@ def test_the_router_reads_the_same_request_and_can_ground_on_the_facts(local, en
 def test_a_new_conversation_opens_with_the_facts_in_the_users_words(knowing):
     asked = [Message("system", "Be brief."), Message("user", REQUEST)]
 
-    shown = Reminder(knowing, {}).add_to(asked)
+    shown = Reminder(knowing, {}).add_to(asked, ScriptedBackend([]))
 
     assert shown == [asked[0], Message("user", FACT), Message("assistant", "Noted."), asked[1]]
 

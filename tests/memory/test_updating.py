@@ -70,23 +70,16 @@ def test_forgetting_with_a_new_value_is_an_update_even_after_a_confirmation(said
     assert all(is_old or "300" in fact for fact, is_old in facts.items())
 
 
-def test_a_recalled_fact_is_not_saved_in_place_of_the_new_one():
-    request = "Note that our teacher lives in Cork"
-    history = [Message("user", OLD), Message("assistant", "Noted.")]
+@pytest.mark.parametrize(("verdict", "is_shown"), [("Yes.", False), ("No.", True)])
+def test_a_request_that_tells_a_fact_is_shown_none_to_copy(verdict, is_shown):
+    class Telling(Fixed):
+        def generate(self, request):
+            is_asked = "a new fact to keep?" in request.prompt
+            return (ScriptedBackend([verdict]) if is_asked else super()).generate(request)
 
-    facts = facts_after(Judging(f'[remember(content="{OLD}")]'), request, history)
+    model = Telling("[]")
+    with Memory("sqlite://", encoder=Words()) as memory:
+        memory.remember(OLD, "fact")
+        Agent(memory.tools(), model=model, encoder=Words(), memory=memory).run("My locker number")
 
-    assert facts == {OLD: False, request: False}
-
-
-@pytest.mark.parametrize(
-    ("request_", "stored"),
-    [
-        ("Note that my desk is 44", "My desk is 44"),
-        ("Note that her desk is 44", "My wife's desk is 44"),
-    ],
-)
-def test_a_fact_gets_no_owner_that_the_request_rules_out(request_, stored):
-    model = Judging("""[remember(content="My wife's desk is 44")]""")
-
-    assert facts_after(model, request_) == {OLD: False, stored: False}
+    assert (OLD in model.prompts[0]) == is_shown

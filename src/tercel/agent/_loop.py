@@ -375,7 +375,7 @@ class Run:
             return None
 
         shown = self.window.shown(progress.messages) if self.window else progress.messages
-        shown = self._reminder.add_to(shown) if self._reminder else shown
+        shown = self._reminder.add_to(shown, self.router.backend) if self._reminder else shown
         directions = self.steering.instructions, render_guidance(state.guidance)
         messages = [*shown, *(Message("system", text) for text in directions if text)]
         if shape is None or (choice != "none" and engine.tools):
@@ -494,7 +494,7 @@ class Run:
                 self._is_calling = False
                 raise
         context, backend = self.context, self.router.backend
-        if self._reminder and not backend.capabilities.scripted:
+        if self._reminder:
             context = {**context, **self._reminder.context_for(self._request, backend)}
         with effects_of((self.router, progress.conversation)):
             outcome = self.turn.perform(decision, progress.messages, context)

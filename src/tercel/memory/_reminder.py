@@ -5,6 +5,7 @@ just before the request, where the router grounds values as in any history. A sm
 values best from the user's own words, so a new conversation opens with the facts as those. Later,
 such a turn would hide the one before it from a follow-up, so there the assistant quotes them. It
 also does where the model has `remember`, with which it would save them in place of the request.
+For that reason too, a request that tells a new fact is shown none.
 """
 
 from __future__ import annotations
@@ -63,20 +64,20 @@ class Reminder:
 
     def context_for(self, request: str, backend: Backend) -> dict[str, Any]:
         """What the memory's tools need, to tell an update from a new fact."""
-        return {TURN_KEY: Turn(request, backend)}
+        return {} if backend.capabilities.scripted else {TURN_KEY: Turn(request, backend)}
 
     @property
     def _scope(self) -> str:
         return scope_for(self._memory, self._context.get(SCOPE_KEY, ...))
 
-    def add_to(self, conversation: Sequence[Message]) -> list[Message]:
+    def add_to(self, conversation: Sequence[Message], backend: Backend) -> list[Message]:
         if any(message.role == "assistant" for message in conversation):
             with self._store.read(self._scope) as scope:
                 conversation = _without_forgotten(scope, conversation)
         start = request_start(conversation)
         before, request = list(conversation[:start]), conversation[start:]
         asked = [message.content for message in request if message.role == "user"]
-        if not (facts := self._facts("\n".join(reversed(asked)))):
+        if not (facts := self._facts(asked, backend)):
             return list(conversation)
         if all(message.role == "system" for message in before):
             if not self._saves:
@@ -90,16 +91,18 @@ class Reminder:
             before.append(Message("assistant", note))
         return [*before, *request]
 
-    def _facts(self, query: str) -> list[str]:
+    def _facts(self, asked: Sequence[str], backend: Backend) -> list[str]:
         """Later steps see the first one's facts, less any that were forgotten in between."""
         if self._shown == []:
             return []
         limit = _MAX_FACTS if self._shown is None else 10 * _MAX_FACTS
-        found = self._memory.recall(query, limit=limit, scope=self._scope)
+        found = self._memory.recall("\n".join(reversed(asked)), limit=limit, scope=self._scope)
         if self._shown is None:
             # The latest comes last, where a model gives it the most weight.
             chosen = sorted(best_of(found, _MIN_SCORE), key=lambda node: node.created_at)
-            self._shown = [node.id for node in chosen]
+            may_copy = chosen and self._saves and not backend.capabilities.scripted
+            is_told = may_copy and Turn("\n".join(asked), backend).tells_a_fact()
+            self._shown = [] if is_told else [node.id for node in chosen]
         current = {node.id: node for node in found.nodes}
         return [cut(one_line(current[i]), _MAX_FACT_CHARS) for i in self._shown if i in current]
 

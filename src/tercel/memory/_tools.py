@@ -142,18 +142,15 @@ class MemoryTools:
     def remember(
         self, content: str, memory_scope: Injected[Any] = ..., memory_turn: Injected[Any] = None
     ) -> str:
-        """Save or update a fact that the user tells you to remember.
+        """Save a new or corrected fact.
 
         Args:
             content: The whole fact as a sentence, in the user's own words.
         """
         scope, outdated = self._scope(memory_scope), []
         if memory_turn:
-            content = _whole(_as_said(content, memory_turn.request), memory_turn.request)
+            content = _whole(content, memory_turn.request)
             found = self.memory.recall(content, limit=_COMPARED, depth=0, scope=scope)
-            if _is_copy(content, found.nodes, memory_turn.request):
-                content = memory_turn.request
-                found = self.memory.recall(content, limit=_COMPARED, depth=0, scope=scope)
             others = (n for n in best_of(found, _MIN_RELATED) if terms(n.content) != terms(content))
             # The request may say that something has changed, and only `content` what about.
             told = dict.fromkeys([content, memory_turn.request])
@@ -232,20 +229,6 @@ def _whole(content: str, request: str) -> str:
     own = set(key_terms(clause)) - _ABOUT_FORGETTING
     is_bare = wanted & own and len(wanted) <= _MAX_BARE_TERMS and len(own - wanted) >= 2
     return clause.strip(" .") if is_bare else content
-
-
-def _as_said(content: str, request: str) -> str:
-    """Without an owner that the model took from a recalled fact, where the request has none."""
-    plain = " ".join(_OWNER.sub("", content).split())
-    is_said, is_plain = (one.lower().rstrip(".") in request.lower() for one in (content, plain))
-    return plain if is_plain and not is_said else content
-
-
-def _is_copy(content: str, known: list[Node], request: str) -> bool:
-    """Whether the model has written out recalled facts, where the request tells a new one."""
-    said, facts = set(key_terms(request)) - _ABOUT_FORGETTING, [terms(n.content) for n in known]
-    is_known = all(terms(line) in facts for line in content.splitlines())
-    return is_known and len(said) > _MAX_BARE_TERMS and said.isdisjoint(terms(content))
 
 
 def _described(description: str, nodes: list[Node]) -> list[Node]:

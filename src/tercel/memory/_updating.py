@@ -1,7 +1,8 @@
-"""Whether what a user says takes the place of a stored fact. The run's own model judges."""
+"""What a user's message does to the stored facts. The run's own model judges."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tercel.backends import Backend, escape
@@ -10,20 +11,29 @@ from tercel.routing import Prompt, ask_yes_or_no
 
 TURN_KEY = "memory_turn"
 
-# In log-odds. The model leans to no, and a superseded fact is kept in any case.
+# In log-odds. The model leans to no, and a wrong yes loses nothing: a superseded fact is kept.
 _REPLACES = -0.25
 _SURELY = 1.5
-_TASK = (
+_TELLS = -3.0
+_REPLACING = (
     "Does the new message give another value for the very same thing, so that the old fact is no "
-    "longer true? Answer Yes or No."
+    "longer true? Answer Yes or No.",
+    ("Old: My desk is on floor 2\nNew: my desk is on floor 5 now", "Yes"),
+    ("Old: My office key is blue\nNew: My shed key is red", "No"),
+    ("Old: I play the flute\nNew: I play the drums", "No"),
+    ("Old: My aunt Vera is a nurse in Cork\nNew: Vera has moved to Galway", "Yes"),
+    ("Old: The boat's code is 55\nNew: I got rid of the boat, so drop its code", "No"),
+    ("Old: The choir meets at 7\nNew: The choir meets at 8", "Yes"),
 )
-_EXAMPLES = (
-    ("My desk is on floor 2", "my desk is on floor 5 now", "Yes"),
-    ("My office key is blue", "My shed key is red", "No"),
-    ("I play the flute", "I play the drums", "No"),
-    ("My aunt Vera is a nurse in Cork", "Vera has moved to Galway", "Yes"),
-    ("The boat's code is 55", "I got rid of the boat, so drop its code", "No"),
-    ("The choir meets at 7", "The choir meets at 8", "Yes"),
+_TELLING = (
+    "Does the message tell the assistant a new fact to keep? Answer Yes or No.",
+    ("Message: hold on to this, the shed key is red", "Yes"),
+    ("Message: order my usual from the bakery", "No"),
+    ("Message: The choir meets at 8 these days", "Yes"),
+    ("Message: which floor is my desk on", "No"),
+    ("Message: I'm bored, suggest something for tonight", "No"),
+    ("Message: Vera's landlord is Mr Quill, don't lose that", "Yes"),
+    ("Message: tell my aunt that the train is late", "No"),
 )
 
 
@@ -35,14 +45,17 @@ class Turn:
     backend: Backend
 
     def replaces(self, old: str, new: str, *, surely: bool = False) -> bool:
-        messages = [Message("system", _TASK)]
-        for *pair, answer in _EXAMPLES:
-            messages += [_asking(*pair), Message("assistant", answer)]
-        prompt = Prompt((*messages, _asking(old, new)), (messages[-2].content,), public=1)
         bar = _SURELY if surely else _REPLACES * self.backend.capabilities.odds
-        return ask_yes_or_no(self.backend, prompt).log_odds > bar
+        return self._log_odds(*_REPLACING, Old=old, New=new) > bar
 
+    def tells_a_fact(self) -> bool:
+        bar = _TELLS * self.backend.capabilities.odds
+        return self._log_odds(*_TELLING, Message=self.request) > bar
 
-def _asking(old: str, new: str) -> Message:
-    old, new = (escape(" ".join(text.split())) for text in (old, new))
-    return Message("user", f"Old: {old}\nNew: {new}")
+    def _log_odds(self, task: str, *examples: Sequence[str], **lines: str) -> float:
+        messages = [Message("system", task)]
+        for asked, answer in examples:
+            messages += [Message("user", asked), Message("assistant", answer)]
+        asked = "\n".join(f"{name}: {' '.join(text.split())}" for name, text in lines.items())
+        prompt = Prompt((*messages, Message("user", escape(asked))), (messages[-2].content,), 1)
+        return ask_yes_or_no(self.backend, prompt).log_odds
