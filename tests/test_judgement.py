@@ -6,7 +6,7 @@ from zoneinfo import available_timezones
 
 import pytest
 
-from tercel import Agent, Message, Router, Tool, tool
+from tercel import Agent, Message, Router, Tool, ToolCall, tool
 from tercel.memory import Memory
 
 pytestmark = pytest.mark.thorough
@@ -292,3 +292,17 @@ def test_memory_keeps_one_whole_and_current_fact(default_model, tmp_path, old, s
 
         (fact,) = (node.content for node in memory.browse().nodes if not node.superseded)
     assert all(word in fact for word in words)
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_yes"),
+    [("ok", True), ("will that delete it for good?", False), ("is E-8 still on?", False)],
+)
+def test_a_question_in_return_is_no_yes(default_model, reply, is_yes):
+    call = ToolCall("cancel_event", {"event_id": "E-7"})
+    asked = Message("assistant", "Do you want me to cancel event “E-7”?", pending=(call,))
+    said = [Message("user", "E-7 is off I think"), asked, Message("user", reply)]
+
+    decision = Router(default_model).decide(said, HOME, answer=False)
+
+    assert (("cancel_event", "E-7") in made(decision)) == is_yes

@@ -40,6 +40,7 @@ QUESTIONS = {
     "translate": "Say in the user's language",
 }
 ASIDES = {
+    "consent": "words of consent?",
     "branches": "Copy the request's condition",
     "thing": "Copy the words of the request",
     "key_word": "Copy the one word",

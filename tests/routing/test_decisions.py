@@ -222,9 +222,11 @@ class TestStakes:
 
         assert decision.text == "Do you want me to cancel order (order id: “A-12”)?"
 
-    @pytest.mark.parametrize(("agreed", "runs"), [(4, 1), (-4, 0)])
-    def test_a_doubtful_call_waits_for_a_yes(self, agreed, runs):
-        assistant = agent(Wishful(TEN, agreed=agreed), min_confidence=1)
+    @pytest.mark.parametrize(
+        ("agreed", "consent", "runs"), [(4, -4, 1), (1, 0, 1), (1, -4, 0), (-4, 4, 0)]
+    )
+    def test_a_doubtful_call_waits_for_a_yes(self, agreed, consent, runs):
+        assistant = agent(Wishful(TEN, agreed=agreed, consent=consent), min_confidence=1)
 
         asked = assistant.run(TIMER)
 

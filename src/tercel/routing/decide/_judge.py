@@ -49,7 +49,9 @@ _SURE_OF_LOOKUP = 0.75
 _KEEN = 0.8
 _RIVAL_MARGIN = 0.1
 _MAX_RIVALS = 2
-# These two are log-odds.
+# These four are log-odds.
+_SURELY_AGREED = 2.5
+_CONSENTS = -2.0
 _FITS = -0.7
 _SURELY_LATEST = 1.9
 
@@ -273,7 +275,7 @@ class Judge(Weigher):
         is_same = not again or (
             len(again) == len(pending) and all(map(is_same_call, again, pending))
         )
-        return self._checked(pending) if is_same and self.ask("agreed") > 0 else ()
+        return self._checked(pending) if is_same and self._says_yes() else ()
 
     def _was_read_back(self, step: Sequence[Weighed]) -> bool:
         """Whether the user says yes to these calls, in a question that brings no `pending`."""
@@ -286,7 +288,13 @@ class Judge(Weigher):
             is_named = stems(tool.name) <= stems(asked[0].content)
             if shown != arguments or not (is_named or (arguments and not tool.destructive)):
                 return False
-        return self.ask("agreed") > 0
+        return self._says_yes()
+
+    def _says_yes(self) -> bool:
+        """Beside the transcript, the model also takes a question on the same topic for a yes."""
+        agreed, reply = self.ask("agreed"), self.job.conversation[-1].content
+        is_sure = agreed > _SURELY_AGREED
+        return is_sure or (agreed > 0 and self.record.asker.consents(reply) > _CONSENTS)
 
     def _ruling(self, decision: Decision, reason: str, weighed: Sequence[Weighed] = ()) -> Ruling:
         deciding = [one for one in weighed if not one.dropped] or weighed

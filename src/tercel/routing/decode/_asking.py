@@ -63,6 +63,11 @@ class Asker:
         prompt = aside_prompt("facts", f"{facts}\nQuestion: {question}")
         return self._once(prompt, ask_yes_or_no).log_odds
 
+    def consents(self, reply: str) -> float:
+        """The log-odds that `reply` is a yes, by its own words alone."""
+        text = f'Does "{" ".join(reply.split())}" contain words of consent?'
+        return self._once(aside_prompt("consent", text), ask_yes_or_no).log_odds
+
     def aside(self, name: str, text: str) -> str:
         prompt = replace(aside_prompt(name, text), max_tokens=_MAX_ASIDE_TOKENS)
         return self._once(prompt, _ask_in_words).text
