@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tercel import Message
 from tests.routing.tracing import TEXT, after, ground, with_result
 
 UNIT = {"enum": ["celsius", "fahrenheit"]}
@@ -130,5 +131,13 @@ def test_an_empty_list_must_be_asked_for(text, kept):
 def test_an_old_text_with_a_new_word_of_the_users_is_not_put_back():
     said = with_result("It is Dr Whitlock now", 'You told me: "My dentist is Dr Okafor"')
     written = {"content": "My dentist is Dr Whitlock"}
+
+    assert ground(said, written) == written
+
+
+def test_nor_is_one_with_a_word_of_an_earlier_message():
+    earlier = [Message("user", "My seat is now 9F"), Message("assistant", "Shall I save that?")]
+    said = [*earlier, *with_result("Where do I sit?", 'You told me: "my seat is 22A"')]
+    written = {"content": "my seat is 9F"}
 
     assert ground(said, written) == written
