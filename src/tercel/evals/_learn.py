@@ -40,8 +40,8 @@ from tercel.routing import DOUBTFUL, Router
 from tercel.tools import Tool, ToolLike
 
 # The plainest come first, and win a tie.
-_MARGINS, _BARS, _EITHER = (None, 0.6, 0.4, 0.2), (0.0, 0.7, 0.85), (False, True)
-_CHOICES = [Parts(*one) for one in product(_MARGINS, _EITHER, _BARS, _EITHER)]
+_MARGINS, _BARS, _EITHER = (None, 0.6, 0.4, 0.2, 0.1), (0.0, 0.7, 0.85), (False, True)
+_CHOICES = [Parts(*one) for one in product(_MARGINS, _EITHER, _BARS, _EITHER, _EITHER)]
 _SCORES = {"right": 1, "wrong_call": -1}
 _ENOUGH_CASES = 5
 _SUSPECT_LEAD = 0.3
@@ -120,7 +120,7 @@ def learn(
             is_idle = advice.tool is None and not advice.values
             bare = replace(advice, examples=())
             confidence, calls = plain[index] if is_idle else decide(index, bare)
-            if advice.examples and confidence < DOUBTFUL:
+            if advice.examples and confidence < DOUBTFUL and not calls:
                 confidence, calls = decide(index, advice)
             is_barred = confidence < parts.bar and any(c.name in advice.taught for c in calls)
             made[-1].append([] if is_barred else calls)
@@ -199,7 +199,7 @@ def _assess(
     scores = np.array([[_SCORES.get(verdict, 0) for verdict in own] for own in verdicts])
     parts = _CHOICES[int(scores.sum(axis=0).argmax())]
     # The choice of parts is learned too, so each case gets the one that the others would make.
-    chosen = (scores.sum(axis=0) - scores).argmax(axis=1)
+    chosen = (scores.sum(axis=0) - scores).argmax(axis=1) * (parts != _CHOICES[0])
     pairs: list[tuple[Verdict, Verdict]] = [
         (own[0], own[at]) for own, at in zip(verdicts, chosen, strict=True)
     ]

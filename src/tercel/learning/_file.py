@@ -75,13 +75,15 @@ class Parts:
         sureness: how often it is then right.
         values: whether the user's words for values are used.
         bar: the least confidence of a call to a tool that has cases.
-        examples: whether a doubtful decision is made again, with the nearest cases in the prompt.
+        examples: whether doubt about a call is tried again, with the nearest cases in the prompt.
+        declines: whether the classifier may also overrule a call with none.
     """
 
     margin: float | None = None
     values: bool = False
     bar: float = 0.0
     examples: bool = False
+    declines: bool = True
     sureness: float = 0.9
 
 

@@ -76,6 +76,7 @@ def advice_from(
 ) -> Advice:
     label, lead, cases = guess
     is_sure = parts.margin is not None and lead >= parts.margin and {label, nearest} <= taught
+    is_sure &= parts.declines or label != NO_CALL
     # With no case that needs no call, the classifier would find a tool for anything.
     sureness = parts.sureness if NO_CALL in taught else 0.0
     examples = cases if parts.examples and nearest in taught else ()

@@ -131,7 +131,8 @@ class _Attempt:
             write = Planner(self.judge, self._write, write).next_step
         prompt, repairs = self._first_prompt(tools), self.settings.max_repairs
         ruling = yield from with_repairs(prompt, write, self._read, repairs)
-        is_open = ruling.instead or (ruling.is_doubtful and self.judge.advice.examples)
+        is_unsure = ruling.is_doubtful and not ruling.decision.calls
+        is_open = ruling.instead or (is_unsure and self.judge.advice.examples)
         if is_open and not (record.made or is_confirming or self.judge.is_lookup):
             with suppress(CallError):
                 return (yield from self._try_again(ruling))
