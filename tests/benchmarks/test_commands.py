@@ -2,9 +2,10 @@ import os
 
 import pytest
 
-from benchmarks import accuracy, baseline, datasets, harness, speed, verdicts
+from benchmarks import accuracy, baseline, datasets, harness, learning, speed, verdicts
 from tercel import Decision
 from tercel.testing import ScriptedBackend
+from tests.routing.doubles import Wishful
 
 
 @pytest.fixture
@@ -70,3 +71,13 @@ def test_a_benchmark_sees_the_models_and_nothing_else_of_the_cache(tmp_path, mon
     assert seen == ["models"]
     assert os.environ["TERCEL_CACHE"] == str(tmp_path)
     assert len(list(tmp_path.glob("*/kept"))) == 2
+
+
+def test_learning_reports_both_sides_and_its_time(monkeypatch, capsys):
+    monkeypatch.setattr(learning, "open_backend", lambda spec: Wishful("[]"))
+
+    learning.main(["--each", "1", "--size", "4"])
+
+    out = capsys.readouterr().out
+    assert "Learning from 10 cases" in out
+    assert out.count(" of 4 ") == 2
