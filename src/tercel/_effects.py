@@ -38,6 +38,9 @@ class _Effect:
 
 _owner: contextvars.ContextVar[object] = contextvars.ContextVar("tercel_owner", default=None)
 _running: set[_Effect] = set()
+# The class of the tasks that a side effect starts, by its loop; and that loop, once for each.
+_task_class: contextvars.ContextVar[dict[object, Any]] = contextvars.ContextVar("tercel_tasks")
+_sparing: list[object] = []
 
 
 @contextmanager
@@ -98,23 +101,44 @@ def wait_for_effects() -> bool:
     return True
 
 
-async def uncut(what: str, work: Coroutine[Any, Any, T]) -> T:
-    """Await `work` in a task that the end of `asyncio.run` waits for, and does not cancel."""
+async def outlast_shutdown(what: str, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` in a task that the end of `asyncio.run` waits for, and does not cancel.
+
+    The tasks that `work` starts are spared until it ends, unless the loop has a task factory.
+    """
     import asyncio
 
-    class Task(asyncio.Task[Any]):
-        is_announced = False
+    loop = asyncio.get_running_loop()
 
+    class SparedTask(asyncio.Task[Any]):
         def cancel(self, msg: Any = None) -> bool:
-            if self.get_loop().is_running():  # Only a loop's shutdown cancels while it stands.
+            if loop.is_running() or main.done():  # Only a loop's shutdown cancels while it stands.
                 return super().cancel(msg)
-            if not self.is_announced:
-                self.is_announced = True
+            if not spared:
                 _announce(what)
+            spared.append(self)
             return False
 
-    result: T = await Task(work)
-    return result
+    def end(_: object) -> None:
+        for task in spared:
+            task.cancel()
+        _sparing.remove(loop)
+        if loop not in _sparing and loop.get_task_factory() is _new_task:
+            loop.set_task_factory(None)
+
+    spared: list[SparedTask] = []
+    _task_class.set({loop: SparedTask})
+    _sparing.append(loop)
+    loop.set_task_factory(loop.get_task_factory() or _new_task)
+    main: asyncio.Task[T] = SparedTask(work)
+    main.add_done_callback(end)
+    return await main
+
+
+def _new_task(loop: Any, work: Any, **options: Any) -> Any:
+    import asyncio
+
+    return _task_class.get({}).get(loop, asyncio.Task)(work, loop=loop, **options)
 
 
 def _announce(what: str) -> None:

@@ -114,6 +114,17 @@ def test_whatever_a_tool_raises_is_its_error_and_it_is_not_retried(run, raised, 
     assert run(double_later, {"n": 1}).result == 2
 
 
+def test_a_failure_in_a_task_group_is_told_by_its_cause(run):
+    async def write():
+        raise OSError("the disk is full")
+
+    async def back_up():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(write())
+
+    assert run(back_up).error.message == 'tool "back_up" raised OSError: the disk is full'
+
+
 def test_a_tool_that_cancels_its_own_task_has_failed(run):
     async def give_up():
         asyncio.current_task().cancel()
@@ -184,6 +195,78 @@ def test_an_async_side_effect_outlasts_its_timeout_its_loop_and_the_program(pyth
     """
 
     assert python(program).stdout.split() == ["E_TOOL_TIMEOUT", "finished"]
+
+
+class TestWhenAsyncioRunEnds:
+    """Each side effect times out, so the loop is shut down while it is under way."""
+
+    @pytest.fixture
+    def outlast(self, run):
+        def outlast(effect):
+            async def main():
+                work = functools.partial(run, tool(effect, timeout=0.3))
+                assert (await _runtime.acall(work)).error.code == "E_TOOL_TIMEOUT"
+                return asyncio.get_running_loop()
+
+            return asyncio.run(main())
+
+        return outlast
+
+    @staticmethod
+    async def in_a_group(work):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(work)
+
+    @pytest.mark.parametrize(
+        "start",
+        [
+            asyncio.create_task,
+            asyncio.gather,
+            in_a_group,
+            lambda work: asyncio.wait_for(asyncio.gather(work), PATIENCE_SECONDS),
+        ],
+    )
+    def test_a_side_effects_own_tasks_finish(self, outlast, start, capsys):
+        done = []
+
+        async def write():
+            await asyncio.sleep(0.8)
+            done.append("written")
+
+        async def rewrite():
+            await start(write())
+
+        loop = outlast(rewrite)
+
+        assert done == ["written"]
+        assert capsys.readouterr().err.count("Waiting for") == 1
+        assert loop.get_task_factory() is None
+
+    def test_a_task_that_it_leaves_behind_is_cancelled_after_it(self, outlast):
+        left = []
+
+        async def rewrite():
+            left.append(asyncio.create_task(asyncio.sleep(PATIENCE_SECONDS)))
+            await asyncio.sleep(0.8)
+            left.append(left[0].done())
+
+        outlast(rewrite)
+
+        assert left[0].cancelled()
+        assert left[1] is False
+
+    def test_a_programs_own_task_factory_stays(self, run):
+        def factory(loop, work, **options):
+            return asyncio.Task(work, loop=loop, **options)
+
+        async def look():
+            return asyncio.get_running_loop().get_task_factory()
+
+        async def main():
+            asyncio.get_running_loop().set_task_factory(factory)
+            return (await _runtime.acall(lambda: run(look))).result, await look()
+
+        assert asyncio.run(main()) == (factory, factory)
 
 
 def test_a_tool_that_timed_out_behind_a_blocked_loop_never_starts(run):

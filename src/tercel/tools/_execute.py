@@ -130,7 +130,8 @@ class _Attempt:
         """Start on what is left to await or iterate in `value`, if anything is."""
         if isinstance(value, Awaitable | AsyncIterator):
             work = self._await(value)
-            return _runtime.submit(_effects.uncut(self._what, work) if self._runs_on else work)
+            work = _effects.outlast_shutdown(self._what, work) if self._runs_on else work
+            return _runtime.submit(work)
         return _runtime.spawn(lambda: self._call(lambda: value)) if _is_lazy(value) else None
 
     def _wait(self, future: futures.Future[_Outcome]) -> _Outcome | None:

@@ -144,6 +144,8 @@ def cut(text: str, max_chars: int | None) -> str:
 
 
 def describe_exception(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):  # A task group's own message names no cause.
+        error = error.exceptions[0]
     text = _printed(error).strip()
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
