@@ -171,6 +171,20 @@ def test_a_listener_may_be_async_and_may_fail(caplog):
     assert "on_turn raised" in caplog.text
 
 
+def test_a_built_agents_tools_have_the_atoms_marks():
+    def read_mail() -> str:
+        return "Hello"
+
+    marks = {"untrusted": ["read_mail"], "read_only": ["read_mail"]}
+    (tool,) = native(tools=[read_mail], **marks).tools
+
+    assert (tool.untrusted, tool.side_effects) == (True, False)
+
+
+def test_a_blank_reply_gives_the_refusal_with_no_agent_too():
+    assert check("hi", saying(Verdict.block(" "))).text == guards.DEFAULT_REFUSAL
+
+
 def test_one_string_is_checked_with_no_agent():
     shout = orbital(lambda ctx: Verdict.rewrite(ctx.message.upper()))
     assert check("hi", [shout, ALLOW]).text == "HI"

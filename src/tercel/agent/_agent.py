@@ -292,7 +292,7 @@ class NativeConnector(Connector[Agent]):
 
     def build(self, atom: Atom[Any], engine: Engine) -> Agent:
         agent = Agent(
-            atom.tools, model=self.model, instructions=atom.system_prompt, **self._settings
+            engine.tools, model=self.model, instructions=atom.system_prompt, **self._settings
         )
         agent.engine = engine
         return agent

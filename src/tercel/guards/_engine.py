@@ -430,18 +430,15 @@ class Engine:
 
     async def _reply(self, verdict: Verdict, outcome: Outcome) -> str:
         """What a person is told. A judge's own words may quote what it stopped."""
-        words = self._words(verdict)
+        words = verdict.reply or self.atom.refusal
         if not (outcome.is_models and verdict.reply):
             return words
         ctx = replace(outcome.ctx, side="output", message=words, annotations=outcome.annotations)
         checked = await self._after_judge.run(ctx, [])
-        return self._words(checked.stop) if checked.stop else checked.ctx.message
+        return (checked.stop.reply or self.atom.refusal) if checked.stop else checked.ctx.message
 
     def _veto(self, verdict: Verdict) -> ErrorInfo:
-        return ErrorInfo("E_BLOCKED", verdict.guidance or self._words(verdict))
-
-    def _words(self, verdict: Verdict) -> str:
-        return verdict.reply if verdict.reply and verdict.reply.strip() else self.atom.refusal
+        return ErrorInfo("E_BLOCKED", verdict.guidance or verdict.reply or self.atom.refusal)
 
     def _labels(self, turn: TurnState) -> dict[str, Any]:
         return {

@@ -68,7 +68,9 @@ class Verdict:
                 "give a reply or guidance, not both.",
                 hint="a reply is said as it is; guidance has the model write one.",
             )
-        if self.action == "respond" and not (self.reply or "").strip():
+        if self.reply is not None and not self.reply.strip():  # Nobody is to be told nothing.
+            object.__setattr__(self, "reply", None)
+        if self.action == "respond" and self.reply is None:
             raise TercelConfigError("respond needs some text.")
 
     @classmethod
