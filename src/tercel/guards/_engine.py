@@ -30,8 +30,8 @@ from tercel.guards._results import (
     TurnReport,
 )
 from tercel.guards._settings import AtomSettings
-from tercel.guards._state import Ending, History, Question, Transcript, TurnState, new_id
-from tercel.guards._waiting import ask_approver, awaited, run_blocking, tell
+from tercel.guards._state import Approval, Ending, History, Transcript, TurnState, new_id
+from tercel.guards._waiting import ask_approver, awaited, notify, run_blocking
 from tercel.messages import CallResult, Message, ToolCall, as_messages
 from tercel.routing import check_size
 from tercel.tools import Registry, Tool, ToolLike, as_tool, jsonable, render_result
@@ -249,7 +249,7 @@ class Engine:
         return replace(decision, tool=known)
 
     async def _decide_call(
-        self, made: ToolCall, answered: Question | None, ask: Ask, turn: TurnState, outcome: Outcome
+        self, made: ToolCall, answered: Approval | None, ask: Ask, turn: TurnState, outcome: Outcome
     ) -> CallDecision:
         call, verdict = outcome.ctx.call, outcome.stop
         assert call is not None
@@ -353,14 +353,14 @@ class Engine:
         """
         turn.expect("finish_turn", "open" if ending or turn.can_finish else "settled", "settled")
         report = turn.close(self.atom.name, self._recorder, ending)
-        await tell(self.atom.on_turn, report, None)
+        await notify(self.atom.on_turn, report, None)
         return report
 
     async def abort_turn(self, turn: TurnState, error: BaseException) -> TurnReport:
         """End a turn that failed or was cancelled. The connector then raises `error`."""
         turn.expect("abort_turn", "started", "checking", "open", "settled")
         report = turn.close(self.atom.name, self._recorder, error)
-        await tell(self.atom.on_turn, report, error)
+        await notify(self.atom.on_turn, report, error)
         return report
 
     def has_effects(self, call: ToolCall, tool: Tool | None) -> bool:

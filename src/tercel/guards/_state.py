@@ -72,7 +72,7 @@ class Transcript:
 
 
 @dataclass
-class Question:
+class Approval:
     """A request for approval. Models reuse ids, so it holds the call that it is about.
 
     Attributes:
@@ -130,7 +130,7 @@ class TurnState:
     _done: list[ToolCall] = field(default_factory=list)
     # These are keyed by a call's id. `_calls` are the step's that have no result yet, in order.
     _calls: dict[str, ToolCall] = field(default_factory=dict)
-    _questions: dict[str, Question] = field(default_factory=dict)
+    _questions: dict[str, Approval] = field(default_factory=dict)
     _after_failure: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -231,7 +231,7 @@ class TurnState:
 
     # Calls and results.
 
-    def take_answer(self, call: ToolCall, approved: bool | None) -> Question | None:
+    def take_answer(self, call: ToolCall, approved: bool | None) -> Approval | None:
         """The answered question about this very call. Any other under its id is dropped."""
         if (question := self._questions.get(call.id)) is None:
             return None
@@ -247,7 +247,7 @@ class TurnState:
         return question
 
     def ask(self, proposed: ToolCall, shown: ToolCall, answer: bool | None = None) -> None:
-        self._questions[shown.id] = Question(proposed, shown, answer, is_taken=answer is not None)
+        self._questions[shown.id] = Approval(proposed, shown, answer, is_taken=answer is not None)
 
     def decide(self, decision: CallDecision) -> None:
         call, error = decision.call, decision.result and decision.result.error
@@ -374,7 +374,7 @@ class TurnState:
     def _read(cls, saved: Mapping[str, Any]) -> TurnState:
         rows = zip(saved["proposed"], saved["asked"], saved["answers"], strict=True)
         questions = [
-            Question(read_call(made), read_call(shown), None if answer is None else answer is True)
+            Approval(read_call(made), read_call(shown), None if answer is None else answer is True)
             for made, shown, answer in rows
         ]
         return cls(

@@ -94,7 +94,7 @@ async def ask_approver(approve: Approver, call: ToolCall, reason: str) -> object
     return await awaited(_contained(lambda: answer)) if inspect.isawaitable(answer) else answer
 
 
-async def tell(on_turn: Listener | None, report: TurnReport, error: BaseException | None) -> None:
+async def notify(on_turn: Listener | None, report: TurnReport, error: BaseException | None) -> None:
     """Give `report` to `on_turn`. After an `error` it is awaited for a while, and then runs on."""
     try:
         rest = on_turn(report) if on_turn else None

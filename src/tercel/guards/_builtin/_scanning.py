@@ -76,7 +76,7 @@ def _fold(char: str) -> str | None:
     return plain if len(plain) == 1 and plain.isascii() and category != "No" else char
 
 
-Span = tuple[int, int]
+Span = tuple[int, int]  # As `re` gives one; nothing to do with tracing.
 ScanAction = Literal["block", "redact"]
 
 _SUBJECTS = {"input": "message", "output": "reply", "call": "call", "result": "result"}
