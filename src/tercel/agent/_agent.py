@@ -15,7 +15,7 @@ from tercel.agent._loop import Run, Steps
 from tercel.agent._paused import Approved, Progress, answers_for, read_paused
 from tercel.agent._results import AgentEvent, AgentResult
 from tercel.backends import ModelLike, open_backend
-from tercel.errors import StorageError, TercelConfigError, ToolDefinitionError
+from tercel.errors import StorageError, TercelConfigError
 from tercel.guards import (
     Approver,
     Atom,
@@ -30,7 +30,7 @@ from tercel.guards import (
 from tercel.messages import MessageLike, as_messages
 from tercel.models import Encoder
 from tercel.routing import Router
-from tercel.tools import Registry, ToolLike, read_context
+from tercel.tools import Registry, ToolLike, no_function, read_context
 
 if TYPE_CHECKING:
     from tercel.memory import Memory
@@ -98,10 +98,7 @@ class Agent:
         self.tools = Registry(tools, limits=limits)
         for tool in self.tools:
             if tool.function is None:
-                raise ToolDefinitionError(
-                    f'tool "{tool.name}" is only a schema, so an agent cannot run it.',
-                    hint="use Tool.from_schema(schema, function), or Router to decide only.",
-                )
+                raise no_function(tool)
         self.max_steps = require_count("max_steps", max_steps)
         if memory is not None:
             from tercel.memory import Memory
@@ -278,7 +275,7 @@ class NativeConnector(Connector[Agent]):
     Args:
         model: a backend or a spec, as for `Agent`.
         max_steps: as for `Agent`, but enough by default for the model to answer from a result.
-        settings: any other keywords of `Router`.
+        settings: any other keywords of `Agent` that an `Atom` does not take.
     """
 
     def __init__(self, model: ModelLike = None, *, max_steps: int = 4, **settings: Any) -> None:

@@ -436,18 +436,15 @@ class Run:
 
     def _screened(self, result: AgentResult) -> AgentResult:
         """A run that ends on calls has no reply, but what it says of them is read all the same."""
-        progress = self.progress
+        progress, screen = self.progress, self.turn.screen
         if result.error:
-            error = replace(result.error, message=self._screen(result.error.message))
+            error = replace(result.error, message=screen(result.error.message, progress.messages))
             progress.calls[:] = [
                 replace(call, error=error) if call.error is result.error else call
                 for call in progress.calls
             ]
             result = replace(result, error=error)
-        return replace(result, text=self._screen(result.text))
-
-    def _screen(self, text: str) -> str:
-        return self.turn.screen(text, self.progress.messages)
+        return replace(result, text=screen(result.text, progress.messages))
 
     def _next_calls(self) -> Sequence[ToolCall]:
         calls = self.progress.proposed

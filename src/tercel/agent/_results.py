@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from tercel.errors import ErrorInfo
@@ -48,19 +48,10 @@ class AgentResult:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON values."""
-        return {
-            "status": self.status,
-            "text": self.text,
-            "calls": [write_result(call) for call in self.calls],
-            "error": self.error and asdict(self.error),
-            "confidence": self.confidence,
-            "usage": asdict(self.usage),
-            "messages": [message.to_dict() for message in self.messages],
-            "explanations": [asdict(explanation) for explanation in self.explanations],
-            "replies": self.replies,
-            "paused": self.paused,
-            "report": jsonable(self.report),
-        }
+        data: dict[str, Any] = jsonable(replace(self, calls=[], messages=[]))
+        data["calls"] = [write_result(call) for call in self.calls]
+        data["messages"] = [message.to_dict() for message in self.messages]
+        return data
 
 
 class Refusal(Decision):

@@ -11,11 +11,7 @@ from tercel.errors import BackendError, TercelConfigError
 from tercel.messages import Usage
 from tercel.models import Profile
 
-_PROFILE = Profile(
-    name="scripted",
-    form="python",
-    template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: ",
-)
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 _WORD = re.compile(r"\s*\S+|\s+")
 
 
@@ -33,6 +29,10 @@ class ScriptedBackend(Backend):
         prompts: every prompt that it was given.
     """
 
+    name = "scripted"
+    capabilities = Capabilities(raw=True, scripted=True)
+    profile = Profile(name="scripted", form="python", template=_TEMPLATE)
+
     def __init__(self, replies: Iterable[str] | Callable[[str], str]) -> None:
         if isinstance(replies, str) or not (callable(replies) or isinstance(replies, Iterable)):
             raise TercelConfigError(
@@ -44,18 +44,6 @@ class ScriptedBackend(Backend):
         script = () if callable(replies) else replies
         # An iterator may be endless, as `itertools.repeat` is.
         self._script = script if isinstance(script, Iterator) else iter([*map(_as_reply, script)])
-
-    @property
-    def name(self) -> str:
-        return "scripted"
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return Capabilities(raw=True, scripted=True)
-
-    @property
-    def profile(self) -> Profile:
-        return _PROFILE
 
     def generate(self, request: Request) -> Generator[Chunk, None, None]:
         prompt = self.render(request.messages) if request.prompt is None else request.prompt

@@ -201,7 +201,7 @@ def declared(function: Callable[..., Any], option: str) -> Any:
 def no_function(tool: Tool) -> ToolDefinitionError:
     return ToolDefinitionError(
         f'tool "{tool.name}" is only a schema, so it cannot be run.',
-        hint="give it a function: Tool.from_schema(schema, function).",
+        hint="use Tool.from_schema(schema, function), or Router to decide only.",
     )
 
 

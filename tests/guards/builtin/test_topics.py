@@ -66,7 +66,7 @@ def test_without_allowed_phrases_all_that_is_not_denied_passes():
     ("settings", "cause"),
     [
         ({}, "allowed phrases"),
-        ({"allowed": "orders"}, "list of phrases"),
+        ({"allowed": "orders"}, "must be a list"),
         ({"denied": [" "]}, "denied phrase"),
         ({"denied": ["a"], "threshold": 30}, "threshold"),
         ({"denied": ["a"], "encoder": "a/b"}, "Encoder"),

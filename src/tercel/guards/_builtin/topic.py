@@ -80,8 +80,6 @@ _BATCH = 32
 
 
 def _phrases(name: str, given: object) -> tuple[str, ...]:
-    if isinstance(given, str):
-        raise TercelConfigError(f"{name} must be a list of phrases.", hint=f"write [{given!r}].")
     return tuple(require_text(f"each {name} phrase", one) for one in require_names(name, given))
 
 
