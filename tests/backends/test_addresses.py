@@ -93,6 +93,12 @@ def test_loopback_bypasses_proxies(stub, monkeypatch, kind):
         ("openai:Org/m@localhost", "Org/m", "http://localhost:8000/v1"),
         ("openai:m@q4@http://me:pw@localhost:1/api", "m@q4", "http://localhost:1/api"),
         ("openai:m@localhost:1/v1/chat/completions", "m", "http://localhost:1/v1"),
+        ("openai:m@q4@localhost:1", "m@q4", "http://localhost:1/v1"),
+        ("openai:m@me:pw@localhost:1", "m", "http://localhost:1/v1"),
+        ("openai:m@q4@me:p@w@127.0.0.1", "m@q4", "http://127.0.0.1:8000/v1"),
+        ("ollama:m:4b@me:pw@localhost", "m:4b", "http://localhost:11434"),
+        ("ollama:m@sha256:ab@localhost", "m@sha256:ab", "http://localhost:11434"),
+        ("ollama:m@sha256:ab@me:pw@localhost", "m@sha256:ab", "http://localhost:11434"),
     ],
 )
 def test_spec_names_a_server(spec, model, url):

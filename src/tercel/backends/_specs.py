@@ -23,6 +23,12 @@ _SPECS = (
 _SERVER_SCHEMES = ("ollama", "llamacpp", "openai")
 # What a server's backend reads when it is made. With other values, a spec is another backend.
 _SERVER_SETTINGS = re.compile(r"OLLAMA_|OPENAI_|TERCEL_(BACKEND|CONTEXT|MAX_OUTPUT|OPENAI)")
+# A name may hold an "@" (`qwen@q4_k_m`, `qwen@sha256:…`), and so may an address with a user.
+_NAME_AT_ADDRESS = (
+    r"(.*?)@(\w+://.*)",
+    r"(.*?)@(?!sha256:)([^@:]*:.*@.*)",  # No scheme, and `user:password@`.
+    r"(.*)@(?!sha256)(localhost.*|.*[.:].*)",
+)
 
 _shared: dict[object, Backend] = {}
 _shared_lock = threading.Lock()
@@ -62,11 +68,8 @@ def _server_backend(scheme: str, rest: str) -> Backend:
 
     if scheme == "llamacpp":
         return LlamaCppBackend(rest)
-    # A name may hold an "@" (`qwen@q4_k_m`, `qwen@sha256:…`), and so may an address with a user.
-    match = re.fullmatch(r"(.*?)@(\w+://.*)", rest) or re.fullmatch(
-        r"(.*)@(?!sha256)(localhost.*|.*[.:].*)", rest
-    )
-    name, address = (match[1], match[2]) if match else (rest, None)
+    match = next(filter(None, (re.fullmatch(form, rest) for form in _NAME_AT_ADDRESS)), None)
+    name, address = match.groups() if match else (rest, None)
     if not name or "://" in name:
         raise TercelConfigError("the spec names no model.", hint=f"write {scheme}:NAME@URL.")
     return OllamaBackend(name, address) if scheme == "ollama" else OpenAIBackend(name, address)
