@@ -43,6 +43,27 @@ def test_cached_model_is_found(doctor, folder):
     assert "1 model (2 kB)" in checks["cache"]["message"]
 
 
+def test_damage_to_the_conversion_of_a_folder_is_found(doctor, folder):
+    (source := folder / "checkpoint").mkdir()
+    (folder / "m.gguf").write_bytes(b"GGUF good")
+    entry = Entry.at(spec := str(source.resolve()))
+    entry.commit(spec, {"m.gguf": folder / "m.gguf"}, source="test", converted=True)
+    assert doctor("--model", "checkpoint")[0] == 0
+    (entry.folder / "m.gguf").write_bytes(b"GGUF evil")
+
+    code, checks = doctor("--model", "checkpoint")
+
+    assert (code, checks["model"]["code"]) == (1, "E_MODEL_LOAD")
+
+
+def test_encoder_in_the_home_folder_is_found(doctor, folder, monkeypatch):
+    (folder / "encoder").mkdir()
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("TERCEL_ENCODER", "~/encoder")
+
+    assert doctor()[1]["encoder"]["status"] == "ok"
+
+
 def test_file_that_is_no_model_fails(doctor):
     code, checks = doctor("--model", "tools.py")
 
@@ -83,6 +104,22 @@ def test_working_server_is_described_and_sent_no_prompt(doctor, stub, monkeypatc
     assert checks["model"]["message"] == f"Ollama 0.24.0 at {stub.url} has qwen3:4b; profile qwen3"
     assert "qwen3:4b" in checks["OLLAMA_HOST"]["message"]
     assert {seen.path for seen in stub.seen} == {"/api/version", "/api/show", "/api/tags"}
+
+
+@pytest.mark.parametrize("variable", ["OLLAMA_HOST", "OPENAI_BASE_URL"])
+def test_key_of_the_model_goes_to_no_other_server(doctor, stub, silent_url, monkeypatch, variable):
+    monkeypatch.setenv(variable, stub.url)
+    monkeypatch.setenv("TERCEL_BACKEND_API_KEY", "sk-1")
+
+    def keys_sent(*arguments):
+        stub.seen.clear()
+        doctor(*arguments)
+        return {seen.headers.get("Authorization") for seen in stub.seen}
+
+    assert keys_sent() == keys_sent("--model", f"openai:m@{silent_url}") == {None}
+    assert keys_sent("--model", f"{variable.split('_')[0].lower()}:m") == {"Bearer sk-1"}
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-2")
+    assert keys_sent() == {"Bearer sk-2" if variable == "OPENAI_BASE_URL" else None}
 
 
 def test_model_that_ollama_lacks_names_the_pull(doctor, stub):

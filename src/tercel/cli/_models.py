@@ -17,7 +17,7 @@ import typer
 from tercel import backends, models  # The servers are loaded on first use, with the HTTP client.
 from tercel._machine import available_memory_bytes, format_size, usable_cpus
 from tercel._settings import cache_dir, env_count
-from tercel.backends import EmbeddedBackend, choose_engine, open_backend
+from tercel.backends import Backend, EmbeddedBackend, choose_engine, open_backend
 from tercel.cli._app import FAILED, argument, group, option
 from tercel.cli._terminal import Terminal
 from tercel.errors import TercelConfigError, TercelError
@@ -112,7 +112,7 @@ def doctor(
         "engine": lambda: _engine(model),
     }
     named = [name for name in _SERVERS if os.environ.get(name, "").strip()]
-    checks |= {name: partial(_server, name, timeout) for name in named}
+    checks |= {name: partial(_server, name, model, timeout) for name in named}
     findings = []
     for subject, check in checks.items():
         try:
@@ -180,20 +180,21 @@ def _cache() -> _Finding:
 def _model(spec: str | None, timeout_seconds: float) -> _Finding:
     backend = open_backend(spec)
     if isinstance(backend, backends.ServerBackend):
-        report = backend.check(timeout_seconds)
-        return report.summary, list(report.advice)
+        return backend.check(timeout_seconds)
     if isinstance(backend, EmbeddedBackend):
         return _stored(backend.name)
     return backend.name, []
 
 
+def _opened(spec: str | None) -> Backend | None:
+    with suppress(TercelError):  # The check of the model reports it.
+        return open_backend(spec)
+    return None
+
+
 def _engine(spec: str | None) -> _Finding | None:
-    """Which engine runs a model that is here. That one is not is the model's finding."""
-    try:
-        backend = open_backend(spec)
-    except TercelError:
-        return None
-    if not isinstance(backend, EmbeddedBackend):
+    """Which engine runs the model, if it is on this machine already."""
+    if not isinstance(backend := _opened(spec), EmbeddedBackend):
         return None
     if (stored := models.cached_model(backend.name)) is None and not backend.name.endswith(".gguf"):
         return None
@@ -202,19 +203,25 @@ def _engine(spec: str | None) -> _Finding | None:
 
 
 def _stored(spec: str) -> _Finding:
-    path = Path(spec.removeprefix(models.ENCODER_PREFIX))
+    if model := models.cached_model(spec):
+        models.verify_model(model.path)
+        return f"{spec} is cached ({format_size(model.size_bytes)})", []
+    path = Path(os.path.expanduser(spec.removeprefix(models.ENCODER_PREFIX)))  # noqa: PTH111
     if not spec.startswith(models.HUB_PREFIX) and path.exists():
         if path.is_file():
             models.check_file(path)
         return f"{path} is on disk", []
-    if model := models.cached_model(spec):
-        models.verify_model(model.path)
-        return f"{spec} is cached ({format_size(model.size_bytes)})", []
     return f"{spec} is not downloaded yet", [_PULL.format(spec)]
 
 
-def _server(variable: str, timeout_seconds: float) -> _Finding:
-    with getattr(backends, _SERVERS[variable])("any", timeout=timeout_seconds) as backend:
+def _server(variable: str, spec: str | None, timeout_seconds: float) -> _Finding:
+    """List a server's models. Only the server of the model `spec` gets TERCEL_BACKEND_API_KEY."""
+    make = partial(getattr(backends, _SERVERS[variable]), "any", timeout=timeout_seconds)
+    own_key = os.environ.get("OPENAI_API_KEY", "") if variable == "OPENAI_BASE_URL" else ""
+    backend = make(api_key=own_key)
+    if backend.base_url == getattr(_opened(spec), "base_url", None):
+        backend = make()
+    with backend:
         names = ", ".join(backend.models()) or "no models"
         return f"{backend.base_url} has {shorten(names, 200)}", []
 
