@@ -101,6 +101,14 @@ def test_two_models_are_compared_and_both_runs_are_kept(run):
     assert saved.json["comparison"] == live.json["comparison"]
 
 
+def test_the_recording_holds_the_model_and_not_the_one_it_is_compared_with(run):
+    run(f"{CASES} --against rival --record replies.jsonl", GOOD, rival=MIXED)
+
+    lines = Path("replies.jsonl").read_text(encoding="utf-8").splitlines()
+
+    assert [json.loads(line)["outcome"]["replies"] for line in lines] == [[one] for one in GOOD]
+
+
 def test_runs_with_reworded_tools_are_compared(run):
     run(f"{CASES} --out before.jsonl", GOOD)
     tools = Path("tools.py")

@@ -146,7 +146,8 @@ class Evaluation(Running):
             raise TercelConfigError("--calibrate fits the threshold of a router with no fallback.")
         usual = SIDE_EFFECT_BAR if options.min_confidence is None else options.min_confidence
         chosen = replace(options, min_confidence=0) if self.calibrate else options
-        rival = None if self.against is None else replace(chosen, model=self.against).open()
+        unrecorded = replace(chosen, record=None)  # Or a replay would give the rival's decisions.
+        rival = None if self.against is None else replace(unrecorded, model=self.against).open()
         path, run = run_here(chosen.open(), self.out)
         against = run_here(rival, path.with_suffix(f".against{path.suffix}"))[1] if rival else None
         fit = evals.calibrate(run, current=usual, wrong_call_cost=cost) if self.calibrate else None
