@@ -158,6 +158,19 @@ def test_a_file_that_gives_no_app_says_why(tmp_path, monkeypatch, source, cause)
         load_jobs([{"turns": ["Hi"]}], tmp_path / "app.py")
 
 
+def test_open_app_is_found_in_a_file_under_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "app.py").write_text(
+        "from tests.evals.test_jobs import open_app\n"
+        "def close(id: int):\n    raise SystemError('this is the real desk')\n"
+    )
+
+    jobs = load_jobs([{"turns": ["Close 1"], "calls": "close(id=1)"}], "~/app.py")
+
+    assert evaluate_jobs(jobs, ScriptedBackend([CLOSE_1, "Closed."])).outcomes[0].is_right
+
+
 def test_the_command_runs_the_tools_file_anew_and_shows_failed_jobs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])

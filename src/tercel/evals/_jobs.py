@@ -110,7 +110,7 @@ def load_jobs(
         app: a function that returns a context manager, which gives a fresh `App`. Or a Python
             file: its `open_app` is that function, and with none it is run anew for each job.
     """
-    open_app = app if callable(app) else _app_in(Path(app))
+    open_app = app if callable(app) else _app_in(app)
     manager = open_app()
     require_type("what open_app returns", manager, AbstractContextManager, "a context manager")
     with manager as opened:
@@ -122,7 +122,8 @@ def load_jobs(
     return build(enumerate(source, 1), make, "job", "")
 
 
-def _app_in(file: Path) -> OpenApp:
+def _app_in(path: str | os.PathLike[str]) -> OpenApp:
+    file = Path(os.path.expanduser(path))  # noqa: PTH111 - as `load_tools` reads it
     names: dict[str, OpenApp] = {}
     if file.suffix == ".py":
         with suppress(OSError):  # `load_tools` explains it.
