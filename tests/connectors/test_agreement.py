@@ -29,6 +29,24 @@ def test_a_spec_is_never_taken_for_the_name_of_a_hosted_model(connector, spec):
     assert type(connector(spec).model).__name__ == "TercelModel"
 
 
+@pytest.mark.parametrize("folder", ["tuned", "models/tuned"])
+@pytest.mark.parametrize("weights", ["model.safetensors", "tuned-Q8_0.GGUF"])
+def test_nor_is_a_models_folder_by_its_relative_path(
+    connector, folder, weights, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path(folder).mkdir(parents=True)
+    Path(folder, weights).touch()
+    assert type(connector(folder).model).__name__ == "TercelModel"
+
+
+def test_a_folder_with_no_model_does_not_take_the_frameworks_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gpt-5").mkdir()
+    Path("gpt-5", "scores.json").touch()
+    assert as_model("gpt-5", lambda _: None) == "gpt-5"
+
+
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [(" ", {}, "name is empty"), (7, {}, "not 7"), (None, {"hue": 1}, '"hue" is not an option')],

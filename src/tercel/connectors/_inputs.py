@@ -6,6 +6,7 @@ import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tercel.backends import Backend, ModelLike
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 # A framework would send such a name, and the conversation with it, to its own default provider.
 _SPEC = re.compile(r"(hf|ollama|llamacpp|openai|replay|[a-z]):|[./~\\]|.*\.gguf$", re.IGNORECASE)
+_WEIGHTS = (".gguf", ".safetensors")  # Any other folder may be named after a hosted model.
 _OPENAI_NAME = re.compile(r"openai:[^@]*")
 _JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "assistant": "assistant"}
@@ -68,7 +70,9 @@ def as_model(model: object, wrap: Callable[[AnyModel], T], *, owns_openai: bool 
             raise TercelConfigError(
                 "the model's name is empty.", hint="pass None for tercel's default."
             )
-        is_theirs = not _SPEC.match(text) or (owns_openai and _OPENAI_NAME.fullmatch(text))
+        files = Path(text).glob("*")
+        is_spec = _SPEC.match(text) or any(one.suffix.lower() in _WEIGHTS for one in files)
+        is_theirs = not is_spec or (owns_openai and _OPENAI_NAME.fullmatch(text))
         return model if is_theirs else wrap(model)
     if model is None or isinstance(model, Router | Backend | os.PathLike):
         return wrap(model)
