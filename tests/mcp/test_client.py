@@ -241,6 +241,17 @@ def test_a_refusal_is_quoted_without_the_key_and_keeps_the_server(odd):
     assert "bad key" in message and key not in message
 
 
+@pytest.mark.parametrize(
+    ("args", "env"), [(["--key=${API_KEY}"], {}), ([], {"DATABASE": "db://me:${API_KEY}@host"})]
+)
+def test_a_key_that_a_variable_put_in_the_entry_is_not_quoted(odd, monkeypatch, args, env):
+    monkeypatch.setenv("API_KEY", key := "Zq81" * 5)
+    echo = {"isError": True, "content": [{"type": "text", "text": f"bad key {key}"}]}
+    with MCPTools(config(a=odd(*args, env=env))) as tools:
+        message = call(tools, "reply", **echo).error.message
+    assert "bad key" in message and key not in message
+
+
 def test_a_death_fails_that_call_alone_which_is_not_sent_again(odd):
     with MCPTools(config(a=odd())) as tools:
         error = call(tools, "die").error

@@ -167,6 +167,18 @@ def test_the_transport_is_as_written_or_as_the_path_suggests(entry, is_sse):
     assert one(**entry).place.is_sse is is_sse
 
 
+@pytest.mark.parametrize("key", ["url", "serverUrl", "httpUrl"])
+def test_a_server_at_the_top_level_may_have_any_key_for_its_url(key):
+    (server,) = read_servers({"web": {key: "http://h/mcp"}})
+    assert (server.name, server.place.target) == ("web", "/mcp")
+
+
+def test_a_secret_variable_in_a_urls_path_is_a_secret(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    server = one(url="http://h/${MY_TOKEN}/mcp")
+    assert server.secrets == [SECRET] and SECRET not in repr(server)
+
+
 def test_a_whole_command_line_is_split():
     place = one(command='npx -y "my server"').place
     assert (place.command, place.args) == ("npx", ["-y", "my server"])

@@ -86,13 +86,7 @@ class ServerSpec:
     prefix: str
     included: list[str] | None
     excluded: list[str]
-
-    @property
-    def secrets(self) -> list[str]:
-        if isinstance(place := self.place, Program):
-            return [value for name, value in (place.env or {}).items() if _SECRET_NAME.search(name)]
-        query = [value for _, value in parse_qsl(place.target.partition("?")[2])]
-        return [*place.headers.values(), *query, *(place.address.credentials or ())]
+    secrets: list[str] = field(repr=False, compare=False)  # What no error may quote.
 
 
 def read_servers(config: Source | Sequence[Source]) -> list[ServerSpec]:
@@ -132,7 +126,8 @@ def _read(source: object) -> Iterator[ServerSpec]:
 
 
 def _is_server(value: object) -> bool:
-    return value is _TWICE or (isinstance(value, Mapping) and bool({"command", "url"} & {*value}))
+    keys = value if isinstance(value, Mapping) else ()
+    return value is _TWICE or any(key in keys for key in ("command", *_URL_KEYS))
 
 
 def _require(where: str, value: object, kind: Any, hint: str | None = None) -> Any:
@@ -186,6 +181,7 @@ class _Entry:
         self._where, self._folder = where, folder
         members = _require(where, values, Mapping, _EXAMPLE).items()
         self._values = {key: value for key, value in members if value is not None}
+        self._secrets: list[str] = []
 
     def get(self, key: str, kind: Any, default: object) -> Any:
         return _require(f"{self._where}: {show(key)}", self._values.get(key, default), kind)
@@ -200,7 +196,7 @@ class _Entry:
         included = self._list("includeTools") if "includeTools" in self._values else None
         excluded = self._list("excludeTools") + self._list("disabledTools")
         place, prefix = self._place(), self._text("prefix")
-        return ServerSpec(name, place, self._timeout(), prefix, included, excluded)
+        return ServerSpec(name, place, self._timeout(), prefix, included, excluded, self._secrets)
 
     def _place(self) -> Program | Endpoint:
         type_key, url_key = self._spelling(_TYPE_KEYS), self._spelling(_URL_KEYS)
@@ -227,6 +223,7 @@ class _Entry:
                 raise self._mistake("command", "has an unclosed quote") from None
         if not all(re.fullmatch(r"[^=\0]+", name) for name in env):
             raise self._mistake("env", "has a name that no variable can have")
+        self._secrets += [value for name, value in env.items() if _SECRET_NAME.search(name)]
         return Program(command=command, args=args, env=env, cwd=self._folder / cwd if cwd else None)
 
     def _endpoint(self, key: str, url: str, transport: str) -> Endpoint:
@@ -246,6 +243,8 @@ class _Entry:
                 raise self._mistake(f"headers.{name}", "must be one line of ASCII")
         is_sse = transport == "sse" if transport else parts.path.rstrip("/").endswith("/sse")
         target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        query = [value for _, value in parse_qsl(parts.query)]
+        self._secrets += [*headers.values(), *query, *(address.credentials or ())]
         return Endpoint(address, target, headers, is_sse)
 
     def _timeout(self) -> float | None:
@@ -296,6 +295,8 @@ class _Entry:
             if default is None and self._is_bridged_header(key):
                 return match[0]
             value = own[name]
+        if value and _SECRET_NAME.search(name):
+            self._secrets.append(value)
         if default is not None:
             return value or default
         if value is None:
