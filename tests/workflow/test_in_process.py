@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import namedtuple
 from datetime import date
+from http import HTTPMethod, HTTPStatus
 
 import pytest
 
@@ -256,7 +257,11 @@ def test_a_state_does_not_fit_another_definition(other):
 
 
 @pytest.mark.parametrize(
-    "value", [date(2020, 1, 1), {1: "a"}, [{"a": {1}}], float("nan"), namedtuple("P", "x")(1)]
+    "value",
+    [
+        *(date(2020, 1, 1), {1: "a"}, [{"a": {1}}], float("nan"), namedtuple("P", "x")(1)),
+        *(HTTPMethod.GET, [HTTPStatus.OK], {HTTPMethod.GET: 1}),  # Enums of text and of numbers.
+    ],
 )
 def test_a_value_that_would_come_back_changed_is_not_saved(value):
     failed = failure(Workflow().step("make", lambda: value).approval())

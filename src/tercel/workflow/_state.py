@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field
+from enum import Enum
 from typing import Any
 
 from tercel.agent import read_error
@@ -166,8 +167,8 @@ class RunState:
 def saveable(value: Any, what: str, step: str | None = None) -> Any:
     """A copy of `value` as it will be read back, which differs only in that tuples are lists.
 
-    A dataclass or a date could be written as JSON, but would come back as something else, and the
-    next step would fail only after a pause or on a worker. So such a value is refused at once.
+    A dataclass, a date or an enum could be written as JSON, but would come back as something else,
+    and the next step would go wrong only after a pause or on a worker. So it is refused at once.
     """
     try:
         if not (fault := _foreign_part(value)):
@@ -184,12 +185,12 @@ def saveable(value: Any, what: str, step: str | None = None) -> Any:
 
 def _foreign_part(value: Any) -> str | None:
     if isinstance(value, dict):
-        if keys := [key for key in value if not isinstance(key, str)]:
+        if keys := [key for key in value if not isinstance(key, str) or isinstance(key, Enum)]:
             return f"a key of type {type(keys[0]).__name__} is not JSON"
         value = list(value.values())
     if isinstance(value, list) or type(value) is tuple:  # A named tuple would lose its names.
         return next(filter(None, map(_foreign_part, value)), None)
-    is_json = isinstance(value, str | int | float | None)
+    is_json = isinstance(value, str | int | float | None) and not isinstance(value, Enum)
     return None if is_json else f"a value of type {type(value).__name__} is not JSON"
 
 
