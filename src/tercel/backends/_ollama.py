@@ -36,7 +36,7 @@ _CONTROL = re.compile(r"<[|｜][^<>]+>|<\w+\|>|</?s>|<(bos|eos|pad|unk|(start|en
 
 
 @dataclass(frozen=True)
-class _Shown:
+class _ModelInfo:
     """What `/api/show` says of the model. `bos` is the token that a raw prompt must spell out."""
 
     profile: Profile
@@ -205,7 +205,7 @@ class OllamaBackend(ServerBackend):
         return optional(self._describe("/api/version"), "version", str)
 
     @learned
-    def _show(self) -> _Shown:
+    def _show(self) -> _ModelInfo:
         reply = self._describe("/api/show", {"model": self.model})
         details, info = optional(reply, "details", dict), optional(reply, "model_info", dict)
         keys = ("name", "basename", "finetune", "architecture")
@@ -219,7 +219,7 @@ class OllamaBackend(ServerBackend):
             profile = replace(profile, template=None)
         # Gemma 4's files leave this token to the template, where other families' add it.
         lacks_bos = architecture == "gemma4" and not info.get("tokenizer.ggml.add_bos_token")
-        return _Shown(
+        return _ModelInfo(
             profile=self._profile or profile,
             stop=tuple(_stop_words(optional(reply, "parameters", str))),
             is_gguf=optional(details, "format", str) == "gguf",
@@ -284,7 +284,7 @@ def _split_tokens(text: str, entries: list[Json], ends: Collection[str]) -> Iter
     for broken, run in groupby(entries, lambda entry: _BROKEN in _token(entry)):
         members = list(run)
         groups += [members] if broken else [[entry] for entry in members]
-    if (texts := _share(text, [_token(group[0]) for group in groups])) is None:
+    if (texts := _cut_into(text, [_token(group[0]) for group in groups])) is None:
         yield Chunk(text)  # The cap fell inside a letter, and the server dropped its bytes.
         return
 
@@ -302,7 +302,7 @@ def _split_tokens(text: str, entries: list[Json], ends: Collection[str]) -> Iter
         yield Chunk(chosen.text, odds=(chosen, *rivals))
 
 
-def _share(text: str, tokens: list[str]) -> list[str] | None:
+def _cut_into(text: str, tokens: list[str]) -> list[str] | None:
     """Cut `text` into `tokens`, of which a broken one stands for at least one whole letter."""
     texts, start = [], 0
     for token, following in zip(tokens, [*tokens[1:], None], strict=True):

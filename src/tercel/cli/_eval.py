@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -44,6 +45,8 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Reporting:
+    """The options of every `eval` command."""
+
     terminal: Terminal
     html: Path | None = option("FILE", "Write a report with charts and failures.")
     fail_under: str | None = option("SHARE", "Exit 1 if fewer are right: 90% or 0.9, for example.")
@@ -73,13 +76,10 @@ class Reporting:
         self, path: Path, run: Run, against: Run | None = None, fit: Calibration | None = None
     ) -> None:
         """Show `run`, which is kept at `path`. Exits with 1 if it is under the target."""
-        if not run.outcomes:
-            raise TercelConfigError(f"{path} has no outcomes yet.")
         comparison = None if against is None else evals.compare(against, run)
         if self.html:
-            write_whole(
-                self.html, evals.html_report(run, against=against, calibration=fit).encode()
-            )
+            page = evals.html_report(run, against=against, calibration=fit)
+            write_whole(self.html, page.encode())
         # Cases that were never run are not right: a run that was cut short must not pass a gate.
         right, total = run.summary.right.count, max(run.cases, run.summary.cases)
         least, terminal = self.least_share(), self.terminal
@@ -99,6 +99,8 @@ class Reporting:
 
 @dataclass(frozen=True, kw_only=True)
 class Running(Reporting):
+    """Those of a command that runs a model."""
+
     router: RouterOptions
     out: Path | None = option("FILE", "Keep the run here, not in the cache.", "--out", "-o")
     resume: bool = flag("--resume", "Keep the outcomes that this command already has.")
@@ -106,6 +108,8 @@ class Running(Reporting):
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Running):
+    """Those of a command that runs it on cases, as opposed to jobs."""
+
     remote: DaemonOptions
     size: int | None = option("N", "Run a sample of N cases; for BFCL, N a category.", min=1)
     seed: int = option("N", "Draw another sample.", default=0)
@@ -121,18 +125,12 @@ class Evaluation(Running):
         """Evaluate and show `cases`. Their `source` is part of the run's name in the cache."""
         options, cost = self.router, self.wrong_call_cost
         check_cost(cost)
+        evaluate = partial(evals.evaluate, cases, resume=self.resume, run_tools=run_tools)
 
         def run_with(router: Any, model: str, out: Path | None) -> tuple[Path, Run]:
             out = out or _run_file(source, model, options, self.calibrate, self.seed)
             with _progress(self.terminal, len(cases)) as count:
-                return out, evals.evaluate(
-                    cases,
-                    router,
-                    out=out,
-                    resume=self.resume,
-                    run_tools=run_tools,
-                    on_outcome=count,
-                )
+                return out, evaluate(router, out=out, on_outcome=count)
 
         def run_here(router: Router, out: Path | None) -> tuple[Path, Run]:
             with router.backend:

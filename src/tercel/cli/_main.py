@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 # What lasts as long as the process. Collecting a context manager would run its clean-up.
-_for_good = ExitStack()
+_until_exit = ExitStack()
 
 
 class Terminated(KeyboardInterrupt):
@@ -42,18 +42,18 @@ def main(args: Sequence[str] | None = None) -> int:
 
     endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     # One that is ignored is meant to be, as under nohup.
-    heard = [number for number in endings if signal.getsignal(number) is signal.SIG_DFL]
+    handled = [number for number in endings if signal.getsignal(number) is signal.SIG_DFL]
     with suppress(Terminated):
-        for number in heard:
+        for number in handled:
             signal.signal(number, terminate)
-        code = run_command(sys.argv[1:], _for_good, interruptible())
+        code = run_command(sys.argv[1:], _until_exit, interruptible())
     with interruptible():
-        is_whole = wait_for_effects()
-    for number in heard:
+        has_settled = wait_for_effects()
+    for number in handled:
         signal.signal(number, signal.SIG_DFL)
     if received:
         signal.raise_signal(received[0])
-    return code if is_whole and code is not None else INTERRUPTED
+    return code if has_settled and code is not None else INTERRUPTED
 
 
 @contextmanager

@@ -66,9 +66,8 @@ def recall(
     project: str | None = _PROJECT,
 ) -> None:
     """Show the facts that fit a query, the best first."""
-    _show(
-        terminal, place.memory.recall(query, limit=limit, depth=depth, type=kind, project=project)
-    )
+    graph = place.memory.recall(query, limit=limit, depth=depth, type=kind, project=project)
+    _show(terminal, graph)
 
 
 def browse(

@@ -168,10 +168,10 @@ def _converse(conversation: Conversation) -> None:
                 has_failed |= not _mark(conversation, line)
                 continue
             try:
-                result = _hear(conversation, line)
+                result = _take_line(conversation, line)
             except KeyboardInterrupt as stop:
                 # Whoever stops a script does not want the rest of it run.
-                if not typed or isinstance(stop, Terminated) or _cut_an_import(stop):
+                if not typed or isinstance(stop, Terminated) or _interrupted_an_import(stop):
                     raise
                 terminal.note("Stopped.")
                 continue
@@ -183,7 +183,7 @@ def _converse(conversation: Conversation) -> None:
         _exit(has_failed or conversation.paused, conversation.was_blocked)
 
 
-def _cut_an_import(stop: KeyboardInterrupt) -> bool:
+def _interrupted_an_import(stop: KeyboardInterrupt) -> bool:
     """A package such as numpy cannot be imported again after that, so no later turn would work."""
     frames = traceback.walk_tb(stop.__traceback__)
     return any(frame.f_code.co_name == "<module>" for frame, _ in frames)
@@ -201,7 +201,7 @@ def _mark(conversation: Conversation, line: str) -> bool:
     return True
 
 
-def _hear(conversation: Conversation, line: str) -> AgentResult | None:
+def _take_line(conversation: Conversation, line: str) -> AgentResult | None:
     terminal = conversation.terminal
     if conversation.paused and (approved := _ANSWERS.get(line.lower())) is not None:
         return conversation.answer(approved)

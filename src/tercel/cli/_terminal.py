@@ -12,6 +12,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
@@ -116,7 +117,7 @@ class Terminal:
             self.note(text)
             return
         self.clear_status()
-        text = " ".join(printable(f"{text}...").split())[: _columns(self._err) - 1]
+        text = " ".join(printable(f"{text}...").split())[: shutil.get_terminal_size().columns - 1]
         self._status_width = len(text)
         self._emit_note(f"{_styled(text, 'dim', self._err)}\r")
 
@@ -146,12 +147,6 @@ class Terminal:
         # Losing stderr is no reason to lose the result.
         with suppress(OSError, ValueError):
             print(text, end="", file=self._err, flush=True)
-
-
-def _columns(stream: TextIO) -> int:
-    with suppress(OSError, ValueError):
-        return os.get_terminal_size(stream.fileno()).columns or 80
-    return 80
 
 
 def _styled(text: str, style: str, stream: TextIO) -> str:

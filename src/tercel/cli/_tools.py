@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tercel.backends import Backend, EmbeddedBackend
+from tercel.backends import Backend
 from tercel.cli._app import argument
 from tercel.cli._models import MODEL
 from tercel.cli._options import ToolOptions, why_not_runnable
@@ -112,7 +112,7 @@ def _check_cost(tokens: Mapping[str, int], backend: Backend) -> Iterator[_Warnin
     for name, count in tokens.items():
         if count > _LONG_TOOL_TOKENS:
             yield "W_LONG", (name,), f'tool "{name}" takes {count} tokens.'
-    window = backend.context_tokens if isinstance(backend, EmbeddedBackend) else _SERVER_TOKENS
+    window = backend.context_tokens or _SERVER_TOKENS
     # The other half is for the worked examples, the conversation and the reply.
     if (total := sum(sorted(tokens.values())[-SHOW_ALL:])) > window // 2:
         message = f"the tools shown can take {total} tokens, over half of a window of {window}."
@@ -120,7 +120,7 @@ def _check_cost(tokens: Mapping[str, int], backend: Backend) -> Iterator[_Warnin
 
 
 def _check_likeness(tools: Sequence[Tool], encoder: Encoder) -> Iterator[_Warning]:
-    """Pair each tool with the likest one before it, so that n twins give n - 1 warnings."""
+    """Pair each tool with the most similar one before it, so that n twins give n - 1 warnings."""
     described = [tool for tool in tools if tool.description.strip()]
     if len(described) < 2:
         return

@@ -194,10 +194,8 @@ class _Expected:
         return None
 
     def _canonical(self, name: str, value: Any) -> Any:
-        root = self.tool.parameters
-        return _canonical(
-            _present([(name, value)]), root, root.get("$defs", {}), name in self.exact
-        )
+        root, arguments = self.tool.parameters, _present([(name, value)])
+        return _canonical(arguments, root, root.get("$defs", {}), name in self.exact)
 
 
 def _present(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:

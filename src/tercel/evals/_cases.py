@@ -82,11 +82,8 @@ def _cases(rows: list[Row], tools: ToolsLike, place: str, id_prefix: str) -> lis
     if isinstance(tools, str | os.PathLike):
         tools = load_tools(tools)
     shared = tools if tools is None or isinstance(tools, Registry) else Registry(tools)
-    if (
-        shared is None
-        and rows
-        and all(isinstance(r, Mapping) and "tools" not in r for _, r in rows)
-    ):
+    lack_tools = (isinstance(row, Mapping) and "tools" not in row for _, row in rows)
+    if shared is None and rows and all(lack_tools):
         raise TercelConfigError(
             "the cases have no tools.", hint="pass --tools FILE.py, or tools= in Python."
         )
@@ -203,10 +200,10 @@ def read_rows(file: Path, encoding: str | None, *, only_json: bool = False) -> l
     if start == "[":
         problem = "this is a JSON array; write one case a line, with no commas."
         raise CaseError(f"{file}, line", [(filled[0][0], problem)])
-    return [(number, _tried(_json, line, "the line")) for number, line in filled]
+    return [(number, _value_or_error(_json, line, "the line")) for number, line in filled]
 
 
-def _tried(read: Callable[..., Any], *given: Any) -> Any:
+def _value_or_error(read: Callable[..., Any], *given: Any) -> Any:
     try:
         return read(*given)
     except TercelConfigError as error:
@@ -217,13 +214,13 @@ def _json(text: str, what: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-        raise TercelConfigError(f"{what} is not valid JSON: {cause}{_advice(text)}.") from error
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}{_quotes_hint(text)}"
+        raise TercelConfigError(f"{what} is not valid JSON: {cause}.") from error
     except (ValueError, RecursionError) as error:
         raise TercelConfigError(f"{what} is nested too deeply, or has a huge number.") from error
 
 
-def _advice(text: str) -> str:
+def _quotes_hint(text: str) -> str:
     return "; write straight quotes in place of curly ones" if re.search("[“”„‘]", text) else ""
 
 
@@ -235,7 +232,7 @@ def _table_rows(file: Path, lines: list[str]) -> Iterator[Row]:
         try:
             cells = [cell.replace("\xa0", " ").strip() for cell in next(reader)]
             if any(cells) and _names(cells)[: len(header)] != header:
-                yield number, _tried(_fields, header, cells)
+                yield number, _value_or_error(_fields, header, cells)
         except StopIteration:
             return
         except csv.Error as error:
@@ -296,7 +293,7 @@ def parse_calls(cell: str) -> list[Any]:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         raise TercelConfigError(
             f'"calls" must be JSON, or read like name(city="Oslo", days=2), '
-            f"not {show(cell)}{_advice(cell)}."
+            f"not {show(cell)}{_quotes_hint(cell)}."
         ) from error
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tercel.errors import CallError, TercelConfigError
-from tercel.evals._case import Case, digest
+from tercel.evals._case import Case, digest, written
 from tercel.evals._cases import CaseError, as_cases, parse_calls, read_rows
 from tercel.messages import Message, ToolCall
 from tercel.storage import marks_file as marks_file
@@ -84,7 +84,7 @@ def mark_turn(
         {
             "id": f"mark-{digest([query, [earlier[at][0].content for at in recent]])}",
             "query": query,
-            "calls": [{"name": call.name, "arguments": call.arguments} for call in calls],
+            "calls": written(calls),
             "history": [one.to_dict() for at in sorted(kept) for one in earlier[at]],
             "tags": ["marked"],
             "offered": [tool.name for tool in tools],

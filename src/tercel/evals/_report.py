@@ -86,10 +86,9 @@ def tables(
     mixed = [
         (c.expected or _NO_CALL, c.called or _NO_CALL, str(c.count)) for c in summary.confusion
     ]
+    verdicts = {"Done": summary.right} | for_jobs if for_jobs else for_cases
     found = {
-        "Verdicts": _shares(
-            "Verdict", {"Done": summary.right} | for_jobs if for_jobs else for_cases
-        ),
+        "Verdicts": _shares("Verdict", verdicts),
         "Tags": _shares("Right, by tag", summary.by_tag),
         "Tools": _shares("Right, by the tool that is needed", summary.by_tool),
         "Confusion between tools": Table(("Expected", "Called", "Times"), mixed),

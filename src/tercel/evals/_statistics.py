@@ -48,18 +48,16 @@ def share(count: int, total: int) -> Share:
     middle = (count + _Z**2 / 2) / (total + _Z**2)
     reach = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4) / (total + _Z**2)
     low = 0.0 if count == 0 else middle - reach
-    return Share(
-        count / total, low, 1.0 if count == total else middle + reach, count=count, total=total
-    )
+    high = 1.0 if count == total else middle + reach
+    return Share(count / total, low, high, count=count, total=total)
 
 
 def paired_change(gained: int, lost: int, total: int) -> Estimate:
     """The change in a share over the same cases, by Bonett and Price's interval."""
     up, down = (gained + 1) / (total + 2), (lost + 1) / (total + 2)
     reach = _Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
-    return Estimate(
-        (gained - lost) / total, max(-1.0, up - down - reach), min(1.0, up - down + reach)
-    )
+    low, high = max(-1.0, up - down - reach), min(1.0, up - down + reach)
+    return Estimate((gained - lost) / total, low, high)
 
 
 def paired_p_value(gained: int, lost: int) -> float:
@@ -108,17 +106,15 @@ def calibration_error(decisions: Sequence[tuple[float, bool]]) -> Estimate:
     def error(data: NDArray[Any]) -> Any:
         return np.abs(np.bincount(data[:, 0].astype(int), data[:, 1])).sum() / len(data)
 
-    return bootstrap([(_bin(odds), odds - right) for odds, right in decisions], error)
+    gaps = [(_bin(confidence), confidence - right) for confidence, right in decisions]
+    return bootstrap(gaps, error)
 
 
 def reliability(decisions: Sequence[tuple[float, bool]]) -> tuple[Bin, ...]:
     """The bins that hold any of the (confidence, right) pairs, lowest first."""
     bins = ([pair for pair in decisions if _bin(pair[0]) == index] for index in range(_BINS))
-    return tuple(
-        Bin(fmean(odds for odds, _ in pairs), share(sum(right for _, right in pairs), len(pairs)))
-        for pairs in bins
-        if pairs
-    )
+    columns = (zip(*pairs, strict=True) for pairs in bins if pairs)
+    return tuple(Bin(fmean(stated), share(sum(right), len(right))) for stated, right in columns)
 
 
 def _bin(confidence: float) -> int:

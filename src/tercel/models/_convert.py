@@ -102,7 +102,7 @@ def convert(
         with target.open("ab") as file:
             for tensor_name, tensor in tensors.items():
                 file.write(bytes(-file.tell() % writer.data_alignment))
-                file.writelines(_encode(tensor_name, tensor, architecture, quant, advance))
+                file.writelines(_encode(tensor_name, tensor, architecture.head, quant, advance))
             file.write(bytes(-file.tell() % writer.data_alignment))
         if has_tuned:
             # The products are small, and threads would spend their time waiting on each other.
@@ -166,11 +166,11 @@ def _write_header(writer: GGUFWriter, tensors: Mapping[str, Tensor], quant: str)
 
 
 def _encode(
-    name: str, tensor: Tensor, shape: Architecture, quant: str, advance: Callable[[int], None]
+    name: str, tensor: Tensor, head_width: int, quant: str, advance: Callable[[int], None]
 ) -> Iterator[bytes]:
     width, storage = tensor.shape[-1], _storage(name, tensor.shape, quant)
     is_rotary = name.endswith(("attn_q", "attn_k"))
-    head = shape.head if is_rotary else 1
+    head = head_width if is_rotary else 1
     for rows in tensor.read(max(_VALUES_AT_ONCE // (width * head), 1) * head):
         if is_rotary:
             # transformers rotates row i of a head with row i + head/2; llama.cpp, with row i + 1.
