@@ -38,7 +38,7 @@ def secret(key: Injected[str]) -> str:
         (lambda w: w.step(same).with_retry(-1), "retries must be"),
         (lambda w: w.step(same).with_retry(True), "retries must be"),
         (lambda w: w.step(same).with_retry(on=[KeyError]), "exception class"),
-        (lambda w: w.step(same).with_timeout(0), "more than 0"),
+        (lambda w: w.step(same).with_timeout(0), "above 0"),
         (lambda w: w.step(same).with_timeout("5"), "number of seconds"),
         (lambda w: w.step(same).with_timeout(float("nan")), "number of seconds"),
         (lambda w: w.approval().with_timeout(5), "waits for an answer"),

@@ -81,6 +81,10 @@ def as_model(model: object, wrap: Callable[[AnyModel], T], *, owns_openai: bool 
     )
 
 
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
 def described(name: str | None, description: str | None, parameters: object) -> Tool:
     """A tool of the framework, as one that tercel can offer and validate but not run."""
     return as_tool({"name": name, "description": description, "parameters": parameters})

@@ -21,7 +21,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from mcp import StdioServerParameters
 
-from tercel._settings import is_seconds
+from tercel._settings import is_seconds, require_type
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
 from tercel.tools import show
@@ -101,17 +101,15 @@ def read_servers(config: Source | Sequence[Source]) -> list[ServerSpec]:
     return list(found.values())
 
 
-def _read(source: object) -> Iterator[ServerSpec]:
+def _read(source: Any) -> Iterator[ServerSpec]:
+    require_type("an MCP configuration", source, Mapping | str | os.PathLike, "a path or a dict")
     if isinstance(source, Mapping):
         document, place, folder = source, "the MCP configuration", Path.cwd()
-    elif isinstance(source, str | os.PathLike):
+    else:
         file = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path` raises for an unknown user)
         document, place, folder = _parse(file), str(file), file.absolute().parent
         if folder.name in _EDITOR_FOLDERS:
             folder = folder.parent
-    else:
-        kind = type(source).__name__
-        raise TercelConfigError(f"an MCP configuration must be a path or a dict, not {kind}.")
     document = _require(place, document, Mapping, _EXAMPLE)
     if isinstance(settings := document.get("mcp"), Mapping) and "servers" in settings:
         document = settings  # VS Code's settings.json.

@@ -25,7 +25,7 @@ from tercel.workflow._state import (
     read_state,
     write_state,
 )
-from tercel.workflow._workflow import Workflow, require_name, require_seconds
+from tercel.workflow._workflow import Workflow, require_name, require_wait
 
 if TYPE_CHECKING:
     from tercel.workflow._worker import Segment, Worker
@@ -101,7 +101,7 @@ class DurableRunner:
 
         A `WorkflowError` or a `WorkflowPaused` has the run's id in `run_id`.
         """
-        seconds = math.inf if timeout is None else require_seconds("the timeout", timeout)
+        seconds = math.inf if timeout is None else require_wait("the timeout", timeout)
         deadline = time.monotonic() + seconds
         try:
             segment = self._latest(run_id, 0, deadline)

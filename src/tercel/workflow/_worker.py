@@ -70,20 +70,17 @@ T = TypeVar("T")
 # Whoever adds to a queue wakes its own worker at once. The others find out by polling.
 _RUNS_POLL_SECONDS = 1.0
 _TASKS_POLL_SECONDS = 0.25
+_RESULT_POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 3.0
 _PATIENCE_SECONDS = 5.0
+_MAX_RECOVERIES = 10  # A step that kills its worker must not go round the workers for ever.
+_SEGMENT = "tercel.leg"  # The name that stored runs have.
 _UNFINISHED = ["ENQUEUED", "PENDING"]
 _SCHEMA = "tercel_workflows"
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 _DATABASE_ERRORS = (sa.exc.SQLAlchemyError, sqlite3.Error, OSError, dbos_errors.DBOSException)
 
 _log = logging.getLogger("tercel.workflow")
-_SEGMENT = "tercel.leg"  # The name that stored runs have.
-_RESULT_POLL_SECONDS = 0.1
-
-# A step that kills its worker must not go round the workers for ever.
-_MAX_RECOVERIES = 10
-
 _propagator = TraceContextTextMapPropagator()
 
 

@@ -22,7 +22,7 @@ from tercel.agent import Agent, Progress, open_run, read_paused
 from tercel.errors import ErrorInfo, TercelConfigError, TercelError
 from tercel.messages import Message
 from tercel.tools import declared, read_context
-from tercel.wire import retry_delay
+from tercel.wire import require_seconds, retry_delay
 from tercel.workflow._plan import (
     Action,
     Asked,
@@ -168,9 +168,7 @@ class Workflow:
 
         An async function or an agent is cancelled. A sync function cannot be, and runs on.
         """
-        if not require_seconds("the timeout", seconds):
-            raise TercelConfigError("the timeout must be more than 0 seconds.")
-        return self._change("with_timeout", timeout_seconds=float(seconds))
+        return self._change("with_timeout", timeout_seconds=require_seconds("the timeout", seconds))
 
     def build(self) -> Self:
         """Check the steps, and return a copy that later changes to this workflow do not reach."""
@@ -292,7 +290,8 @@ def require_name(what: str, name: object) -> str:
     return name
 
 
-def require_seconds(name: str, value: object) -> float:
+def require_wait(name: str, value: object) -> float:
+    """As `require_seconds`, but a wait may be 0."""
     if not is_number(value) or not 0 <= value < math.inf:
         raise TercelConfigError(f"{name} must be a number of seconds, not {value!r}.")
     return float(value)
@@ -312,7 +311,7 @@ def _read_retry(retries: Any, on: Kinds, backoff_seconds: float | None) -> Retry
         hint = "set its initial_backoff."
         raise TercelConfigError("backoff_seconds does not go with a RetryConfig.", hint=hint)
     count = config.max_retries if config else require_count("retries", retries, 0)
-    first = 0.25 if backoff_seconds is None else require_seconds("backoff_seconds", backoff_seconds)
+    first = 0.25 if backoff_seconds is None else require_wait("backoff_seconds", backoff_seconds)
 
     def wait_seconds(error: BaseException | None, done: int) -> Any:
         if done >= count or not isinstance(error, on):

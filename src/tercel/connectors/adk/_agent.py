@@ -37,7 +37,7 @@ from google.genai import types
 from pydantic import Field, ValidationError
 
 from tercel.connectors import _refusals as refusals
-from tercel.connectors._inputs import AnyModel, FrameworkConnector, as_model
+from tercel.connectors._inputs import AnyModel, FrameworkConnector, as_model, listed
 from tercel.connectors._turn import Draft, GuardedTurn, Saved, aborting, distinct_ids, raised
 from tercel.connectors.adk import _internals as internals
 from tercel.connectors.adk._model import (
@@ -91,7 +91,7 @@ class ADKConnector(FrameworkConnector[App]):
 
     def __init__(self, model: BaseLlm | AnyModel = None, **options: Any) -> None:
         super().__init__(model, options, _OPTIONS)
-        self._tools = _listed(options.pop("tools", None))
+        self._tools = listed(options.pop("tools", None))
         self.tool_names = [name_of(one) for one in self._tools if not isinstance(one, BaseToolset)]
         self.finds_more_tools = len(self.tool_names) < len(self._tools)
 
@@ -99,10 +99,10 @@ class ADKConnector(FrameworkConnector[App]):
         options, guard, name = dict(self._options), GuardPlugin(engine), _identifier(atom.name)
         _check_options(self.model, options)
         check_tools(engine, self._tools)
-        plugins = [guard, *_listed(options.pop("plugins", None))]
+        plugins = [guard, *listed(options.pop("plugins", None))]
         of_app = {key: options.pop(key) for key in _APP_OPTIONS if key in options}
         ours = {"before_tool_callback": guard.check_arguments, "on_tool_error_callback": _as_result}
-        options |= {key: [*_listed(options.get(key)), last] for key, last in ours.items()}
+        options |= {key: [*listed(options.get(key)), last] for key, last in ours.items()}
         options["mode"], system_prompt = "chat", atom.system_prompt
         try:
             agent = GuardedAgent(
@@ -131,10 +131,6 @@ class ADKConnector(FrameworkConnector[App]):
         async with aclosing(llm.generate_content_async(request, stream=False)) as responses:
             texts = [reply_text(one.content) async for one in responses if not one.partial]
         return schema.model_validate_json("".join(texts))
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def _identifier(name: str) -> str:

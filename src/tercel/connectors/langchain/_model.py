@@ -344,9 +344,7 @@ class ModelCall:
         return responses[0]
 
     def _passed(self, request: Request, is_tapped: bool = False) -> Drafting[Any]:
-        async def attempt(
-            _guidance: str,
-        ) -> Drafting[Response]:  # The innermost middleware adds it.
+        async def attempt(_guidance: str) -> Drafting[Response]:  # `Core` adds the guidance.
             if not is_tapped:
                 yield self._draft(await self.handler(request))
                 return

@@ -36,7 +36,7 @@ from pydantic_ai.result import FinalResult
 from pydantic_graph import End
 
 from tercel.connectors import _refusals as refusals
-from tercel.connectors._inputs import AnyModel, Arrival, FrameworkConnector, as_model
+from tercel.connectors._inputs import AnyModel, Arrival, FrameworkConnector, as_model, listed
 from tercel.connectors._turn import GuardedTurn, Saved, aborting, distinct_ids
 from tercel.connectors.pydantic_ai._internals import no_banner
 from tercel.connectors.pydantic_ai._model import (
@@ -83,8 +83,7 @@ class PydanticAIConnector(FrameworkConnector[pai.Agent[Any, Any]]):
 
     def build(self, atom: Atom[Any], engine: Engine) -> pai.Agent[Any, Any]:
         options = {"name": atom.name, **self._options}
-        more = options.get("instructions") or []
-        more = more if isinstance(more, list | tuple) else [more]
+        more = listed(options.get("instructions"))
         options["instructions"] = [one for one in (atom.system_prompt, *more) if one]
         options["output_type"] = [options.get("output_type", str), pai.DeferredToolRequests]
         return GuardedAgent(engine, self.model, **options)
