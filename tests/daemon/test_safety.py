@@ -55,6 +55,14 @@ def test_a_key_is_the_default_and_guards_all_but_the_open_paths():
         assert client.get("/v1/stats", headers=right).status_code == 200
 
 
+def test_the_key_counts_beside_the_token_of_a_proxys_login():
+    app = app_with()
+    client = TestClient(app, headers={"Authorization": "Bearer of-the-proxy"})
+
+    assert client.get("/v1/stats", headers={"X-API-Key": app.state.api_key}).status_code == 200
+    assert client.get("/v1/stats", headers={"X-API-Key": "wrong"}).status_code == 401
+
+
 @pytest.mark.parametrize(
     "options", [{"api_key": ""}, {"api_key": "a b"}, {"api_key": KEY, "keyless": True}]
 )

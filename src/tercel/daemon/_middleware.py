@@ -148,9 +148,10 @@ class Access:
 
 
 def _has_key(headers: Headers, key: str) -> bool:
+    """In either header, since `Authorization` may hold the token of a proxy's own login."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = token if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-    return hmac.compare_digest(given.strip().encode(), key.encode())
+    given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return any(hmac.compare_digest(one.strip().encode(), key.encode()) for one in given)
 
 
 def _name(authority: str) -> str:
