@@ -15,7 +15,7 @@ from alembic.migration import MigrationContext
 from tercel import TercelConfigError
 from tercel.errors import StorageError
 from tercel.memory import Memory
-from tercel.storage import Database, Key, Sessions, Turns, open_engine, read_url
+from tercel.storage import Database, Key, Sessions, Turns, marks_file, open_engine, read_url
 from tercel.storage._database import VERSION_TABLE
 from tercel.storage._tables import FULL_TEXT, metadata
 from tests.backends.servers import free_port
@@ -107,6 +107,17 @@ def test_the_default_is_a_private_file_in_the_data_folder(tmp_path, monkeypatch)
 
     mode = (tmp_path / "new folder?" / "tercel.db").stat().st_mode & 0o777
     assert mode == 0o600 or os.name != "posix"
+
+
+def test_a_tilde_in_the_data_folder_is_the_home_for_every_file(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("TERCEL_DATA", "~/data")
+
+    Database().close()
+
+    assert (tmp_path / "data" / "tercel.db").exists()
+    assert marks_file() == tmp_path / "data" / "marks.jsonl"
 
 
 @pytest.mark.parametrize("url", ["sqlite://", "sqlite:///:memory:"])

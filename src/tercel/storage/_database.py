@@ -381,7 +381,7 @@ def read_url(url: DatabaseLike) -> sa.URL:
 
 def data_dir() -> Path:
     if folder := os.environ.get("TERCEL_DATA", "").strip():
-        return Path(folder)
+        return Path(os.path.expanduser(folder))  # noqa: PTH111 (`Path` raises for an unknown user)
     from platformdirs import user_data_path
 
     return user_data_path("tercel", appauthor=False)
