@@ -246,6 +246,19 @@ def test_sessions_are_found_by_name_or_message(serve, database_url):
     assert found("noted") == found("") == [cafe, rate]
 
 
+@pytest.mark.parametrize(
+    ("said", "sought"),
+    [("İZMİR", "İZMİR"), ("ΚΟΣΜΟΣ", "ΚΟΣ"), ("STRASSE", "Straße"), ("café", "CAFE\u0301")],
+)
+def test_a_search_finds_letters_whose_case_is_irregular(serve, said, sought):
+    client = serve([said])
+    session_id = chat(client)["session_id"]
+
+    found = client.get("/v1/sessions", params={"q": sought}).json()
+
+    assert [one["id"] for one in found] == [session_id]
+
+
 def test_a_supervised_session_asks_whatever_the_request_says(serve, mailbox):
     client = serve(lambda _: SEND, max_steps=1)
     path = f"/v1/sessions/{(session_id := new_session(client))}"

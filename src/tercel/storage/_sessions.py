@@ -29,6 +29,7 @@ AMOUNTS = ("requests", "tokens_in", "tokens_out", "tool_calls")
 ERASED = "[erased]"
 """What stands in the place of each text of a turn that was erased."""
 
+_ASCII_RUN = re.compile(r"[ -~]+(?![\u0300-\u036f])")  # Less a letter that an accent follows.
 _BLANKS: Data = {"arguments": {}, "hint": None}
 _BLANKS |= dict.fromkeys(("content", "result", "message", "reason"), ERASED)
 
@@ -129,7 +130,7 @@ class Sessions:
         query = _SESSIONS.where(_IS_LISTED).order_by(*order)
         with self._database.read() as connection:
             if text:
-                found = _search(connection, query, _plain(text))
+                found = _search(connection, query, text)
                 return found[offset:][:limit], len(found)
             rows = connection.execute(query.offset(offset).limit(limit)).all()
             total = connection.execute(sa.select(sa.func.count()).where(_IS_LISTED)).scalar_one()
@@ -273,18 +274,19 @@ def _span(session_id: str, start: int, end: int) -> Data:
     return {"session": session_id, "start": start, "end": end}
 
 
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", text).lower()
+def _caseless(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
 
 
 def _search(connection: sa.Connection, listed: sa.Executable, text: str) -> list[Session]:
     # The columns hold JSON, in which SQL can find only ASCII. So it only narrows the search.
-    piece = json.dumps(max(re.findall(r"[ -~]+", text), key=len, default=""))[1:-1]
+    piece = json.dumps(max(_ASCII_RUN.findall(text), key=len, default=""))[1:-1]
     may_have = sa.type_coerce(messages.c.data, sa.Text).icontains(piece, autoescape=True)
     said = sa.select(messages.c.session_id, messages.c.data).where(may_have)
-    ids = {name for name, data in connection.execute(said) if text in _plain(data["content"])}
+    text = _caseless(text)  # Only now: this turns some other letters into ASCII ones.
+    ids = {name for name, data in connection.execute(said) if text in _caseless(data["content"])}
     found = (Session(*row) for row in connection.execute(listed))
-    return [one for one in found if one.id in ids or text in _plain(one.about.get("name", ""))]
+    return [one for one in found if one.id in ids or text in _caseless(one.about.get("name", ""))]
 
 
 def _erase(
