@@ -153,7 +153,7 @@ def test_sessions_from_a_daemon_that_ignores_the_query(client, daemon):
     every = client.sessions()
 
     assert every[0].last_used == datetime(2030, 1, 2, 3, 4, 5, 123456, UTC)
-    assert (len(every), daemon.routes) == (5, ["GET /v1/sessions"])
+    assert (len(every), daemon.routes) == (5, ["GET /v1/sessions?limit=1000"])
     assert ids(client.sessions(1, 2)) == ["s1", "s2"]
     assert client.sessions() == []
 
@@ -162,7 +162,7 @@ def test_sessions_are_followed_through_their_pages(client, daemon):
     daemon.says({"data": SESSIONS[1:3], "has_more": True}, {"data": SESSIONS[3:]})
 
     assert ids(client.sessions(offset=1)) == ["s1", "s2", "s3", "s4"]
-    assert daemon.routes == ["GET /v1/sessions?offset=1", "GET /v1/sessions?offset=3"]
+    assert daemon.routes == [f"GET /v1/sessions?offset={at}&limit=1000" for at in (1, 3)]
 
 
 def test_a_page_that_comes_again_ends_the_listing(client, daemon):

@@ -56,6 +56,16 @@ def pay(paid):
     return pay
 
 
+def test_all_sessions_are_listed_past_the_daemons_unpaged_array(serve, connect, monkeypatch):
+    monkeypatch.setattr("tercel.daemon.hawk._sessions._MAX_UNPAGED", 2)
+    monkeypatch.setattr("tercel.daemon.hawk._sessions._MAX_PAGE", 2)
+    serve()
+    client = connect()
+    made = [client.create_session().id for _ in range(3)]
+
+    assert sorted(session.id for session in client.sessions()) == sorted(made)
+
+
 def test_a_session_from_its_first_chat_to_its_end(serve, connect, pay):
     url = serve("[pay(euros=5)]", "Paid.", "[pay(euros=6)]", "Łódź:\n\n€6 paid.", tools=[pay])
     client = connect()

@@ -41,6 +41,8 @@ from tercel.tools import ToolLike
 from tercel.wire import hawk
 from tercel.wire.hawk import Approval, ChatRequest, ChatResponse, SessionSummary
 
+_SESSIONS_PER_PAGE = 1000
+
 
 class _Client(Connection):
     async def _fetch(self, kind: type[M], call: Call) -> M:
@@ -160,7 +162,9 @@ class AsyncHawkClient(_Client):
             require_count("limit", limit)
         found: list[SessionSummary] = []
         while True:
-            query = {"offset": offset + len(found) or None, "limit": limit and limit - len(found)}
+            # Always a page: asked for none, tercel's daemon lists only its latest sessions.
+            size = limit - len(found) if limit else _SESSIONS_PER_PAGE
+            query = {"offset": offset + len(found) or None, "limit": size}
             page = read_page(SessionSummary, data := await self._get("/v1/sessions", **query))
             if not isinstance(data, dict):  # The original daemon ignores the query.
                 return page.data[offset:][:limit]
