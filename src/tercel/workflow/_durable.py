@@ -73,7 +73,7 @@ class DurableRunner:
 
     def start(self, workflow: Workflow, input: Any = None, *, run_id: str | None = None) -> str:
         """Store a new run and return its id. A `run_id` that was started before starts nothing."""
-        plan = self._own(workflow)
+        plan = self._known_plan(workflow)
         run_id = secrets.token_hex(16) if run_id is None else require_name("run_id", run_id)
         try:
             state = write_state(RunState(plan, input), "new")
@@ -202,7 +202,7 @@ class DurableRunner:
             raise TercelConfigError("the runner is closed.", hint="a new one takes up its runs.")
         return self._open_worker
 
-    def _own(self, workflow: Workflow) -> Plan:
+    def _known_plan(self, workflow: Workflow) -> Plan:
         plan = _plan_of(workflow)
         known = self._plans.get(plan.fingerprint)
         # Unnamed workflows of unnamed steps all look alike, and must not be taken for each other.

@@ -243,7 +243,7 @@ async def _logged(action: Action, task: Task, log: Log) -> TaskResult:
     return result
 
 
-async def _once(action: Action, task: Task, log: Log) -> TaskResult:
+async def _at_most_once(action: Action, task: Task, log: Log) -> TaskResult:
     """Log that the task starts. One that started before, and did not end, needs a person's word."""
     if isinstance(started := task.saved, dict):
         if task.answers is None:
@@ -265,13 +265,13 @@ async def _off_loop(log: Log, function: Callable[..., Any], *arguments: Any) -> 
 
 
 async def _keep_trying(step: Step, task: Task, log: Log, span: Span) -> TaskResult:
-    action = partial(_logged, partial(_once, step.action) if step.side_effects else step.action)
+    action = partial(_at_most_once, step.action) if step.side_effects else step.action
     result: TaskResult | None = None
     try:
         async with asyncio.timeout(step.timeout_seconds):
             for retries in itertools.count():
                 span.set({"tercel.step.attempts": retries + 1})
-                result = await _attempt(action, task, log)
+                result = await _attempt(partial(_logged, action), task, log)
                 if not isinstance(result, Failed):
                     return result
                 # What was approved once is done once.

@@ -2,7 +2,7 @@
 
 A segment takes a run from its start, or from a resumption, to its end, a pause or a failure. So a
 paused run is only a row: no thread waits for it, and no worker need be up. A segment puts each
-task on a queue, and DBOS stores what came of it.
+task on a queue, and DBOS stores what came of it. An `order` is the stored input of either.
 
 DBOS tries a database that has gone away again and again, in silence and without end. That is right
 for a run. What must not wait with it is a caller's timeout, `close`, and the process's exit.
@@ -118,11 +118,11 @@ class Worker:
         self.phase: Literal["opening", "open", "closed"] = "opening"
         self._is_away = False
         self._drain_seconds = 0
-        self._undo = self._ask(lambda: self._open(address, concurrency), None)
+        self._undo = self._call_database(lambda: self._open(address, concurrency), None)
 
     def close(self, drain_seconds: int) -> None:
         self._drain_seconds = drain_seconds
-        self._ask(self._undo.close, None)
+        self._call_database(self._undo.close, None)
 
     def enqueue(self, plan: Plan, number: int, order: Record) -> bool:
         """Add a run's next segment, and say whether this call was the first to add it."""
@@ -140,14 +140,14 @@ class Worker:
                 DBOS.wake_queue(queue)
             return True
 
-        return self._ask(enqueue)
+        return self._call_database(enqueue)
 
     def first_order(self, run_id: str) -> Record:
         (row,) = self._rows(workflow_ids=[_segment_id(run_id, 0)], load_input=True)
         return cast(Record, cast(Record, row.input)["args"][0])
 
     def latest(self, run_id: str, known: int = 0, deadline: float = math.inf) -> Segment | None:
-        """The run's latest segment, whose number is at least `known`. See `_ask` for `deadline`."""
+        """The run's latest segment, numbered `known` or more. `deadline` is `_call_database`'s."""
         while True:
             ids = [_segment_id(run_id, known), _segment_id(run_id, known + 1)]
             rows = self._rows(deadline, workflow_ids=ids, load_output=True)
@@ -162,19 +162,19 @@ class Worker:
 
     def cancel(self, segment: Segment) -> None:
         name = _segment_id(segment.run_id, segment.number)
-        self._ask(lambda: DBOS.cancel_workflow(name, cancel_children=True))
+        self._call_database(lambda: DBOS.cancel_workflow(name, cancel_children=True))
 
     def delete(self, latest: Segment) -> None:
         names = [_segment_id(latest.run_id, number) for number in range(latest.number + 1)]
         run = self.first_order(latest.run_id)["state"].get("id", latest.run_id)
-        self._ask(lambda: self.journal.delete(run))
-        self._ask(lambda: DBOS.delete_workflows(names, delete_children=True))
+        self._call_database(lambda: self.journal.delete(run))
+        self._call_database(lambda: DBOS.delete_workflows(names, delete_children=True))
 
     def _rows(self, deadline: float = math.inf, **filters: Any) -> list[WorkflowStatus]:
         filters = {"load_input": False, "load_output": False} | filters
-        return self._ask(lambda: DBOS.list_workflows(**filters), deadline)
+        return self._call_database(lambda: DBOS.list_workflows(**filters), deadline)
 
-    def _ask(self, function: Callable[[], T], deadline: float | None = math.inf) -> T:
+    def _call_database(self, function: Callable[[], T], deadline: float | None = math.inf) -> T:
         """Wait for the database. If it is still silent after `deadline`, raise `TimeoutError`.
 
         `None` is for starting and stopping, which may be slow with a database that is well.
@@ -284,7 +284,7 @@ class Worker:
         """Put the work of dead workers back on its queues."""
         busy = {row.executor_id for row in self._rows(status="PENDING")} - {self._id}
         if gone := [worker for worker in busy if worker and locks.is_gone(worker)]:
-            self._ask(lambda: DBOS.recover_workflows(gone))
+            self._call_database(lambda: DBOS.recover_workflows(gone))
 
     def _warn_of_other_definitions(self) -> None:
         own = {_queue_name(plan, "runs") for plan in self.plans.values()}
@@ -389,7 +389,7 @@ def _current_trace() -> dict[str, str]:
 
 
 @contextmanager
-def _under(trace: Mapping[str, str]) -> Iterator[None]:
+def _in_trace(trace: Mapping[str, str]) -> Iterator[None]:
     token = context.attach(_propagator.extract(trace))
     try:
         yield
@@ -404,7 +404,7 @@ async def _run_segment(order: Record) -> Record:
     # A state in format 1 has no id, and a replay must give it the same one.
     progress = read_state(plan, {"id": order["run_id"]} | order["state"], order["approved"])
     try:
-        with _under(order["trace"]):
+        with _in_trace(order["trace"]):
             output = await _QueueScheduler(progress, order["concurrency"]).run(order["run_id"])
     except (WorkflowError, WorkflowPaused) as stop:
         return {"version": FORMAT_VERSION} | write_stop(stop)
@@ -418,7 +418,7 @@ async def _run_task(order: Record) -> Record:
 
     async def run() -> TaskResult:
         try:
-            with _under(order["trace"]):
+            with _in_trace(order["trace"]):
                 return await perform(plan, task, log)
         except asyncio.CancelledError:
             raise

@@ -144,7 +144,7 @@ class Workflow:
     ) -> Self:
         """Add a step that pauses the run. Approved, it hands its input on; denied, it fails."""
         require_type("reason", reason, str | None, "text")
-        step = Step(self._name(name, "approval"), "approval", partial(_ask, reason))
+        step = Step(self._name(name, "approval"), "approval", partial(_run_approval, reason))
         return self._add(step, after, when)
 
     def with_retry(
@@ -220,14 +220,14 @@ class Workflow:
         if fn is None and not isinstance(name, str):
             name, fn = None, name
         if isinstance(fn, Agent):
-            turn = partial(_prompt, fn, read_context(fn.tools, context))
+            turn = partial(_run_agent, fn, read_context(fn.tools, context))
             return Step(self._name(name, "agent"), "agent", lambda *on: acall(partial(turn, *on)))
         if context is not None:
             raise TercelConfigError("context is only for a step that is an Agent.")
         if (sdk := _loaded_sdk()) and isinstance(fn, sdk.RemoteAgent | sdk.AsyncRemoteAgent):
-            return Step(self._name(name, "agent"), "remote", partial(_prompt_remotely, fn), True)
+            return Step(self._name(name, "agent"), "remote", partial(_run_remote, fn), True)
         if isinstance(fn, Workflow):
-            return Step(self._name(name, fn.name), "workflow", partial(_nest, fn._plan()))
+            return Step(self._name(name, fn.name), "workflow", partial(_run_nested, fn._plan()))
         own = getattr(getattr(fn, "func", fn), "__name__", None)  # A partial has no name.
         name = self._name(name, own if isinstance(own, str) and own.isidentifier() else "step")
         if not callable(fn):
@@ -236,7 +236,7 @@ class Workflow:
                 f"not {type(fn).__name__}.",
                 hint="pass the function itself, without calling it.",
             )
-        return Step(name, "function", _calling(fn, f'step "{name}"'), declared(fn, "side_effects"))
+        return Step(name, "function", _action(fn, f'step "{name}"'), declared(fn, "side_effects"))
 
     def _name(self, name: object, stem: str) -> str:
         if name is None:
@@ -264,7 +264,7 @@ class Workflow:
             step,
             needs=needs,
             joins=joins,
-            condition=None if when is None else _calling(when, "when"),
+            condition=None if when is None else _action(when, "when"),
             is_map=concurrency > 0,
             concurrency=concurrency or 1,
         )
@@ -325,7 +325,7 @@ def _read_retry(retries: Any, on: Kinds, backoff_seconds: float | None) -> Retry
     return wait_seconds
 
 
-def _calling(function: Callable[..., Any], what: str) -> Action:
+def _action(function: Callable[..., Any], what: str) -> Action:
     takes_input, is_tainted = _takes_input(function, what), declared(function, "untrusted")
     # An async function is cancelled, so only a sync one can be left running.
     is_free = not declared(function, "side_effects") or inspect.iscoroutinefunction(function)
@@ -364,7 +364,7 @@ def _takes_input(function: Callable[..., Any], what: str) -> bool:
     )
 
 
-async def _ask(reason: str | None, task: Task, _: Log) -> TaskResult:
+async def _run_approval(reason: str | None, task: Task, _: Log) -> TaskResult:
     if task.answers is None:
         return Asked.about(task, reason)
     if all(task.answers.values()):
@@ -372,7 +372,7 @@ async def _ask(reason: str | None, task: Task, _: Log) -> TaskResult:
     return Failed("was not approved.", "E_STEP_DENIED")
 
 
-async def _nest(plan: Plan, task: Task, log: Log) -> TaskResult:
+async def _run_nested(plan: Plan, task: Task, log: Log) -> TaskResult:
     if task.saved is None:
         state = RunState(plan, task.value, is_input_tainted=task.is_tainted)
     else:
@@ -385,7 +385,7 @@ async def _nest(plan: Plan, task: Task, log: Log) -> TaskResult:
         return replace(Failed.of(error), is_final=True, saved=error.state)
 
 
-def _prompt(agent: Agent, values: dict[str, Any], task: Task, log: Log) -> TaskResult:
+def _run_agent(agent: Agent, values: dict[str, Any], task: Task, log: Log) -> TaskResult:
     if task.saved is not None:
         progress, saved = read_paused(task.saved, agent.tools)
     elif isinstance(task.value, str) and task.value.strip():
@@ -396,7 +396,7 @@ def _prompt(agent: Agent, values: dict[str, Any], task: Task, log: Log) -> TaskR
     run.is_watched, run.record = False, lambda checkpoint: log.write({"saved": checkpoint})
     result = drain(run.begin(task.value) if saved is None else run.resume(task.answers or {}))
     if result.paused is not None:
-        return Asked([_about(call) for call in result.paused["pending"]], result.paused)
+        return Asked([_question(call) for call in result.paused["pending"]], result.paused)
     if (failed := _failure(result.status, result.text, result.error)) is None:
         return Done(result.text, any(message.untrusted for message in result.messages))
     if not progress.revision:  # It has had no effect, so it can start over.
@@ -407,7 +407,7 @@ def _prompt(agent: Agent, values: dict[str, Any], task: Task, log: Log) -> TaskR
     return replace(failed, is_final=is_final, saved=run.checkpoint(retry=True))
 
 
-async def _prompt_remotely(template: Any, task: Task, _: Log) -> TaskResult:
+async def _run_remote(template: Any, task: Task, _: Log) -> TaskResult:
     # A remote agent is one conversation. Runs and items must not read each other's.
     agent = copy.copy(template)
     agent.session_id, agent._approval_id = task.saved or (template._memory.session_id, None)
@@ -429,10 +429,10 @@ async def _prompt_remotely(template: Any, task: Task, _: Log) -> TaskResult:
     calls = [call for one in approvals if one.id == reply.approval_id for call in one.calls]
     if not calls:
         return Failed("waited for an approval that was answered at the daemon.", is_final=True)
-    return Asked([_about(dict(call)) for call in calls], [reply.session_id, reply.approval_id])
+    return Asked([_question(dict(call)) for call in calls], [reply.session_id, reply.approval_id])
 
 
-def _about(call: Mapping[str, Any]) -> dict[str, Any]:
+def _question(call: Mapping[str, Any]) -> dict[str, Any]:
     shown = {"name": call["name"], "arguments": call["arguments"]}
     return {"id": call["id"], "reason": call.get("reason"), "input": None, "call": shown}
 

@@ -166,7 +166,7 @@ class TurnGuard(af.AgentMiddleware):
         """Yield the updates, if the run streams, and then the response."""
         engine, session = self._engine, context.session
         kept = SessionState.of(session)
-        resumed = answered(kept.pause, engine.atom.name, context.messages)
+        resumed = with_answers(kept.pause, engine.atom.name, context.messages)
         if resumed and resumed.unanswered:
             kept.save(session)
             response: af.AgentResponse[Any] = af.AgentResponse()
@@ -298,7 +298,7 @@ class SessionState(Saved):
             session.state[_KEY] = self.dump()
 
 
-def answered(pause: Paused | None, atom: str, messages: Sequence[af.Message]) -> Paused | None:
+def with_answers(pause: Paused | None, atom: str, messages: Sequence[af.Message]) -> Paused | None:
     """`pause` with the answers that `messages` give, or `None` if they begin a new turn."""
     contents = contents_of(messages)
     if not (answers := [content for content in contents if content.type == _ANSWER]):
@@ -342,7 +342,7 @@ class Turn(GuardedTurn):
     def remember(self) -> None:
         SessionState(self.state.is_tainted, self.paused).save(self.session)
 
-    async def clear(
+    async def check_step(
         self, contents: list[af.Content], tools: list[Any], history: Sequence[Message]
     ) -> list[af.Content]:
         """Check a response's calls, and return what the loop may act on: no call, if one waits."""
@@ -488,7 +488,7 @@ class StepGuard(af.ChatMiddleware):
             return
         # The framework takes up what compaction did to the messages as soon as this returns.
         first = await anext(updates)
-        context.result = af.ResponseStream(_after(first, updates), finalizer=collect)
+        context.result = af.ResponseStream(_chained(first, updates), finalizer=collect)
 
     async def _updates(self, context: af.ChatContext, call_next: Next) -> Updates:
         turn, message_id = self.turn, uuid.uuid4().hex
@@ -507,7 +507,7 @@ class StepGuard(af.ChatMiddleware):
                     f'the paused call is of "{missing.pop()}", which this run does not have.',
                     hint="resume with the tools of the run that paused.",
                 )
-            contents = await turn.clear(pause.step, tools, history)
+            contents = await turn.check_step(pause.step, tools, history)
             turn.resumed = None
             turn.remember()
             yield update(contents=contents, finish_reason="tool_calls")
@@ -522,7 +522,7 @@ class StepGuard(af.ChatMiddleware):
                         yield update(contents=[af.Content.from_text(text)])
                         continue
                     contents = only_passed(item) if is_checked else item.response
-                    contents = await turn.clear(contents, tools, history)
+                    contents = await turn.check_step(contents, tools, history)
                     # What was streamed may begin with a draft that was then rejected.
                     yield update(contents=contents, merge_mode="replace")
             yield closing_update(responses, is_checked)
@@ -550,7 +550,7 @@ class StepGuard(af.ChatMiddleware):
         yield read_draft(response, options)
 
 
-async def _after(first: af.ChatResponseUpdate, rest: Updates) -> Updates:
+async def _chained(first: af.ChatResponseUpdate, rest: Updates) -> Updates:
     async with aclosing(rest):
         yield first
         async for update in rest:

@@ -42,8 +42,8 @@ async def call_inside(context: af.AgentContext | af.ChatContext, call_next: Next
     async def rest(*_: Any) -> None:
         await call_next()
 
-    is_agent = isinstance(context, af.AgentContext)
-    pipeline: Any = AgentMiddlewarePipeline(rest) if is_agent else ChatMiddlewarePipeline(rest)
+    is_run = isinstance(context, af.AgentContext)
+    pipeline: Any = AgentMiddlewarePipeline(rest) if is_run else ChatMiddlewarePipeline(rest)
     try:
         context.result = None
         return await pipeline.execute(context, final_handler=rest)

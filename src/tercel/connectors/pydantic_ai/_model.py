@@ -99,11 +99,11 @@ def describe(tool: pai.ToolDefinition) -> Tool:
     """A tool of the framework, as one that tercel can offer and validate but not run."""
     plain = described(tool.name, tool.description, tool.parameters_json_schema)
     traits = (tool.metadata or {}).get(_KEY)
-    return _with(plain, tuple(traits["examples"]), traits["side_effects"]) if traits else plain
+    return _marked(plain, tuple(traits["examples"]), traits["side_effects"]) if traits else plain
 
 
 @lru_cache(maxsize=1024)  # The router remembers what it knows of a tool by its identity.
-def _with(tool: Tool, examples: tuple[str, ...], side_effects: bool) -> Tool:
+def _marked(tool: Tool, examples: tuple[str, ...], side_effects: bool) -> Tool:
     return replace(tool, examples=examples, side_effects=side_effects)
 
 
