@@ -295,7 +295,8 @@ def test_failures_raise_the_clients_own_errors(connect, complete):
     client, wrong = connect(down), connect(lambda _: "No.")
 
     assert failure(client) == ("InternalServerError", 503, "E_BACKEND_UNREACHABLE")
-    assert failure(client.copy(api_key="wrong")) == ("AuthenticationError", 401, "unauthorized")
+    stranger = client.copy(api_key="wrong", default_headers={"X-API-Key": "wrong"})
+    assert failure(stranger) == ("AuthenticationError", 401, "unauthorized")
     assert failure(client, messages=[user("x" * 2**20)])[1:] == (413, "E_LIMIT")
     assert failure(connect(overflow)) == ("BadRequestError", 400, "context_length_exceeded")
     assert failure(wrong.copy(max_retries=2), response_format=JSON)[1:] == (

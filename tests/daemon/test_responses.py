@@ -263,7 +263,7 @@ def test_a_failure_raises_before_a_stream_or_within_it_and_stores_nothing(connec
     client, events = connect(Breaking(["One two three"])), []
 
     with pytest.raises(openai.AuthenticationError):
-        respond(client.copy(api_key="wrong"))
+        respond(client.copy(api_key="wrong", default_headers={"X-API-Key": "wrong"}))
     with pytest.raises(openai.InternalServerError, match="nobody is there"):
         respond(connect(down))
     with pytest.raises(openai.APIError, match="nobody is there"):
