@@ -66,6 +66,19 @@ def test_all_sessions_are_listed_past_the_daemons_unpaged_array(serve, connect, 
     assert sorted(session.id for session in client.sessions()) == sorted(made)
 
 
+def test_a_turn_is_marked_and_its_session_renamed(serve, connect, pay, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERCEL_DATA", str(tmp_path))
+    serve("[pay(euros=5)]", "Paid.", tools=[pay])
+    client = connect()
+    reply = client.chat("Pay 5")
+
+    (call,) = client.mark(reply.session_id, reply.position)
+
+    assert (call.name, call.arguments) == ("pay", {"euros": 5})
+    assert client.mark(reply.session_id, reply.position, []) == []
+    assert client.update_session(reply.session_id, name="dues").name == "dues"
+
+
 def test_a_session_from_its_first_chat_to_its_end(serve, connect, pay):
     url = serve("[pay(euros=5)]", "Paid.", "[pay(euros=6)]", "Łódź:\n\n€6 paid.", tools=[pay])
     client = connect()

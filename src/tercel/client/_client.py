@@ -211,7 +211,7 @@ class AsyncHawkClient(_Client):
         case = {"calls": calls, "tools": chat_request("", {"tools": tools}).tools}
         body = build(hawk.MarkRequest, session_id=session_id, position=position, **case)
         reply = await self._send(Call("POST", "/v1/marks", body))
-        return [read(hawk.ToolCall, one) for one in reply.json()]
+        return read_page(hawk.ToolCall, reply.json()).data
 
     async def messages(
         self, session_id: str, offset: int = 0, limit: int = 50

@@ -82,6 +82,7 @@ class Connections:
     Attributes:
         name: the URL without its secrets, for people to read.
         dialect: `sqlite` or `postgresql`.
+        is_file: it is SQLite, and not in memory. Only then can it be rebuilt, or its log emptied.
         now: the database's clock, in seconds since 1970, as SQL. Machines' own clocks differ.
         has_failed: set by each failure, for whoever then finds the database well to clear.
     """
@@ -93,7 +94,7 @@ class Connections:
         self.name = address.set(query={}).render_as_string()
         self.now = sa.literal_column(_CLOCKS[self.dialect], sa.Double)
         self.has_failed = False
-        self._is_file = self.dialect == "sqlite" and not is_in_memory(address)
+        self.is_file = self.dialect == "sqlite" and not is_in_memory(address)
         # SQLite's own way to wait for its one writer is to sleep and try again.
         self._writing = threading.Lock()
         self._reading = self._writing if is_in_memory(address) else nullcontext()
@@ -145,7 +146,7 @@ class Connections:
         With `synchronous = FULL`, SQLite would sync while it holds its one write lock, so every
         writer would wait for the syncs of all before it. Here, all who wait share the next one.
         """
-        if not self._is_file:
+        if not self.is_file:
             return
         needed = self._syncs_begun + 1  # One that is under way may have missed our commit.
         with self._syncing:
@@ -197,7 +198,7 @@ class Connections:
             yield
         except (exc.DBAPIError, exc.TimeoutError, sqlite3.Error) as error:
             self.has_failed, cause = True, getattr(error, "orig", error)
-            if self._is_file and _sqlite_code(cause) == sqlite3.SQLITE_READONLY:
+            if self.is_file and _sqlite_code(cause) == sqlite3.SQLITE_READONLY:
                 self.engine.dispose()  # A connection stays read-only after its file no longer is.
             # PostgreSQL's later lines may quote a row. So does sqlite3, of broken UTF-8.
             reason, quoting, _ = str(cause).partition("\n")[0].partition(" with text ")
@@ -226,25 +227,22 @@ class Database(Connections):
         `secure_delete` is not enough: copies of rows stay behind in pages that were split.
         Writers wait.
         """
-        if self._is_file:
-            with self._as_writer() as connection:
-                size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-                if connection.exec_driver_sql(size).scalar_one() > max_bytes:
-                    return False
-                connection.exec_driver_sql("VACUUM")
+        with self._as_writer() as connection:
+            size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            if connection.exec_driver_sql(size).scalar_one() > max_bytes:
+                return False
+            connection.exec_driver_sql("VACUUM")
         return True
 
     def empty_log(self, wait_seconds: float = _BUSY_SECONDS) -> bool:
         """Empty a SQLite file's log, which has old pages; false if another connection keeps it."""
-        if not self._is_file:
-            return True
         with self._as_writer() as connection:  # The wait is for readers, not for our own writers.
             _set_patience(connection.connection, wait_seconds)
             return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
 
     def scrub_soon(self) -> None:
         """After a deletion, empty the log if no reader keeps it, and rebuild the file later."""
-        if self._is_file:
+        if self.is_file:
             with self._scrubbing:
                 with suppress(StorageError):  # The later attempt reports it.
                     self.empty_log(0)

@@ -269,7 +269,6 @@ class Nodes:
 _text = sa.table("tercel_memory_text", sa.column("rowid"), sa.column("tokens"))
 _COUNTS = sa.select(tokens).where(tokens.c.token.in_(sa.bindparam("tokens")))
 
-
 # For each database: tokens as a value, a match with a query, and its "and" and "or".
 _DIALECTS = {
     "sqlite": (":tokens", "tercel_memory_text MATCH :query", " AND ", " OR "),
@@ -407,7 +406,7 @@ class MemoryStore:
 
     def scrub(self) -> None:
         """Leave nothing of deleted rows in a SQLite file or its log."""
-        if self._database.dialect != "sqlite":
+        if not self._database.is_file:
             return
         # Until its segments are merged, FTS5 only notes beside a token that it is deleted.
         merge = "INSERT INTO tercel_memory_text (tercel_memory_text) VALUES ('optimize')"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cache
-from itertools import groupby
+from itertools import accumulate, groupby, takewhile
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -140,14 +140,10 @@ class Sessions:
         """Messages with their outcomes: as many as fit in `max_chars`, and at least one."""
         span = _span(session.id, offset, min(offset + limit, session.message_count))
         with self._database.read() as connection:
-            count = used = 0
             with connection.execute(_MESSAGES.with_only_columns(_SIZE), span) as sizes:
-                for (chars,) in sizes:
-                    if (used := used + chars) > max_chars and count:
-                        break
-                    count += 1
-            query = _MESSAGES.add_columns(messages.c.outcome)
-            rows = connection.execute(query, span | {"end": offset + count}).all()
+                fitting = [*takewhile(lambda used: used <= max_chars, accumulate(sizes.scalars()))]
+            query = _MESSAGES.add_columns(messages.c.outcome).limit(len(fitting) or 1)
+            rows = connection.execute(query, span).all()
         return [data | {"outcome": outcome} if outcome else data for data, outcome in rows]
 
     def history(self, session_id: str, start: int, end: int) -> tuple[list[Data], set[int]]:

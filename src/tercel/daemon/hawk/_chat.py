@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -152,11 +152,7 @@ def _chat(asked: SessionRequest, request: wire.ChatRequest) -> Data:
 
 
 def check_cwd(cwd: str | None) -> None:
-    try:
-        is_valid = not cwd or Path(cwd).is_dir()
-    except OSError:
-        is_valid = False
-    if not is_valid:
+    if cwd and not os.path.isdir(cwd):  # noqa: PTH112 (`Path` raises for one it may not look at)
         raise ApiError(400, "invalid_cwd", '"cwd" is not a directory on the daemon\'s machine.')
 
 
