@@ -133,7 +133,7 @@ def test_a_turn_is_stopped_from_another_process_and_the_next_is_not(database, tu
     turns.release(hold)
     assert not Turns(database).stop("a")
     stopped.clear()
-    turns._tend([turns.begin("a", stopped.set)], renew=False)
+    turns._renew_or_stop([turns.begin("a", stopped.set)], renew=False)
     assert not stopped.is_set()
 
 

@@ -226,7 +226,7 @@ class JobResponse(Response):
 
         watcher = asyncio.create_task(cancel_on_leaving())
         try:
-            while not isinstance(event := await _next(job), dict | ApiError):
+            while not isinstance(event := await _next_event(job), dict | ApiError):
                 if not (job.is_accepted and (frames or self._early)):
                     continue
                 if not has_started:
@@ -252,7 +252,7 @@ class JobResponse(Response):
             job.cancel()
 
 
-async def _next(job: Job) -> object:
+async def _next_event(job: Job) -> object:
     """The job's next event, or `None` after a silence."""
     with suppress(TimeoutError):
         async with asyncio.timeout(QUIET_SECONDS):

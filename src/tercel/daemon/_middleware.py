@@ -58,7 +58,7 @@ class Middleware:
             self._access.check(scope, headers)
             if scope["method"] in _WITH_BODY:
                 limit = self._daemon.limits.max_request_bytes
-                body = _clean(await _read(receive, headers, limit))
+                body = _clean_json(await _read_body(receive, headers, limit))
                 unread.append({"type": "http.request", "body": body})
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
             await self._app(scope, replaying, noting_status)
@@ -71,7 +71,7 @@ class Middleware:
             self._daemon.metrics.request(route, status, time.perf_counter() - started)
 
 
-async def _read(receive: Receive, headers: Headers, limit: int) -> bytes:
+async def _read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
     declared, body, has_more = headers.get("content-length", ""), bytearray(), True
     size = int(declared) if declared.isdecimal() else 0
     while has_more and max(size, len(body)) <= limit:
@@ -85,7 +85,7 @@ async def _read(receive: Receive, headers: Headers, limit: int) -> bytes:
     return bytes(body)
 
 
-def _clean(body: bytes) -> bytes:
+def _clean_json(body: bytes) -> bytes:
     try:
         value = json.loads(body if body.strip() else b"{}")
         if not isinstance(value, dict):
@@ -111,7 +111,7 @@ class Access:
                 hint="leave it out to have one generated.",
             )
         self.key = None if keyless else api_key or secrets.token_urlsafe(32)
-        self._hosts = set(map(_name, require_names("allowed_hosts", hosts)))
+        self._hosts = set(map(_host_name, require_names("allowed_hosts", hosts)))
 
     def check(self, scope: Scope, headers: Headers) -> None:
         """Raise `ApiError` for a request that must go no further."""
@@ -136,11 +136,11 @@ class Access:
         page = origin.lower().partition("://")[2]
         # A page cannot add X-Forwarded-Host without a preflight, and none is ever granted.
         own = {headers.get(name, "").lower() for name in ("host", "x-forwarded-host")}
-        if not page or (page not in own and _name(page) not in self._hosts):
+        if not page or (page not in own and _host_name(page) not in self._hosts):
             raise ApiError(403, "origin_not_allowed", "pages of other sites cannot use the daemon.")
 
     def _check_host(self, local: str, headers: Headers) -> None:
-        name = _name(headers.get("host", local))
+        name = _host_name(headers.get("host", local))
         if not (name == local or name in self._hosts or is_loopback(name) or as_ip(name)):
             message = "without a key, the daemon does not answer to this Host."
             hint = "use a key, or allow the name with --allow-host."
@@ -154,5 +154,5 @@ def _has_key(headers: Headers, key: str) -> bool:
     return any(hmac.compare_digest(one.strip().encode(), key.encode()) for one in given)
 
 
-def _name(authority: str) -> str:
+def _host_name(authority: str) -> str:
     return re.sub(r":\d*$", "", authority.strip().lower()).strip("[]")

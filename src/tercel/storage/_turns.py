@@ -155,7 +155,7 @@ class Turns:
         self._hold_seconds = hold_seconds
         self._holds: dict[str, Hold] = {}
         self._lock = threading.Lock()
-        self._is_keeping = False
+        self._is_watching = False
         self._swept = -math.inf
         self._deadline = database.now + hold_seconds
         is_free = sa.or_(sessions.c.holder.is_(None), sessions.c.held_until <= database.now)
@@ -207,9 +207,9 @@ class Turns:
                 hold = Hold(session, Pause(*pause) if pause else None, token, key, stop)
         except StorageError:
             if hold:
-                self._keep(hold, partial(self._release, hold))
+                self._watch(hold, partial(self._release, hold))
             raise
-        return self._keep(hold)
+        return self._watch(hold)
 
     def recall(self, key: Key) -> Earlier | None:
         """What became of the first request with `key`, if there was one."""
@@ -256,7 +256,7 @@ class Turns:
                 amounts = turn.is_new, turn.tokens_in, turn.tokens_out, turn.tool_calls
                 add_usage(connection, turn.model, *amounts)
             # An attempt whose connection broke may have been committed all the same.
-            elif not (is_repeat and _has_message(connection, _rows(hold, turn)[-1])):
+            elif not (is_repeat and _has_message(connection, _message_rows(hold, turn)[-1])):
                 raise HoldLostError
         hold.offered, hold.must_be_kept = None, True
         self.abandon(hold)
@@ -264,7 +264,7 @@ class Turns:
     def commit_later(self, hold: Hold, turn: TurnRecord) -> None:
         """Keep `turn`, whose commit has failed, and store it as soon as the database allows."""
         hold.offered, hold.must_be_kept = turn, True
-        self._keep(hold, partial(self.commit, hold, turn))
+        self._watch(hold, partial(self.commit, hold, turn))
 
     def release(self, hold: Hold) -> None:
         """Undo a turn that had no effect, so that its key and its session's pause are as they were.
@@ -274,7 +274,7 @@ class Turns:
         try:
             self._release(hold, _BRIEF_SECONDS)
         except StorageError:
-            self._keep(hold, partial(self._release, hold))
+            self._watch(hold, partial(self._release, hold))
 
     def abandon(self, hold: Hold) -> None:
         """Stop renewing `hold`, unless it has a debt. If nothing has ended it, it lapses."""
@@ -337,7 +337,7 @@ class Turns:
         self, connection: sa.Connection, hold: Hold, turn: TurnRecord, update: sa.Update
     ) -> bool:
         """Put `turn` in the place of its last save, if the session is still held."""
-        session, rows, mine = hold.session, _rows(hold, turn), _of(hold)
+        session, rows, mine = hold.session, _message_rows(hold, turn), _bindings(hold)
         end = session.message_count + len(rows)
         counts = time.time(), session.turns + turn.is_new, end, session.tool_calls + turn.tool_calls
         changes = dict(zip(_COUNTED, counts, strict=True), scope=turn.scope)
@@ -354,7 +354,7 @@ class Turns:
         return True
 
     def _release(self, hold: Hold, wait_seconds: float | None) -> None:
-        session, mine = hold.session, _of(hold)
+        session, mine = hold.session, _bindings(hold)
         before = {name: getattr(session, name) for name in _COUNTED}
         with self._database.write(wait_seconds=wait_seconds) as connection:
             about = connection.scalar(_LET_GO, mine)
@@ -375,38 +375,38 @@ class Turns:
         hold.debt = None
         self.abandon(hold)
 
-    def _keep(self, hold: Hold, debt: Callable[..., None] | None = None) -> Hold:
+    def _watch(self, hold: Hold, debt: Callable[..., None] | None = None) -> Hold:
         hold.debt = debt
         with self._lock:
             self._holds[hold.token] = hold
-            if not self._is_keeping:
-                threading.Thread(target=self._keep_all, name="tercel-holds", daemon=True).start()
-                self._is_keeping = True
+            if not self._is_watching:
+                threading.Thread(target=self._watch_all, name="tercel-holds", daemon=True).start()
+                self._is_watching = True
         return hold
 
     def _own(self) -> list[Hold]:
         with self._lock:
             return list(self._holds.values())
 
-    def _keep_all(self) -> None:
+    def _watch_all(self) -> None:
         renewed = time.monotonic()
         while True:
             time.sleep(min(_TICK_SECONDS, self._hold_seconds / 5))
             with self._lock:
                 if not self._holds:
-                    self._is_keeping = False
+                    self._is_watching = False
                     return
             with suppress(StorageError):  # The request that left the debt has reported it.
                 self.catch_up(_BRIEF_SECONDS)
             try:
                 is_due = (now := time.monotonic()) - renewed >= self._hold_seconds / 5
-                self._tend(self._own(), renew=is_due)
+                self._renew_or_stop(self._own(), renew=is_due)
                 renewed = now if is_due else renewed
                 self._sweep()
             except StorageError as error:
                 log.debug("holds were not renewed: %s", error.message)
 
-    def _tend(self, holds: Sequence[Hold], *, renew: bool) -> None:
+    def _renew_or_stop(self, holds: Sequence[Hold], *, renew: bool) -> None:
         if not holds:
             return
         are_ours = (
@@ -434,19 +434,19 @@ class Turns:
             connection.execute(keys.delete().where(keys.c.created_at < old))
 
 
-def _of(hold: Hold) -> Data:
+def _bindings(hold: Hold) -> Data:
     return {"session": hold.session.id, "token": hold.token}
 
 
 def _end_at(connection: sa.Connection, hold: Hold, end: int, pause: Pause | None) -> None:
     """Leave the session no message from `end` on, and no other pause."""
-    connection.execute(_CUT, _of(hold) | {"end": end})
-    connection.execute(_WITHDRAW, _of(hold))
+    connection.execute(_CUT, _bindings(hold) | {"end": end})
+    connection.execute(_WITHDRAW, _bindings(hold))
     if pause:
         connection.execute(pauses.insert(), pause._asdict())
 
 
-def _rows(hold: Hold, turn: TurnRecord) -> list[Data]:
+def _message_rows(hold: Hold, turn: TurnRecord) -> list[Data]:
     return [
         {
             "session_id": hold.session.id,

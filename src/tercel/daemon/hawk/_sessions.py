@@ -115,7 +115,7 @@ def delete_session(daemon: TheDaemon, session_id: str) -> None:
 @router.get("/stats", response_model=wire.StatsResponse)
 def get_stats(daemon: TheDaemon, days: Count = None) -> Data:
     """The use over the last `days` days in UTC, 30 by default. Only days with any are listed."""
-    stats = daemon.sessions.stats(_count(days, 30, 1, _MAX_DAYS))
+    stats = daemon.sessions.stats(_read_count(days, 30, 1, _MAX_DAYS))
     models: Counter[str] = Counter()
     dates: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for spent in stats.spent:
@@ -136,14 +136,14 @@ def mark(daemon: TheDaemon, body: wire.MarkRequest) -> list[Data]:
     """Mark a turn's first decision right, or correct it. The reply has the stored calls."""
     engine = options_for(daemon.agent, wire.ChatRequest(tools=body.tools)).engine
     calls = mark_turn(
-        turns := _turns(daemon, body),
+        turns := _turns_up_to(daemon, body),
         engine.tools,
         body.model_dump().get("calls"),
         session_id=body.session_id,
         guards_output=engine.enforces("output"),
     )
     try:  # A deletion or an erasure may have come in between, and missed this mark.
-        is_intact = _turns(daemon, body)[:-1] == turns[:-1]
+        is_intact = _turns_up_to(daemon, body)[:-1] == turns[:-1]
     except ApiError:
         is_intact = False
     if not is_intact:
@@ -152,7 +152,7 @@ def mark(daemon: TheDaemon, body: wire.MarkRequest) -> list[Data]:
     return list(map(write_call, calls))
 
 
-def _turns(daemon: Daemon, body: wire.MarkRequest) -> list[PastTurn]:
+def _turns_up_to(daemon: Daemon, body: wire.MarkRequest) -> list[PastTurn]:
     """The turn that has the position, after those before it. None told a forgotten fact."""
     session = daemon.session(body.session_id)
     gone = ApiError(404, "not_found", "there is no such turn, or it told a fact that is forgotten.")
@@ -190,10 +190,10 @@ def _shortened(message: Data) -> Data:
 
 
 def _span(offset: str | None, limit: str | None) -> tuple[int, int]:
-    return _count(offset, 0, 0, _MAX_OFFSET), _count(limit, _PAGE, 1, _MAX_PAGE)
+    return _read_count(offset, 0, 0, _MAX_OFFSET), _read_count(limit, _PAGE, 1, _MAX_PAGE)
 
 
-def _count(text: str | None, default: int, least: int, most: int) -> int:
+def _read_count(text: str | None, default: int, least: int, most: int) -> int:
     try:
         number = int(text or "")
     except ValueError:

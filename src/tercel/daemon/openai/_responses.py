@@ -343,7 +343,7 @@ class EventFrames:
             return ""
         frames = self._start() + ("" if self._sent_chars else self._open(self._message, 0))
         self._sent_chars += len(event.text)
-        return frames + self._about(self._message, 0, "delta", delta=event.text)
+        return frames + self._text_event(self._message, 0, "delta", delta=event.text)
 
     def done(self, reply: Data) -> str:
         frames = self._start()
@@ -352,8 +352,8 @@ class EventFrames:
             frames += "" if sent else self._open(item, index)
             holder, field = _text_in(item)
             if rest := holder[field][sent:]:
-                frames += self._about(item, index, "delta", delta=rest)
-            frames += self._about(item, index, "done", **{field: holder[field]})
+                frames += self._text_event(item, index, "delta", delta=rest)
+            frames += self._text_event(item, index, "done", **{field: holder[field]})
             if holder is not item:
                 frames += self._frame("response.content_part.done", **_at(item, index), part=holder)
             frames += self._frame("response.output_item.done", output_index=index, item=item)
@@ -381,7 +381,7 @@ class EventFrames:
             frames += self._frame("response.content_part.added", **_at(item, index), part=part)
         return frames
 
-    def _about(self, item: Data, index: int, stage: str, **fields: object) -> str:
+    def _text_event(self, item: Data, index: int, stage: str, **fields: object) -> str:
         """An event on the text of `item`, which its kind names."""
         holder, _ = _text_in(item)
         kind = "function_call_arguments" if holder is item else holder["type"]

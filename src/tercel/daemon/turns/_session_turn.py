@@ -263,7 +263,7 @@ class _StoredTurn(Turn):
         return TurnRecord(
             messages=self._stored_messages(pause),
             about=about,
-            name=_name(self.messages, engine.atom.blocked_placeholder),
+            name=_session_name(self.messages, engine.atom.blocked_placeholder),
             scope=self._context.get(SCOPE_KEY, daemon.memory.scope),
             model=daemon.model,
             is_new=self.is_new,
@@ -332,7 +332,7 @@ def _approval_of(pause: Pause | None) -> Data:
     return {"approval_id": pause.id} if pause and pause.kind == "approval" else {}
 
 
-def _name(messages: Sequence[Message], removed: str) -> str:
+def _session_name(messages: Sequence[Message], removed: str) -> str:
     """The start of the prompt, if the input orbitals let it through, as they left it."""
     prompts = [one.content for one in messages if one.role == "user" and one.content != removed]
     text = " ".join("".join(prompts).split())
