@@ -182,7 +182,6 @@ class GuardedRun:
         injected_values(agent.engine.tools, context.context, how=_INJECT)
 
     async def run(self, start: internals.Start[internals.ResultT]) -> internals.ResultT:
-        """`start` has the SDK run the checked input, with the options given, to its end."""
         engine, stored = self._agent.engine, None
         execution = replace(self._config.tool_execution or ToolExecutionConfig())
         fields: Any = {"agent": self._agent, "execution": execution}

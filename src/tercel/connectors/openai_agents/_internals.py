@@ -16,15 +16,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import agents as sdk
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 from agents.tool import _FailureHandlingFunctionToolInvoker, invoke_function_tool
 from agents.tool_context import ToolContext
-
-if TYPE_CHECKING:
-    from tercel.connectors.openai_agents._agent import GuardedRun
 
 Result = sdk.RunResult | sdk.RunResultStreaming
 ResultT = TypeVar("ResultT", bound=Result)
@@ -34,10 +31,17 @@ active_turn: ContextVar[Any] = ContextVar("tercel.openai_agents", default=None)
 _lock = threading.Lock()
 
 
+class Run(Protocol):
+    context: sdk.RunContextWrapper[Any]
+
+    async def run(self, start: Start[ResultT]) -> ResultT:
+        """`start` has the SDK run the checked input, with the options given, to its end."""
+
+
 class BaseAgent(sdk.Agent[Any]):
     """An agent whose runs the runner hands to `guarded_run`."""
 
-    def guarded_run(self, input: Any, options: dict[str, Any]) -> GuardedRun:
+    def guarded_run(self, input: Any, options: dict[str, Any]) -> Run:
         raise NotImplementedError
 
 
@@ -167,7 +171,7 @@ class _Stream(sdk.RunResultStreaming):
     So this starts empty, and from then on shares all its state with the SDK's result.
     """
 
-    def __init__(self, runner: AgentRunner, agent: BaseAgent, run: GuardedRun) -> None:
+    def __init__(self, runner: AgentRunner, agent: BaseAgent, run: Run) -> None:
         super().__init__(
             input=[],
             new_items=[],
