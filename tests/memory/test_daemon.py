@@ -87,7 +87,8 @@ def test_serve_gives_the_agent_the_tools_and_recall(tmp_path, monkeypatch):
 
     assert main(["serve", "--memory", "--port", "0", "--db", str(tmp_path / "t.db")]) == 0
     daemon = served[0].state.daemon
-    assert [tool.name for tool in daemon.agent.tools] == ["remember", "recall", "forget"]
+    names = [tool.name for tool in daemon.agent.tools]
+    assert names == ["remember", "update_fact", "recall", "forget"]
     assert daemon.agent.memory is daemon.memory
     assert daemon.memory._database is daemon.database
 

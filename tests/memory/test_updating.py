@@ -35,8 +35,9 @@ def facts_after(model, request, history=()):
 @pytest.mark.parametrize(
     ("verdict", "is_superseded"), [("Yes.", True), ("No.", False), ("Who can say?", False)]
 )
-def test_only_a_yes_supersedes(verdict, is_superseded):
-    model = Judging(f'[remember(content="{NEW}")]')
+@pytest.mark.parametrize("tool", ["remember", "update_fact"])
+def test_only_a_yes_supersedes(tool, verdict, is_superseded):
+    model = Judging(f'[{tool}(content="{NEW}")]')
     model.verdict = verdict
 
     assert facts_after(model, f"Remember that {NEW}") == {OLD: is_superseded, NEW: False}

@@ -1,7 +1,8 @@
 """A memory as tools.
 
-A small model copies ids badly and fills in any argument that it is shown. So each of the three
-everyday tools takes one text, and the scope is injected, where the model cannot reach it.
+A small model copies ids badly and fills in any argument that it is shown. So each everyday
+tool takes one text, and the scope is injected, where the model cannot reach it. `update_fact` does
+what `remember` does: without that name to choose, the model takes `forget` for a change.
 """
 
 from __future__ import annotations
@@ -66,6 +67,14 @@ _EXAMPLES = {
         "Note that ...",
         "For future reference ...",
     ),
+    "update_fact": (
+        "The meeting room code is 5520 now",
+        "Correction: my car is red, not blue",
+        "We have moved the deploy to Thursdays",
+        "That has changed, it is 9090 now",
+        "Sorry, I meant 12",
+        "Update that",
+    ),
     "recall": (
         "What is my sister's name?",
         "What's my door code?",
@@ -90,6 +99,7 @@ _EXAMPLES = {
         "Forget that",
         "Forget what I told you about it",
         "Delete that from your memory",
+        "Remove what you know about it",
         "Forget that ...",
     ),
 }
@@ -97,7 +107,8 @@ _EXAMPLES = {
 
 def memory_tools(memory: Memory, graph: bool) -> list[Tool]:
     tools = MemoryTools(memory, graph)
-    chosen = [_tool(tools.remember), _tool(tools.recall, reads=True), _tool(tools.forget)]
+    chosen = [_tool(tools.remember), _tool(tools.update_fact)]
+    chosen += [_tool(tools.recall, reads=True), _tool(tools.forget)]
     if graph:
         chosen += [_tool(tools.link), _tool(tools.unlink), _tool(tools.subgraph, reads=True)]
     return chosen
@@ -142,7 +153,7 @@ class MemoryTools:
     def remember(
         self, content: str, memory_scope: Injected[Any] = ..., memory_turn: Injected[Any] = None
     ) -> str:
-        """Save a new or corrected fact.
+        """Save a fact that the user tells you to remember.
 
         Args:
             content: The whole fact as a sentence, in the user's own words.
@@ -156,6 +167,16 @@ class MemoryTools:
             told = dict.fromkeys([content, memory_turn.request])
             outdated = [n for n in others if any(memory_turn.replaces(n.content, t) for t in told)]
         return self._store(content, outdated, scope)
+
+    def update_fact(
+        self, content: str, memory_scope: Injected[Any] = ..., memory_turn: Injected[Any] = None
+    ) -> str:
+        """Update a fact that has changed or was wrong.
+
+        Args:
+            content: The whole fact as a sentence, in the user's own words.
+        """
+        return self.remember(content, memory_scope, memory_turn)
 
     def _store(self, content: str, outdated: list[Node], scope: str) -> str:
         """An old fact is superseded in the same write that stores the new one, and never erased."""
@@ -173,7 +194,7 @@ class MemoryTools:
     def forget(
         self, topic: str, memory_scope: Injected[Any] = ..., memory_turn: Injected[Any] = None
     ) -> str:
-        """Forget a saved fact."""
+        """Forget or delete a saved fact."""
         scope = self._scope(memory_scope)
         if self._shows_ids and topic.startswith("node_") and len(topic.split()) == 1:
             meant = self.memory.subgraph(topic, depth=0, scope=scope).nodes
