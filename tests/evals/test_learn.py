@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tercel import Router, TercelConfigError, Tool
-from tercel.evals import as_cases, draft_cases, kept_cases, learn, load_cases
+from tercel.evals import as_cases, draft_cases, evaluate, kept_cases, learn, load_cases
 from tercel.routing.decide import _confidence
 from tests.routing.doubles import Fixed, Wishful, Words, calls
 
@@ -202,6 +202,15 @@ def test_it_resumes_and_one_more_case_takes_one_more_decision(file):
     teach(file, [*ROWS, row("close ticket 29", "close_ticket", number=29)], more)
 
     assert (rest.decisions, more.decisions) == (whole.decisions - 12, 1)
+
+
+def test_a_corrected_label_is_another_setting_to_an_evaluation(file):
+    def settings(last):
+        teach(file, [*ROWS, row("close ticket 29", "close_ticket", number=last)])
+        router = Router(Literalist(), encoder=Words(), learned=file)
+        return evaluate(as_cases(ROWS[:1], TOOLS), router).settings
+
+    assert settings(29) == settings(29) != settings(92)
 
 
 def test_the_file_is_private_data_and_keeps_its_cases(file):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import logging
 import os
 import threading
@@ -103,7 +105,9 @@ class Learned:
         self._fitted: tuple[Classifier, Vocabulary] | None = None
         self._labels = {call["name"] for one in self._file.examples for call in one.calls}
         self._has_warned, self._lock = False, threading.Lock()
-        self.name = f"{len(self._file.examples)} cases, {self._parts}"
+        # An evaluation resumes only under the same name, so a corrected label must change it.
+        cases = json.dumps([[one.query, one.history, one.calls] for one in self._file.examples])
+        self.name = f"cases {hashlib.sha256(cases.encode()).hexdigest()[:8]}, {self._parts}"
 
     def advise(
         self,
