@@ -141,3 +141,11 @@ def test_openai_key_goes_only_to_the_server_that_it_is_meant_for(stub, silent_ur
     assert sent() == "Bearer sk-1"
     assert sent(api_key="sk-2") == "Bearer sk-2"
     assert sent(api_key="") is None
+
+
+@pytest.mark.parametrize("spec", ["opnai:m@me:hunter2@localhost", "llama:http://me:hunter2@host"])
+def test_a_misspelt_spec_is_not_quoted_with_its_password(spec):
+    with pytest.raises(TercelConfigError, match="no model at") as raised:
+        open_backend(spec)
+
+    assert "hunter2" not in str(raised.value)

@@ -79,4 +79,5 @@ def _local_model(spec: str) -> str:
     with suppress(OSError, RuntimeError):
         if spec and (path := Path(spec).expanduser().absolute()).exists():
             return str(path)
-    raise TercelConfigError(f"there is no model at {spec!r}.", hint=f"use {_SPECS}.")
+    shown = re.sub(r":.*@.*", ":…", spec)  # With a misspelt scheme, it may hold a password.
+    raise TercelConfigError(f"there is no model at {shown!r}.", hint=f"use {_SPECS}.")
