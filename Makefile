@@ -21,10 +21,10 @@ install: $(INSTALLED) ## Make the virtual environment; the other targets do so w
 demo: $(INSTALLED) ## Get the default model, and have it call real tools
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: $(INSTALLED) ## Run the tests that need no server and no large model
+test: $(INSTALLED) ## Run the quick tests, which need no server, browser or large model
 	$(SIDE_BY_SIDE) -m 'not (slow or servers or thorough)' $(ARGS)
 
-test-slow: $(INSTALLED) ## Run the tests on real servers, and a few on the default model
+test-slow: $(INSTALLED) ## Run the tests of the engines, real servers, the browser and the default model
 	$(SIDE_BY_SIDE) -m '(slow or servers) and not thorough' $(ARGS)
 
 test-thorough: $(INSTALLED) ## Run the rest on real models, as after a change to the router

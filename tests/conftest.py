@@ -22,7 +22,7 @@ DROPPED = {
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests on the default model are slow, and come last, so that it is loaded once."""
+    """Tests in a browser are slow. So are those on the default model, which come last."""
 
     def is_on_default(item):
         marked = (name for mark in item.iter_markers("usefixtures") for name in mark.args)
@@ -31,6 +31,9 @@ def pytest_collection_modifyitems(items):
     for item in filter(is_on_default, items):
         item.add_marker(pytest.mark.model)
         item.add_marker(pytest.mark.slow)
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=is_on_default)
 
 

@@ -22,7 +22,7 @@ from tercel.backends._control import escape
 from tercel.models import GENERIC, fetch_model
 from tests.backends import servers
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 KEY = "a-key-for-this-test"
 NAME = "tiny"  # It says nothing of the family, which must be found from the metadata.

@@ -25,7 +25,7 @@ from tests.backends.servers import skip_unless_here
 from tests.routing.doubles import TOOLS
 from tests.routing.random_calls import AWKWARD, random_tools
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 SPEC = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDLESS = Grammar((("root", '[lt] "a " root'),)).gbnf

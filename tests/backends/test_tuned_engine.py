@@ -17,7 +17,10 @@ from tercel.models._int8 import Int8Model
 from tests.models import tiny
 from tests.routing.doubles import Words, set_timer
 
-pytestmark = pytest.mark.skipif(not suits_tuned_engine(), reason="the tuned engine is for x86-64")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not suits_tuned_engine(), reason="the tuned engine is for x86-64"),
+]
 
 STORY = "Once there was a miller who kept nine geese, and they all had names. "
 LAYERS = 4

@@ -23,6 +23,8 @@ from tercel.wire import RunFile, write_run_file
 from tests.cli.test_approval_and_trace import WEB
 from tests.daemon.support import KEY, PATIENCE, Talker, down, on_a_socket, until
 
+pytestmark = pytest.mark.slow
+
 TOOLS = ("--tools", "tools.py")
 ADD = "[add(a=190, b=23)]"
 ANYWHERE = pytest.mark.parametrize("where", ["daemon", "here"])

@@ -12,6 +12,8 @@ import pytest
 from tercel import Router
 from tercel.testing import ScriptedBackend
 
+pytestmark = pytest.mark.slow
+
 TERCEL = [sys.executable, "-m", "tercel"]
 DEMO_TOOLS = str(Path(__file__).parents[2] / "examples" / "demo_tools.py")
 TOOLS = """

@@ -37,6 +37,8 @@ from tests.daemon.support import (
     until,
 )
 
+pytestmark = pytest.mark.slow
+
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
 
 AGENT = '''

@@ -20,6 +20,8 @@ from tercel.mcp import MCPTools
 from tercel.testing import ScriptedBackend
 from tests.mcp.servers import call, config, is_gone, posix
 
+pytestmark = pytest.mark.slow
+
 TERCEL = [sys.executable, "-m", "tercel"]
 TOOLS = '''
 import os, sys

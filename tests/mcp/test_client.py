@@ -17,6 +17,8 @@ from tercel.mcp._replies import read_result
 from tercel.testing import ScriptedBackend
 from tests.mcp.servers import call, config, is_gone, posix, until
 
+pytestmark = pytest.mark.slow
+
 SDK_SERVER = '''
 from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations

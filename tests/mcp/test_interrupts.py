@@ -11,7 +11,7 @@ from tercel.testing import ScriptedBackend
 from tests.faults import ctrl_c  # noqa: F401
 from tests.mcp.servers import call, config, is_gone, posix, until
 
-pytestmark = posix
+pytestmark = [pytest.mark.slow, posix]
 
 
 @pytest.fixture

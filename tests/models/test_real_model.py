@@ -14,7 +14,7 @@ from tercel.models import DEFAULT_MODEL, find_profile, render_chat
 from tests.backends.servers import skip_unless_here
 from tests.models import tiny
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [

@@ -11,6 +11,8 @@ from tercel import TercelConfigError, tool
 from tercel.errors import StorageError
 from tercel.workflow import DurableRunner, Workflow, WorkflowError, WorkflowPaused
 
+pytestmark = pytest.mark.slow
+
 LOG = []
 STARTED, RELEASED = threading.Event(), threading.Event()
 

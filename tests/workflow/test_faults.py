@@ -20,6 +20,8 @@ from tests.faults import ctrl_c, disk_full_at  # noqa: F401
 from tests.workflow import worker
 from tests.workflow.worker import Scene, until
 
+pytestmark = pytest.mark.slow
+
 
 def test_ctrl_c_lets_async_steps_clean_up_and_starts_no_other(ctrl_c, gate):  # noqa: F811
     log = []

@@ -11,6 +11,8 @@ from tercel.workflow import DurableRunner
 from tests.workflow import worker
 from tests.workflow.worker import Scene, until
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def other_worker(database, scene):
