@@ -230,8 +230,8 @@ class _Conversation:
     def _say(self, text: str) -> str:
         result = self.agent.run(text, history=self.results[-1].messages if self.results else None)
         error = result.error
-        if error and error.code.startswith(("E_BACKEND", "E_MODEL_LOAD")):  # No fault of this job.
-            raise TercelError(error.message, code=error.code, hint=error.hint)
+        if error and (error.code.startswith("E_BACKEND") or error.code == "E_MODEL_LOAD"):
+            raise TercelError(error.message, code=error.code, hint=error.hint)  # Not the job's.
         if error and all(call.error != error for call in result.calls):
             self.faults.append(("error", f"{error.code}: {error.message}"))
         self.results.append(result)
