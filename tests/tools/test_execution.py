@@ -198,17 +198,26 @@ def test_an_async_side_effect_outlasts_its_timeout_its_loop_and_the_program(pyth
 
 
 class TestWhenAsyncioRunEnds:
-    """Each side effect times out, so the loop is shut down while it is under way."""
+    """Each side effect times out, and ends only as the loop is shut down."""
 
     @pytest.fixture
     def outlast(self, run):
         def outlast(effect):
-            async def main():
-                work = functools.partial(run, tool(effect, timeout=0.3))
-                assert (await _runtime.acall(work)).error.code == "E_TOOL_TIMEOUT"
-                return asyncio.get_running_loop()
+            begun, self.closing = asyncio.Event(), asyncio.Event()
 
-            return asyncio.run(main())
+            async def rewrite():
+                begun.set()
+                await effect()
+
+            async def main():
+                watch = asyncio.create_task(asyncio.Event().wait())
+                watch.add_done_callback(lambda _: self.closing.set())
+                work = functools.partial(run, tool(rewrite, timeout=0.3))
+                while not begun.is_set():  # On a busy machine, the time can run out before that.
+                    assert (await _runtime.acall(work)).error.code == "E_TOOL_TIMEOUT"
+                return asyncio.get_running_loop(), watch
+
+            return asyncio.run(main())[0]
 
         return outlast
 
@@ -230,7 +239,7 @@ class TestWhenAsyncioRunEnds:
         done = []
 
         async def write():
-            await asyncio.sleep(0.8)
+            await self.closing.wait()
             done.append("written")
 
         async def rewrite():
@@ -247,7 +256,7 @@ class TestWhenAsyncioRunEnds:
 
         async def rewrite():
             left.append(asyncio.create_task(asyncio.sleep(PATIENCE_SECONDS)))
-            await asyncio.sleep(0.8)
+            await self.closing.wait()
             left.append(left[0].done())
 
         outlast(rewrite)
