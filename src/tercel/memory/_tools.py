@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from tercel.memory._graph import EDGE_TYPES, Graph, Node, scope_name
@@ -176,7 +177,8 @@ class MemoryTools:
         Args:
             content: The whole fact as a sentence, in the user's own words.
         """
-        return self.remember(content, memory_scope, memory_turn)
+        turn = memory_turn and replace(memory_turn, is_update=True)
+        return self.remember(content, memory_scope, turn)
 
     def _store(self, content: str, outdated: list[Node], scope: str) -> str:
         """An old fact is superseded in the same write that stores the new one, and never erased."""

@@ -13,6 +13,7 @@ TURN_KEY = "memory_turn"
 
 # In log-odds. The model leans to no, and a wrong yes loses nothing: a superseded fact is kept.
 _REPLACES = -0.25
+_REPLACES_IN_UPDATE = -0.75
 _SURELY = 1.5
 _TELLS = -3.0
 _REPLACING = (
@@ -43,9 +44,11 @@ class Turn:
 
     request: str
     backend: Backend
+    is_update: bool = False  # The user has said that some fact has changed.
 
     def replaces(self, old: str, new: str, *, surely: bool = False) -> bool:
-        bar = _SURELY if surely else _REPLACES * self.backend.capabilities.odds
+        least = _REPLACES_IN_UPDATE if self.is_update else _REPLACES
+        bar = _SURELY if surely else least * self.backend.capabilities.odds
         return self._log_odds(*_REPLACING, Old=old, New=new) > bar
 
     def tells_a_fact(self) -> bool:
