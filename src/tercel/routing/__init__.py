@@ -29,7 +29,7 @@ from tercel.routing.decide import tell as tell
 from tercel.routing.decode import as_request as as_request
 from tercel.routing.decode import ask_yes_or_no as ask_yes_or_no
 from tercel.routing.ground import request_start as request_start
-from tercel.routing.prompt import Prompt as Prompt
+from tercel.routing.prompt import aside_prompt as aside_prompt
 from tercel.routing.prompt import extracting_prompt as extracting_prompt
 from tercel.routing.read import SHOW_ALL as SHOW_ALL
 from tercel.routing.read import encode_once as encode_once
