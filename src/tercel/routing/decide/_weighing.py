@@ -219,7 +219,8 @@ class Weigher:
         ]
         last = max(done, default=-1)
         since += [one.call for i, one in enumerate(made) if i > last or not one.has_failed]
-        times = list(map(format_call, since)).count(call)
+        if not (times := list(map(format_call, since)).count(call)):
+            return False
         # The 14 of "my seat is 14C" is in the call, so it is no number of times.
         request, values = self.reading.passages[0], weighed.plain.arguments.values()
         texts = " ".join(value for value in values if isinstance(value, str))
@@ -227,7 +228,7 @@ class Weigher:
         is_counted = any(
             q.value > times and request.text[q.start : q.end] not in texts for q in free
         )
-        return times > 0 and self.ask("again", call) <= (0 if is_counted else _SURELY_AGAIN)
+        return self.ask("again", call) <= (0 if is_counted else _SURELY_AGAIN)
 
     def _wanted(self, tool: Tool, signals: dict[str, float]) -> float:
         unchecked = probability(self.family, "worth_checking", signals)

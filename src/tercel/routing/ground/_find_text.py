@@ -187,11 +187,11 @@ def _is_meant(
     ours, theirs = (WORD.findall(fold(text)) for text in (value, original))
     added = [word for word in ours if word not in theirs]
     said = {word.stem for word in search.request.words}
-    earlier = (one for one in search.passages if one.origin == "history" and one is not passage)
-    known = said | {word.stem for one in earlier for word in one.words}
-    is_known = all(word.stem in known for word in words_of(" ".join(added)))
-    if added and passage.origin != "request" and is_known:
-        return True  # An old text, brought up to date with the user's words.
+    if added and passage.origin != "request":
+        earlier = (one for one in search.passages if one.origin == "history" and one is not passage)
+        known = said | {word.stem for one in earlier for word in one.words}
+        if all(word.stem in known for word in words_of(" ".join(added))):
+            return True  # An old text, brought up to date with the user's words.
     if not is_code(value) or not added:
         return False
     if all(stem(word) in said for word in added if word.isalpha() or len(added) == 1):
