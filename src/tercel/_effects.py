@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tercel._runtime import SIGNAL_POLL_SECONDS, settle
+from tercel._runtime import SIGNAL_POLL_SECONDS, settle, wait_for_any
 from tercel.errors import TercelError
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ def wait_for_effects() -> bool:
     announced: set[_Effect] = set()
     try:
         while effects := _under_way():
-            futures.wait([effect.ended for effect in effects], SIGNAL_POLL_SECONDS)
+            wait_for_any([effect.ended for effect in effects], SIGNAL_POLL_SECONDS)
             for effect in {*effects} & _running - announced:
                 announced.add(effect)
                 _announce(effect.what)

@@ -23,7 +23,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -139,7 +139,7 @@ def settle(
     done: futures.Future[None] = futures.Future()
     future.add_done_callback(lambda _: done.set_result(None))
     try:
-        _wait_for_any((done, _current().cancelled), timeout_seconds)
+        wait_for_any((done, _current().cancelled), timeout_seconds)
         if not future.done():
             check_cancelled()
     except BaseException as stop:
@@ -153,15 +153,21 @@ def settle(
     return is_done
 
 
-def _wait_for_any(awaited: tuple[futures.Future[None], ...], seconds: float | None) -> None:
-    # Ctrl-C does not end a wait on Windows, nor elsewhere if another thread gets the signal.
-    is_main = threading.current_thread() is threading.main_thread()
-    longest = SIGNAL_POLL_SECONDS if is_main else threading.TIMEOUT_MAX
+def wait_for_any(awaited: Sequence[futures.Future[None]], seconds: float | None) -> None:
+    """Block until one of `awaited` is done, or the time is up."""
     left = math.inf if seconds is None else seconds
+    if threading.current_thread() is not threading.main_thread():
+        futures.wait(awaited, min(left, threading.TIMEOUT_MAX), futures.FIRST_COMPLETED)
+        return
+    # Ctrl-C inside `futures.wait` can come out as "RuntimeError: release unlocked lock".
+    ended: queue.SimpleQueue[object] = queue.SimpleQueue()
+    for future in awaited:
+        future.add_done_callback(ended.put)
     deadline = time.monotonic() + left
-    while not futures.wait(awaited, min(left, longest), futures.FIRST_COMPLETED).done:
-        if (left := deadline - time.monotonic()) <= 0:
-            return
+    while ended.empty() and (left := deadline - time.monotonic()) > 0:
+        # Ctrl-C does not end a wait on Windows, nor elsewhere if another thread gets the signal.
+        with suppress(queue.Empty):
+            ended.put(ended.get(timeout=min(left, SIGNAL_POLL_SECONDS)))
 
 
 def wait(awaitable: Awaitable[T], *, io: bool = False) -> T:

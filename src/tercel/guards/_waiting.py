@@ -14,11 +14,10 @@ import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent import futures
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tercel._runtime import call_either, drain, settle, submit
+from tercel._runtime import call_either, drain, settle, submit, wait_for_any
 from tercel.errors import TercelError
 from tercel.guards._orbital import Orbital, OrbitalContext
 from tercel.guards._results import TurnReport
@@ -107,7 +106,7 @@ async def notify(on_turn: Listener | None, report: TurnReport, error: BaseExcept
     if error is None:
         await awaited(_listen(rest))
     elif _thread.blocks:  # `awaited` would cancel the listener along with its caller.
-        futures.wait([submit(_listen(rest))], seconds)
+        wait_for_any([submit(_listen(rest))], seconds)
     else:
         import asyncio
 

@@ -12,7 +12,7 @@ from concurrent import futures
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from tercel._runtime import acall, settle
+from tercel._runtime import acall, settle, wait_for_any
 from tercel._settings import needs_extra, require_count, require_type
 from tercel.errors import TercelConfigError
 from tercel.workflow._plan import Plan
@@ -68,7 +68,7 @@ class DurableRunner:
         with needs_extra("a durable workflow", "durable"):
             from tercel.workflow._worker import Worker
         self._lock = threading.Lock()
-        self._closed = threading.Event()
+        self._closed: futures.Future[None] = futures.Future()
         self._open_worker = Worker(database, self._plans, concurrency if work else None)
 
     def start(self, workflow: Workflow, input: Any = None, *, run_id: str | None = None) -> str:
@@ -179,15 +179,14 @@ class DurableRunner:
 
     def serve(self) -> None:
         """Block until the runner is closed, or Ctrl-C is pressed."""
-        while not self._closed.wait(1):  # On Windows, Ctrl-C does not end a wait without a limit.
-            pass
+        wait_for_any([self._closed], None)
 
     def close(self, *, drain_seconds: int = 0) -> None:
         """Stop working. Steps that are under way after `drain_seconds` go to another worker."""
         require_count("drain_seconds", drain_seconds, 0)
         with self._lock:
-            if not self._closed.is_set():
-                self._closed.set()
+            if not self._closed.done():
+                self._closed.set_result(None)
                 self._open_worker.close(drain_seconds)
 
     def __enter__(self) -> Self:
@@ -198,7 +197,7 @@ class DurableRunner:
 
     @property
     def _worker(self) -> Worker:
-        if self._closed.is_set():
+        if self._closed.done():
             raise TercelConfigError("the runner is closed.", hint="a new one takes up its runs.")
         return self._open_worker
 
