@@ -4,7 +4,9 @@ import base64
 
 import pytest
 
+from tercel import Agent
 from tercel.guards import SecretsOrbital, check
+from tercel.testing import ScriptedBackend
 
 GUARD = SecretsOrbital()
 BEGIN, END = (f"-----{word} RSA PRIVATE" + " KEY-----" for word in ("BEGIN", "END"))
@@ -238,3 +240,37 @@ def test_kinds_choose_what_is_found():
     text = f"password=swordfish hf_{filler(34)}"
 
     assert check(text, SecretsOrbital(kinds=["token"])).text == "password=swordfish [TOKEN]"
+
+
+def seen_by_the_model(result):
+    def look() -> object:
+        return result
+
+    agent = Agent([look], model=ScriptedBackend(["[look()]"]), result_orbitals=[GUARD])
+    return agent.run("Look").calls[0].result
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda word: {"passwords": [word]},
+        lambda word: {"password": {"value": word, "type": "plain"}},
+        lambda word: {"password": {"old": word, "new": word}},
+        lambda word: {"env": [{"name": "DB_PASSWORD", "value": word}]},
+        lambda word: {"Key": "password", "Value": word},
+    ],
+)
+def test_a_password_is_known_by_a_name_that_is_beside_it_or_above_it(holding):
+    assert seen_by_the_model(holding("swordfish")) == holding("[CREDENTIAL]")
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"password": {"type": "text", "description": "What opens the door"}},
+        {"env": [{"name": "DB_USER", "value": "swordfish"}]},
+        {"max_tokens": 409600, "tokens": ["sword", "fish"]},
+    ],
+)
+def test_what_only_stands_near_such_a_name_is_kept(result):
+    assert seen_by_the_model(result) == result

@@ -79,6 +79,7 @@ def _fold(char: str) -> str | None:
 Span = tuple[int, int]  # As `re` gives one; nothing to do with tracing.
 ScanAction = Literal["block", "redact"]
 
+_NAMELESS = ("value", "values", "old", "new", "current")
 _SUBJECTS = {"input": "message", "output": "reply", "call": "call", "result": "result"}
 
 
@@ -158,11 +159,11 @@ class ScanningOrbital(ToolOrbital):
             value = call.error.message if call.error else call.result
             return self._clean_value(jsonable(value), "", counts)
         declared = ctx.tool.parameters["properties"] if ctx.tool else call.arguments
-        return self._clean_dict(jsonable(call.arguments), counts, kept=declared)
+        return self._clean_dict(jsonable(call.arguments), counts, "", declared)
 
     def _clean_value(self, value: Any, field: str, counts: Counter[str]) -> Any:
         if isinstance(value, dict):
-            return self._clean_dict(value, counts)
+            return self._clean_dict(value, counts, field)
         if isinstance(value, list):
             return [self._clean_value(item, field, counts) for item in value]
         if value is None or isinstance(value, bool):
@@ -171,7 +172,7 @@ class ScanningOrbital(ToolOrbital):
         return value if cleaned == text else cleaned
 
     def _clean_dict(
-        self, value: dict[str, Any], counts: Counter[str], kept: Collection[str] = ()
+        self, value: dict[str, Any], counts: Counter[str], field: str, kept: Collection[str] = ()
     ) -> dict[str, Any]:
         cleaned: dict[str, Any] = {}
         repeats: Counter[str] = Counter()
@@ -180,7 +181,7 @@ class ScanningOrbital(ToolOrbital):
             while name != key and (name in cleaned or name in value):  # No entry may be lost.
                 repeats[marked] += 1
                 name = f"{marked} {repeats[marked] + 1}"
-            cleaned[name] = self._clean_value(item, key, counts)
+            cleaned[name] = self._clean_value(item, _field_of(key, value, field), counts)
         return cleaned
 
     def _clean_text(
@@ -206,6 +207,14 @@ class ScanningOrbital(ToolOrbital):
             pieces += [text[position:start], self.replacement or f"[{kind.upper()}]"]
             position = end
         return "".join([*pieces, text[position:]])
+
+
+def _field_of(key: str, entry: Mapping[str, Any], outer: str) -> str:
+    """What a value is called, also in `{"name": "password", "value": ...}` and under a password."""
+    if key.lower() not in _NAMELESS:
+        return key
+    labels = (label for name, label in entry.items() if name.lower() in ("name", "key"))
+    return next((label for label in labels if isinstance(label, str)), outer)
 
 
 def _merged(found: Iterable[_Found]) -> list[_Found]:

@@ -206,7 +206,7 @@ _NAME = (
     r"(?P<name>(?i:(?P<password>pass(?:word|wd|phrase)|pwd|_pass)|secret(?:_key_base)?|token"
     r"|(?:api|access|account|auth|encryption|private|secret|signing)[ _-]?key))"
 )
-_FIELD = regex(rf"{_NAME}$")
+_FIELD = regex(rf"{_NAME}[sS]?$")
 _QUOTE = r"""(?P<quote>\\?["']|`|)"""
 # Markdown closes its emphasis on either side of the colon.
 _EMPHASIS = r"(?:\*{1,3}|__)"
