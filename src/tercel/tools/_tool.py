@@ -150,6 +150,13 @@ class Tool:
         parameters = self._binding.injected if self._binding else ()
         return tuple(p.name for p in parameters if p.default is p.empty)
 
+    @property
+    def aliased(self) -> set[str]:
+        """The function's parameters that a call gives by another name."""
+        binding = self._binding
+        given = (p for p in binding.parameters if p not in binding.injected) if binding else ()
+        return {p.name for p in given}.difference(self.parameters["properties"])
+
     @cached_property
     def depth(self) -> int:
         """How many levels of objects and arrays `parameters` has."""

@@ -1,7 +1,9 @@
 import asyncio
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
+from pydantic import Field
 
 from tercel import Agent, Message, TercelConfigError, Verdict, orbital, tool
 from tercel.guards import (
@@ -216,3 +218,17 @@ def test_a_person_is_asked_in_words_and_the_report_keeps_the_label(run, guard, s
     assert result.text == f"Approve tip(n=2)? ({shown})"
     assert result.paused["pending"][0]["reason"] == shown
     assert (result.report.calls[0].reason, result.report.calls[0].reply) == (label, None)
+
+
+@pytest.mark.parametrize(("name", "paid"), [("sum", [5]), ("amount", [])])
+def test_a_rule_on_the_python_name_of_an_aliased_argument_lets_nothing_by(name, paid, caplog):
+    made = []
+
+    def pay(amount: Annotated[int, Field(alias="sum")]) -> None:
+        made.append(amount)
+
+    for euros in (5, 500):
+        model = ScriptedBackend([f"[pay(sum={euros})]", "Done."])
+        Agent([pay], model=model, call_orbitals=[ArgumentOrbital(name, maximum=9)]).run("Pay")
+    assert made == paid
+    assert ('"amount", which no tool takes' in caplog.text) == (name == "amount")

@@ -118,9 +118,11 @@ class _ValueOrbital(ToolOrbital):
             for name in names
             if name in given or name in declared
         }
-        if not values and ctx.call.name in (self.tools or ()):
+        # One that has an alias would otherwise pass unjudged.
+        unseen = ctx.tool.aliased.intersection(names).difference(values)
+        if unseen or (not values and ctx.call.name in (self.tools or ())):
             raise TercelConfigError(
-                f'tool "{ctx.call.name}" has no argument "{min(names)}".',
+                f'tool "{ctx.call.name}" has no argument "{min(unseen or names)}".',
                 hint=f"its arguments are {', '.join(declared) or 'none'}.",
             )
         return values
