@@ -248,7 +248,14 @@ def test_sessions_are_found_by_name_or_message(serve, database_url):
 
 @pytest.mark.parametrize(
     ("said", "sought"),
-    [("İZMİR", "İZMİR"), ("ΚΟΣΜΟΣ", "ΚΟΣ"), ("STRASSE", "Straße"), ("café", "CAFE\u0301")],
+    [
+        ("İZMİR", "İZMİR"),
+        ("ΚΟΣΜΟΣ", "ΚΟΣ"),
+        ("STRASSE", "Straße"),
+        ("café", "CAFE\u0301"),
+        ("Straße", "STRASSE"),
+        ("ﬁle", "file"),
+    ],
 )
 def test_a_search_finds_letters_whose_case_is_irregular(serve, said, sought):
     client = serve([said])

@@ -277,7 +277,8 @@ def _caseless(text: str) -> str:
 def _search(connection: sa.Connection, listed: sa.Executable, text: str) -> list[Session]:
     # The columns hold JSON, in which SQL can find only ASCII. So it only narrows the search.
     piece = json.dumps(max(_ASCII_RUN.findall(text), key=len, default=""))[1:-1]
-    may_have = sa.type_coerce(messages.c.data, sa.Text).icontains(piece, autoescape=True)
+    raw = sa.type_coerce(messages.c.data, sa.Text)  # An escaped "ß" may stand for the piece's "ss".
+    may_have = sa.or_(*(raw.icontains(one, autoescape=True) for one in (piece, "\\u")))
     said = sa.select(messages.c.session_id, messages.c.data).where(may_have)
     text = _caseless(text)  # Only now: this turns some other letters into ASCII ones.
     ids = {name for name, data in connection.execute(said) if text in _caseless(data["content"])}
