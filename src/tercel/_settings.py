@@ -79,10 +79,15 @@ def env_count(name: str, minimum: int = 1) -> int | None:
     return None if value == "" else require_count(name, value, minimum)
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise for a name such as `~notes.db`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_dir() -> Path:
     """The folder for everything that can be made again: models, prefixes and vectors."""
     if folder := os.environ.get("TERCEL_CACHE", "").strip():
-        return Path(folder).expanduser().absolute()
+        return user_path(folder).absolute()
     from platformdirs import user_cache_path
 
     return user_cache_path("tercel", appauthor=False)

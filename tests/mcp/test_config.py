@@ -179,6 +179,25 @@ def test_a_secret_variable_in_a_urls_path_is_a_secret(monkeypatch):
     assert server.secrets == [SECRET] and SECRET not in repr(server)
 
 
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--password", SECRET],
+        [f"--api-key={SECRET}", "data"],
+        ["-e", f"GITHUB_TOKEN={SECRET}"],
+        ["--header", SECRET],
+        [f"postgresql://app:{SECRET}@db/shop"],
+        ["--no-auth", "--token", SECRET],
+    ],
+)
+def test_a_secret_that_is_written_in_the_arguments_is_a_secret(args):
+    assert one(command="server", args=["--port", "80", *args]).secrets == [SECRET]
+
+
+def test_a_password_in_a_variables_url_is_a_secret():
+    assert one(command="server", env={"DB": f"mysql://a:{SECRET}@db"}).secrets == [SECRET]
+
+
 def test_a_whole_command_line_is_split():
     place = one(command='npx -y "my server"').place
     assert (place.command, place.args) == ("npx", ["-y", "my server"])

@@ -15,13 +15,14 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from mcp import StdioServerParameters
 
-from tercel._settings import is_seconds, require_type
+from tercel._settings import is_seconds, require_type, user_path
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
 from tercel.tools import show
@@ -67,6 +68,7 @@ _VARIABLE = re.compile(r"\$\{(?:(\w+):(?!-))?([A-Za-z_][\w.-]*|/)(?::-([^}]*))?\
 _MANGLED_PATH = re.compile(r"\0|(?:^|=)[A-Za-z]:[\b\f\n\r\t]\S")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile("key|token|secret|passw|auth|credential", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"://[^:/]*:([^/]+)@")
 
 _log = logging.getLogger("tercel.mcp")
 
@@ -106,7 +108,7 @@ def _read(source: Any) -> Iterator[ServerSpec]:
     if isinstance(source, Mapping):
         document, place, folder = source, "the MCP configuration", Path.cwd()
     else:
-        file = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path` raises for an unknown user)
+        file = user_path(source)
         document, place, folder = _parse(file), str(file), file.absolute().parent
         if folder.name in _EDITOR_FOLDERS:
             folder = folder.parent
@@ -172,6 +174,18 @@ def _blank(match: re.Match[str]) -> str:
     return match[1] or re.sub(r".", " ", match[0])
 
 
+def _secrets_in(args: Sequence[str]) -> Iterator[str]:
+    """As in `--token X`, `--token=X`, `-e TOKEN=X`, `--header X` and `user:X@host`."""
+    for before, word in pairwise(["", *args]):
+        yield from _URL_PASSWORD.findall(word)
+        name, _, value = word.partition("=")
+        if value and _SECRET_NAME.search(name):
+            yield value
+        is_flag = before.startswith("-") and "=" not in before and not word.startswith("--")
+        if is_flag and (before == "--header" or _SECRET_NAME.search(before)):
+            yield word
+
+
 class _Entry:
     """Reads `values`. `where` starts each message, and relative folders start at `folder`."""
 
@@ -222,6 +236,7 @@ class _Entry:
         if not all(re.fullmatch(r"[^=\0]+", name) for name in env):
             raise self._mistake("env", "has a name that no variable can have")
         self._secrets += [value for name, value in env.items() if _SECRET_NAME.search(name)]
+        self._secrets += [*_secrets_in(args), *_URL_PASSWORD.findall(" ".join(env.values()))]
         return Program(command=command, args=args, env=env, cwd=self._folder / cwd if cwd else None)
 
     def _endpoint(self, key: str, url: str, transport: str) -> Endpoint:
