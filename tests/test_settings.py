@@ -30,3 +30,9 @@ def test_the_cache_may_be_given_as_a_relative_path(monkeypatch, tmp_path):
     monkeypatch.setenv("TERCEL_CACHE", "here")
 
     assert cache_dir() == tmp_path / "here"
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TERCEL_CACHE", "~no-such-user")
+    assert cache_dir() == tmp_path / "~no-such-user"

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tercel._files import private, writing
+from tercel._settings import user_path
 from tercel._text import decode_text
 from tercel.backends._base import Backend, Capabilities, Chunk, Request
 from tercel.errors import BackendError, TercelConfigError
@@ -79,7 +80,7 @@ class Recorder:
     """Appends to a recording. A line is written whole or not at all."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser().absolute()
+        self._path = user_path(path).absolute()
         self._lock = threading.Lock()
         if self._path.is_file():
             # Refuse to append to what is not a recording, or has been saved in another encoding.
@@ -111,7 +112,7 @@ class ReplayBackend(Backend):
     capabilities = Capabilities(scripted=True)
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser()
+        self._path = user_path(path)
         self._outcomes = _read(self._path)
 
     @property

@@ -6,8 +6,8 @@ import os
 import re
 import threading
 from contextlib import suppress
-from pathlib import Path
 
+from tercel._settings import user_path
 from tercel.backends._base import Backend
 from tercel.backends._embedded import EmbeddedBackend
 from tercel.backends._replay import ReplayBackend
@@ -76,8 +76,8 @@ def _server_backend(scheme: str, rest: str) -> Backend:
 
 
 def _local_model(spec: str) -> str:
-    with suppress(OSError, RuntimeError):
-        if spec and (path := Path(spec).expanduser().absolute()).exists():
+    with suppress(OSError):
+        if spec and (path := user_path(spec).absolute()).exists():
             return str(path)
     shown = re.sub(r":.*@.*", ":…", spec)  # With a misspelt scheme, it may hold a password.
     raise TercelConfigError(f"there is no model at {shown!r}.", hint=f"use {_SPECS}.")

@@ -16,7 +16,7 @@ import typer
 
 from tercel import backends, models  # The servers are loaded on first use, with the HTTP client.
 from tercel._machine import available_memory_bytes, format_size, usable_cpus
-from tercel._settings import cache_dir, env_count
+from tercel._settings import cache_dir, env_count, user_path
 from tercel.backends import Backend, EmbeddedBackend, choose_engine, open_backend
 from tercel.cli._app import FAILED, argument, group, option
 from tercel.cli._terminal import Terminal
@@ -206,7 +206,7 @@ def _stored(spec: str) -> _Finding:
     if model := models.cached_model(spec):
         models.verify_model(model.path)
         return f"{spec} is cached ({format_size(model.size_bytes)})", []
-    path = Path(os.path.expanduser(spec.removeprefix(models.ENCODER_PREFIX)))  # noqa: PTH111
+    path = user_path(spec.removeprefix(models.ENCODER_PREFIX))
     if not spec.startswith(models.HUB_PREFIX) and path.exists():
         if path.is_file():
             models.check_file(path)

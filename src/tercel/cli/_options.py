@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from tercel import guards
+from tercel._settings import user_path
 from tercel.agent import Agent, as_agent
 from tercel.cli._app import flag, option
 from tercel.cli._models import MODEL
@@ -187,7 +188,7 @@ def load_named(spec: str, *others: object) -> Any:
         raise TercelConfigError(f'"{spec}" does not name an agent.', hint=_AGENT_FORM)
     try:
         if source.endswith(".py"):
-            file = Path(source).expanduser()
+            file = user_path(source)
             module = run_module(file, file.read_bytes())
         else:
             sys.path.insert(0, str(Path.cwd()))

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from tercel._settings import require_type
+from tercel._settings import require_type, user_path
 from tercel.agent import Agent, AgentResult
 from tercel.backends import ModelLike
 from tercel.errors import TercelConfigError, TercelError
@@ -123,7 +123,7 @@ def load_jobs(
 
 
 def _app_in(path: str | os.PathLike[str]) -> OpenApp:
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 - as `load_tools` reads it
+    file = user_path(path)
     names: dict[str, OpenApp] = {}
     if file.suffix == ".py":
         with suppress(OSError):  # `load_tools` explains it.

@@ -10,11 +10,17 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
-from pathlib import Path
 from types import NoneType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_origin
 
-from tercel._settings import DEFAULT_LIMITS, Limits, require_count, require_names, require_type
+from tercel._settings import (
+    DEFAULT_LIMITS,
+    Limits,
+    require_count,
+    require_names,
+    require_type,
+    user_path,
+)
 from tercel._text import decode_text
 from tercel.errors import TercelConfigError
 from tercel.guards._orbital import Orbital, Side, require_choice, require_text
@@ -78,7 +84,7 @@ class Knowledge:
     def from_file(cls, path: str | os.PathLike[str], *, title: str | None = None) -> Self:
         """Read a text file: UTF-8, or UTF-16 with its byte-order mark, with any line ends."""
         try:
-            text = decode_text(Path(path).expanduser().read_bytes(), str(path))
+            text = decode_text(user_path(path).read_bytes(), str(path))
         except OSError as error:
             raise TercelConfigError(f"cannot read {path}: {error.strerror}.") from error
         if not text.strip():

@@ -18,6 +18,7 @@ from tercel._machine import (
     native_lock,
 )
 from tercel._runtime import check_cancelled, holding
+from tercel._settings import user_path
 from tercel.errors import ModelLoadError, TercelConfigError
 from tercel.messages import well_formed
 from tercel.models._cache import Entry, Manifest
@@ -147,7 +148,7 @@ class _Network:
 def _load(model: str) -> _Network:
     spec = encoder_spec(model)
     repo = spec.removeprefix(ENCODER_PREFIX)
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111 - Path's raises for an unknown user
+    folder = user_path(model)
     hint = _NEEDED_FILES
     if not os.path.isdir(folder):  # noqa: PTH112 - Path's raises for a name that is too long
         if not REPO.fullmatch(repo):

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tercel._settings import user_path
 from tercel.errors import ModelLoadError, TercelConfigError
 from tercel.models import _specs
 from tercel.models._cache import Entry, Manifest, StoredModel, list_models
@@ -31,7 +32,7 @@ def fetch_model(spec: str | os.PathLike[str]) -> Path:
     if (text := _spec_text(spec)).startswith(HUB_PREFIX):
         return _fetch_from_hub(HubSpec.parse(text), _entry(text))
     with _reading(text):
-        path = Path(text).expanduser().absolute()
+        path = user_path(text).absolute()
         if path.is_dir():
             return _fetch_from_folder(path.resolve())
         if path.is_file():
@@ -61,7 +62,7 @@ def _entry(text: str) -> Entry:
         return Entry.at(_specs.encoder_spec(text).lower())
     if not text.startswith(HUB_PREFIX):
         with _reading(text):
-            return Entry.at(str(Path(text).expanduser().resolve()))
+            return Entry.at(str(user_path(text).resolve()))
     repo, quant = spec = HubSpec.parse(text)
     specs = spec, HubSpec(repo, None if quant else DEFAULT_QUANT)
     own, twin = (Entry.at(str(one).lower()) for one in specs)  # The hub ignores case.

@@ -22,7 +22,7 @@ from typing import Any, Self
 import sqlalchemy as sa
 from sqlalchemy import exc
 
-from tercel._settings import needs_extra, require_type
+from tercel._settings import needs_extra, require_type, user_path
 from tercel.errors import StorageError, TercelConfigError
 from tercel.storage._tables import DAMAGED, FULL_TEXT, metadata
 
@@ -379,7 +379,7 @@ def read_url(url: DatabaseLike) -> sa.URL:
 
 def data_dir() -> Path:
     if folder := os.environ.get("TERCEL_DATA", "").strip():
-        return Path(os.path.expanduser(folder))  # noqa: PTH111 (`Path` raises for an unknown user)
+        return user_path(folder)
     from platformdirs import user_data_path
 
     return user_data_path("tercel", appauthor=False)
@@ -421,11 +421,11 @@ def _open_sqlite(address: sa.URL) -> sa.Engine:
 def private_file(name: str) -> Path:
     """Make the file, if it is new, so that only its owner can read the conversations in it."""
     try:
-        path = Path(name).expanduser().absolute()
+        path = user_path(name).absolute()
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError) as error:
         message = f"cannot make the database {name}: {error}."
         raise StorageError(message, hint=NOT_WRITABLE) from error
     return path

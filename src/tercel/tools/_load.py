@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from tercel._settings import DEFAULT_LIMITS, Limits
+from tercel._settings import DEFAULT_LIMITS, Limits, user_path
 from tercel.errors import TercelConfigError, TercelError, ToolDefinitionError
 from tercel.tools._callables import MARK, Mark
 from tercel.tools._json import describe_exception
@@ -28,7 +28,7 @@ def load_tools(path: str | os.PathLike[str], *, limits: Limits = DEFAULT_LIMITS)
     A Python file offers its list named `TOOLS`; failing that, its `@tool` functions and `Tool`
     objects; failing that, every public function that it defines. Raises `TercelConfigError`.
     """
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 (`Path` raises for an unknown user)
+    file = user_path(path)
     try:
         data = file.read_bytes()
     except OSError as error:

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tercel._files import private
+from tercel._settings import user_path
 
 _VERSION = 1  # The original daemon writes the same fields, and no version.
 _INFO = Path("run", "daemon.json")
@@ -104,4 +105,4 @@ def _chosen_state_dir() -> Path | None:
 
 def _folder_in(variable: str) -> Path | None:
     text = os.environ.get(variable, "").strip()
-    return Path(text).expanduser().absolute() if text else None
+    return user_path(text).absolute() if text else None
