@@ -90,7 +90,8 @@ def press_ctrl_c_in_a_wait():
     last = None
     while not threading.Event().wait(0.02):
         frame = sys._current_frames()[threading.main_thread().ident]
-        if (frame, frame.f_lasti) == last and frame.f_code.co_name in ("wait", "take_asking"):
+        is_waiting = frame.f_code.co_name in ("wait", "wait_for_any", "take_asking")
+        if (frame, frame.f_lasti) == last and is_waiting:
             break
         last = frame, frame.f_lasti
     press_ctrl_c()
