@@ -472,12 +472,52 @@ class TestPendingQuestion:
 
         assert shop.cancelled == ("A-12",)
 
+    def passing_over(self, shop, request, second):
+        """While the question is in sight, the model writes its call again, and no check agrees."""
+
+        def wanted(prompt):
+            return "No." if "Do you want me to" in prompt else "Yes."
+
+        model = Fixed(f"[{CANCEL}]", second, no=["agreed"], wanted=wanted)
+        return agent(model, shop, max_steps=1).run(request, history=self.asked(shop).messages)
+
+    def test_a_new_request_in_place_of_an_answer_is_looked_up(self, shop):
+        result = self.passing_over(shop, "Any orders for a lamp?", FIND)
+
+        assert (calls(result), shop.cancelled) == ([("find_orders", {"product": "lamp"})], ())
+
+    def test_nothing_is_changed_with_the_question_out_of_sight(self, shop):
+        result = self.passing_over(shop, "No, leave A-12", f"[{CANCEL}]")
+
+        assert (result.calls, shop.cancelled) == ([], ())
+
     def test_a_client_that_keeps_only_the_text_can_still_say_yes(self, shop):
         history = [Message(one.role, one.content) for one in self.asked(shop).messages]
 
         agent(Fixed(f"[{CANCEL}]"), shop, max_steps=1, min_confidence=1).run("Ok", history=history)
 
         assert shop.cancelled == ("A-12",)
+
+
+class TestAfterALookup:
+    def test_an_earlier_turns_change_is_not_offered_again(self, shop):
+        history = agent(Fixed(f"[{CANCEL}]"), shop, max_steps=1).run("Cancel order A-12").messages
+        model = Planning(FIND, f"[{CANCEL}]", "[]", yes=["change"])
+
+        result = agent(model, shop).run("I need the orders for a lamp", history=history)
+
+        assert (result.status, shop.cancelled) == ("final", ("A-12",))
+
+    @pytest.mark.parametrize(("no", "is_prose"), [([], True), (["answered"], False)])
+    def test_a_model_that_is_stopped_short_cannot_promise_to_go_on(self, shop, no, is_prose):
+        def wanted(prompt):
+            return "Yes." if len(model.checks) < 2 else "No."
+
+        model = Fixed(FIND, f"[{GET}]", "I will look at each.", no=no, wanted=wanted)
+
+        result = streamed(agent(model, shop), "What does each lamp order weigh?")
+
+        assert ("I will" in result.text, "A-12" in result.text) == (is_prose, not is_prose)
 
 
 class TestLongTexts:

@@ -38,6 +38,7 @@ from tercel.routing.decode import (
     with_repairs,
     write_calls_for,
 )
+from tercel.routing.ground import request_start
 from tercel.routing.parse import Reply
 from tercel.routing.prompt import (
     CallingPrompt,
@@ -47,7 +48,7 @@ from tercel.routing.prompt import (
     native_prompt,
 )
 from tercel.routing.read import SHOW_ALL, Reading, read_request, with_excerpts
-from tercel.tools import Tool
+from tercel.tools import Tool, is_same_call
 
 # Results may take about a third of the context window, at three characters a token.
 _RESULT_CHARS_A_TOKEN = 1
@@ -136,7 +137,33 @@ class _Attempt:
         if is_open and not (record.made or is_confirming or self.judge.is_lookup):
             with suppress(CallError):
                 return (yield from self._try_again(ruling))
+        if is_confirming and self.is_judged and self._is_stuck(ruling.decision):
+            with suppress(CallError):
+                return (yield from self._moving_on()) or ruling
         return ruling
+
+    def _is_stuck(self, decision: Decision) -> bool:
+        """Whether the reply to a question has led to nothing but that question, at the most."""
+        asked, again = self.job.conversation[-2].pending, decision.pending
+        is_same = bool(again) and all(any(is_same_call(a, b) for a in asked) for b in again)
+        is_silent = decision.kind == "answer" and not decision.text
+        return self.job.choice == "auto" and (is_same or is_silent)
+
+    def _moving_on(self) -> Generator[Event, None, Ruling | None]:
+        """A question that the user passes over draws its calls again, so it is put out of sight.
+
+        With part of the conversation hidden, only a read may be made.
+        """
+        *before, _, reply = self.job.conversation
+        start = request_start(before) if any(one.role == "user" for one in before) else 0
+        kept = [one for at, one in enumerate(before) if at < start or one.role == "system"]
+        job = replace(self.job, conversation=[*kept, reply], chain=False, answer=False)
+        other = _Attempt(self.backend, self.settings, job, Speaker(self.settings, job))
+        ruling = yield from other.rule()
+        tools = [job.registry.get(call.name) for call in ruling.decision.calls]
+        is_read = bool(tools) and all(map(other.record.only_reads, tools))
+        yield from other.asker.passes()
+        return ruling if is_read else None
 
     def _try_again(self, first: Ruling) -> Generator[Event, None, Ruling]:
         """With the tool that the check prefers, or with the user's nearest cases, or both."""

@@ -66,7 +66,10 @@ class Planner:
             return _NO_CALL
         if is_due:
             draft = yield from self._change(prompt)
-            answers = (judge.is_wanted(call.tool).log_odds for call in self._traced(draft))
+            # Made to write a change that nobody wants, the model copies an earlier turn's.
+            old = [call for message in judge.job.conversation for call in message.calls]
+            new = (c for c in self._traced(draft) if not any(is_same_call(c.plain, o) for o in old))
+            answers = (judge.is_wanted(call.tool).log_odds for call in new)
             if not judge.is_led or any(answer > 0 for answer in answers):
                 return (yield from self._lookups(draft)) or draft
             judge.is_led = False  # No change is wanted after all, though another read may be.

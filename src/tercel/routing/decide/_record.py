@@ -103,8 +103,11 @@ class Record:
     @property
     def has_condition(self) -> bool:
         """After earlier turns, the model leans less to a no."""
-        is_first = sum(message.role == "user" for message in self.job.conversation) == 1
-        return self.asker.check("conditional") > (_HAS_CONDITION if is_first else 0)
+        return self.asker.check("conditional") > (_HAS_CONDITION if self.is_first else 0)
+
+    @property
+    def is_first(self) -> bool:
+        return sum(message.role == "user" for message in self.job.conversation) == 1
 
     @cached_property
     def allows_prose(self) -> bool:
@@ -113,7 +116,10 @@ class Record:
         is_failure = any(one.has_failed for one in self.made[-1:])
         # Shown a search that found nothing, the model says so, though the next one did.
         is_mixed = self.widened and not self.has_found_nothing
-        return not (self.effects or is_failure or is_mixed or self.asks_for_change)
+        if self.effects or is_failure or is_mixed or self.asks_for_change:
+            return False
+        # Stopped short of an answer, it promises to go on.
+        return not (self.made and self.has_refused and self.asker.check("answered") < 0)
 
     @property
     def is_factual(self) -> bool:
