@@ -26,6 +26,7 @@ QUESTIONS = {
     "implied": "in any words",
     "conditional": "an if-clause?",
     "change": "change or do something",
+    "order": "an order or a request",
     "unfinished": "still not done?",
     "reads": "only look something up?",
     "english": "in English?",

@@ -49,7 +49,8 @@ _SURE_OF_LOOKUP = 0.75
 _KEEN = 0.8
 _RIVAL_MARGIN = 0.1
 _MAX_RIVALS = 2
-# These four are log-odds.
+# These five are log-odds.
+_ORDERED = {"smollm3": 1.6}  # For each family that was measured.
 _SURELY_AGREED = 2.5
 _CONSENTS = -2.0
 _FITS = -0.7
@@ -198,9 +199,18 @@ class Judge(Weigher):
             return confidence >= bar
         if confidence < READ_BAR:
             return False
-        is_sure = confidence >= SIDE_EFFECT_BAR and wanted >= _CHANGE_WANTED
+        is_fair = confidence >= SIDE_EFFECT_BAR
         # Nobody wants to confirm a look at the weather, and such tools are seldom marked.
-        return is_sure or self.record.only_reads(tool)
+        if (is_fair and wanted >= SURELY_WANTED) or self.record.only_reads(tool):
+            return True
+        return is_fair and self._is_ordered(wanted >= _CHANGE_WANTED)
+
+    def _is_ordered(self, is_likely: bool) -> bool:
+        """Near the bar, most changes that are wrong were only talked of. Two more checks tell."""
+        # After earlier turns they say no to many a right one, so only their yes counts.
+        if self.family not in _ORDERED or (is_likely and not self.record.is_first):
+            return is_likely
+        return self.ask("change") + self.ask("order") > (0 if is_likely else _ORDERED[self.family])
 
     def _forces(self, weighed: Weighed) -> bool:
         """Whether a change that failed is tried with a new flag, or with a tool that destroys."""

@@ -20,7 +20,7 @@ from tercel.routing._syntax import format_call, write_value
 from tercel.routing.decide._confidence import log_odds, probability, probe
 from tercel.routing.decide._record import Record
 from tercel.routing.decode import Answer, Asker, CallOdds
-from tercel.routing.english import split_name
+from tercel.routing.english import split_name, stems
 from tercel.routing.ground import Parameter, Trace, TracedCall, overlaps, parameters_of, trace_call
 from tercel.routing.parse import RawCall
 from tercel.routing.read import Reading
@@ -174,7 +174,7 @@ class Weigher:
             elif parameter.name in kept and self._lacks_minus(parameter, kept[parameter.name]):
                 kept[parameter.name] *= -1
                 weighed.right *= _SHOWN
-        weighed.signals |= _value_signals(weighed)
+        weighed.signals |= _value_signals(weighed, passages[0].text)
         weighed.right *= probability(self.family, "right", weighed.signals)
         return weighed
 
@@ -299,7 +299,21 @@ def _is_said(trace: Trace) -> bool:
     return trace.source == "request" and isinstance(trace.value, str) and trace.value.isalpha()
 
 
-def _value_signals(weighed: Weighed) -> dict[str, float]:
+def _is_reworded(call: TracedCall, name: str, request: str) -> bool:
+    """Prose can be put in many ways, so the odds of one are low at best.
+
+    For a change, it must take something from the request: a mere copy may be of the wrong text.
+    """
+    trace = call.traces[name]
+    is_prose = any(
+        one.name == name and one.is_composed and not one.is_program
+        for one in parameters_of(call.tool)
+    )
+    has_news = stems(str(trace.value)) & stems(request) - stems(trace.excerpt)
+    return is_prose and trace.is_found and bool(has_news or not call.tool.side_effects)
+
+
+def _value_signals(weighed: Weighed, request: str) -> dict[str, float]:
     call, sources = weighed.call, weighed.call.sources
     signals = {"derived": float("derived" in sources), "earlier": float("history" in sources)}
     signals["arguments"] = float(len(call.arguments))
@@ -308,6 +322,7 @@ def _value_signals(weighed: Weighed) -> dict[str, float]:
         own = [n for n in call.arguments if call.arguments[n] == weighed.written[n]]
         # A value that the request holds is all but never wrong.
         own = [n for n in own if call.traces[n].source != "request"]
+        own = [n for n in own if not _is_reworded(call, n, request)]
         # Whether one that was found elsewhere had to be given at all is no doubt about it.
         odds, required = weighed.odds, call.tool.parameters.get("required", ())
         found = {n: odds.keys.get(n) for n in own if n not in required and call.traces[n].is_found}

@@ -15,7 +15,7 @@ from tercel.routing.decode._passes import as_request, with_hidden, without_thoug
 from tercel.routing.prompt import CallingPrompt, Prompt, aside_prompt
 from tercel.tools import Tool
 
-_OF_THE_REQUEST = {"again", "change", "conditional", "english", "several", "wanted"}
+_OF_THE_REQUEST = {"again", "change", "conditional", "english", "order", "several", "wanted"}
 _MAX_ANSWERS = 256
 _CANDIDATES = 20
 _MAX_LOG_ODDS = 8.0
