@@ -197,19 +197,19 @@ class MemoryTools:
         self, topic: str, memory_scope: Injected[Any] = ..., memory_turn: Injected[Any] = None
     ) -> str:
         """Forget or delete a saved fact."""
-        scope = self._scope(memory_scope)
+        scope, said = self._scope(memory_scope), memory_turn.request if memory_turn else ""
         if self._shows_ids and topic.startswith("node_") and len(topic.split()) == 1:
             meant = self.memory.subgraph(topic, depth=0, scope=scope).nodes
         else:
             found = self.memory.recall(topic, limit=_CONSIDERED, depth=0, scope=scope)
             # This cannot be undone, so being the nearest is not enough.
-            meant = _described(topic, found.nodes)
+            meant = _described(topic, found.nodes) or _repeated(said, topic, found)
             if len({tuple(terms(node.content)) for node in meant}) != 1:  # Copies are one fact.
                 near = "".join(f"\n{self._line(n)}" for n in (meant or best_of(found))[:_SHOWN])
                 return "Nothing was forgotten. " + (
                     f"Say which of these to forget:{near}" if near else "No fact is like that."
                 )
-        said, fact = memory_turn.request if memory_turn else "", meant[0].content
+        fact = meant[0].content
         has_news = set(key_terms(said)) - set(terms(fact)) - _ABOUT_FORGETTING
         if has_news and memory_turn.replaces(fact, said, surely=True):
             return self._store(said, meant, scope)  # The user asked for an update.
@@ -261,6 +261,17 @@ def _described(description: str, nodes: list[Node]) -> list[Node]:
     exact = [node for node in nodes if said and terms(node.content) == said]
     near = [n for n in nodes if wanted and wanted.issubset(terms(n.content))]
     return exact or [node for node in near if _is_about_the_same(description, node.content)]
+
+
+def _repeated(request: str, topic: str, found: Graph) -> list[Node]:
+    """The nearest fact, if the user said all of it and the model only reworded it as `topic`."""
+    said = set(terms(request))
+    own = said.intersection(key_terms(topic)) - _ABOUT_FORGETTING
+    return [
+        node
+        for node in best_of(found, _MIN_RELATED)[:1]
+        if own <= set(key_terms(node.content)) <= said and _is_about_the_same(request, node.content)
+    ]
 
 
 def _is_about_the_same(description: str, fact: str) -> bool:
