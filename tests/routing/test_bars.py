@@ -47,6 +47,14 @@ def test_a_plain_request_and_a_likely_follow_up_do_without_them(wanted, history)
     assert (kind, "order" in checks) == ("calls", False)
 
 
+def test_a_likely_lookup_need_not_be_marked_or_ordered():
+    model = Wishful('[get_weather(city="Oslo")]', wanted=log_odds(0.85), reads=1, order=-4)
+
+    decision = Router(model, encoder=Words()).decide("Weather in Oslo?", TOOLS, answer=False)
+
+    assert decision.kind == "calls"
+
+
 @pytest.mark.parametrize(("wanted", "kind"), [(0.7, "clarify"), (0.85, "calls")])
 def test_a_family_that_was_not_measured_keeps_the_plain_bar(monkeypatch, wanted, kind):
     monkeypatch.delitem(_judge._ORDERED, "wishful")

@@ -203,13 +203,16 @@ class Judge(Weigher):
         # Nobody wants to confirm a look at the weather, and such tools are seldom marked.
         if (is_fair and wanted >= SURELY_WANTED) or self.record.only_reads(tool):
             return True
-        return is_fair and self._is_ordered(wanted >= _CHANGE_WANTED)
+        return is_fair and self._is_ordered(tool, wanted >= _CHANGE_WANTED)
 
-    def _is_ordered(self, is_likely: bool) -> bool:
+    def _is_ordered(self, tool: Tool, is_likely: bool) -> bool:
         """Near the bar, most changes that are wrong were only talked of. Two more checks tell."""
-        # After earlier turns they say no to many a right one, so only their yes counts.
-        if self.family not in _ORDERED or (is_likely and not self.record.is_first):
+        if self.family not in _ORDERED:
             return is_likely
+        # They say no to many a right follow-up, to the user's jargon, and to an unmarked lookup.
+        is_exempt = not self.record.is_first or tool.name == self.advice.tool
+        if is_likely and (is_exempt or not self.record.changes_things(tool)):
+            return True
         return self.ask("change") + self.ask("order") > (0 if is_likely else _ORDERED[self.family])
 
     def _forces(self, weighed: Weighed) -> bool:
