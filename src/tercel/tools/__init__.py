@@ -30,6 +30,7 @@ from tercel.tools._registry import with_defaults as with_defaults
 from tercel.tools._registry import without_repeats as without_repeats
 from tercel.tools._tool import Signature as Signature
 from tercel.tools._tool import Tool, ToolLike, as_tool, tiny_tool, tool
+from tercel.tools._tool import aliased as aliased
 from tercel.tools._tool import declared as declared
 from tercel.tools._tool import no_function as no_function
 from tercel.tools._tool import read_signature as read_signature

@@ -150,13 +150,6 @@ class Tool:
         parameters = self._binding.injected if self._binding else ()
         return tuple(p.name for p in parameters if p.default is p.empty)
 
-    @property
-    def aliased(self) -> set[str]:
-        """The function's parameters that a call gives by another name."""
-        binding = self._binding
-        given = (p for p in binding.parameters if p not in binding.injected) if binding else ()
-        return {p.name for p in given}.difference(self.parameters["properties"])
-
     @cached_property
     def depth(self) -> int:
         """How many levels of objects and arrays `parameters` has."""
@@ -196,6 +189,13 @@ class Tool:
 
 
 ToolLike: TypeAlias = Tool | Callable[..., Any] | Mapping[str, Any]
+
+
+def aliased(tool: Tool) -> set[str]:
+    """The function's parameters that a call gives by another name."""
+    binding = tool._binding
+    given = (p for p in binding.parameters if p not in binding.injected) if binding else ()
+    return {p.name for p in given}.difference(tool.parameters["properties"])
 
 
 def declared(function: Callable[..., Any], option: str) -> Any:

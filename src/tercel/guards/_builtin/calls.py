@@ -20,7 +20,7 @@ from tercel.guards._builtin._base import (
 )
 from tercel.guards._orbital import OrbitalContext, OrbitalOptions, Verdict
 from tercel.guards._settings import Names, Text
-from tercel.tools import equal, jsonable, show_all
+from tercel.tools import aliased, equal, jsonable, show_all
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -119,7 +119,7 @@ class _ValueOrbital(ToolOrbital):
             if name in given or name in declared
         }
         # One that has an alias would otherwise pass unjudged.
-        unseen = ctx.tool.aliased.intersection(names).difference(values)
+        unseen = aliased(ctx.tool).intersection(names).difference(values)
         if unseen or (not values and ctx.call.name in (self.tools or ())):
             raise TercelConfigError(
                 f'tool "{ctx.call.name}" has no argument "{min(unseen or names)}".',
