@@ -60,6 +60,14 @@ def test_forget_takes_a_fact_that_the_user_repeats_and_the_model_rewords(
     assert local.export()["forgotten"] == forgotten
 
 
+def test_a_fact_of_only_common_words_is_not_taken_as_repeated(local):
+    local.import_(export_of("They would have been there"))
+
+    call(local, '[forget(topic="they would have been here")]')
+
+    assert local.export()["forgotten"] == []
+
+
 def test_the_graph_tools_work_by_id(local):
     old, new = local.remember("alpha"), local.remember("bravo")
     call(local, f'[link(from_id="{new.id}", to_id="{old.id}", type="supersedes")]', True)

@@ -270,7 +270,8 @@ def _repeated(request: str, topic: str, found: Graph) -> list[Node]:
     return [
         node
         for node in best_of(found, _MIN_RELATED)[:1]
-        if own <= set(key_terms(node.content)) <= said and _is_about_the_same(request, node.content)
+        if (told := set(key_terms(node.content))) and own <= told <= said
+        if _is_about_the_same(request, node.content)
     ]
 
 
